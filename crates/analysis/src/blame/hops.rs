@@ -1,0 +1,134 @@
+//! Which end of a slow hop is to blame.
+//!
+//! The gap between a client's span and its server's belongs to neither. It is charged to the end
+//! that the slow gaps of that time have in common, and to the callee where nothing else decides.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::text::{millis, percent};
+use gpublame_telemetry::time::{MINUTE, ms};
+
+use super::Scene;
+use super::excess::{Excess, Why};
+use crate::reduce::{Hour, Node, Operation, Site, Trace};
+use crate::stats::share;
+
+/// Hops this near in time are compared.
+const NEAR_NS: i64 = MINUTE;
+/// The most hops of one process that are compared, on each side of the one in question.
+const MAX_COMPARED: usize = 2000;
+/// Another hop is slow too if its excess is this share of the one in question.
+const ALSO_SLOW: f64 = 0.2;
+/// The caller's other hops must be slow at least this share as often as its hops to this callee.
+const SHARED: f64 = 0.25;
+
+/// A process, by its service and its pod or host.
+type Process = (crate::reduce::Name, Option<crate::reduce::Name>);
+
+/// Every hop of each process, in either direction: when, with whom, and its excess.
+pub struct Hops(BTreeMap<Process, Vec<(i64, Process, f64)>>);
+
+pub struct SlowHop {
+    pub end: Operation,
+    pub evidence: String,
+}
+
+fn process(site: &Site) -> Process {
+    (site.service.clone(), site.pod.clone().or(site.host.clone()))
+}
+
+/// The two ends of each hop in a trace.
+fn hops_in<'a>(hour: &'a Hour, trace: &Trace) -> impl Iterator<Item = (&'a Node, &'a Node)> {
+    let nodes = hour.nodes_of(trace);
+    let pairs = nodes
+        .iter()
+        .filter(|node| node.remote)
+        .map(|callee| (&nodes[callee.parent as usize], callee));
+    pairs.filter(|(caller, _)| hour.step(caller).is_hop)
+}
+
+impl Hops {
+    fn of(scene: &Scene) -> Hops {
+        let mut all: BTreeMap<Process, Vec<_>> = BTreeMap::new();
+        for hour in &scene.hours {
+            let usual: Vec<f64> = hour
+                .steps
+                .iter()
+                .map(|step| scene.baseline.own(step, &None).map_or(0.0, |usual| usual.ms))
+                .collect();
+            for trace in &hour.traces {
+                for (caller, callee) in hops_in(hour, trace) {
+                    let (time, excess) = (
+                        trace.start_ns + caller.start_ns,
+                        ms(caller.own_ns) - usual[caller.step as usize],
+                    );
+                    let (caller, callee) =
+                        (process(hour.site(caller.site)), process(hour.site(callee.site)));
+                    all.entry(caller.clone()).or_default().push((time, callee.clone(), excess));
+                    all.entry(callee).or_default().push((time, caller, excess));
+                }
+            }
+        }
+        all.values_mut().for_each(|hops| hops.sort_by_key(|hop| hop.0));
+        Hops(all)
+    }
+
+    /// The share of a process's hops that were slow: those with `peer`, or those with anyone else.
+    fn slow_share(
+        &self,
+        end: &Process,
+        peer: &Process,
+        with_peer: bool,
+        (time, slow_ms): (i64, f64),
+    ) -> Option<f64> {
+        let hops = self.0.get(end)?;
+        let middle = hops.partition_point(|hop| hop.0 < time);
+        let near =
+            hops[middle.saturating_sub(MAX_COMPARED)..hops.len().min(middle + MAX_COMPARED)].iter();
+        let near =
+            near.filter(|hop| (hop.0 - time).abs() <= NEAR_NS && (hop.1 == *peer) == with_peer);
+        share(near.map(|hop| hop.2 >= slow_ms))
+    }
+}
+
+impl Scene<'_> {
+    /// The end to blame, if the excess is a hop's.
+    pub(super) fn slow_hop(&self, trace: &Trace, excess: &Excess) -> Option<SlowHop> {
+        let Why::Own(usual) = excess.why else { return None };
+        let hour = self.hour;
+        let (from, to) =
+            hops_in(hour, trace).find(|(_, callee)| callee.parent as usize == excess.node)?;
+        let (caller, callee) = (process(hour.site(from.site)), process(hour.site(to.site)));
+        let hops = self.hops.get_or_init(|| Hops::of(self));
+        let like = (trace.start_ns + from.start_ns, ALSO_SLOW * excess.ms);
+        let between = hops.slow_share(&caller, &callee, true, like).unwrap_or(1.0);
+        let (callers, callees) = (
+            hops.slow_share(&caller, &callee, false, like),
+            hops.slow_share(&callee, &caller, false, like),
+        );
+
+        let is_callers = callers
+            .is_some_and(|share| share >= SHARED * between && share > callees.unwrap_or(0.0));
+        let (end, others) = if is_callers { (from, callers) } else { (to, callees) };
+        let end = hour.step(end).operation.clone();
+        let mut evidence = format!(
+            "The hop from {} to {} took {} against its usual {}",
+            caller.0,
+            callee.0,
+            millis(ms(from.own_ns)),
+            millis(usual.ms)
+        );
+        evidence.push_str(&match others.filter(|&share| share >= SHARED * between) {
+            Some(share) => format!(
+                ", and {} of the other hops of {} were slow then too.",
+                percent(share),
+                end.service
+            ),
+            None if callers.is_some() => {
+                format!(", while the other hops of {} were not slow.", caller.0)
+            }
+            None => ", and no other hop shows which end it was.".into(),
+        });
+        Some(SlowHop { end, evidence })
+    }
+}

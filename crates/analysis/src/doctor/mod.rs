@@ -1,0 +1,311 @@
+//! What the telemetry lacks, and the exact attribute, flag or config line that mends it.
+
+mod advice;
+mod guesses;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpublame_store::Table;
+use gpublame_telemetry::Field;
+use gpublame_telemetry::time::{MINUTE, SECOND, Time};
+use serde::Serialize;
+
+use crate::blame::Scene;
+use crate::frame::{Columns, Frame};
+use crate::reduce::{Name, Operation};
+use crate::roots::Role;
+use crate::stats::{fraction, median};
+use crate::{Result, Scope, Survey};
+
+/// Samples are missing when none comes for this many of the usual intervals, and for a minute.
+const GAP_INTERVALS: i64 = 3;
+
+/// The state of the telemetry in a window.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Checkup {
+    #[serde(flatten)]
+    pub scope: Scope,
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// Shares from 0 to 1. Those of calls are None where there is no call.
+    pub shares: Shares,
+    /// How many calls were tied to their GPU in each way.
+    pub joins: BTreeMap<&'static str, usize>,
+    /// How far each host's clock is ahead of its callers'.
+    pub skew_ms: BTreeMap<String, f64>,
+    pub gpus: Vec<Sampling>,
+    /// How many spans have each key, in the hours that the window touches.
+    pub stored_keys: BTreeMap<String, usize>,
+    pub dropped_keys: BTreeMap<String, usize>,
+    /// The most serious first.
+    pub advice: Vec<Advice>,
+    /// TOML to add to the config, guessed from names. None if there is nothing to add.
+    pub suggested_config: Option<String>,
+}
+
+/// Counts over the window.
+#[derive(Debug, Default, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Counts {
+    pub traces: usize,
+    pub spans: usize,
+    pub verifications: usize,
+    pub calls: usize,
+    /// Calls that came to their server with no trace context.
+    pub calls_without_context: usize,
+    pub lost_roots: usize,
+    /// Spans whose parent never came, in traces whose root did.
+    pub orphan_spans: usize,
+    pub odd_spans: usize,
+    /// Span ids that came twice with different times.
+    pub conflicting_spans: usize,
+    pub sampled_verifications: usize,
+}
+
+/// What share of the telemetry has each thing that blame uses.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Shares {
+    /// Of verifications: those with a call that names its model.
+    pub model: Option<f64>,
+    /// Of calls: those in a trace that states its stages. The others get theirs from span names.
+    pub stage: Option<f64>,
+    pub wait: Option<f64>,
+    pub phases: Option<f64>,
+    pub gpu: Option<f64>,
+    pub samples: Option<f64>,
+}
+
+/// How one GPU is sampled.
+#[derive(Debug, Default, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Sampling {
+    pub gpu: String,
+    pub label: String,
+    pub every_s: Option<f64>,
+    pub gaps: Vec<(Time, Time)>,
+    pub fields: BTreeSet<&'static str>,
+    pub rejected_values: usize,
+}
+
+/// A lack and its remedy.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Advice {
+    pub problem: String,
+    pub remedy: String,
+}
+
+impl Checkup {
+    /// A row for each piece of advice.
+    pub fn advice_table(&self) -> Result<Frame> {
+        Columns::of(&self.advice)
+            .text("problem", |advice| &advice.problem)
+            .text("remedy", |advice| &advice.remedy)
+            .frame()
+    }
+}
+
+/// One service's calls, and how many of them have each thing.
+#[derive(Debug, Default)]
+struct Service {
+    calls: usize,
+    staged: usize,
+    wait: usize,
+    phases: usize,
+    gpu: usize,
+    several_gpus: usize,
+    samples: usize,
+    loose: usize,
+    /// Its GPUs' utilisation does not follow its calls, or is far more than they account for.
+    misjoined: bool,
+    mostly_untraced: bool,
+}
+
+/// A kind of span outside all calls, which may be a call that nothing names.
+#[derive(Debug, Default)]
+struct Unnamed {
+    spans: usize,
+    stage: Name,
+    /// Its process is entered from another here.
+    is_entry: bool,
+    holds_gpu: bool,
+}
+
+#[derive(Default)]
+struct Notes {
+    counts: Counts,
+    with_models: usize,
+    joins: BTreeMap<&'static str, usize>,
+    services: BTreeMap<Name, Service>,
+    unnamed: BTreeMap<Operation, Unnamed>,
+    /// The names of spans within calls.
+    inner_names: BTreeSet<Name>,
+    outlived_by_calls: usize,
+}
+
+impl Notes {
+    fn add(&mut self, survey: &Survey, scene: &Scene) {
+        let hour = scene.hour;
+        for (trace, role) in survey.selected(hour) {
+            let counts = &mut self.counts;
+            counts.traces += 1;
+            counts.spans += trace.flaws.spans;
+            counts.odd_spans += trace.flaws.odd;
+            counts.conflicting_spans += trace.flaws.conflicts;
+            counts.orphan_spans += if trace.has_root { trace.flaws.orphans } else { 0 };
+            counts.lost_roots += usize::from(!trace.has_root && role == Role::Unfinished);
+            if role == Role::Verification {
+                counts.verifications += 1;
+                counts.sampled_verifications +=
+                    usize::from(crate::work::weight(trace, survey.query) > 1.0);
+                self.with_models += usize::from(!trace.calls.is_empty());
+                self.outlived_by_calls += usize::from(
+                    !trace.calls.is_empty()
+                        && hour.nodes_of(trace).iter().all(|node| node.call.is_none()),
+                );
+                self.add_spans(scene, trace);
+            }
+            let is_loose = trace.has_root
+                && role == Role::Other
+                && survey.roots.servers_own.contains(hour.root_of(trace));
+            for call in trace
+                .calls
+                .clone()
+                .filter_map(|call| scene.work.place(call))
+                .map(|call| &scene.work.served[call])
+            {
+                let (replica, counts) = (&scene.work.replicas[call.replica], &mut self.counts);
+                let service = self.services.entry(replica.site.service.clone()).or_default();
+                counts.calls += 1;
+                counts.calls_without_context += usize::from(is_loose);
+                *self.joins.entry(replica.join.by.name()).or_default() += 1;
+                service.calls += 1;
+                service.loose += usize::from(is_loose);
+                service.staged += usize::from(trace.staged);
+                service.wait += usize::from(call.wait_measured);
+                service.phases += usize::from(call.split);
+                service.several_gpus += usize::from(replica.join.gpus.len() > 1);
+                service.samples += usize::from(
+                    replica
+                        .join
+                        .gpus
+                        .iter()
+                        .any(|gpu| scene.watch.has_sample_near(gpu, call.start_ns)),
+                );
+                if let Some(gpu) = replica.join.gpu() {
+                    service.gpu += 1;
+                    service.misjoined |= scene.watch.follows_the_calls(gpu) == Some(false);
+                    service.mostly_untraced |=
+                        call.weight == 1.0 && scene.watch.is_mostly_untraced(gpu);
+                }
+            }
+        }
+    }
+
+    fn add_spans(&mut self, scene: &Scene, trace: &crate::reduce::Trace) {
+        let (hour, nodes) = (scene.hour, scene.hour.nodes_of(trace));
+        for node in &nodes[1..] {
+            let step = hour.step(node);
+            if node.call.is_some() {
+                self.inner_names.extend(
+                    (nodes[node.parent as usize].call == node.call)
+                        .then(|| step.operation.name.clone()),
+                );
+                continue;
+            }
+            let unnamed = self.unnamed.entry(step.operation.clone()).or_insert_with(|| Unnamed {
+                stage: step.stage.clone(),
+                holds_gpu: !scene.roster.join(hour.site(node.site), trace.start_ns).gpus.is_empty(),
+                ..Default::default()
+            });
+            unnamed.spans += 1;
+            unnamed.is_entry |= node.remote;
+        }
+    }
+}
+
+impl Survey<'_> {
+    /// Examines the window's telemetry.
+    pub fn checkup(&self) -> Result<Checkup> {
+        let mut notes = Notes::default();
+        self.for_each_scene(|scene| {
+            notes.add(self, scene);
+            Ok(())
+        })?;
+        let of_calls = |count: fn(&Service) -> usize| {
+            (notes.counts.calls > 0)
+                .then(|| fraction(notes.services.values().map(count).sum(), notes.counts.calls))
+        };
+        let shares = Shares {
+            model: (notes.counts.verifications > 0)
+                .then(|| fraction(notes.with_models, notes.counts.verifications)),
+            stage: of_calls(|service| service.staged),
+            wait: of_calls(|service| service.wait),
+            phases: of_calls(|service| service.phases),
+            gpu: of_calls(|service| service.gpu),
+            samples: of_calls(|service| service.samples),
+        };
+        let mut checkup = Checkup {
+            scope: self.scope().clone(),
+            counts: notes.counts.clone(),
+            shares,
+            joins: notes.joins.clone(),
+            skew_ms: self
+                .outline
+                .skew_ms
+                .iter()
+                .map(|(host, ms)| (host.to_string(), (ms * 10.0).round() / 10.0))
+                .collect(),
+            gpus: self.sampling()?,
+            stored_keys: self.outline.kept_keys.clone(),
+            dropped_keys: self.outline.dropped_keys.clone(),
+            advice: vec![],
+            suggested_config: None,
+        };
+        checkup.suggested_config = guesses::config(&checkup, &notes, &self.query.mapping);
+        checkup.advice = advice::all(&checkup, &notes, self);
+        Ok(checkup)
+    }
+
+    fn sampling(&self) -> Result<Vec<Sampling>> {
+        let mut all: BTreeMap<Name, (Sampling, Option<i64>)> = BTreeMap::new();
+        for hour in self.hours(Table::GpuSamples) {
+            for (name, series) in self.shelf.fleet(hour)?.gpus {
+                let (gpu, last) = all.entry(name.clone()).or_default();
+                (gpu.gpu, gpu.label) = (name.to_string(), self.roster.label(&name));
+                gpu.rejected_values += series.rejected;
+                gpu.fields.extend(
+                    Field::ALL.into_iter().filter(|&field| series.has(field)).map(Field::column),
+                );
+                let rows = (0..series.times.len()).filter(|&row| {
+                    !series.has(Field::Util) || series.get(row, Field::Util).is_some()
+                });
+                let times = rows
+                    .map(|row| series.times[row])
+                    .filter(|&time| self.query.window.contains(time));
+                let times: Vec<i64> = last.iter().copied().chain(times).collect();
+                *last = times.last().copied();
+                let every = median(times.windows(2).map(|pair| (pair[1] - pair[0]) as f64));
+                gpu.every_s =
+                    [gpu.every_s, every.map(|ns| (ns / SECOND as f64 * 10.0).round() / 10.0)]
+                        .into_iter()
+                        .flatten()
+                        .reduce(f64::min);
+                let longest =
+                    (GAP_INTERVALS * SECOND * gpu.every_s.unwrap_or(0.0).ceil() as i64).max(MINUTE);
+                gpu.gaps.extend(
+                    times
+                        .windows(2)
+                        .filter(|pair| pair[1] - pair[0] > longest)
+                        .map(|pair| (Time(pair[0]), Time(pair[1]))),
+                );
+            }
+        }
+        let mut gpus: Vec<Sampling> =
+            all.into_values().filter(|(_, last)| last.is_some()).map(|(gpu, _)| gpu).collect();
+        gpus.sort_by(|a, b| a.label.cmp(&b.label));
+        Ok(gpus)
+    }
+}

@@ -1,0 +1,237 @@
+//! One trace: its waterfall, its critical path, and the blame for it.
+
+use gpublame_store::{Store, Table};
+use gpublame_telemetry::time::{MILLISECOND, Time, Window, ms};
+use gpublame_telemetry::{SpanId, TraceId};
+use polars::prelude::{col, lit};
+use serde::Serialize;
+
+use crate::findings::{Breach, blame_trace};
+use crate::frame::{Columns, Frame};
+use crate::reduce::MARGIN_NS;
+use crate::scan::{Scanner, span_rows};
+use crate::trace::{Tree, Vocabulary};
+use crate::{Error, Query, Result, Survey};
+
+/// A trace with its blame.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Explanation {
+    pub trace_id: TraceId,
+    pub budget_ms: f64,
+    /// Whether it is a verification that missed the budget.
+    pub breach: bool,
+    #[serde(flatten)]
+    pub waterfall: Waterfall,
+    /// What made it slower than a healthy run, breach or not.
+    pub blame: Option<Breach>,
+    pub warnings: Vec<String>,
+}
+
+/// A trace's spans, with their hosts' clocks corrected.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Waterfall {
+    pub start: Time,
+    pub duration_ms: f64,
+    /// It sums to `duration_ms`.
+    pub critical_path: Vec<PathPart>,
+    /// Each parent before its children.
+    pub spans: Vec<WaterfallSpan>,
+    /// Spans that hang on nothing in the trace.
+    pub unattached_spans: usize,
+}
+
+/// A span's time on the critical path.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct PathPart {
+    pub span_id: SpanId,
+    pub service: String,
+    pub operation: String,
+    pub ms: f64,
+    pub stage: String,
+    /// A sibling ran beside it or beside a span above it, so that it was waited for is inferred from timing.
+    pub inferred: bool,
+}
+
+/// A bar of a waterfall.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct WaterfallSpan {
+    pub span_id: SpanId,
+    pub parent_span_id: Option<SpanId>,
+    pub depth: usize,
+    pub service: String,
+    pub operation: String,
+    pub stage: String,
+    pub model: Option<String>,
+    /// From the root's start.
+    pub start_ms: f64,
+    pub duration_ms: f64,
+    /// Its own time on the critical path, and whether it or anything beneath it has some.
+    pub path_ms: f64,
+    pub on_path: bool,
+    /// Whether the root waited for it.
+    pub waited: bool,
+    /// What was added to its stored times to correct its host's clock.
+    pub clock_offset_ms: f64,
+    pub error: bool,
+}
+
+impl Waterfall {
+    fn of(tree: &Tree) -> Waterfall {
+        let (branches, origin) = (&tree.branches, tree.root().start_ns);
+        let mut on_path: Vec<bool> = branches.iter().map(|branch| branch.path_ns > 0).collect();
+        for (at, branch) in branches.iter().enumerate().rev() {
+            on_path[branch.parent.unwrap_or(0)] |= on_path[at];
+        }
+        let (mut spans, mut critical_path) = (Vec::new(), Vec::new());
+        let mut pending = vec![(0, 0, false)];
+        while let Some((at, depth, inferred)) = pending.pop() {
+            let (branch, row) = (&branches[at], branches[at].row);
+            let inferred = inferred || branch.inferred;
+            let mut children = branch.children.clone();
+            children.sort_by_key(|&child| branches[child].start_ns);
+            pending.extend(children.into_iter().rev().map(|child| (child, depth + 1, inferred)));
+            let (span_id, service, operation, stage) = (
+                row.span_id,
+                row.service.to_owned(),
+                row.name.to_owned(),
+                branch.stage.to_string(),
+            );
+            if branch.path_ns > 0 {
+                let (service, operation, stage) =
+                    (service.clone(), operation.clone(), stage.clone());
+                critical_path.push(PathPart {
+                    span_id,
+                    service,
+                    operation,
+                    ms: ms(branch.path_ns),
+                    stage,
+                    inferred,
+                });
+            }
+            spans.push(WaterfallSpan {
+                span_id,
+                parent_span_id: row.parent,
+                depth,
+                service,
+                operation,
+                stage,
+                model: branch.model.as_deref().filter(|_| branch.is_call).map(String::from),
+                start_ms: ms(branch.start_ns - origin),
+                duration_ms: ms(branch.duration_ns()),
+                path_ms: ms(branch.path_ns),
+                on_path: on_path[at],
+                waited: branch.waited,
+                clock_offset_ms: ms(branch.shift_ns),
+                error: row.error,
+            });
+        }
+        let (start, duration_ms) = (Time(tree.root().row.start_ns), ms(tree.root().duration_ns()));
+        Waterfall { start, duration_ms, critical_path, spans, unattached_spans: tree.strays.len() }
+    }
+
+    /// A row for each span on the critical path.
+    pub fn path_table(&self) -> Result<Frame> {
+        Columns::of(&self.critical_path)
+            .text("span_id", |part| part.span_id.to_string())
+            .text("service", |part| &part.service)
+            .text("operation", |part| &part.operation)
+            .real("ms", |part| part.ms)
+            .text("stage", |part| &part.stage)
+            .flag("inferred", |part| part.inferred)
+            .frame()
+    }
+}
+
+fn waterfall(
+    scanner: &Scanner,
+    query: &Query,
+    id: TraceId,
+    window: Window,
+) -> Result<Option<Waterfall>> {
+    let frames = scanner.scan(
+        Table::Spans,
+        window,
+        Some(col("trace_id").eq(lit(id.to_bytes().as_slice()))),
+    )?;
+    let rows = span_rows(&frames)?;
+    Ok((!rows.is_empty()).then(|| {
+        Waterfall::of(&Tree::grow(&rows, &mut Vocabulary::new(&query.mapping), &query.end))
+    }))
+}
+
+pub(crate) fn waterfall_at(
+    scanner: &Scanner,
+    query: &Query,
+    breach: &Breach,
+) -> Result<Option<Waterfall>> {
+    let until = breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64;
+    waterfall(
+        scanner,
+        query,
+        breach.trace_id,
+        Window { since: breach.start.0, until }.widened(MARGIN_NS / 10),
+    )
+}
+
+/// Finds a trace, newest hour first, and explains it. The query's window narrows the search.
+pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation> {
+    let scanner = Scanner::new(store.snapshot()?);
+    let mut found = None;
+    for hour in scanner
+        .snapshot
+        .hours(Table::Spans)
+        .rev()
+        .filter(|hour| query.window.hours().contains(hour))
+    {
+        if let Some(part) = waterfall(&scanner, query, id, Window::hour(hour))? {
+            // The root may lie in another hour, and then the rest lies around the root.
+            let around = |start: Time| {
+                Window::hour(gpublame_telemetry::time::hour_of(start.0)).widened(MARGIN_NS)
+            };
+            found = waterfall(&scanner, query, id, around(part.start))?;
+            let has_root =
+                found.as_ref().is_some_and(|found| found.spans[0].parent_span_id.is_none());
+            if has_root || scanner.snapshot.hours(Table::Spans).all(|other| other != hour - 1) {
+                break;
+            }
+        }
+    }
+    let Some(waterfall) = found else {
+        let holds = scanner.snapshot.range(Table::Spans).map(|data| {
+            format!("it holds spans from {:.0} to {:.0}", Time(data.since), Time(data.until - 1))
+        });
+        return Err(Error::NoSuchTrace(format!(
+            "trace {id} is not in the store; {}",
+            holds.unwrap_or("it holds no spans".into())
+        )));
+    };
+
+    let moment = Query {
+        window: Window { since: waterfall.start.0, until: waterfall.start.0.saturating_add(1) },
+        ..query.clone()
+    };
+    let survey = Survey::open(store, &moment)?;
+    let (mut blame, mut breach, mut warnings) = (None, false, survey.damage());
+    survey.for_each_scene(|scene| {
+        if let Some(trace) = scene.hour.traces.iter().find(|trace| trace.id == id) {
+            let role = survey.roots.role(scene.hour, trace);
+            breach =
+                role == crate::roots::Role::Verification && trace.duration_ns > query.budget_ns;
+            blame = (!trace.odd).then(|| blame_trace(scene, trace));
+            warnings.extend(role.why_no_verification().map(String::from));
+        }
+        Ok(())
+    })?;
+    Ok(Explanation {
+        trace_id: id,
+        budget_ms: ms(query.budget_ns),
+        breach,
+        waterfall,
+        blame,
+        warnings,
+    })
+}

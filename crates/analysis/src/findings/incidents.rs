@@ -1,0 +1,99 @@
+//! Gathers breaches into incidents.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::time::{MILLISECOND, MINUTE, Time};
+
+use super::{Breach, Incident};
+use crate::Cause;
+use crate::gpu::Roster;
+
+/// Breaches further apart than this are separate incidents.
+const GAP_NS: i64 = 5 * MINUTE;
+
+fn end(breach: &Breach) -> i64 {
+    breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64
+}
+
+/// `breaches` are by start.
+pub fn gather(breaches: &[Breach], roster: &Roster, budget_ms: f64) -> Vec<Incident> {
+    let mut alike: BTreeMap<_, Vec<&Breach>> = BTreeMap::new();
+    for breach in breaches {
+        let gpu = breach.gpu.as_ref().filter(|_| breach.cause.is_of_a_gpu());
+        // A slow service is one incident, whichever stages it sits beneath.
+        let place = if breach.model.is_some() {
+            (Some(&breach.stage), None)
+        } else {
+            (None, Some(&breach.service))
+        };
+        let stage = breach
+            .model
+            .is_none()
+            .then_some(&breach.stage)
+            .filter(|_| breach.operation == breach.stage);
+        alike.entry((place, stage, &breach.model, breach.cause, gpu)).or_default().push(breach);
+    }
+    let runs = alike.values().flat_map(|list| list.chunk_by(|a, b| b.start.0 - end(a) <= GAP_NS));
+    let mut incidents: Vec<Incident> =
+        runs.filter_map(|run| incident(run, roster, budget_ms)).collect();
+    incidents.sort_by_key(|incident| incident.start);
+    incidents
+}
+
+fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Incident> {
+    let mut ranked = breaches.to_vec();
+    ranked.sort_by(|a, b| {
+        a.confidence.cmp(&b.confidence).then(a.duration_ms.total_cmp(&b.duration_ms))
+    });
+    let typical = ranked.get(ranked.len() / 2)?;
+    let worst = breaches.iter().max_by(|a, b| a.duration_ms.total_cmp(&b.duration_ms))?;
+    let gpu =
+        typical.gpu.clone().filter(|_| breaches.iter().all(|breach| breach.gpu == typical.gpu));
+    let gpu_label = gpu.as_ref().map(|gpu| roster.label(gpu));
+    Some(Incident {
+        summary: summary(typical, gpu_label.as_deref()),
+        start: breaches.first()?.start,
+        end: Time(breaches.iter().map(|breach| end(breach)).max()?),
+        stage: typical.stage.clone(),
+        model: typical.model.clone(),
+        service: typical.service.clone(),
+        gpu,
+        gpu_label,
+        cause: typical.cause,
+        confidence: typical.confidence,
+        breaches: breaches.len(),
+        saved: breaches.iter().filter(|breach| breach.cured_ms <= budget_ms).count(),
+        evidence: typical.evidence.clone(),
+        next_step: typical.next_step.clone(),
+        worst_trace_id: worst.trace_id,
+        worst_ms: worst.duration_ms,
+    })
+}
+
+fn summary(breach: &Breach, gpu: Option<&str>) -> String {
+    let on = gpu.map(|gpu| format!(" on {gpu}")).unwrap_or_default();
+    let gpu = gpu.unwrap_or("its GPU");
+    let in_service = if breach.operation == breach.stage {
+        breach.stage.clone()
+    } else {
+        breach.service.clone()
+    };
+    let who = breach.model.as_ref().unwrap_or(&in_service);
+    match breach.cause {
+        _ if breach.cured_ms >= breach.duration_ms
+            && matches!(breach.cause, Cause::Unknown | Cause::NotGpu) =>
+        {
+            format!("{who} took longest, and was no slower than usual")
+        }
+        Cause::ThermalThrottle => format!("{gpu} was throttled for heat"),
+        Cause::PowerCap => format!("{gpu} was held down for power"),
+        Cause::VramPressure => format!("{gpu} was out of memory"),
+        Cause::NoisyNeighbour => format!("{gpu} was shared with untraced work"),
+        Cause::Saturation => format!("{who} had more calls than it could serve"),
+        Cause::SlowerVersion => format!("a slower version of {who} was running"),
+        Cause::ColdStart => format!("a new replica of {who} was warming up{on}"),
+        Cause::NotGpu if breach.model.is_some() => format!("{who} was slow outside the GPU"),
+        Cause::NotGpu => format!("{who} was slow"),
+        Cause::Unknown => format!("{who} was slow{on} for an unknown reason"),
+    }
+}

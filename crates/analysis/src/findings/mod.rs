@@ -1,0 +1,313 @@
+//! What an analysis finds: the one result that the terminal, JSON and HTML are views of.
+
+mod charts;
+mod gpus;
+mod incidents;
+pub(crate) mod tables;
+mod tally;
+mod words;
+
+use gpublame_telemetry::TraceId;
+use gpublame_telemetry::time::Time;
+use serde::Serialize;
+
+pub(crate) use charts::with_samples;
+pub use charts::{Charts, Comparison, GpuCharts, Line, ModelCharts, Percentiles};
+pub use gpus::GpuSummary;
+pub(crate) use tally::breach as blame_trace;
+
+pub use crate::roots::RootsChosen;
+use crate::{Cause, Confidence, Result, Scope, Survey, Waterfall};
+
+/// The version of [`Findings`] and [`Report`] as JSON. Fields are added, and never renamed.
+pub const SCHEMA: u32 = 1;
+
+/// The answer to a query.
+#[derive(Debug, Clone, Serialize)]
+pub struct Findings {
+    /// See [`SCHEMA`].
+    pub schema: u32,
+    /// What to know, in a sentence or two.
+    pub verdict: String,
+    /// What the query covers.
+    #[serde(flatten)]
+    pub scope: Scope,
+    /// The budget.
+    pub budget_ms: f64,
+    /// The counts over the whole window.
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// Traces that look like verifications and whose root, or final span, never came.
+    pub unfinished: usize,
+    /// How the window stands against the objective.
+    pub objective: Objective,
+    /// What limits the answer.
+    pub warnings: Vec<String>,
+    /// The models, those that caused most breaches first.
+    pub models: Vec<Model>,
+    /// The stages, in the order in which they usually begin.
+    pub stages: Vec<Stage>,
+    /// The incidents, by start.
+    pub incidents: Vec<Incident>,
+    /// The attribute that `groups` divide by.
+    pub by: Option<String>,
+    /// The counts for each of its values.
+    pub groups: Vec<Group>,
+    /// A row a breach, by start.
+    #[serde(skip)]
+    pub breach_list: Vec<Breach>,
+}
+
+/// Exact counts of stored verifications.
+#[derive(Debug, Clone, Serialize)]
+pub struct Counts {
+    /// Those whose root started in the window.
+    pub verifications: usize,
+    /// Those that were longer than the budget.
+    pub breaches: usize,
+    /// Those that ended in an error, however quickly.
+    pub failed: usize,
+    /// Breaches over verifications, each weighted by its sampling. None without verifications.
+    pub breach_rate: Option<f64>,
+    /// How many verifications the stored ones stand for.
+    pub estimated_verifications: f64,
+    /// Their durations.
+    #[serde(flatten)]
+    pub latency: Latency,
+}
+
+/// Exact percentiles of stored durations. Each is None of nothing.
+#[derive(Debug, Clone, Copy, Serialize)]
+#[allow(missing_docs)]
+pub struct Latency {
+    pub p50_ms: Option<f64>,
+    pub p95_ms: Option<f64>,
+    pub p99_ms: Option<f64>,
+}
+
+/// The objective and its error budget.
+#[derive(Debug, Clone, Serialize)]
+pub struct Objective {
+    /// The share of verifications that should be within the budget.
+    pub target: f64,
+    /// Whether they were.
+    pub met: Option<bool>,
+    /// The breaches that the target allows in this window.
+    pub allowed_breaches: f64,
+    /// The share of those that is unspent. It is negative once overspent.
+    pub error_budget_left: Option<f64>,
+}
+
+/// The verifications with one value of an attribute.
+#[derive(Debug, Clone, Serialize)]
+pub struct Group {
+    /// None for those that lack the attribute.
+    pub value: Option<String>,
+    /// Their counts.
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// A verification that missed the budget, and its blame.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Breach {
+    pub trace_id: TraceId,
+    pub start: Time,
+    pub duration_ms: f64,
+    /// The stage most to blame, and its model.
+    pub stage: String,
+    pub model: Option<String>,
+    /// The span in it whose own time grew most, or the end to blame for a slow hop.
+    pub service: String,
+    pub operation: String,
+    /// The GPU at fault, or else the one that the call ran on.
+    pub gpu: Option<String>,
+    pub cause: Cause,
+    pub confidence: Confidence,
+    pub evidence: String,
+    pub next_step: String,
+    /// What it would have taken without this cause.
+    pub cured_ms: f64,
+    /// What it would have taken with every stage healthy.
+    pub healthy_ms: f64,
+    pub failed: bool,
+    /// Its value of the attribute that the query divides by.
+    pub group: Option<String>,
+}
+
+/// Breaches with one stage, GPU and cause, close in time.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Incident {
+    /// What was the case, as a clause: "gpu-node-1/0 was throttled for heat".
+    pub summary: String,
+    /// From its first breach's start to its last one's end.
+    pub start: Time,
+    pub end: Time,
+    pub stage: String,
+    pub model: Option<String>,
+    pub service: String,
+    /// The GPU, where all its breaches name the same, and that GPU as `host/index`.
+    pub gpu: Option<String>,
+    pub gpu_label: Option<String>,
+    pub cause: Cause,
+    /// That of the middle one of its breaches.
+    pub confidence: Confidence,
+    pub breaches: usize,
+    /// Those of them that curing it would have brought within the budget.
+    pub saved: usize,
+    pub evidence: String,
+    pub next_step: String,
+    pub worst_trace_id: TraceId,
+    pub worst_ms: f64,
+}
+
+/// A model's calls, those outside verifications included, and the breaches that it caused.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Model {
+    pub model: String,
+    pub breaches: usize,
+    /// Its share of all breaches.
+    pub share: f64,
+    /// The commonest first.
+    pub causes: Vec<CauseCount>,
+    pub calls: usize,
+    #[serde(flatten)]
+    pub latency: Latency,
+    /// The share of its calls that have a GPU sample within a minute.
+    pub gpu_coverage: f64,
+    pub replicas: Vec<Replica>,
+}
+
+/// How many breaches had a cause.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct CauseCount {
+    pub cause: Cause,
+    pub breaches: usize,
+}
+
+/// One process serving a model. Times are means.
+#[derive(Debug, Default, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Replica {
+    pub process: String,
+    /// The GPUs that it may have run on, and their names as `host/index`.
+    pub gpus: Vec<String>,
+    pub gpu_labels: Vec<String>,
+    pub card: Option<String>,
+    pub calls: usize,
+    pub errors: usize,
+    pub wait_ms: f64,
+    pub work_ms: f64,
+    pub batch: f64,
+}
+
+/// Where the budget goes.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Stage {
+    pub stage: String,
+    pub models: Vec<String>,
+    /// The breaches that it is blamed for.
+    pub breaches: usize,
+    /// Its mean time on the critical path, in verifications within the budget and in breaches.
+    pub within_budget: PathTime,
+    pub breaching: PathTime,
+}
+
+/// Time on the critical path, by phase.
+#[derive(Debug, Default, Clone, Copy, Serialize)]
+#[allow(missing_docs)]
+pub struct PathTime {
+    pub wait_ms: f64,
+    pub host_ms: f64,
+    pub gpu_ms: f64,
+    /// A model's work that no span divides between host and GPU.
+    pub work_ms: f64,
+    /// Time outside model calls.
+    pub other_ms: f64,
+}
+
+impl PathTime {
+    /// The phases, in the order of the fields.
+    pub fn parts(&self) -> [f64; 5] {
+        [self.wait_ms, self.host_ms, self.gpu_ms, self.work_ms, self.other_ms]
+    }
+
+    /// All phases together.
+    pub fn total_ms(&self) -> f64 {
+        self.parts().iter().sum()
+    }
+}
+
+/// The findings with all that a report shows beside them.
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    /// The findings.
+    #[serde(flatten)]
+    pub findings: Findings,
+    /// A row a GPU.
+    pub gpus: Vec<GpuSummary>,
+    /// Everything that is drawn over time.
+    pub charts: Charts,
+    /// The worst breach of each of the largest incidents, for the whole and for each model.
+    pub worst: Vec<Worst>,
+}
+
+/// A breach with its waterfall.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Worst {
+    pub breach: Breach,
+    pub waterfall: Waterfall,
+}
+
+/// How many waterfalls a report has for each model, and for the stages without one.
+const WATERFALLS: usize = 3;
+
+impl Survey<'_> {
+    /// Counts the window's verifications and blames each breach.
+    pub fn findings(&self) -> Result<Findings> {
+        let mut tally = tally::Tally::new(self);
+        self.for_each_scene(|scene| {
+            tally.add(scene);
+            Ok(())
+        })?;
+        Ok(tally.finish())
+    }
+
+    /// The findings, with charts and waterfalls.
+    pub fn report(&self) -> Result<Report> {
+        let (mut tally, mut charts) = (tally::Tally::new(self), charts::Builder::new(self));
+        self.for_each_scene(|scene| {
+            tally.add(scene);
+            charts.add(scene)
+        })?;
+        let findings = tally.finish();
+
+        let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
+        largest.sort_by_key(|incident| std::cmp::Reverse(incident.breaches));
+        let mut worst: Vec<Worst> = Vec::new();
+        for incident in largest {
+            let breach = || {
+                findings
+                    .breach_list
+                    .iter()
+                    .find(|breach| breach.trace_id == incident.worst_trace_id)
+            };
+            if worst.iter().filter(|shown| shown.breach.model == incident.model).count()
+                < WATERFALLS
+                && let Some(breach) = breach()
+            {
+                let waterfall =
+                    crate::explain::waterfall_at(&self.shelf.scanner, self.query, breach)?;
+                worst
+                    .extend(waterfall.map(|waterfall| Worst { breach: breach.clone(), waterfall }));
+            }
+        }
+        Ok(Report { gpus: self.gpus(&findings)?, charts: charts.finish()?, worst, findings })
+    }
+}

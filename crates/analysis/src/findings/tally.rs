@@ -1,0 +1,376 @@
+//! Sums the hours of a window up into [`Findings`].
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpublame_telemetry::time::{Time, ms};
+
+use super::*;
+use crate::blame::Scene;
+use crate::query::values;
+use crate::reduce::{Name, Trace};
+use crate::roots::Role;
+use crate::stats::{fraction, quantile};
+use crate::work::weight;
+
+/// The most values of an attribute that are counted apart. The rest are counted together.
+pub const MAX_GROUPS: usize = 1000;
+const OTHER_GROUPS: &str = "(other values)";
+
+#[derive(Default)]
+struct Counter {
+    durations: Vec<f32>,
+    breaches: usize,
+    failed: usize,
+    weight: f64,
+    breach_weight: f64,
+}
+
+impl Counter {
+    fn add(&mut self, trace: &Trace, weight: f64, is_breach: bool) {
+        self.durations.push(ms(trace.duration_ns) as f32);
+        self.failed += usize::from(trace.failed);
+        self.weight += weight;
+        if is_breach {
+            self.breaches += 1;
+            self.breach_weight += weight;
+        }
+    }
+
+    fn finish(mut self) -> Counts {
+        Counts {
+            verifications: self.durations.len(),
+            breaches: self.breaches,
+            failed: self.failed,
+            breach_rate: (self.weight > 0.0).then(|| self.breach_weight / self.weight),
+            estimated_verifications: self.weight.round(),
+            latency: latency(&mut self.durations),
+        }
+    }
+}
+
+/// Milliseconds, to the microsecond.
+pub fn rounded(ms: f64) -> f64 {
+    (ms * 1e3).round() / 1e3
+}
+
+fn latency(durations: &mut [f32]) -> Latency {
+    let mut at = |share| quantile(durations, share).map(rounded);
+    Latency { p50_ms: at(0.5), p95_ms: at(0.95), p99_ms: at(0.99) }
+}
+
+#[derive(Default)]
+struct ModelSums {
+    durations: Vec<f32>,
+    with_samples: usize,
+    /// With sums where the result has means.
+    replicas: BTreeMap<(String, Vec<Name>), Replica>,
+}
+
+#[derive(Default)]
+struct StageSums {
+    models: BTreeSet<Name>,
+    /// Within the budget, and breaching.
+    on_path: [[f64; 5]; 2],
+    starts_ms: f64,
+    seen: f64,
+}
+
+/// What the warnings are about.
+#[derive(Default)]
+pub struct Doubts {
+    pub traces: usize,
+    pub odd_roots: usize,
+    pub odd_spans: usize,
+    /// Verifications that are weighted, and the least and the largest weight.
+    pub sampled: usize,
+    pub weights: Option<(f64, f64)>,
+    pub environments: BTreeSet<(&'static str, String)>,
+    pub mostly_untraced: BTreeSet<Name>,
+    pub breaches_of_others: usize,
+    /// Calls in traces that are a model server's own.
+    pub loose_calls: usize,
+}
+
+pub struct Tally<'a> {
+    survey: &'a Survey<'a>,
+    all: Counter,
+    groups: BTreeMap<Option<String>, Counter>,
+    models: BTreeMap<Name, ModelSums>,
+    stages: BTreeMap<Name, StageSums>,
+    /// How many verifications were within the budget, and how many not.
+    sides: [f64; 2],
+    breaches: Vec<Breach>,
+    unfinished: usize,
+    doubts: Doubts,
+}
+
+/// Blames a trace.
+pub fn breach(scene: &Scene, trace: &Trace) -> Breach {
+    let blame = scene.blame(trace);
+    let group =
+        scene.query.by.as_ref().and_then(|key| values(scene.hour.labels_of(trace), key).next());
+    Breach {
+        trace_id: trace.id,
+        start: Time(trace.start_ns),
+        duration_ms: ms(trace.duration_ns),
+        stage: blame.stage.to_string(),
+        model: blame.model.as_deref().map(String::from),
+        service: blame.operation.service.to_string(),
+        operation: blame.operation.name.to_string(),
+        gpu: blame.finding.gpu.as_deref().map(String::from),
+        cause: blame.finding.cause,
+        confidence: blame.finding.confidence,
+        evidence: blame.finding.evidence,
+        next_step: blame.finding.next_step,
+        cured_ms: rounded(blame.cured_ms),
+        healthy_ms: rounded(blame.healthy_ms),
+        failed: trace.failed,
+        group: group.map(String::from),
+    }
+}
+
+impl<'a> Tally<'a> {
+    pub fn new(survey: &'a Survey<'a>) -> Self {
+        let (groups, models, stages) = Default::default();
+        Tally {
+            survey,
+            all: Counter::default(),
+            groups,
+            models,
+            stages,
+            sides: [0.0; 2],
+            breaches: vec![],
+            unfinished: 0,
+            doubts: Doubts::default(),
+        }
+    }
+
+    pub fn add(&mut self, scene: &Scene) {
+        let mut calls = vec![Vec::new(); scene.work.replicas.len()];
+        let mut label_sets = BTreeSet::new();
+        for (trace, role) in self.survey.selected(scene.hour) {
+            self.doubts.traces += 1;
+            self.doubts.odd_spans += trace.flaws.odd;
+            for call in trace.calls.clone().filter_map(|call| scene.work.place(call)) {
+                calls[scene.work.served[call].replica].push(call);
+            }
+            match role {
+                Role::Verification => {
+                    label_sets.extend(&trace.labels[..2]);
+                    self.add_verification(scene, trace);
+                }
+                Role::Unfinished => self.unfinished += 1,
+                Role::Odd => self.doubts.odd_roots += 1,
+                Role::Other => self.doubts.loose_calls += trace.calls.len(),
+            }
+        }
+        for labels in label_sets.into_iter().map(|set: u32| &scene.hour.labels[set as usize]) {
+            let keys = ["deployment.environment.name", "deployment.environment"];
+            self.doubts
+                .environments
+                .extend(keys.into_iter().find_map(|key| Some((key, labels.get(key)?.clone()))));
+        }
+        calls
+            .iter()
+            .enumerate()
+            .filter(|(_, calls)| !calls.is_empty())
+            .for_each(|(replica, calls)| self.add_calls(scene, replica, calls));
+    }
+
+    fn add_verification(&mut self, scene: &Scene, trace: &Trace) {
+        let query = self.survey.query;
+        let (weight, too_long) = (weight(trace, query), trace.duration_ns > query.budget_ns);
+        let breach = too_long
+            .then(|| breach(scene, trace))
+            .filter(|breach| query.model.is_none() || breach.model == query.model);
+        self.doubts.breaches_of_others += usize::from(too_long && breach.is_none());
+        self.doubts.sampled += usize::from(weight > 1.0);
+        self.doubts.weights = Some(
+            self.doubts
+                .weights
+                .map_or((weight, weight), |(least, most)| (least.min(weight), most.max(weight))),
+        );
+        self.all.add(trace, weight, breach.is_some());
+        if let Some(key) = &query.by {
+            let value = values(scene.hour.labels_of(trace), key).next().map(String::from);
+            let fits = self.groups.len() < MAX_GROUPS || self.groups.contains_key(&value);
+            self.groups
+                .entry(if fits { value } else { Some(OTHER_GROUPS.into()) })
+                .or_default()
+                .add(trace, weight, breach.is_some());
+        }
+        self.breaches.extend(breach);
+
+        let side = usize::from(too_long);
+        self.sides[side] += 1.0;
+        for node in scene.hour.nodes_of(trace) {
+            let name = &scene.hour.step(node).stage;
+            let stage = match self.stages.get_mut(name) {
+                Some(stage) => stage,
+                None => self.stages.entry(name.clone()).or_default(),
+            };
+            stage.starts_ms += ms(node.start_ns);
+            stage.seen += 1.0;
+            let Some(call) = node
+                .call
+                .and_then(|call| scene.work.place(call as usize))
+                .map(|call| &scene.work.served[call])
+            else {
+                stage.on_path[side][4] += ms(node.path_ns);
+                continue;
+            };
+            let model = &scene.work.replicas[call.replica].model;
+            if !stage.models.contains(model) {
+                stage.models.insert(model.clone());
+            }
+            let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
+            let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
+            let scale = ms(node.path_ns) / phases.iter().sum::<f64>().max(1e-9);
+            stage.on_path[side]
+                .iter_mut()
+                .zip(phases)
+                .for_each(|(sum, phase)| *sum += phase * scale);
+        }
+    }
+
+    fn add_calls(&mut self, scene: &Scene, replica: usize, calls: &[usize]) {
+        let replica = &scene.work.replicas[replica];
+        if self.survey.query.model.as_ref().is_some_and(|model| **model != *replica.model) {
+            return;
+        }
+        let (model, gpus) =
+            (self.models.entry(replica.model.clone()).or_default(), &replica.join.gpus);
+        let sums =
+            model.replicas.entry((replica.site.process(), gpus.clone())).or_insert_with(|| {
+                Replica {
+                    process: replica.site.process(),
+                    gpus: gpus.iter().map(ToString::to_string).collect(),
+                    gpu_labels: gpus.iter().map(|gpu| scene.roster.label(gpu)).collect(),
+                    card: replica.card.as_deref().map(String::from),
+                    ..Default::default()
+                }
+            });
+        for call in calls.iter().map(|&call| &scene.work.served[call]) {
+            model.durations.push(ms(call.end_ns - call.arrival_ns) as f32);
+            model.with_samples +=
+                usize::from(gpus.iter().any(|gpu| scene.watch.has_sample_near(gpu, call.start_ns)));
+            sums.calls += 1;
+            sums.errors += usize::from(call.error);
+            sums.wait_ms += call.wait_ms;
+            sums.work_ms += call.work_ms();
+            sums.batch += f64::from(call.batch);
+        }
+        let is_weighted = calls.iter().any(|&call| scene.work.served[call].weight > 1.0);
+        self.doubts.mostly_untraced.extend(
+            replica
+                .join
+                .gpu()
+                .filter(|gpu| !is_weighted && scene.watch.is_mostly_untraced(gpu))
+                .cloned(),
+        );
+    }
+
+    pub fn finish(mut self) -> Findings {
+        let query = self.survey.query;
+        self.breaches.sort_by_key(|breach| (breach.start, breach.trace_id));
+        let counts = self.all.finish();
+        let breaches = self.breaches;
+
+        let mut models: Vec<Model> =
+            self.models.into_iter().map(|(name, sums)| sums.finish(&name, &breaches)).collect();
+        models.sort_by(|a, b| {
+            b.breaches
+                .cmp(&a.breaches)
+                .then(b.latency.p95_ms.unwrap_or(0.0).total_cmp(&a.latency.p95_ms.unwrap_or(0.0)))
+        });
+        let mut stages: Vec<(Name, StageSums)> = self.stages.into_iter().collect();
+        stages.sort_by(|a, b| (a.1.starts_ms / a.1.seen).total_cmp(&(b.1.starts_ms / b.1.seen)));
+        let stage = |(name, sums): (Name, StageSums)| {
+            let [within_budget, breaching] = [0, 1].map(|side| {
+                let [wait_ms, host_ms, gpu_ms, work_ms, other_ms] =
+                    sums.on_path[side].map(|sum| rounded(sum / self.sides[side].max(1.0)));
+                PathTime { wait_ms, host_ms, gpu_ms, work_ms, other_ms }
+            });
+            let breaches = breaches.iter().filter(|breach| breach.stage == *name).count();
+            Stage {
+                stage: name.to_string(),
+                models: sums.models.iter().map(ToString::to_string).collect(),
+                breaches,
+                within_budget,
+                breaching,
+            }
+        };
+        let mut groups: Vec<Group> = self
+            .groups
+            .into_iter()
+            .map(|(value, counter)| Group { value, counts: counter.finish() })
+            .collect();
+        groups.sort_by_key(|group| Reverse((group.counts.breaches, group.counts.verifications)));
+
+        let allowed = 1.0 - query.objective;
+        let mut findings = Findings {
+            schema: SCHEMA,
+            verdict: String::new(),
+            scope: self.survey.scope().clone(),
+            budget_ms: ms(query.budget_ns),
+            unfinished: self.unfinished,
+            objective: Objective {
+                target: query.objective,
+                met: counts.breach_rate.map(|rate| rate <= allowed + 1e-12),
+                allowed_breaches: rounded(allowed * counts.verifications as f64),
+                error_budget_left: counts
+                    .breach_rate
+                    .filter(|_| allowed > 0.0)
+                    .map(|rate| rounded(1.0 - rate / allowed)),
+            },
+            counts,
+            warnings: vec![],
+            models,
+            stages: stages.into_iter().map(stage).collect(),
+            incidents: super::incidents::gather(
+                &breaches,
+                &self.survey.roster,
+                ms(query.budget_ns),
+            ),
+            by: query.by.clone(),
+            groups,
+            breach_list: breaches,
+        };
+        findings.verdict = super::words::verdict(&findings, self.survey, &self.doubts);
+        findings.warnings = super::words::warnings(&findings, self.survey, &self.doubts);
+        findings
+    }
+}
+
+impl ModelSums {
+    fn finish(mut self, name: &str, breaches: &[Breach]) -> Model {
+        let mut causes: BTreeMap<Cause, usize> = BTreeMap::new();
+        for breach in breaches.iter().filter(|breach| breach.model.as_deref() == Some(name)) {
+            *causes.entry(breach.cause).or_default() += 1;
+        }
+        let own = causes.values().sum();
+        let mut causes: Vec<CauseCount> =
+            causes.into_iter().map(|(cause, breaches)| CauseCount { cause, breaches }).collect();
+        causes.sort_by_key(|cause| Reverse(cause.breaches));
+        let means = |sums: Replica| {
+            let mean = |sum: f64| rounded(sum / sums.calls as f64);
+            Replica {
+                wait_ms: mean(sums.wait_ms),
+                work_ms: mean(sums.work_ms),
+                batch: mean(sums.batch),
+                ..sums
+            }
+        };
+        Model {
+            model: name.into(),
+            breaches: own,
+            share: fraction(own, breaches.len()),
+            causes,
+            calls: self.durations.len(),
+            gpu_coverage: fraction(self.with_samples, self.durations.len()),
+            latency: latency(&mut self.durations),
+            replicas: self.replicas.into_values().map(means).collect(),
+        }
+    }
+}

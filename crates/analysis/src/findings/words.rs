@@ -1,0 +1,256 @@
+//! The verdict and the warnings.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
+use gpublame_telemetry::time::{MINUTE, Time, stretch};
+
+use super::tally::Doubts;
+use super::{Breach, Findings, RootsChosen};
+use crate::{Scope, Survey};
+
+/// Below this share of calls with a GPU sample, the answer says so.
+const GOOD_COVERAGE: f64 = 0.95;
+/// Data that ends this long before the window does is worth a word.
+const STALE_NS: i64 = 10 * MINUTE;
+
+impl Scope {
+    /// Says that nothing was found, and what the store does hold.
+    pub fn nothing_found(&self, what: &str) -> String {
+        match self.data_from.zip(self.data_through) {
+            Some((from, through)) => format!("There are no {what} in this window. The store holds data from {from:.0} to {through:.0}."),
+            None => "The store is empty. Fill it with `gpublame import` or `gpublame serve`, or try `gpublame demo`.".into(),
+        }
+    }
+}
+
+impl super::Objective {
+    /// `99% within 8 s: met, with 40% of the error budget left`.
+    pub fn sentence(&self, budget_ms: f64) -> String {
+        let standing = match (self.met, self.error_budget_left) {
+            (None, _) => "not measured".into(),
+            (Some(true), Some(left)) => {
+                format!("met, with {} of the error budget left", percent(left))
+            }
+            (Some(false), Some(left)) => {
+                format!("missed; {:.1} times the error budget was spent", 1.0 - left)
+            }
+            (Some(met), None) => if met { "met" } else { "missed" }.into(),
+        };
+        format!("{} within {}: {standing}", percent(self.target), exact_millis(budget_ms))
+    }
+}
+
+pub fn verdict(findings: &Findings, survey: &Survey, doubts: &Doubts) -> String {
+    let (counts, budget) = (&findings.counts, exact_millis(findings.budget_ms));
+    let all = counted(counts.verifications, "verification");
+    let trouble = match (counts.failed, findings.unfinished) {
+        (0, 0) => String::new(),
+        (failed, 0) => format!(" {} failed.", count(failed)),
+        (0, unfinished) => format!(" {} more never finished.", count(unfinished)),
+        (failed, unfinished) => {
+            format!(" {} failed, and {} more never finished.", count(failed), count(unfinished))
+        }
+    };
+    if counts.verifications == 0 {
+        return no_verifications(findings, survey, doubts);
+    }
+    let because =
+        survey.query.model.as_ref().map(|model| format!(" because of {model}")).unwrap_or_default();
+    if counts.breaches == 0 {
+        let slowest = counts
+            .latency
+            .p99_ms
+            .map(|p99| format!("; 99% took {} or less", millis(p99)))
+            .unwrap_or_default();
+        return format!("None of {all} missed {budget}{because}{slowest}.{trouble}");
+    }
+    let missed = format!(
+        "{} of {all} ({}) missed {budget}{because}.",
+        count(counts.breaches),
+        percent(counts.breach_rate.unwrap_or(0.0))
+    );
+
+    // Where no span names a model, services are what people know; otherwise stages are.
+    let culprit = |model: &Option<String>, stage: &String, service: &String| {
+        model
+            .clone()
+            .unwrap_or_else(|| if survey.roots.has_models { stage } else { service }.clone())
+    };
+    let mut caused: BTreeMap<String, usize> = BTreeMap::new();
+    findings.breach_list.iter().for_each(|Breach { model, stage, service, .. }| {
+        *caused.entry(culprit(model, stage, service)).or_default() += 1
+    });
+    let worst = caused.into_iter().rev().max_by_key(|(_, breaches)| *breaches);
+    let Some((name, breaches)) = worst else { return missed };
+    let own = findings
+        .incidents
+        .iter()
+        .filter(|incident| culprit(&incident.model, &incident.stage, &incident.service) == name);
+    let Some(largest) = own.rev().max_by_key(|incident| incident.breaches) else { return missed };
+
+    let share = match (breaches == counts.breaches, counts.breaches) {
+        (true, 1) => "it".into(),
+        (true, _) => "all of them".into(),
+        (false, _) => format!("{} of them", percent(breaches as f64 / counts.breaches as f64)),
+    };
+    let most = match () {
+        _ if largest.breaches == breaches => "",
+        _ if 2 * largest.breaches > breaches => "mostly ",
+        _ => "most often ",
+    };
+    let when = stretch(
+        largest.start,
+        largest.end,
+        &survey.query.zone,
+        findings.scope.since.zip(findings.scope.until),
+    );
+    let what = match largest.summary.strip_prefix(&format!("{name} ")) {
+        Some(rest) => format!("it {rest}"),
+        None => largest.summary.clone(),
+    };
+    format!("{missed} {name} caused {share}, {most}while {what}, {when}.{trouble}")
+}
+
+fn no_verifications(findings: &Findings, survey: &Survey, doubts: &Doubts) -> String {
+    let (query, outline) = (survey.query, &survey.outline);
+    let names = |test: &dyn Fn(&crate::reduce::RootCounts) -> usize| {
+        let mut roots: Vec<_> =
+            outline.roots.iter().filter(|(_, counts)| test(counts) > 0).collect();
+        roots.sort_by_key(|(_, counts)| std::cmp::Reverse(test(counts)));
+        list(&roots.iter().take(5).map(|(root, _)| format!("`{}`", root.name)).collect::<Vec<_>>())
+    };
+    let narrowed = query.model.is_some() || !query.conditions.is_empty();
+    match () {
+        _ if findings.unfinished > 0 && query.end != crate::End::Root && outline.roots.values().any(|counts| counts.traces > 0) => {
+            format!("No verification finished: {} never reached the span that ends one.", counted(findings.unfinished, "trace"))
+        }
+        _ if findings.unfinished > 0 => format!(
+            "No verification finished: the root of {} never came. If their caller sends no spans, name the top span with --root: {}.",
+            counted(findings.unfinished, "trace"),
+            names(&|counts| counts.rootless)
+        ),
+        _ if doubts.traces > 0 => {
+            format!("None of the {} in this window is a verification. Name its root with --root; there are {}.", counted(doubts.traces, "trace"), names(&|counts| counts.traces))
+        }
+        _ if narrowed && !outline.roots.is_empty() => findings.scope.nothing_found("verifications that match --where and --model"),
+        _ if survey.shelf.scanner.snapshot.hours(gpublame_store::Table::Spans).next().is_none() && findings.scope.data_from.is_some() => {
+            "The store holds GPU samples and no traces. Import traces, or see the samples with `gpublame gpus`.".into()
+        }
+        _ => findings.scope.nothing_found("verifications"),
+    }
+}
+
+pub fn warnings(findings: &Findings, survey: &Survey, doubts: &Doubts) -> Vec<String> {
+    let (query, outline, verifications) =
+        (survey.query, &survey.outline, findings.counts.verifications);
+    let mut all = survey.damage();
+    let mut warn = |when: bool, text: String| all.extend(when.then_some(text));
+
+    for key in query
+        .conditions
+        .iter()
+        .map(|condition| &condition.key)
+        .chain(&query.by)
+        .filter(|key| !outline.kept_keys.contains_key(*key))
+    {
+        warn(
+            !outline.roots.is_empty(),
+            match outline.dropped_keys.contains_key(key) {
+                true => format!(
+                    "`{key}` was dropped on arrival. To keep it, put `keep = [{key:?}]` under [attributes] in the config, and import again."
+                ),
+                false => format!(
+                    "No span has the attribute `{key}`; `gpublame doctor` lists those that are stored."
+                ),
+            },
+        );
+    }
+    if findings.scope.roots_chosen == RootsChosen::EveryRoot && verifications > 0 {
+        warn(true, match survey.roots.has_models {
+            true => format!("No root has a model call beneath it, so every root counts. {} came with no trace context; see `gpublame doctor`.", counted(doubts.loose_calls, "model call")),
+            false => "No span names a model, so every root counts as a verification and no GPU can be blamed; see `gpublame doctor`.".into(),
+        });
+    }
+    let calls: f64 = findings.models.iter().map(|model| model.calls as f64).sum();
+    let coverage =
+        findings.models.iter().map(|model| model.gpu_coverage * model.calls as f64).sum::<f64>()
+            / calls;
+    warn(coverage == 0.0, "There is no GPU evidence: no model call has GPU samples, so causes on a GPU cannot be told. See `gpublame doctor`.".into());
+    warn(
+        coverage > 0.0 && coverage < GOOD_COVERAGE,
+        format!("{} of model calls have no GPU sample within a minute.", percent(1.0 - coverage)),
+    );
+
+    if let Some((least, most)) = doubts.weights.filter(|_| doubts.sampled > 0) {
+        let stand_for = count(findings.counts.estimated_verifications as u64);
+        let weighted = format!(
+            "Traces are sampled: these stand for about {stand_for} verifications. Counts are of stored traces, and rates are weighted"
+        );
+        warn(
+            true,
+            match least == most {
+                true => format!(
+                    "{weighted}; a sampler that prefers slow or failed traces would bias them upwards."
+                ),
+                false => format!(
+                    "{weighted}, by {least:.0} to {most:.0}; they are biased if a sampler kept traces without recording its odds."
+                ),
+            },
+        );
+    }
+    let untraced: Vec<String> =
+        doubts.mostly_untraced.iter().take(3).map(|gpu| survey.roster.label(gpu)).collect();
+    warn(
+        !untraced.is_empty(),
+        format!(
+            "Traces account for little of the work on {}. If they are sampled, give --sample-rate; rates may be biased.",
+            list(&untraced)
+        ),
+    );
+
+    if let (Some((key, _)), true) = (doubts.environments.first(), doubts.environments.len() > 1) {
+        let names: Vec<&String> =
+            doubts.environments.iter().take(5).map(|(_, name)| name).collect();
+        warn(
+            query.by.as_deref() != Some(key),
+            format!(
+                "Verifications of {} are mixed; choose one with --where {key}={}.",
+                list(&names),
+                names[0]
+            ),
+        );
+    }
+    warn(
+        doubts.breaches_of_others > 0,
+        format!(
+            "{} more missed the budget because of other stages.",
+            count(doubts.breaches_of_others)
+        ),
+    );
+    warn(
+        doubts.odd_spans > 0,
+        format!(
+            "Impossible times: {}, of which {} would have been a verification's root and are not counted.",
+            counted(doubts.odd_spans, "span"),
+            count(doubts.odd_roots)
+        ),
+    );
+    if let Some(through) = findings
+        .scope
+        .data_through
+        .filter(|_| verifications > 0 && query.window != gpublame_telemetry::time::Window::ALL)
+    {
+        let (now, is_live) = (Time::now().0, query.window.until == i64::MAX);
+        let expected = if is_live && through.0 < now - 24 * 60 * MINUTE {
+            through.0
+        } else {
+            query.window.until.min(now)
+        };
+        warn(
+            through.0 < expected - STALE_NS,
+            format!("The newest span is from {through:.0}; nothing is known of the time after it."),
+        );
+    }
+    all
+}

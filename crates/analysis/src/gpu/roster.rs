@@ -1,0 +1,279 @@
+//! Which GPUs there are and which pods held them, and so which GPU a call ran on.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::GpuId;
+use gpublame_telemetry::conventions::canonical_uuid;
+use gpublame_telemetry::time::{HOUR, MINUTE};
+use serde::{Deserialize, Serialize};
+
+use super::{Fleet, Identity};
+use crate::reduce::{Name, Site};
+
+/// A pod that is not seen on a GPU for this long has let go of it.
+const HOLD_GAP_NS: i64 = 5 * MINUTE;
+/// Through a gap in the samples, a pod is taken to keep its GPU for this long.
+const MEMORY_NS: i64 = 2 * HOUR;
+
+/// From the first sample that shows a pod on a GPU to the last.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Hold {
+    pub pod: Name,
+    pub start_ns: i64,
+    pub end_ns: i64,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub identity: Identity,
+    /// The first and the last sample.
+    pub seen: (i64, i64),
+    pub holds: Vec<Hold>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Roster {
+    pub gpus: BTreeMap<Name, Entry>,
+}
+
+/// What tied a call to its GPU, strongest first.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JoinedBy {
+    /// The span's `gpu.uuid`.
+    Uuid,
+    /// The pod, which the samples show on the GPU.
+    Pod,
+    /// Host and index. A process's index need not be the host's, so this is weak.
+    HostAndIndex,
+    /// The host, which has no other GPU.
+    OnlyGpu,
+    /// The host, which has several.
+    Host,
+    /// The config.
+    Config,
+    /// Nothing.
+    #[default]
+    None,
+}
+
+impl JoinedBy {
+    /// The name in tables.
+    pub fn name(self) -> &'static str {
+        match self {
+            JoinedBy::Uuid => "uuid",
+            JoinedBy::Pod => "pod",
+            JoinedBy::HostAndIndex => "host_and_index",
+            JoinedBy::OnlyGpu => "only_gpu",
+            JoinedBy::Host => "host",
+            JoinedBy::Config => "config",
+            JoinedBy::None => "none",
+        }
+    }
+}
+
+/// The GPUs that a call may have run on.
+#[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Join {
+    pub gpus: Vec<Name>,
+    pub by: JoinedBy,
+}
+
+impl Join {
+    /// The GPU, if there is just one.
+    pub fn gpu(&self) -> Option<&Name> {
+        self.gpus.first().filter(|_| self.gpus.len() == 1)
+    }
+}
+
+fn distance((start, end): (i64, i64), time_ns: i64) -> i64 {
+    (start - time_ns).max(time_ns - end).max(0)
+}
+
+/// `node-1` and `NODE-1.example.com` are one host.
+fn same_host(a: &str, b: &str) -> bool {
+    let is_short_for = |short: &str, long: &str| {
+        long.split_once('.').is_some_and(|(first, _)| first.eq_ignore_ascii_case(short))
+    };
+    a.eq_ignore_ascii_case(b) || is_short_for(a, b) || is_short_for(b, a)
+}
+
+impl Entry {
+    /// Holds are added in the order of time. One goes on unless other pods were seen without it.
+    fn add(&mut self, hold: Hold) {
+        let latest = self
+            .holds
+            .iter()
+            .rev()
+            .take(64)
+            .map(|held| held.end_ns)
+            .filter(|&end| end < hold.start_ns)
+            .max();
+        let goes_on = |held: &&mut Hold| {
+            held.pod == hold.pod
+                && Some(held.end_ns) == latest
+                && hold.start_ns - held.end_ns <= HOLD_GAP_NS
+        };
+        match self.holds.iter_mut().rev().take(64).find(goes_on) {
+            Some(held) => held.end_ns = hold.end_ns,
+            None => self.holds.push(hold),
+        }
+    }
+}
+
+impl Roster {
+    pub fn of(fleet: &Fleet) -> Roster {
+        let mut roster = Roster::default();
+        for (name, series) in &fleet.gpus {
+            let Some((&first, &last)) = series.times.first().zip(series.times.last()) else {
+                continue;
+            };
+            let mut entry =
+                Entry { identity: series.identity.clone(), seen: (first, last), holds: vec![] };
+            for (row, &time_ns) in series.times.iter().enumerate() {
+                series.pods(row).iter().for_each(|pod| {
+                    entry.add(Hold { pod: pod.clone(), start_ns: time_ns, end_ns: time_ns })
+                });
+            }
+            roster.gpus.insert(name.clone(), entry);
+        }
+        roster
+    }
+
+    /// Adds a later hour's.
+    pub fn extend(&mut self, later: Roster) {
+        for (name, theirs) in later.gpus {
+            let ours = self
+                .gpus
+                .entry(name)
+                .or_insert_with(|| Entry { seen: theirs.seen, ..Default::default() });
+            ours.identity.merge(&theirs.identity);
+            ours.seen.1 = theirs.seen.1;
+            theirs.holds.into_iter().for_each(|hold| ours.add(hold));
+        }
+    }
+
+    /// The name that people know a GPU by.
+    pub fn label(&self, gpu: &str) -> String {
+        self.gpus
+            .get(gpu)
+            .and_then(|entry| entry.identity.label())
+            .unwrap_or_else(|| gpu.to_owned())
+    }
+
+    /// The kind of card, if all candidates are of one.
+    pub fn card(&self, join: &Join) -> Option<Name> {
+        let mut cards = join
+            .gpus
+            .iter()
+            .map(|gpu| self.gpus.get(gpu).and_then(|entry| entry.identity.card.as_ref()));
+        let first = cards.next()?;
+        first.filter(|_| cards.all(|card| card == first)).cloned()
+    }
+
+    pub fn join(&self, site: &Site, time_ns: i64) -> Join {
+        let one = |gpu: Name, by| Join { gpus: vec![gpu], by };
+        let some = |gpus: Vec<Name>, by| (!gpus.is_empty()).then_some(Join { gpus, by });
+        let held = site.pod.as_ref().map(|pod| self.held_by(pod, time_ns)).unwrap_or_default();
+        let on_host =
+            site.host.as_ref().map(|host| self.on_host(host, time_ns)).unwrap_or_default();
+        let id = |gpu: &Name| &self.gpus[gpu].identity.id;
+        let indexed: Vec<Name> = on_host
+            .iter()
+            .filter(|gpu| site.gpu_index == Some(id(gpu).index.unwrap_or(0)))
+            .cloned()
+            .collect();
+
+        if let Some(uuid) = &site.gpu_uuid {
+            if self.gpus.contains_key(uuid) {
+                return one(uuid.clone(), JoinedBy::Uuid);
+            }
+            // The samples may know the card as slices, or by no UUID. One with another UUID is not it.
+            let could_be = |gpu: &Name| {
+                id(gpu)
+                    .uuid
+                    .as_ref()
+                    .is_none_or(|known| **known == **uuid || uuid.starts_with("MIG-"))
+            };
+            let only = if on_host.len() == 1 { on_host } else { vec![] };
+            let slices = self
+                .gpus
+                .keys()
+                .filter(|gpu| id(gpu).uuid.as_deref() == Some(uuid))
+                .cloned()
+                .collect();
+            let ways = [
+                (held, JoinedBy::Pod),
+                (slices, JoinedBy::Uuid),
+                (indexed, JoinedBy::HostAndIndex),
+                (only, JoinedBy::OnlyGpu),
+            ];
+            let found = ways
+                .into_iter()
+                .find_map(|(gpus, by)| some(gpus.into_iter().filter(could_be).collect(), by));
+            return found.unwrap_or_else(|| one(uuid.clone(), JoinedBy::Uuid));
+        }
+        let unseen = || {
+            let id = GpuId {
+                host: Some(site.host.as_ref()?.to_string()),
+                index: Some(site.gpu_index?),
+                ..Default::default()
+            };
+            Some(one(id.name()?.into(), JoinedBy::HostAndIndex))
+        };
+        let configured = || Some(one(self.named(site.mapped_gpu.as_ref()?), JoinedBy::Config));
+        // Where the samples name their pods, and never this one, the host's GPUs are others'.
+        let may_be_here =
+            site.pod.is_none() || on_host.iter().all(|gpu| self.gpus[gpu].holds.is_empty());
+        (some(held, JoinedBy::Pod).or_else(|| some(indexed, JoinedBy::HostAndIndex)))
+            .or_else(|| {
+                (on_host.len() == 1 && site.gpu_index.is_none())
+                    .then(|| one(on_host[0].clone(), JoinedBy::OnlyGpu))
+            })
+            .or_else(configured)
+            .or_else(unseen)
+            .or_else(|| some(on_host, JoinedBy::Host).filter(|_| may_be_here))
+            .unwrap_or_default()
+    }
+
+    /// The name of the GPU that a user wrote as a UUID or as `host/index`.
+    pub fn named(&self, text: &str) -> Name {
+        let labelled =
+            self.gpus.iter().find(|(_, entry)| entry.identity.label().as_deref() == Some(text));
+        labelled.map_or_else(|| canonical_uuid(text).into(), |(name, _)| name.clone())
+    }
+
+    /// The GPUs that the pod held at that time, or else nearest to it.
+    fn held_by(&self, pod: &str, time_ns: i64) -> Vec<Name> {
+        let away = |entry: &Entry| {
+            entry
+                .holds
+                .iter()
+                .filter(|hold| *hold.pod == *pod)
+                .map(|hold| distance((hold.start_ns, hold.end_ns), time_ns))
+                .min()
+        };
+        let found: Vec<(i64, &Name)> =
+            self.gpus.iter().filter_map(|(name, entry)| Some((away(entry)?, name))).collect();
+        let nearest = found.iter().map(|(away, _)| *away).min().filter(|&away| away <= MEMORY_NS);
+        // The GPUs of one scrape are stamped a few milliseconds apart.
+        let is_near = |away: i64| nearest.is_some_and(|nearest| away <= nearest + MINUTE / 60);
+        found.into_iter().filter(|(away, _)| is_near(*away)).map(|(_, name)| name.clone()).collect()
+    }
+
+    /// A host's GPUs. Of cards that followed one another at one index, the one of that time.
+    fn on_host(&self, host: &str, time_ns: i64) -> Vec<Name> {
+        let mut slots: BTreeMap<_, (i64, &Name)> = BTreeMap::new();
+        for (name, entry) in &self.gpus {
+            let id = &entry.identity.id;
+            if id.host.as_ref().is_some_and(|known| same_host(known, host)) {
+                let candidate = (distance(entry.seen, time_ns), name);
+                let slot = slots
+                    .entry((id.index, id.mig, id.index.is_none().then_some(name)))
+                    .or_insert(candidate);
+                *slot = candidate.min(*slot);
+            }
+        }
+        slots.into_values().map(|(_, name)| name.clone()).collect()
+    }
+}

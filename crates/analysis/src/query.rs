@@ -1,0 +1,128 @@
+//! What is asked.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use gpublame_telemetry::conventions::Mapping;
+use gpublame_telemetry::time::{SECOND, Window};
+use jiff::tz::TimeZone;
+use serde::Serialize;
+
+/// Where a verification ends.
+#[derive(Debug, Default, Clone, PartialEq, Serialize)]
+pub enum End {
+    /// With its root.
+    #[default]
+    Root,
+    /// With the last span of its trace.
+    LastSpan,
+    /// With the last span of this name. Without one it is unfinished.
+    Span(String),
+}
+
+/// `KEY=VALUE` or `KEY!=VALUE`.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Condition {
+    /// A kept attribute.
+    pub key: String,
+    /// Its value.
+    pub value: String,
+    /// Whether the value is to be left out.
+    pub negated: bool,
+}
+
+impl FromStr for Condition {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (key, value) = text
+            .split_once('=')
+            .filter(|(key, _)| !key.is_empty())
+            .ok_or("expected KEY=VALUE or KEY!=VALUE")?;
+        Ok(Condition {
+            key: key.trim_end_matches('!').trim().into(),
+            value: value.trim().into(),
+            negated: key.ends_with('!'),
+        })
+    }
+}
+
+/// A question to a store.
+#[derive(Debug, Clone)]
+pub struct Query {
+    /// Verifications whose root starts in it count.
+    pub window: Window,
+    /// The zone of the times in sentences.
+    pub zone: TimeZone,
+    /// A verification longer than this is a breach.
+    pub budget_ns: i64,
+    /// The share of verifications that should be within the budget, from 0 to 1.
+    pub objective: f64,
+    /// The names of the roots that are verifications. Empty means that they are found.
+    pub roots: Vec<String>,
+    /// Only verifications that call this model, and only the breaches that it caused.
+    pub model: Option<String>,
+    /// Values of one key are alternatives, and every key must match.
+    pub conditions: Vec<Condition>,
+    /// An attribute whose values are counted apart, each against a baseline of its own.
+    pub by: Option<String>,
+    /// The share of traces that was kept, for those whose tracestate does not say.
+    pub sample_rate: Option<f64>,
+    /// What attributes and names mean.
+    pub mapping: Mapping,
+    /// Where a verification ends.
+    pub end: End,
+    /// Whether reduced hours are read from the store and written to it.
+    pub cache: bool,
+}
+
+impl Default for Query {
+    fn default() -> Self {
+        Query {
+            window: Window::ALL,
+            zone: TimeZone::UTC,
+            budget_ns: 8 * SECOND,
+            objective: 0.99,
+            roots: vec![],
+            model: None,
+            conditions: vec![],
+            by: None,
+            sample_rate: None,
+            mapping: Mapping::default(),
+            end: End::Root,
+            cache: true,
+        }
+    }
+}
+
+/// Kept attributes.
+pub(crate) type Labels = BTreeMap<String, String>;
+
+/// The values of a key in a trace: the root's if it has one, else those of all its other spans.
+/// `sets` starts with the root's attributes and its resource's.
+pub(crate) fn values<'a>(
+    sets: impl Iterator<Item = &'a Labels> + Clone,
+    key: &'a str,
+) -> impl Iterator<Item = &'a str> {
+    let on_root = sets.clone().take(2).any(|set| set.contains_key(key));
+    sets.filter_map(move |set| set.get(key)).map(String::as_str).take(if on_root {
+        1
+    } else {
+        usize::MAX
+    })
+}
+
+impl Query {
+    pub(crate) fn admits<'a>(&'a self, sets: impl Iterator<Item = &'a Labels> + Clone) -> bool {
+        let holds = |condition: &'a Condition| {
+            values(sets.clone(), &condition.key).any(|value| value == condition.value)
+        };
+        self.conditions.iter().all(|condition| match condition.negated {
+            true => !holds(condition),
+            false => self
+                .conditions
+                .iter()
+                .any(|other| !other.negated && other.key == condition.key && holds(other)),
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! An hour of spans, reduced to what no budget, root or baseline changes.
+//!
+//! A trace belongs to the hour of its root's start. Hours are computed once and cached, and a query
+//! holds only a few at a time, so its memory does not grow with its window.
+
+mod build;
+mod shelf;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use gpublame_telemetry::TraceId;
+use gpublame_telemetry::time::MINUTE;
+use serde::{Deserialize, Serialize};
+
+pub use shelf::Shelf;
+
+use crate::query::Labels;
+use crate::trace::Phases;
+
+/// How far beyond an hour its traces' spans are looked for. A longer trace is still counted, by its
+/// root, but its later spans are not seen beneath it.
+pub const MARGIN_NS: i64 = 20 * MINUTE;
+
+pub type Name = Arc<str>;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Hour {
+    pub steps: Vec<Step>,
+    pub sites: Vec<Site>,
+    pub labels: Vec<Labels>,
+    /// By start.
+    pub traces: Vec<Trace>,
+    pub nodes: Vec<Node>,
+    pub calls: Vec<Call>,
+    pub outline: Outline,
+}
+
+/// What a query must know of every hour before it looks at any one.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Outline {
+    pub roots: BTreeMap<Operation, RootCounts>,
+    pub calls: usize,
+    /// Operations that serve a model call for another process.
+    pub servers: BTreeSet<Operation>,
+    /// How many spans have each attribute key, kept and dropped.
+    pub kept_keys: BTreeMap<String, usize>,
+    pub dropped_keys: BTreeMap<String, usize>,
+    /// How far each host's clock is from its callers', as the median over its calls.
+    pub skew_ms: BTreeMap<Name, f64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Operation {
+    pub service: Name,
+    pub name: Name,
+}
+
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+pub struct RootCounts {
+    /// Traces with this root, and those of them with a model call beneath it.
+    pub traces: usize,
+    pub with_calls: usize,
+    /// Those in which the root is a model server's own.
+    pub serving: usize,
+    /// Traces that have lost their root, and have this at the top.
+    pub rootless: usize,
+    pub failed: usize,
+    pub longest_ns: i64,
+}
+
+impl Outline {
+    /// Adds another hour's. Of two skews the larger stays.
+    pub fn add(&mut self, other: Outline) {
+        for (operation, theirs) in other.roots {
+            let ours = self.roots.entry(operation).or_default();
+            ours.traces += theirs.traces;
+            ours.with_calls += theirs.with_calls;
+            ours.serving += theirs.serving;
+            ours.rootless += theirs.rootless;
+            ours.failed += theirs.failed;
+            ours.longest_ns = ours.longest_ns.max(theirs.longest_ns);
+        }
+        self.calls += other.calls;
+        self.servers.extend(other.servers);
+        for (ours, theirs) in
+            [(&mut self.kept_keys, other.kept_keys), (&mut self.dropped_keys, other.dropped_keys)]
+        {
+            theirs.into_iter().for_each(|(key, spans)| *ours.entry(key).or_default() += spans);
+        }
+        for (host, theirs) in other.skew_ms {
+            let ours = self.skew_ms.entry(host).or_default();
+            *ours = if theirs.abs() > ours.abs() { theirs } else { *ours };
+        }
+    }
+}
+
+/// A kind of span. Those of one kind are compared with one another.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Step {
+    pub stage: Name,
+    pub operation: Operation,
+    /// It waited for no child.
+    pub is_leaf: bool,
+    /// It waited for one child alone, in another process, so its own time is the hop's.
+    pub is_hop: bool,
+}
+
+/// Where a span ran, and for a call, what ran there. The sites of calls are the replicas.
+#[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Site {
+    pub service: Name,
+    pub pod: Option<Name>,
+    pub host: Option<Name>,
+    /// What tells processes on one host apart.
+    pub instance: Option<Name>,
+    pub gpu_uuid: Option<Name>,
+    pub gpu_index: Option<u32>,
+    pub mapped_gpu: Option<Name>,
+    pub model: Option<Name>,
+    pub version: Option<Name>,
+    /// The name of the call's span.
+    pub entry: Option<Name>,
+}
+
+impl Site {
+    /// What people call this process.
+    pub fn process(&self) -> String {
+        match (&self.pod, &self.host, self.gpu_index) {
+            (Some(pod), ..) => pod.to_string(),
+            (None, Some(host), Some(index)) => format!("{} on {host}/{index}", self.service),
+            (None, Some(host), None) => format!("{} on {host}", self.service),
+            (None, None, _) => self.service.to_string(),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Trace {
+    pub id: TraceId,
+    pub start_ns: i64,
+    pub duration_ns: i64,
+    /// Its top span has no parent. Otherwise the root was lost.
+    pub has_root: bool,
+    pub finished: bool,
+    pub failed: bool,
+    /// Its root has impossible times.
+    pub odd: bool,
+    /// Some span in it states a stage.
+    pub staged: bool,
+    pub weight: Option<f64>,
+    /// The spans that were waited for. The root is the first, and parents come before children.
+    pub nodes: Range<usize>,
+    pub calls: Range<usize>,
+    /// Its sets of attributes, the root's and the root's resource's first.
+    pub labels: Vec<u32>,
+    pub flaws: Flaws,
+}
+
+/// Counts of a trace's spans.
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+pub struct Flaws {
+    pub spans: usize,
+    pub odd: usize,
+    pub orphans: usize,
+    pub conflicts: usize,
+}
+
+/// A span that its root waited for. Times are corrected, and count from the root's start.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Node {
+    /// Its parent's place among the trace's nodes. The root's is 0.
+    pub parent: u32,
+    pub step: u32,
+    pub site: u32,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub own_ns: i64,
+    pub path_ns: i64,
+    /// The call that it is, or is a part of.
+    pub call: Option<u32>,
+    pub error: bool,
+    pub remote: bool,
+}
+
+/// A model call, waited for or not. Times are by its own host's clock.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Call {
+    pub trace: u32,
+    pub site: u32,
+    pub stage: Name,
+    pub start_ns: i64,
+    pub duration_ns: i64,
+    pub phases: Phases,
+    /// See [`crate::trace::Tree::gap_before`].
+    pub gap_ns: i64,
+    pub batch: Option<u32>,
+    pub error: bool,
+}
+
+impl Hour {
+    pub fn nodes_of(&self, trace: &Trace) -> &[Node] {
+        &self.nodes[trace.nodes.clone()]
+    }
+
+    pub fn step(&self, node: &Node) -> &Step {
+        &self.steps[node.step as usize]
+    }
+
+    pub fn site(&self, site: u32) -> &Site {
+        &self.sites[site as usize]
+    }
+
+    pub fn root_of(&self, trace: &Trace) -> &Operation {
+        &self.step(&self.nodes[trace.nodes.start]).operation
+    }
+
+    pub fn labels_of<'a>(&'a self, trace: &'a Trace) -> impl Iterator<Item = &'a Labels> + Clone {
+        trace.labels.iter().map(|&set| &self.labels[set as usize])
+    }
+}
+
+impl Node {
+    pub fn duration_ns(&self) -> i64 {
+        self.end_ns - self.start_ns
+    }
+}

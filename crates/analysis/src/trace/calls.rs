@@ -1,0 +1,142 @@
+//! Which spans are model calls, and how each divides into waiting, host work and GPU work.
+
+use gpublame_telemetry::conventions::{Fact, Phase};
+use gpublame_telemetry::{Kind, Mark};
+use serde::{Deserialize, Serialize};
+
+use super::{Tree, Vocabulary};
+use crate::stats::Stretches;
+
+/// What the spans say of a call's phases. Times are nanoseconds from the call's start.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Phases {
+    /// The time in a queue.
+    pub wait_ns: Option<i64>,
+    /// When GPU work began and ended, and how much of that time it took.
+    pub gpu: Option<(i64, i64, i64)>,
+}
+
+/// Marks the calls. Where several spans on a line state a model (a client and its server, an
+/// ensemble and its parts), the innermost is the call; within one process, the outermost that
+/// states that same model.
+pub fn find<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
+    for at in 0..tree.branches.len() {
+        let branch = &tree.branches[at];
+        let model = vocabulary
+            .of_span(branch, Fact::Model)
+            .or_else(|| vocabulary.of_process(branch, Fact::Model));
+        let asked_for = branch.parent.filter(|&parent| {
+            tree.callee(parent) == Some(at) && tree.branches[parent].row.kind == Kind::Client
+        });
+        let asked_for =
+            asked_for.and_then(|client| vocabulary.of_span(&tree.branches[client], Fact::Model));
+        // A model named only on its phase is the call of the span that holds the phases.
+        let is_phase = |at: usize| vocabulary.phase(&tree.branches[at]).is_some();
+        let holder = branch.parent.filter(|&parent| {
+            model.is_some() && is_phase(at) && !tree.is_remote(at) && parent != 0
+        });
+        if let Some(holder) = holder.filter(|&holder| tree.branches[holder].model.is_none()) {
+            let mut phases = tree.branches[holder]
+                .children
+                .iter()
+                .map(|&child| vocabulary.phase(&tree.branches[child]));
+            if phases.clone().filter(|phase| *phase == Some(Phase::Inference)).count() <= 1
+                && phases.all(|phase| phase.is_some())
+            {
+                tree.branches[holder].model.clone_from(&model);
+            }
+        }
+        tree.branches[at].model = model.or(asked_for);
+    }
+
+    // A span is part of the call above it when it states no other model in the same process.
+    let mut owner: Vec<Option<usize>> = Vec::with_capacity(tree.branches.len());
+    for (at, branch) in tree.branches.iter().enumerate() {
+        let above = branch.parent.filter(|_| !tree.is_remote(at)).and_then(|parent| owner[parent]);
+        let same = above
+            .filter(|&above| branch.model.is_none() || branch.model == tree.branches[above].model);
+        owner.push(same.or(branch.model.as_ref().map(|_| at)));
+    }
+    for at in (0..tree.branches.len()).rev() {
+        let branch = &mut tree.branches[at];
+        branch.is_call = owner[at] == Some(at) && !branch.holds_call;
+        branch.holds_call |= branch.is_call;
+        if let Some(parent) = branch.parent.filter(|_| branch.holds_call) {
+            tree.branches[parent].holds_call = true;
+        }
+    }
+}
+
+impl Tree<'_> {
+    /// A call and its descendants in the same process.
+    pub fn within_call(&self, call: usize) -> Vec<usize> {
+        let mut found = vec![call];
+        let mut next = 0;
+        while let Some(&at) = found.get(next) {
+            found
+                .extend(self.branches[at].children.iter().filter(|&&child| !self.is_remote(child)));
+            next += 1;
+        }
+        found
+    }
+
+    /// A call's phases, from Triton's events or from the names of its children.
+    pub fn phases(&self, call: usize, vocabulary: &Vocabulary) -> Phases {
+        let (start, length) =
+            (self.branches[call].row.start_ns, self.branches[call].row.duration_ns);
+        let offset = |ns: i64| ns.saturating_sub(start).clamp(0, length);
+        let inside = self.within_call(call);
+        let spans = || inside.iter().map(|&at| &self.branches[at]).filter(|branch| !branch.row.odd);
+
+        let mark = |mark: Mark| {
+            spans().find_map(|b| {
+                Some(offset(b.row.start_ns.saturating_add(b.row.marks[mark as usize]?)))
+            })
+        };
+        if let Some(computing) = mark(Mark::ComputeStart) {
+            let from = mark(Mark::ComputeInputEnd).unwrap_or(computing).max(computing);
+            let to = mark(Mark::ComputeOutputStart)
+                .or(mark(Mark::ComputeEnd))
+                .unwrap_or(length)
+                .max(from);
+            let wait_ns = computing - mark(Mark::QueueStart).unwrap_or(0).min(computing);
+            return Phases { wait_ns: Some(wait_ns), gpu: Some((from, to, to - from)) };
+        }
+
+        let of = |phase| {
+            let named = spans().skip(1).filter(|branch| vocabulary.phase(branch) == Some(phase));
+            let times: Vec<_> = named
+                .map(|b| (offset(b.row.start_ns), offset(b.row.start_ns + b.row.duration_ns)))
+                .collect();
+            let (from, to) = (times.iter().map(|t| t.0).min()?, times.iter().map(|t| t.1).max()?);
+            Some((from, to, times.into_iter().collect::<Stretches>().within(from, to)))
+        };
+        Phases { wait_ns: of(Phase::Queue).map(|(_, _, ns)| ns), gpu: of(Phase::Inference) }
+    }
+
+    /// The time that passed before a call's process took it up and that no span shows: the gap of
+    /// the hop, or the time in a broker. It is a wait if the replica turns out to have been busy.
+    pub fn gap_before(&self, call: usize) -> i64 {
+        let top = self.lineage(call).last().unwrap_or(call);
+        let row = self.branches[top].row;
+        let Some(caller) = self.sender(top).filter(|caller| !caller.odd && !row.odd) else {
+            return 0;
+        };
+        if row.kind == Kind::Consumer || row.follows {
+            (row.start_ns - caller.start_ns - caller.duration_ns).max(0)
+        } else if self.branches[top].parent.and_then(|parent| self.callee(parent)) == Some(top) {
+            (caller.duration_ns - row.duration_ns).max(0)
+        } else {
+            0
+        }
+    }
+
+    fn sender(&self, at: usize) -> Option<&crate::scan::SpanRow<'_>> {
+        let id = self.branches[at].row.parent?;
+        let parent = &self.branches[self.branches[at].parent?];
+        let near = [parent]
+            .into_iter()
+            .chain(parent.children.iter().map(|&sibling| &self.branches[sibling]));
+        near.map(|branch| branch.row).find(|row| row.span_id == id)
+    }
+}

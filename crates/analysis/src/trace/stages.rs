@@ -1,0 +1,118 @@
+//! Which stage each span belongs to.
+//!
+//! It is the nearest stated stage, on the span or above it. Otherwise it is the name of the span's
+//! ancestor directly beneath the root, passing through wrappers that hold several stages.
+
+use std::sync::Arc;
+
+use gpublame_telemetry::conventions::Fact;
+
+use super::{Tree, Vocabulary};
+
+/// The models beneath a span, as far as it matters.
+#[derive(Clone, PartialEq)]
+enum Models {
+    None,
+    One(Arc<str>),
+    Several,
+}
+
+impl Models {
+    fn add(&mut self, other: &Models) {
+        match (&*self, other) {
+            (_, Models::None) => {}
+            (Models::None, _) => self.clone_from(other),
+            _ if self != other => *self = Models::Several,
+            _ => {}
+        }
+    }
+}
+
+pub fn name<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
+    let count = tree.branches.len();
+    let stated: Vec<Option<Arc<str>>> = (0..count)
+        .map(|at| {
+            let (branch, enters) = (&tree.branches[at], tree.is_remote(at));
+            vocabulary
+                .of_span(branch, Fact::Stage)
+                .or_else(|| vocabulary.of_process(branch, Fact::Stage).filter(|_| enters))
+        })
+        .collect();
+
+    // A model's parts (an ensemble) count as that model, so they never make it a wrapper.
+    let mut models = vec![Models::None; count];
+    let mut divides = vec![false; count];
+    for at in (0..count).rev() {
+        let branch = &tree.branches[at];
+        match branch.model.clone() {
+            Some(model) => models[at] = Models::One(model),
+            None => divides[at] = holds_several(tree, at, &divides, vocabulary),
+        }
+        if let Some(parent) = branch.parent {
+            let beneath = models[at].clone();
+            models[parent].add(&beneath);
+        }
+    }
+
+    let mut is_wrapper = vec![false; count];
+    is_wrapper[0] = true;
+    for at in 1..count {
+        let branch = &tree.branches[at];
+        let Some(parent) = branch.parent else { continue };
+        let stage = match &stated[at] {
+            Some(stage) => stage.clone(),
+            None if !is_wrapper[parent] => tree.branches[parent].stage.clone(),
+            // An adopted call has lost the span that named its stage.
+            None if branch.adopted => match &models[at] {
+                Models::One(model) => model.clone(),
+                _ => continue,
+            },
+            None => {
+                let waited = || {
+                    tree.branches[parent]
+                        .children
+                        .iter()
+                        .filter(|&&child| tree.branches[child].waited)
+                };
+                let is_everything = branch.waited && waited().nth(1).is_none();
+                is_wrapper[at] = divides[at]
+                    && (is_everything || models[at] == Models::Several || fans_out(tree, at));
+                continue;
+            }
+        };
+        tree.branches[at].stage = stage;
+    }
+}
+
+/// Whether the span, or the only child that it leads to, has children of different names.
+fn holds_several(tree: &Tree, at: usize, divides: &[bool], vocabulary: &Vocabulary) -> bool {
+    match tree.branches[at].children[..] {
+        [] => false,
+        [only] => divides[only],
+        ref children => {
+            let steps = children
+                .iter()
+                .map(|&child| &tree.branches[child])
+                .filter(|child| vocabulary.phase(child).is_none());
+            let mut names = steps.map(|child| child.row.name);
+            names.next().is_some_and(|first| names.any(|name| name != first))
+        }
+    }
+}
+
+/// Whether the span runs a model call side by side with something of another name.
+fn fans_out(tree: &Tree, at: usize) -> bool {
+    let children = || {
+        tree.branches[at]
+            .children
+            .iter()
+            .map(|&child| &tree.branches[child])
+            .filter(|child| child.waited)
+    };
+    children().find(|child| child.holds_call).is_some_and(|call| {
+        let beside = |other: &&super::Branch| {
+            other.start_ns.max(call.start_ns) < other.end_ns.min(call.end_ns)
+        };
+        children().filter(beside).any(|other| other.row.name != call.row.name && !other.holds_call)
+    })
+}

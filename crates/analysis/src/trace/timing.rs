@@ -1,0 +1,159 @@
+//! Corrects hosts' clocks, and decides which spans the root waited for.
+
+use gpublame_telemetry::Kind;
+use gpublame_telemetry::conventions::Fact;
+use gpublame_telemetry::time::MILLISECOND;
+
+use super::{Branch, Tree, Vocabulary};
+use crate::query::End;
+use crate::stats::Stretches;
+
+fn is_detached(branch: &Branch) -> bool {
+    branch.row.follows || branch.row.kind == Kind::Consumer
+}
+
+/// Moves a synchronous call on another host into its caller, where it must have been. Work that
+/// was not waited for can lie anywhere, so it is never moved for lying late.
+pub fn correct_clocks(tree: &mut Tree, vocabulary: &Vocabulary) {
+    for at in 1..tree.branches.len() {
+        let branch = &tree.branches[at];
+        let Some(above) = branch.parent else { continue };
+        let parent = &tree.branches[above];
+        let hosts = [parent, branch].map(|b| vocabulary.stated(b, Fact::Host));
+        let same_clock = !tree.is_remote(at) || (hosts[0].is_some() && hosts[0] == hosts[1]);
+        let shift_ns = match () {
+            _ if branch.row.odd => parent.start_ns - branch.start_ns,
+            _ if same_clock => parent.shift_ns,
+            _ if is_detached(branch) || parent.row.kind == Kind::Producer => 0,
+            _ => shift_into(parent, branch, tree.callee(above).is_some()),
+        };
+        let branch = &mut tree.branches[at];
+        (branch.shift_ns, branch.start_ns, branch.end_ns) =
+            (shift_ns, branch.start_ns + shift_ns, branch.end_ns + shift_ns);
+    }
+}
+
+fn shift_into(parent: &Branch, child: &Branch, only_child: bool) -> i64 {
+    let (early, late) = (parent.start_ns - child.start_ns, child.end_ns - parent.end_ns);
+    let slack = parent.duration_ns() - child.duration_ns();
+    let is_hop = only_child && (parent.row.kind == Kind::Client || child.row.kind == Kind::Server);
+    // Without kinds, a child that starts after its parent's end is more likely asynchronous.
+    let overlaps = only_child && child.start_ns < parent.end_ns;
+    match () {
+        _ if early <= 0 && late <= 0 => 0,
+        _ if slack < 0 && is_hop => early,
+        _ if slack >= 0 && (is_hop || overlaps) => early + slack / 2,
+        _ if slack >= 0
+            && late > 0
+            && child.row.kind == Kind::Server
+            && child.start_ns < parent.end_ns =>
+        {
+            -late
+        }
+        _ => early.max(0),
+    }
+}
+
+pub fn find_waits(tree: &mut Tree, end: &End) {
+    let needed = extend_to_end(tree, end);
+    if *end == End::Root {
+        lift_awaited_consumers(tree);
+    }
+    for at in 0..tree.branches.len() {
+        if !tree.branches[at].waited {
+            continue;
+        }
+        let parent = &tree.branches[at];
+        let (start, end) = (parent.start_ns, parent.end_ns);
+        let children = || parent.children.iter().map(|&child| (child, &tree.branches[child]));
+        let is_message = |child: &Branch| matches!(child.row.kind, Kind::Producer | Kind::Consumer);
+        let plain = |child: &Branch| !is_message(child) && waits_for(parent, child);
+        // Messages are usually sent and forgotten. One counts where nothing else fills its time.
+        let filled: Stretches = match children().any(|(_, child)| is_message(child)) {
+            true => {
+                children().filter(|(_, c)| plain(c)).map(|(_, c)| (c.start_ns, c.end_ns)).collect()
+            }
+            false => Stretches::default(),
+        };
+        let fills_a_hole = |child: &Branch| {
+            let matters = child.row.kind == Kind::Producer || child.holds_call;
+            matters
+                && !child.row.follows
+                && child.end_ns <= end
+                && filled.share_of(child.start_ns, child.end_ns) < 0.5
+        };
+        let is_waited = |&(at, child): &(usize, &Branch)| {
+            needed[at] || if is_message(child) { fills_a_hole(child) } else { plain(child) }
+        };
+        let waited: Vec<usize> = children().filter(is_waited).map(|(child, _)| child).collect();
+        for child in waited {
+            let child = &mut tree.branches[child];
+            (child.waited, child.start_ns, child.end_ns) =
+                (true, child.start_ns.clamp(start, end), child.end_ns.clamp(start, end));
+        }
+    }
+}
+
+/// A child that outlives its parent was not waited for, unless it overshoots only by the error of
+/// clocks and rounding, or the parent gave up on it.
+fn waits_for(parent: &Branch, child: &Branch) -> bool {
+    if child.row.follows || (child.start_ns >= parent.end_ns && child.duration_ns() > 0) {
+        return false;
+    }
+    let overshoot = child.end_ns - parent.end_ns;
+    let is_hop = parent.row.kind == Kind::Client && parent.children.len() == 1;
+    overshoot <= MILLISECOND.max(child.duration_ns() / 10) || parent.row.error || is_hop
+}
+
+/// Stretches the root, and the spans between it and the final span, to where the verification
+/// ends. Gives the spans that are waited for on that account.
+fn extend_to_end(tree: &mut Tree, end: &End) -> Vec<bool> {
+    let mut needed = vec![false; tree.branches.len()];
+    let candidates = tree.branches.iter().filter(|branch| !branch.row.odd);
+    let last = match end {
+        End::Root => return needed,
+        End::LastSpan => candidates.map(|branch| branch.end_ns).max(),
+        End::Span(name) => {
+            candidates.filter(|branch| branch.row.name == name).map(|branch| branch.end_ns).max()
+        }
+    };
+    let Some(last) = last else {
+        tree.finished = false;
+        return needed;
+    };
+    for at in (1..tree.branches.len()).rev() {
+        let branch = &mut tree.branches[at];
+        if needed[at] {
+            branch.end_ns = branch.end_ns.min(last);
+        }
+        let (end_ns, is_needed) = (branch.end_ns, branch.end_ns <= last);
+        if let Some(parent) = branch.parent.filter(|_| is_needed) {
+            (needed[at], needed[parent]) = (true, true);
+            tree.branches[parent].end_ns = tree.branches[parent].end_ns.max(end_ns);
+        }
+    }
+    tree.branches[0].end_ns = last.max(tree.branches[0].start_ns);
+    needed
+}
+
+/// In request and reply over a queue, the consumer outlives the span that sent the message, and
+/// the span above that one does the waiting. So a consumer with a model call moves up to it.
+fn lift_awaited_consumers(tree: &mut Tree) {
+    for at in 1..tree.branches.len() {
+        let branch = &tree.branches[at];
+        let Some(sender) =
+            branch.parent.filter(|_| branch.row.kind == Kind::Consumer && branch.holds_call)
+        else {
+            continue;
+        };
+        let ends_within = |other: usize| branch.end_ns <= tree.branches[other].end_ns;
+        if let Some(waiter) = tree.branches[sender]
+            .parent
+            .filter(|&waiter| !ends_within(sender) && ends_within(waiter))
+        {
+            tree.branches[sender].children.retain(|&child| child != at);
+            tree.branches[waiter].children.push(at);
+            tree.branches[at].parent = Some(waiter);
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Model calls as their replicas served them: who waited, who worked, and who shared a GPU.
+//!
+//! Every call counts here, whatever the query selects, because every call took up its replica.
+
+pub mod baseline;
+pub mod episodes;
+mod queues;
+
+use std::collections::{BTreeMap, HashMap};
+
+use gpublame_telemetry::time::{MINUTE, Window, ms};
+
+use crate::Query;
+use crate::gpu::{Join, Roster};
+use crate::query::values;
+use crate::reduce::{Call, Hour, Name, Site, Trace};
+use crate::stats::Stretches;
+
+/// One process serving one model on one GPU.
+#[derive(Debug)]
+pub struct Replica {
+    /// With no version, since a replica may change it.
+    pub site: Site,
+    pub model: Name,
+    pub join: Join,
+    pub card: Option<Name>,
+    /// Its calls, in the order in which it began them.
+    pub calls: Vec<usize>,
+    /// When it was working.
+    pub busy: Stretches,
+}
+
+/// A call. Instants are by its host's clock.
+#[derive(Debug, Clone)]
+pub struct Served {
+    pub replica: usize,
+    pub stage: Name,
+    pub version: Option<Name>,
+    /// See [`group`].
+    pub group: Option<Name>,
+    /// How many calls it stands for.
+    pub weight: f64,
+    pub arrival_ns: i64,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// When it was on the GPU. Where no span says, all of its work counts.
+    pub on_gpu: (i64, i64),
+    pub wait_ms: f64,
+    /// The part of the wait that passed before its span began.
+    pub unseen_ms: f64,
+    pub host_ms: f64,
+    pub gpu_ms: f64,
+    /// Its fair share of that: what it would have taken with no other traced call on the GPU.
+    pub alone_ms: f64,
+    pub batch: u32,
+    pub wait_measured: bool,
+    /// Spans tell GPU work from host work.
+    pub split: bool,
+    pub error: bool,
+    /// See [`crate::trace::Tree::gap_before`].
+    gap_ns: i64,
+}
+
+#[derive(Debug, Default)]
+pub struct Work {
+    pub served: Vec<Served>,
+    pub replicas: Vec<Replica>,
+    /// For each call of the first hour given, its place in `served`.
+    places: Vec<Option<usize>>,
+}
+
+/// The set of traces that a trace is compared within, where the query divides them: staging is
+/// not measured against production, nor passports against identity cards.
+pub fn group(hour: &Hour, trace: &Trace, query: &Query) -> Option<Name> {
+    if query.by.is_none() && query.conditions.is_empty() {
+        return None;
+    }
+    let value = query.by.as_ref().and_then(|key| values(hour.labels_of(trace), key).next());
+    Some(format!("{} {value:?}", query.admits(hour.labels_of(trace))).into())
+}
+
+/// How many traces a trace stands for.
+pub fn weight(trace: &Trace, query: &Query) -> f64 {
+    // A sampler that kept everything says nothing of one further down the line.
+    trace.weight.filter(|&weight| weight > 1.0).or(query.sample_rate.map(f64::recip)).unwrap_or(1.0)
+}
+
+impl Work {
+    /// All calls of `hours[0]`, and those of the other hours that start in `reach`.
+    pub fn of(hours: &[&Hour], reach: Window, roster: &Roster, query: &Query) -> Work {
+        let mut work = Work { places: vec![None; hours[0].calls.len()], ..Default::default() };
+        let mut replicas: BTreeMap<(Site, Vec<Name>), usize> = BTreeMap::new();
+        for (slot, hour) in hours.iter().enumerate() {
+            let mut joined: HashMap<(u32, i64), usize> = HashMap::new();
+            for trace in hour.traces.iter().filter(|trace| {
+                !trace.calls.is_empty() && (slot == 0 || reach.contains(trace.start_ns))
+            }) {
+                let (group, weight) = (group(hour, trace, query), weight(trace, query));
+                for (at, call) in trace.calls.clone().zip(&hour.calls[trace.calls.clone()]) {
+                    let site = hour.site(call.site);
+                    // Pods keep their GPUs for minutes at least, so a join holds for a few seconds.
+                    let replica = *joined
+                        .entry((call.site, call.start_ns / (MINUTE / 6)))
+                        .or_insert_with(|| {
+                            let (site, join) = (
+                                Site { version: None, ..site.clone() },
+                                roster.join(site, call.start_ns),
+                            );
+                            *replicas.entry((site.clone(), join.gpus.clone())).or_insert_with(
+                                || {
+                                    let (model, card) = (
+                                        site.model.clone().unwrap_or_default(),
+                                        roster.card(&join),
+                                    );
+                                    work.replicas.push(Replica {
+                                        site,
+                                        model,
+                                        join,
+                                        card,
+                                        calls: vec![],
+                                        busy: Stretches::default(),
+                                    });
+                                    work.replicas.len() - 1
+                                },
+                            )
+                        });
+                    if slot == 0 {
+                        work.places[at] = Some(work.served.len());
+                    }
+                    work.replicas[replica].calls.push(work.served.len());
+                    work.served.push(Served::new(
+                        call,
+                        replica,
+                        site.version.clone(),
+                        group.clone(),
+                        weight,
+                    ));
+                }
+            }
+        }
+        for replica in &mut work.replicas {
+            queues::reconstruct(replica, &mut work.served);
+        }
+        queues::share_gpus(&work.replicas, &mut work.served);
+        work
+    }
+
+    /// The place in `served` of a call of the first hour.
+    pub fn place(&self, call: usize) -> Option<usize> {
+        self.places[call]
+    }
+
+    pub fn calls_of<'a>(
+        &'a self,
+        replica: &'a Replica,
+    ) -> impl DoubleEndedIterator<Item = &'a Served> + Clone {
+        replica.calls.iter().map(|&call| &self.served[call])
+    }
+}
+
+impl Served {
+    fn new(
+        call: &Call,
+        replica: usize,
+        version: Option<Name>,
+        group: Option<Name>,
+        weight: f64,
+    ) -> Served {
+        let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
+        let (from, to, gpu_ns) = call.phases.gpu.unwrap_or((0, call.duration_ns, call.duration_ns));
+        let mut served = Served {
+            replica,
+            stage: call.stage.clone(),
+            version,
+            group,
+            weight,
+            arrival_ns,
+            start_ns: arrival_ns,
+            end_ns,
+            on_gpu: (arrival_ns + from, arrival_ns + to),
+            wait_ms: 0.0,
+            unseen_ms: 0.0,
+            host_ms: ms(call.duration_ns - gpu_ns),
+            gpu_ms: ms(gpu_ns),
+            alone_ms: ms(gpu_ns),
+            batch: call.batch.unwrap_or(0),
+            wait_measured: call.phases.wait_ns.is_some(),
+            split: call.phases.gpu.is_some(),
+            error: call.error,
+            gap_ns: call.gap_ns,
+        };
+        served.begin_after(call.phases.wait_ns.unwrap_or(0));
+        served
+    }
+
+    /// Turns the first part of the call into waiting.
+    fn begin_after(&mut self, wait_ns: i64) {
+        let wait_ms = ms(wait_ns).min(if self.split { self.host_ms } else { self.gpu_ms });
+        self.wait_ms += wait_ms;
+        self.start_ns += wait_ns;
+        if self.split {
+            self.host_ms -= wait_ms;
+            self.start_ns = self.start_ns.min(self.on_gpu.0);
+        } else {
+            self.gpu_ms -= wait_ms;
+            (self.on_gpu.0, self.alone_ms) = (self.start_ns, self.gpu_ms);
+        }
+    }
+
+    pub fn work_ms(&self) -> f64 {
+        self.host_ms + self.gpu_ms
+    }
+}

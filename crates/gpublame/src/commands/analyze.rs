@@ -1,0 +1,116 @@
+//! The findings, for a terminal.
+
+use gpublame_analysis::findings::{Findings, Incident, Latency};
+use gpublame_telemetry::text::{count, counted, millis, percent};
+use gpublame_telemetry::time::stretch;
+use jiff::tz::TimeZone;
+
+use crate::output::{Page, cell};
+
+/// The most incidents and groups that a terminal gets. JSON and CSV have all.
+const INCIDENTS_SHOWN: usize = 10;
+const GROUPS_SHOWN: usize = 20;
+
+fn percentiles(latency: Latency) -> [String; 3] {
+    [latency.p50_ms, latency.p95_ms, latency.p99_ms].map(|ms| cell(ms.map(millis)))
+}
+
+pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
+    let mut page = Page::default();
+    page.line(&findings.verdict);
+    if findings.counts.verifications == 0 {
+        return page;
+    }
+    let [p50, p95, p99] = percentiles(findings.counts.latency);
+    page.heading(format!("Latency    p50 {p50}, p95 {p95}, p99 {p99}"));
+    page.line(format!("Objective  {}", findings.objective.sentence(findings.budget_ms)));
+    page.line(format!(
+        "Data       through {}",
+        cell(findings.scope.data_through.map(|time| format!("{time:.0}")))
+    ));
+
+    let models = findings.models.iter().map(|model| {
+        let head = [
+            model.model.clone(),
+            count(model.breaches),
+            percent(model.share),
+            cell(model.causes.first().map(|cause| cause.cause.title())),
+        ];
+        head.into_iter().chain([count(model.calls)]).chain(percentiles(model.latency)).collect()
+    });
+    if !findings.models.is_empty() {
+        page.line("").table(
+            &["Model", "Breaches", "Share", "Main cause", "Calls", "p50", "p95", "p99"],
+            models,
+        );
+    }
+    let mut others: Vec<_> = findings
+        .stages
+        .iter()
+        .filter(|stage| stage.models.is_empty() && stage.breaches > 0)
+        .collect();
+    others.sort_by_key(|stage| std::cmp::Reverse(stage.breaches));
+    if !others.is_empty() {
+        let share = |breaches: usize| percent(breaches as f64 / findings.counts.breaches as f64);
+        let rows = others
+            .iter()
+            .take(GROUPS_SHOWN)
+            .map(|stage| vec![stage.stage.clone(), count(stage.breaches), share(stage.breaches)]);
+        page.line("").table(&["Stage without a model", "Breaches", "Share"], rows);
+    }
+    if let Some(key) = &findings.by {
+        let rows = findings.groups.iter().take(GROUPS_SHOWN).map(|group| {
+            let counts = &group.counts;
+            let head = [
+                cell(group.value.as_ref()),
+                count(counts.verifications),
+                count(counts.breaches),
+                cell(counts.breach_rate.map(percent)),
+            ];
+            head.into_iter().chain(percentiles(counts.latency)).collect()
+        });
+        page.line("").table(&[key, "Verifications", "Breaches", "Rate", "p50", "p95", "p99"], rows);
+    }
+
+    let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
+    largest.sort_by_key(|incident| std::cmp::Reverse(incident.breaches));
+    let smaller = largest.split_off(largest.len().min(INCIDENTS_SHOWN));
+    for incident in largest {
+        let when = stretch(
+            incident.start,
+            incident.end,
+            zone,
+            findings.scope.since.zip(findings.scope.until),
+        );
+        page.heading(format!(
+            "{when}  {}: {}",
+            incident.model.as_ref().unwrap_or(&incident.stage),
+            incident.summary
+        ));
+        let (breaches, cause, confidence) = (
+            counted(incident.breaches, "breach"),
+            incident.cause.name(),
+            incident.confidence.name(),
+        );
+        page.line(format!(
+            "  {breaches}; curing it would have saved {}. Cause {cause}, confidence {confidence}.",
+            count(incident.saved)
+        ));
+        page.line(format!("  {}", incident.evidence))
+            .line(format!("  Next: {}", incident.next_step));
+        page.line(format!(
+            "  Worst ({}): gpublame explain {}",
+            millis(incident.worst_ms),
+            incident.worst_trace_id
+        ));
+    }
+    if !smaller.is_empty() {
+        let breaches =
+            counted(smaller.iter().map(|incident| incident.breaches).sum::<usize>(), "breach");
+        page.heading(format!(
+            "And {}, with {breaches}; --format csv lists all.",
+            counted(smaller.len(), "smaller incident")
+        ));
+    }
+    page
+}

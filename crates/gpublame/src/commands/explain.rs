@@ -1,0 +1,112 @@
+//! One trace, for a terminal.
+
+use gpublame_analysis::{Explanation, WaterfallSpan};
+use gpublame_telemetry::text::{counted, exact_millis, millis};
+
+use crate::output::Page;
+
+const BAR_WIDTH: usize = 40;
+/// Deeper spans are not indented further.
+const MAX_INDENT: usize = 16;
+
+fn bar(span: &WaterfallSpan, total_ms: f64) -> String {
+    let column = |ms: f64| {
+        (ms / total_ms.max(1e-9) * BAR_WIDTH as f64).round().clamp(0.0, BAR_WIDTH as f64) as usize
+    };
+    let start = column(span.start_ms).min(BAR_WIDTH - 1);
+    let length = column(span.start_ms + span.duration_ms).saturating_sub(start).max(1);
+    let mark = match (span.on_path, span.waited) {
+        (true, _) => "█",
+        (false, true) => "░",
+        (false, false) => "·",
+    };
+    format!(
+        "|{}{}{}|",
+        " ".repeat(start),
+        mark.repeat(length),
+        " ".repeat(BAR_WIDTH - start - length)
+    )
+}
+
+pub fn page(explanation: &Explanation) -> Page {
+    let (waterfall, budget) = (&explanation.waterfall, exact_millis(explanation.budget_ms));
+    let standing = if waterfall.duration_ms > explanation.budget_ms { "over" } else { "within" };
+    let mut page = Page::default();
+    page.line(format!(
+        "Trace {} began at {:.3} and took {}, {standing} the budget of {budget}.",
+        explanation.trace_id,
+        waterfall.start,
+        millis(waterfall.duration_ms)
+    ));
+    match &explanation.blame {
+        Some(blame) if explanation.breach => {
+            let model =
+                blame.model.as_ref().map(|model| format!(", model {model}")).unwrap_or_default();
+            let gpu = blame.gpu.as_ref().map(|gpu| format!(", GPU {gpu}")).unwrap_or_default();
+            page.heading(format!("Blame     stage {}{model}{gpu}", blame.stage));
+            page.line(format!(
+                "Cause     {}, confidence {}",
+                blame.cause.name(),
+                blame.confidence.name()
+            ));
+            page.line(format!("Evidence  {}", blame.evidence))
+                .line(format!("Next      {}", blame.next_step));
+            page.line(format!(
+                "Without this cause it would have taken {}, and with every stage healthy {}.",
+                millis(blame.cured_ms),
+                millis(blame.healthy_ms)
+            ));
+        }
+        Some(blame) => {
+            page.line(format!(
+                "With every stage healthy it would have taken {}.",
+                millis(blame.healthy_ms)
+            ));
+            if blame.cause != gpublame_analysis::Cause::Unknown
+                && blame.cured_ms < 0.8 * blame.duration_ms
+            {
+                page.line(&blame.evidence);
+            }
+        }
+        None => {}
+    }
+
+    let row = |span: &WaterfallSpan| {
+        let notes = [
+            span.model.as_ref().map(|model| format!("model {model}")),
+            span.error.then(|| "failed".into()),
+            (!span.waited).then(|| "not waited for".into()),
+        ];
+        let parent = waterfall.spans.iter().find(|other| {
+            span.clock_offset_ms != 0.0 && Some(other.span_id) == span.parent_span_id
+        });
+        let moved = parent
+            .filter(|parent| parent.clock_offset_ms != span.clock_offset_ms)
+            .map(|_| format!("clock moved {}", millis(span.clock_offset_ms)));
+        vec![
+            format!("{}{}", "  ".repeat(span.depth.min(MAX_INDENT)), span.operation),
+            span.service.clone(),
+            millis(span.duration_ms),
+            if span.path_ms > 0.0 { millis(span.path_ms) } else { String::new() },
+            bar(span, waterfall.duration_ms),
+            notes.into_iter().chain([moved]).flatten().collect::<Vec<_>>().join(", "),
+        ]
+    };
+    page.line("").table(
+        &["Span", "Service", "Took", "On the path", "", ""],
+        waterfall.spans.iter().map(row),
+    );
+    page.heading("█ on the critical path   ░ beside it   · not waited for");
+    if waterfall.critical_path.iter().any(|part| part.inferred) {
+        page.line(
+            "Where spans ran side by side, which one was waited for is inferred from their timing.",
+        );
+    }
+    if waterfall.unattached_spans > 0 {
+        page.line(format!(
+            "Left out, because a parent never came: {}.",
+            counted(waterfall.unattached_spans, "span")
+        ));
+    }
+    page
+}

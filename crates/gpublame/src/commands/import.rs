@@ -1,0 +1,274 @@
+//! `import`: says of each input what was stored, and what was not.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use gpublame_ingest::remote::{self, Server, Source};
+use gpublame_ingest::{Options, Tally, Unreadable, file};
+use gpublame_store::Store;
+use gpublame_telemetry::door::Door;
+use gpublame_telemetry::text::{count, counted, list};
+use gpublame_telemetry::time::{Time, Window, plausible};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::Exit;
+use crate::cli::Import;
+use crate::config::{self, Config};
+use crate::output::{note, warn};
+
+/// How deep folders are searched, which also ends a loop of links.
+const MAX_DEPTH: usize = 16;
+
+struct Run<'a> {
+    store: &'a Store,
+    options: Options,
+    total: Tally,
+    inputs: usize,
+    failed: usize,
+}
+
+pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
+    let zone = config.zone(flags.tz.as_ref());
+    let at = flags.at.as_ref().map(|at| config::instant("--at", at, &zone)).transpose()?;
+    if at.is_some_and(|at| !plausible(at)) {
+        return Err(Exit::Usage("--at must lie between the years 2000 and 2200".into()).into());
+    }
+    // The config's zone is the reader's. A log's zone is its host's, and only the flag says that.
+    let options = Options {
+        door: Door::new(&config.attributes),
+        host: flags.host.clone(),
+        at,
+        zone: flags.tz.clone(),
+        columns: flags.columns.clone(),
+    };
+    let headers = headers(&flags.header)?;
+    let servers = [
+        (Source::Prometheus, &flags.prometheus),
+        (Source::Jaeger, &flags.jaeger),
+        (Source::Tempo, &flags.tempo),
+    ];
+    let servers = servers.into_iter().filter_map(|(source, url)| {
+        Some(Server::new(url.as_ref()?, &headers).map(|server| (source, server)))
+    });
+    let servers: Vec<(Source, Server)> = servers.collect::<Result<_, _>>().map_err(Exit::Usage)?;
+    let window = config::window(
+        flags.since.as_deref(),
+        flags.until.as_deref(),
+        &zone,
+        Window { since: 0, until: Time::now().0 },
+    )?;
+
+    let mut run = Run { store, options, total: Tally::default(), inputs: 0, failed: 0 };
+    for path in &flags.files {
+        run.path(path, 0)?;
+    }
+    for (source, server) in &servers {
+        run.server(*source, server, window, &flags.service)?;
+    }
+    if run.inputs > 1 {
+        note(format!("In all: {} from {}.", stored(&run.total), counted(run.inputs, "input")));
+    }
+    match (run.inputs, run.failed) {
+        (0, _) => bail!(
+            "there is no file to import in {}",
+            list(&flags.files.iter().map(|path| path.display().to_string()).collect::<Vec<_>>())
+        ),
+        (_, 0) => Ok(()),
+        (inputs, failed) => bail!(
+            "{} of {} could not be imported whole. Importing again is safe: repeats count once",
+            count(failed),
+            counted(inputs, "input")
+        ),
+    }
+}
+
+fn headers(flags: &[String]) -> Result<Vec<String>> {
+    let mut headers = Vec::new();
+    for flag in flags {
+        match flag.strip_prefix('@') {
+            Some(path) => {
+                let text = file::read_text(Path::new(path))
+                    .with_context(|| format!("cannot read {path}"))?;
+                headers
+                    .extend(text.lines().filter(|line| !line.trim().is_empty()).map(String::from));
+            }
+            None => headers.push(flag.clone()),
+        }
+    }
+    Ok(headers)
+}
+
+fn stored(tally: &Tally) -> String {
+    let parts = [(tally.spans, "span"), (tally.samples, "GPU sample")];
+    let parts: Vec<String> =
+        parts.into_iter().filter(|part| part.0 > 0).map(|(n, noun)| counted(n, noun)).collect();
+    if parts.is_empty() { "stored nothing".into() } else { format!("stored {}", list(&parts)) }
+}
+
+/// A bar on a terminal, and nothing elsewhere.
+fn progress(name: &str, bytes: Option<u64>) -> Result<ProgressBar> {
+    let (bar, template) = match bytes {
+        Some(bytes) => (ProgressBar::new(bytes), "{msg} {wide_bar} {bytes}/{total_bytes} {eta}"),
+        None => (ProgressBar::new_spinner(), "{spinner} {msg} {elapsed}"),
+    };
+    let bar = bar
+        .with_style(ProgressStyle::with_template(template)?)
+        .with_message(gpublame_telemetry::text::printable(name).into_owned());
+    bar.enable_steady_tick(Duration::from_millis(200));
+    Ok(bar)
+}
+
+impl Run<'_> {
+    fn path(&mut self, path: &Path, depth: usize) -> Result<()> {
+        let name = path.display().to_string();
+        if path == Path::new("-") {
+            return self.file("standard input", io::stdin().lock(), None);
+        }
+        let opened = match path.is_dir() {
+            true if depth == MAX_DEPTH => {
+                Err(io::Error::other(format!("folders are searched only {MAX_DEPTH} deep")))
+            }
+            true => match fs::read_dir(path).and_then(|entries| {
+                entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<PathBuf>>>()
+            }) {
+                Ok(mut entries) => {
+                    let is_store = |entry: &Path| {
+                        fs::canonicalize(entry).is_ok_and(|entry| {
+                            fs::canonicalize(self.store.root()).is_ok_and(|store| store == entry)
+                        })
+                    };
+                    entries.retain(|entry| {
+                        !entry
+                            .file_name()
+                            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+                            && !is_store(entry)
+                    });
+                    entries.sort();
+                    return entries.iter().try_for_each(|entry| self.path(entry, depth + 1));
+                }
+                Err(error) => Err(error),
+            },
+            false => File::open(path),
+        };
+        match opened {
+            Ok(file) => {
+                let bytes =
+                    file.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
+                self.file(&name, file, bytes)
+            }
+            Err(error) => {
+                self.tell(&name, &Tally::default(), &[format!("{name}: {error}")], "");
+                Ok(())
+            }
+        }
+    }
+
+    fn file(&mut self, name: &str, input: impl Read, bytes: Option<u64>) -> Result<()> {
+        let bar = progress(name, bytes)?;
+        let outcome =
+            file::read(bar.wrap_read(input), &self.options, &mut |batch| self.store.write(&batch));
+        bar.finish_and_clear();
+        let outcome = outcome.with_context(|| format!("{name} is stored only in part"))?;
+
+        let place = |problem: &Unreadable| match problem.line {
+            Some(line) => format!("{name}, line {line}: {problem}"),
+            None => format!("{name}: {problem}"),
+        };
+        let mut errors: Vec<String> =
+            outcome.problems.iter().chain(&outcome.stopped).map(place).collect();
+        let has_rows = outcome.tally.spans
+            + outcome.tally.samples
+            + outcome.tally.other_points
+            + outcome.tally.log_batches
+            > 0;
+        match outcome.torn {
+            Some(place) if has_rows => {
+                warn(format!("{name}, {place}: the last record is cut short, and was left out."))
+            }
+            Some(place) => errors.push(format!("{name}, {place}: it is cut short")),
+            None => {}
+        }
+        let mut lost = String::new();
+        if outcome.bad_records > 0 {
+            lost += &format!("; left out {}", counted(outcome.bad_records, "bad record"));
+        }
+        if outcome.stopped.is_some() && has_rows {
+            lost += "; nothing after the error was read";
+        }
+        self.tell(name, &outcome.tally, &errors, &lost);
+        Ok(())
+    }
+
+    fn server(
+        &mut self,
+        source: Source,
+        server: &Server,
+        window: Window,
+        services: &[String],
+    ) -> Result<()> {
+        let name = server.name();
+        let bar = progress(&name, None)?;
+        let outcome =
+            remote::import(source, server, window, services, &self.options, &mut |batch| {
+                self.store.write(&batch)
+            });
+        bar.finish_and_clear();
+        let outcome =
+            outcome.with_context(|| format!("what {name} gave is stored only in part"))?;
+        if outcome.stopped.is_none() && outcome.tally.spans + outcome.tally.samples == 0 {
+            let what =
+                if source == Source::Prometheus { "series of dcgm-exporter" } else { "trace" };
+            warn(format!(
+                "{name} has no {what} from {:.0} to {:.0}.",
+                Time(window.since),
+                Time(window.until)
+            ));
+        }
+        let errors: Vec<String> =
+            outcome.stopped.iter().map(|cause| format!("{name}: {cause}")).collect();
+        self.tell(
+            &name,
+            &outcome.tally,
+            &errors,
+            if errors.is_empty() { "" } else { "; the rest was not fetched" },
+        );
+        Ok(())
+    }
+
+    fn tell(&mut self, name: &str, tally: &Tally, errors: &[String], lost: &str) {
+        let mut summary = format!("{name}: {}{lost}", stored(tally));
+        for (reasons, noun) in
+            [(&tally.rejected_spans, "span"), (&tally.rejected_points, "GPU reading")]
+        {
+            reasons.iter().for_each(|(reason, &n)| {
+                summary += &format!("; left out {} with {reason}", counted(n, noun))
+            });
+        }
+        let asides = [
+            (
+                tally.odd_spans,
+                format!("flagged {} with impossible times", counted(tally.odd_spans, "span")),
+            ),
+            (
+                tally.other_points,
+                format!("passed over {} of other metrics", counted(tally.other_points, "point")),
+            ),
+            (
+                tally.log_batches,
+                format!("passed over {} of logs", counted(tally.log_batches, "batch")),
+            ),
+        ];
+        asides
+            .into_iter()
+            .filter(|aside| aside.0 > 0)
+            .for_each(|aside| summary += &format!("; {}", aside.1));
+        errors.iter().for_each(|error| note(format!("error: {error}")));
+        note(summary + ".");
+        self.total.add(tally);
+        self.inputs += 1;
+        self.failed += usize::from(!errors.is_empty() || tally.lost_data());
+    }
+}

@@ -1,0 +1,107 @@
+//! `simulate`: into the store, or into files.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use gpublame_simulate::{Fields, Scenario, Simulation, Style, Telemetry, otlp};
+use gpublame_store::Store;
+use gpublame_telemetry::door::Door;
+use gpublame_telemetry::text::counted;
+use gpublame_telemetry::time::{DAY, SECOND, Time, plausible};
+use jiff::tz::TimeZone;
+
+use crate::Exit;
+use crate::cli::{self, Simulate};
+use crate::config::{self, Config};
+use crate::output::{Page, cell, note};
+
+/// The most verifications a second. The cluster is sized to the load, and this is some 3,000 GPUs.
+const MAX_RATE: i64 = 500;
+
+pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
+    let start_ns = config::instant("--start", &flags.start, &TimeZone::UTC)?;
+    let is_dense = i64::from(flags.verifications) > MAX_RATE * (flags.duration / SECOND);
+    if !plausible(start_ns) || flags.duration > 31 * DAY || is_dense {
+        let limits = format!(
+            "--start must lie between 2000 and 2200, and --duration be at most 31d and hold at most {MAX_RATE} verifications a second"
+        );
+        return Err(Exit::Usage(limits).into());
+    }
+    let mut scenario = Scenario {
+        duration_ns: flags.duration,
+        shared_gpus: flags.shared_gpus,
+        ..Scenario::day(flags.verifications as usize, flags.seed, start_ns)
+    };
+    scenario.faults.retain(|_| !flags.healthy);
+    let telemetry = Telemetry {
+        style: match flags.style {
+            cli::Style::Sdk => Style::Sdk,
+            cli::Style::Triton => Style::Triton,
+            cli::Style::Bare => Style::Bare,
+        },
+        trace_share: flags.sample_rate,
+        fields: match flags.gpu_fields {
+            cli::Fields::All => Fields::All,
+            cli::Fields::DcgmDefaults => Fields::DcgmDefaults,
+            cli::Fields::Basic => Fields::Basic,
+        },
+        sample_every_s: flags.gpu_interval,
+    };
+
+    let simulation = Simulation::run(scenario);
+    if let Some(folder) = &flags.out {
+        fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
+        gzip(&folder.join("traces.jsonl.gz"), |out| {
+            otlp::write_traces(&simulation, telemetry, out)
+        })?;
+        gzip(&folder.join("gpu.jsonl.gz"), |out| otlp::write_samples(&simulation, telemetry, out))?;
+    } else {
+        simulation
+            .batches(telemetry, &Door::new(&config.attributes))
+            .try_for_each(|batch| store.write(&batch))?;
+    }
+    let (verifications, gpus) =
+        (counted(flags.verifications, "verification"), counted(simulation.gpus(), "GPU"));
+    note(format!(
+        "Simulated {verifications} on {gpus} from {:.0} into {}.",
+        Time(start_ns),
+        flags.out.as_deref().unwrap_or(store.root()).display()
+    ));
+
+    if let Some(path) = &flags.truth {
+        let truth = serde_json::to_string_pretty(&simulation.truth(8 * SECOND))? + "\n";
+        fs::write(path, truth).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let faults = simulation.faults();
+    let rows = faults.iter().map(|fault| {
+        let gpu = cell(fault.gpu.as_ref().map(|names| &names[1]));
+        vec![
+            fault.start.to_string(),
+            fault.end.to_string(),
+            fault.stage.into(),
+            cell(fault.model),
+            gpu,
+            fault.cause.into(),
+        ]
+    });
+    if !faults.is_empty() {
+        Page::default()
+            .table(&["Injected from", "To", "Stage", "Model", "GPU", "Cause"], rows)
+            .print()?;
+    }
+    Ok(())
+}
+
+fn gzip(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let written = File::create(path).and_then(|file| {
+        let mut out = GzEncoder::new(file, Compression::best());
+        write(&mut out)?;
+        out.finish()
+    });
+    written.map(drop).with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,197 @@
+//! The config file, and how it and the flags resolve into a query. A flag wins.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use gpublame_analysis::{End, Query};
+use gpublame_ingest::receiver::Limits;
+use gpublame_store::FlushPolicy;
+use gpublame_telemetry::conventions::{AttributeSettings, Mapping, Meaning};
+use gpublame_telemetry::time::{Time, Window, parse_duration, parse_instant, parse_zone};
+use jiff::tz::TimeZone;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use crate::Exit;
+use crate::cli::{self, QueryFlags};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "duration")]
+    budget: Option<i64>,
+    #[serde(deserialize_with = "objective")]
+    objective: Option<f64>,
+    #[serde(deserialize_with = "sample_rate")]
+    sample_rate: Option<f64>,
+    #[serde(deserialize_with = "zone")]
+    tz: Option<TimeZone>,
+    verification: Verification,
+    pub attributes: AttributeSettings,
+    spans: BTreeMap<String, Meaning>,
+    services: BTreeMap<String, Meaning>,
+    serve: Serve,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Verification {
+    roots: Vec<String>,
+    ends: Option<Ends>,
+    end_span: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Ends {
+    Root,
+    LastSpan,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Serve {
+    max_request_mib: Option<std::num::NonZeroU16>,
+    #[serde(deserialize_with = "duration")]
+    flush_interval: Option<i64>,
+}
+
+/// Reads a setting with its flag's parser, so that the two accept the same, and an error points at the line.
+fn parsed<'de, D: Deserializer<'de>, T, E: std::fmt::Display>(
+    from: D,
+    parse: fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, D::Error> {
+    let text = match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => text,
+        other => other.to_string(),
+    };
+    parse(&text).map(Some).map_err(D::Error::custom)
+}
+
+fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<i64>, D::Error> {
+    parsed(from, parse_duration)
+}
+
+fn objective<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
+    parsed(from, cli::objective)
+}
+
+fn sample_rate<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
+    parsed(from, cli::sample_rate)
+}
+
+fn zone<'de, D: Deserializer<'de>>(from: D) -> Result<Option<TimeZone>, D::Error> {
+    parsed(from, parse_zone)
+}
+
+/// A time that was given with a flag.
+pub fn instant(flag: &str, text: &str, zone: &TimeZone) -> Result<i64, Exit> {
+    parse_instant(text, zone, Time::now()).map_err(|error| Exit::Usage(format!("{flag}: {error}")))
+}
+
+/// The window between two flags. One that is missing leaves its end as in `open`.
+pub fn window(
+    since: Option<&str>,
+    until: Option<&str>,
+    zone: &TimeZone,
+    open: Window,
+) -> Result<Window, Exit> {
+    let since = since.map_or(Ok(open.since), |text| instant("--since", text, zone))?;
+    let until = until.map_or(Ok(open.until), |text| instant("--until", text, zone))?;
+    match since < until {
+        true => Ok(Window { since, until }),
+        false => Err(Exit::Usage(format!(
+            "--since ({}) must come before --until ({})",
+            Time(since),
+            Time(until)
+        ))),
+    }
+}
+
+impl Config {
+    pub fn read(path: Option<&Path>) -> Result<Config> {
+        let Some(path) = path else { return Ok(Config::default()) };
+        let text = gpublame_ingest::file::read_text(path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        let config: Config = toml::from_str(&text).with_context(|| path.display().to_string())?;
+        if config.verification.ends.is_some() && config.verification.end_span.is_some() {
+            bail!("{}: [verification] has both `ends` and `end_span`; keep one", path.display());
+        }
+        if let Some((name, _)) = config.services.iter().find(|(_, meaning)| meaning.phase.is_some())
+        {
+            bail!(
+                "{}: [services.{name:?}] has `phase`, which only a span can be; put it under [spans.\"NAME\"]",
+                path.display()
+            );
+        }
+        Ok(config)
+    }
+
+    pub fn zone(&self, flag: Option<&TimeZone>) -> TimeZone {
+        flag.or(self.tz.as_ref()).cloned().unwrap_or(TimeZone::UTC)
+    }
+
+    /// The query that the config alone gives.
+    pub fn default_query(&self) -> Query {
+        let standard = Query::default();
+        Query {
+            zone: self.zone(None),
+            budget_ns: self.budget.unwrap_or(standard.budget_ns),
+            objective: self.objective.unwrap_or(standard.objective),
+            roots: self.verification.roots.clone(),
+            sample_rate: self.sample_rate,
+            mapping: Mapping {
+                attributes: self.attributes.clone(),
+                spans: self.spans.clone(),
+                services: self.services.clone(),
+            },
+            end: match (&self.verification.end_span, &self.verification.ends) {
+                (Some(name), _) => End::Span(name.clone()),
+                (None, Some(Ends::LastSpan)) => End::LastSpan,
+                (None, Some(Ends::Root) | None) => End::Root,
+            },
+            ..standard
+        }
+    }
+
+    pub fn query(&self, flags: QueryFlags) -> Result<Query, Exit> {
+        let (config, zone) = (self.default_query(), self.zone(flags.tz.as_ref()));
+        Ok(Query {
+            window: window(flags.since.as_deref(), flags.until.as_deref(), &zone, Window::ALL)?,
+            zone,
+            budget_ns: flags.budget.unwrap_or(config.budget_ns),
+            objective: flags.objective.unwrap_or(config.objective),
+            roots: if flags.root.is_empty() { config.roots } else { flags.root },
+            model: flags.model,
+            conditions: flags.conditions,
+            by: flags.by,
+            sample_rate: flags.sample_rate.or(config.sample_rate),
+            cache: !flags.no_cache,
+            ..config
+        })
+    }
+
+    pub fn limits(&self) -> Limits {
+        let standard = Limits::default();
+        Limits {
+            request_bytes: self
+                .serve
+                .max_request_mib
+                .map_or(standard.request_bytes, |mib| usize::from(mib.get()) << 20),
+            ..standard
+        }
+    }
+
+    pub fn flush_policy(&self) -> FlushPolicy {
+        let standard = FlushPolicy::default();
+        FlushPolicy {
+            interval: self
+                .serve
+                .flush_interval
+                .map_or(standard.interval, |ns| Duration::from_nanos(ns as u64)),
+            ..standard
+        }
+    }
+}

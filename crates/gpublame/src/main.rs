@@ -1,0 +1,46 @@
+//! The command line: parse, resolve, call, print.
+
+mod cli;
+mod commands;
+mod config;
+mod output;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A failure with an exit code of its own. Any other exits 1.
+#[derive(Debug)]
+enum Exit {
+    /// Wrong usage: 2.
+    Usage(String),
+    /// A gate was missed: 3.
+    Gate(String),
+}
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Exit::Usage(message) | Exit::Gate(message)) = self;
+        f.write_str(message)
+    }
+}
+
+impl std::error::Error for Exit {}
+
+fn main() -> ExitCode {
+    let Err(error) = commands::run(cli::Cli::parse()) else { return ExitCode::SUCCESS };
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let (label, code) = match error.downcast_ref() {
+        Some(Exit::Usage(_)) => ("error", 2),
+        Some(Exit::Gate(_)) => ("gate missed", 3),
+        None => ("error", 1),
+    };
+    format!("{label}: {error:#}").lines().for_each(output::note);
+    ExitCode::from(code)
+}

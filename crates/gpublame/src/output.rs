@@ -1,0 +1,169 @@
+//! Data to standard output or a file, in each format; everything else to standard error.
+//!
+//! Text from telemetry stays text: it cannot steer a terminal, or become a spreadsheet's formula.
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+
+use anyhow::{Context, Result};
+use comfy_table::{CellAlignment, ContentArrangement, Table};
+use gpublame_analysis::Frame;
+use gpublame_telemetry::text::printable;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::cli::{Format, Output};
+
+/// A line on standard error. If that is closed, there is nobody to tell.
+pub fn note(line: impl AsRef<str>) {
+    let _ = writeln!(io::stderr(), "{}", printable(line.as_ref()));
+}
+
+pub fn warn(warning: impl AsRef<str>) {
+    note(format!("warning: {}", warning.as_ref()));
+}
+
+/// Text for people, built a line at a time.
+#[derive(Default)]
+pub struct Page(String);
+
+impl Page {
+    pub fn line(&mut self, text: impl AsRef<str>) -> &mut Self {
+        self.0.push_str(printable(text.as_ref()).trim_end());
+        self.0.push('\n');
+        self
+    }
+
+    /// A blank line, and then a line.
+    pub fn heading(&mut self, text: impl AsRef<str>) -> &mut Self {
+        self.line("").line(text)
+    }
+
+    /// Aligned columns. Those that hold nothing but figures are set to the right.
+    pub fn table(
+        &mut self,
+        header: &[&str],
+        rows: impl IntoIterator<Item = Vec<String>>,
+    ) -> &mut Self {
+        let rows: Vec<Vec<String>> = rows.into_iter().collect();
+        let mut table = Table::new();
+        table
+            .load_preset(comfy_table::presets::NOTHING)
+            .set_header(header.iter().map(|name| printable(name)));
+        table.add_rows(rows.iter().map(|row| row.iter().map(|cell| printable(cell))));
+        if io::stdout().is_terminal() && header.len() <= 9 {
+            table.set_content_arrangement(ContentArrangement::Dynamic);
+        }
+        let is_figure = |cell: &String| {
+            cell.len() < 16 && !cell.starts_with(|c: char| c.is_alphabetic() || c == '/')
+        };
+        for (at, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((0, 2));
+            if rows.iter().all(|row| is_figure(&row[at])) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        self.0.extend(table.lines().map(|line| line.trim_end().to_owned() + "\n"));
+        self
+    }
+
+    pub fn print(&self) -> io::Result<()> {
+        io::stdout().write_all(self.0.as_bytes())
+    }
+}
+
+/// A cell for people. What is missing is a dash.
+pub fn cell(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+fn plain(value: Value) -> Option<String> {
+    match value {
+        Value::Null => None,
+        Value::String(text) => Some(text),
+        other => Some(other.to_string()),
+    }
+}
+
+/// A whole frame, for people.
+pub fn page_of(frame: &Frame) -> Page {
+    let mut page = Page::default();
+    page.table(
+        &frame.columns(),
+        frame.rows().map(|row| row.into_iter().map(|value| cell(plain(value))).collect()),
+    );
+    page
+}
+
+fn csv_line(cells: impl Iterator<Item = Value>) -> Result<Vec<u8>> {
+    let defused = cells.map(|value| match value {
+        Value::String(text) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => {
+            format!("'{}", printable(&text))
+        }
+        other => printable(&plain(other).unwrap_or_default()).into_owned(),
+    });
+    let mut line = csv::Writer::from_writer(Vec::new());
+    line.write_record(defused)?;
+    Ok(line.into_inner()?)
+}
+
+impl Output {
+    fn write(&self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+        let to = |out: &mut dyn Write| {
+            let mut out = BufWriter::new(out);
+            write(&mut out)?;
+            Ok(out.flush()?)
+        };
+        match &self.out {
+            Some(path) => File::create(path)
+                .map_err(Into::into)
+                .and_then(|mut file| to(&mut file))
+                .with_context(|| format!("cannot write {}", path.display())),
+            None => to(&mut io::stdout().lock()),
+        }
+    }
+
+    /// Prints a result that is rows. As JSON it is a list of objects.
+    pub fn rows(&self, frame: Frame, page: impl FnOnce(&Frame) -> Page) -> Result<()> {
+        let columns: Vec<String> = frame.columns().into_iter().map(String::from).collect();
+        let object = |row: Vec<Value>| Value::Object(columns.iter().cloned().zip(row).collect());
+        self.write(|out| {
+            match self.format {
+                Format::Table => out.write_all(page(&frame).0.as_bytes())?,
+                Format::Jsonl => {
+                    frame.rows().try_for_each(|row| writeln!(out, "{}", object(row)))?
+                }
+                Format::Json => {
+                    out.write_all(b"[")?;
+                    for (at, row) in frame.rows().enumerate() {
+                        write!(out, "{}\n{}", if at == 0 { "" } else { "," }, object(row))?;
+                    }
+                    out.write_all(b"\n]\n")?;
+                }
+                Format::Csv => {
+                    out.write_all(&csv_line(columns.iter().map(|name| name.as_str().into()))?)?;
+                    for row in frame.rows() {
+                        out.write_all(&csv_line(row.into_iter())?)?;
+                    }
+                }
+                Format::Parquet => frame.write_parquet(out)?,
+            }
+            Ok(())
+        })
+    }
+
+    /// Prints a result that is one object. CSV and Parquet get its main table.
+    pub fn object(
+        &self,
+        object: &impl Serialize,
+        table: Frame,
+        page: impl FnOnce() -> Page,
+    ) -> Result<()> {
+        let text = match self.format {
+            Format::Json => serde_json::to_string_pretty(object)?,
+            Format::Jsonl => serde_json::to_string(object)?,
+            _ => return self.rows(table, |_| page()),
+        };
+        self.write(|out| Ok(writeln!(out, "{text}")?))
+    }
+}

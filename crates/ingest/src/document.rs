@@ -1,0 +1,142 @@
+//! One JSON document of any supported kind, told apart by its keys.
+
+use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+
+use crate::gpu::prometheus_json::Answer;
+use crate::json::{self, List};
+use crate::otlp::json::{ResourceMetrics, ResourceSpans};
+use crate::traces::{jaeger, zipkin};
+use crate::{Rows, Unreadable};
+
+const UNKNOWN: &str =
+    "this JSON is not OTLP, a Jaeger, Tempo or Zipkin trace, or the answer to a Prometheus query";
+
+/// A place where one format has an object and another a list.
+#[derive(Debug)]
+pub enum Either<O, I> {
+    Object(O),
+    List(Vec<I>),
+}
+
+impl<'de, O: Deserialize<'de>, I: Deserialize<'de>> Deserialize<'de> for Either<O, I> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        struct Shape<O, I>(std::marker::PhantomData<(O, I)>);
+        impl<'de, O: Deserialize<'de>, I: Deserialize<'de>> Visitor<'de> for Shape<O, I> {
+            type Value = Either<O, I>;
+            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.write_str("an object or a list")
+            }
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                O::deserialize(MapAccessDeserializer::new(map)).map(Either::Object)
+            }
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(list)).map(Either::List)
+            }
+        }
+        from.deserialize_any(Shape(std::marker::PhantomData))
+    }
+}
+
+/// The keys of all formats side by side. `serde(flatten)` would lose the place of an error.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Object {
+    #[serde(alias = "batches", alias = "resource_spans")]
+    pub resource_spans: Option<Vec<ResourceSpans>>,
+    #[serde(alias = "resource_metrics")]
+    pub resource_metrics: Option<Vec<ResourceMetrics>>,
+    resource_logs: Option<Vec<IgnoredAny>>,
+    /// The envelopes of Tempo's API v2 and Jaeger's API v3.
+    #[serde(alias = "trace")]
+    result: Option<Box<Document>>,
+    /// Jaeger's list of traces, or Prometheus's answer.
+    data: Option<Either<Answer, jaeger::Trace>>,
+    /// A Jaeger trace with no envelope.
+    spans: Option<Vec<jaeger::Span>>,
+    processes: jaeger::Processes,
+    /// What Prometheus, and Jaeger, say of a query that failed.
+    error: Option<serde_json::Value>,
+    errors: List<serde_json::Value>,
+}
+
+/// An object, or a list of them, or Zipkin's lists of spans.
+#[derive(Debug, Deserialize)]
+pub struct Document(Either<Object, Box<serde_json::value::RawValue>>);
+
+impl Document {
+    pub fn read(self, rows: &mut Rows) -> Result<(), Unreadable> {
+        match self.0 {
+            Either::Object(object) => object.read(rows),
+            Either::List(items) => read_list(&items, rows),
+        }
+    }
+}
+
+fn read_list(
+    items: &[Box<serde_json::value::RawValue>],
+    rows: &mut Rows,
+) -> Result<(), Unreadable> {
+    let mut spans = Vec::new();
+    for (at, item) in items.iter().enumerate() {
+        let in_item =
+            |error| format!("item {} of the list: {}", at + 1, json::unreadable(&error).cause);
+        // Each level of a list is parsed on its own, so the parser's limit on depth is applied here.
+        serde_json::from_str::<serde_json::Value>(item.get()).map_err(in_item)?;
+        if zipkin::is_span(item.get()) {
+            spans.push(serde_json::from_str(item.get()).map_err(in_item)?);
+        } else {
+            serde_json::from_str::<Document>(item.get()).map_err(in_item)?.read(rows)?;
+        }
+    }
+    zipkin::read(spans, rows);
+    Ok(())
+}
+
+impl Object {
+    fn read(self, rows: &mut Rows) -> Result<(), Unreadable> {
+        let otlp = self.resource_spans.is_some()
+            || self.resource_metrics.is_some()
+            || self.resource_logs.is_some();
+        if !otlp && self.result.is_none() && self.data.is_none() && self.spans.is_none() {
+            let failure = self.error.or(self.errors.0.into_iter().next());
+            let failure = failure
+                .map(|error| format!("it is a server's error, not data: {}", json::text(error)));
+            return Err(failure.unwrap_or(UNKNOWN.into()).into());
+        }
+        self.resource_spans.into_iter().flatten().for_each(|group| group.read(rows));
+        self.resource_metrics.into_iter().flatten().for_each(|group| group.read(rows));
+        rows.tally.log_batches += self.resource_logs.map_or(0, |logs| logs.len());
+        if let Some(spans) = self.spans {
+            jaeger::Trace::new(spans, self.processes).read(rows);
+        }
+        match self.data {
+            Some(Either::List(traces)) => traces.into_iter().for_each(|trace| trace.read(rows)),
+            Some(Either::Object(answer)) => answer.read(rows)?,
+            None => {}
+        }
+        self.result.map_or(Ok(()), |inner| inner.read(rows))
+    }
+}
+
+/// Reads text that holds one document, or several one after the other.
+pub fn read(text: &[u8], rows: &mut Rows) -> Result<(), Unreadable> {
+    let mut documents = serde_json::Deserializer::from_slice(text).into_iter::<Document>();
+    loop {
+        let start = documents.byte_offset();
+        let Some(document) = documents.next() else { return Ok(()) };
+        let own = text[start..documents.byte_offset()].trim_ascii_start();
+        let document = document.map_err(|error| json::unreadable(&error))?;
+        // OTLP's empty request.
+        if !own.iter().filter(|b| !b.is_ascii_whitespace()).eq(b"{}") {
+            let line = || {
+                1 + text[..documents.byte_offset() - own.len()]
+                    .iter()
+                    .filter(|&&b| b == b'\n')
+                    .count()
+            };
+            document.read(rows).map_err(|error| Unreadable { line: Some(line()), ..error })?;
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Each wire and file format to rows.
+//!
+//! Every reader feeds a [`Rows`], which applies the door and counts what it could not use. Nothing
+//! is left out in silence, and a value that is missing never becomes 0.
+
+mod document;
+pub mod file;
+mod gpu;
+mod json;
+mod otlp;
+pub mod receiver;
+pub mod remote;
+mod rows;
+mod traces;
+
+pub use rows::{Options, Rows, Tally};
+
+/// Why some input could not be read, and where in it.
+#[derive(Debug, thiserror::Error, PartialEq)]
+#[error("{cause}")]
+pub struct Unreadable {
+    /// The line, counted from 1 within the text that the reader was given.
+    pub line: Option<usize>,
+    /// The cause, with the remedy where there is one.
+    pub cause: String,
+}
+
+impl<T: Into<String>> From<T> for Unreadable {
+    fn from(cause: T) -> Self {
+        Unreadable { line: None, cause: cause.into() }
+    }
+}
+
+/// An error with the errors behind it, in one line.
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

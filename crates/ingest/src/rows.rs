@@ -1,0 +1,163 @@
+//! Where every reader puts what it has read.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::door::{Door, Resource};
+use gpublame_telemetry::time::plausible;
+use gpublame_telemetry::{Attributes, Batch, Field, GpuId, GpuSample, RawSpan};
+use jiff::tz::TimeZone;
+
+/// What the user knows and the input may lack.
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    /// The allow-list.
+    pub door: Door,
+    /// The host of GPU samples that name none.
+    pub host: Option<String>,
+    /// The time of GPU samples that have none.
+    pub at: Option<i64>,
+    /// The zone of times that have none.
+    pub zone: Option<TimeZone>,
+    /// The columns of a CSV file with no header.
+    pub columns: Option<Vec<String>>,
+}
+
+/// What was read, and what was left out for which reason.
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct Tally {
+    /// Spans kept.
+    pub spans: usize,
+    /// GPU samples kept.
+    pub samples: usize,
+    /// Spans kept in spite of impossible times.
+    pub odd_spans: usize,
+    /// Spans left out, by reason.
+    pub rejected_spans: BTreeMap<&'static str, usize>,
+    /// GPU readings left out, by reason.
+    pub rejected_points: BTreeMap<&'static str, usize>,
+    /// Points of metrics that say nothing of a GPU.
+    pub other_points: usize,
+    /// Batches of logs, which gpublame has no use for.
+    pub log_batches: usize,
+}
+
+impl Tally {
+    /// Whether something was left out that the input's maker meant to be there. Blank markers and
+    /// impossible readings are not: every GPU gives some.
+    pub fn lost_data(&self) -> bool {
+        !self.rejected_spans.is_empty()
+            || self.rejected_points.contains_key(crate::gpu::series::UNNAMED)
+    }
+
+    /// Adds another's counts.
+    pub fn add(&mut self, other: &Tally) {
+        self.spans += other.spans;
+        self.samples += other.samples;
+        self.odd_spans += other.odd_spans;
+        self.other_points += other.other_points;
+        self.log_batches += other.log_batches;
+        let pairs = [
+            (&mut self.rejected_spans, &other.rejected_spans),
+            (&mut self.rejected_points, &other.rejected_points),
+        ];
+        for (ours, theirs) in pairs {
+            for (reason, n) in theirs {
+                *ours.entry(reason).or_default() += n;
+            }
+        }
+    }
+}
+
+/// Collects rows. The readings of one GPU at one moment become one sample.
+#[derive(Debug)]
+pub struct Rows<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) tally: Tally,
+    batch: Batch,
+    sample_at: BTreeMap<GpuId, BTreeMap<i64, usize>>,
+}
+
+/// A GPU as a source describes it.
+#[derive(Debug, Default)]
+pub(crate) struct Gpu {
+    pub id: GpuId,
+    pub card: Option<String>,
+    pub pod: Option<String>,
+}
+
+impl<'a> Rows<'a> {
+    /// No rows yet.
+    pub fn new(options: &'a Options) -> Self {
+        Rows {
+            options,
+            tally: Tally::default(),
+            batch: Batch::default(),
+            sample_at: BTreeMap::new(),
+        }
+    }
+
+    /// The rows collected since the last call.
+    pub fn take(&mut self) -> Batch {
+        self.sample_at.clear();
+        std::mem::take(&mut self.batch)
+    }
+
+    /// The counts since the start.
+    pub fn tally(&self) -> &Tally {
+        &self.tally
+    }
+
+    pub(crate) fn waiting(&self) -> usize {
+        self.batch.len()
+    }
+
+    pub(crate) fn resource(&self, attributes: Attributes) -> Resource {
+        self.options.door.resource(attributes)
+    }
+
+    /// Adds a span, or counts the reason for which there is none.
+    pub(crate) fn span(&mut self, resource: &Resource, raw: Result<RawSpan, &'static str>) {
+        match raw {
+            Ok(raw) => {
+                let span = self.options.door.span(resource, raw);
+                self.tally.spans += 1;
+                self.tally.odd_spans += usize::from(span.odd);
+                self.batch.spans.push(span);
+            }
+            Err(reason) => *self.tally.rejected_spans.entry(reason).or_default() += 1,
+        }
+    }
+
+    pub(crate) fn reject_point(&mut self, reason: &'static str) {
+        *self.tally.rejected_points.entry(reason).or_default() += 1;
+    }
+
+    /// Adds one reading of a GPU that has a name.
+    pub(crate) fn reading(&mut self, gpu: &Gpu, time_ns: i64, field: Field, value: f64) {
+        if !plausible(time_ns) {
+            return self.reject_point("an impossible time");
+        }
+        if !self.sample(gpu, time_ns).record(field, value) {
+            self.reject_point("an impossible value or a blank marker");
+        }
+    }
+
+    fn sample(&mut self, gpu: &Gpu, time_ns: i64) -> &mut GpuSample {
+        let samples = &mut self.batch.samples;
+        let known = self.sample_at.get(&gpu.id).and_then(|times| times.get(&time_ns)).copied();
+        let at = known.unwrap_or_else(|| {
+            self.sample_at.entry(gpu.id.clone()).or_default().insert(time_ns, samples.len());
+            self.tally.samples += 1;
+            samples.push(GpuSample::new(time_ns, gpu.id.clone()));
+            samples.len() - 1
+        });
+        let sample = &mut samples[at];
+        if sample.card < gpu.card {
+            sample.card.clone_from(&gpu.card);
+        }
+        if let Some(pod) = &gpu.pod {
+            sample.add_pod(pod);
+        }
+        sample
+    }
+}

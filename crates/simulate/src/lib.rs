@@ -1,0 +1,201 @@
+//! A simulated KYC cluster with faults of known cause: the source of sample data and of the tests' truth.
+//!
+//! A verification fetches its media, runs OCR and liveness side by side, matches the face, screens
+//! for sanctions and saves the result. The same scenario always gives the same data.
+
+mod cluster;
+mod engine;
+mod faults;
+mod gpu_samples;
+pub mod otlp;
+mod traces;
+mod truth;
+mod workload;
+
+use gpublame_telemetry::Batch;
+use gpublame_telemetry::door::Door;
+use gpublame_telemetry::time::{DAY, SECOND};
+
+pub use faults::FaultKind;
+pub use truth::{Injected, Label, Truth};
+
+use cluster::Cluster;
+use engine::Run;
+use faults::Fault;
+use workload::Workload;
+
+/// What happens in the cluster.
+#[derive(Debug, Clone)]
+pub struct Scenario {
+    /// How many verifications arrive.
+    pub verifications: usize,
+    /// The seed of every random draw.
+    pub seed: u64,
+    /// When the first may arrive, in nanoseconds since 1970.
+    pub start_ns: i64,
+    /// For how long they arrive.
+    pub duration_ns: i64,
+    /// The faults, in order. As many are injected as the duration has room for.
+    pub faults: Vec<FaultKind>,
+    /// Face match runs on the GPUs of OCR instead of its own.
+    pub shared_gpus: bool,
+}
+
+impl Scenario {
+    /// A day from `start_ns` with every kind of fault.
+    pub fn day(verifications: usize, seed: u64, start_ns: i64) -> Scenario {
+        Scenario {
+            verifications,
+            seed,
+            start_ns,
+            duration_ns: DAY,
+            faults: FaultKind::ALL.into(),
+            shared_gpus: false,
+        }
+    }
+
+    fn seconds(&self) -> f64 {
+        self.duration_ns as f64 / SECOND as f64
+    }
+
+    /// A moment of the simulation, to the microsecond.
+    fn instant(&self, seconds: f64) -> i64 {
+        self.start_ns + (seconds * 1e6).round() as i64 * 1000
+    }
+}
+
+/// How the workers are traced.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Style {
+    /// A span for each phase, with the GPU's UUID and the batch's size.
+    Sdk,
+    /// Triton's spans and events. Only the pod is known.
+    Triton,
+    /// One span a call, with the host and the GPU's index.
+    Bare,
+}
+
+/// Which fields the GPU samples hold.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fields {
+    /// All that blame can use.
+    All,
+    /// dcgm-exporter's defaults: the clock, but no throttle reasons and no limits.
+    DcgmDefaults,
+    /// A plain nvidia-smi log: no clock either.
+    Basic,
+}
+
+/// What is recorded of the simulation.
+#[derive(Debug, Clone, Copy)]
+pub struct Telemetry {
+    /// How the workers are traced.
+    pub style: Style,
+    /// The share of traces that is kept, from 0 to 1.
+    pub trace_share: f64,
+    /// The fields of a GPU sample.
+    pub fields: Fields,
+    /// Seconds between GPU samples.
+    pub sample_every_s: u32,
+}
+
+impl Default for Telemetry {
+    fn default() -> Self {
+        Telemetry { style: Style::Sdk, trace_share: 1.0, fields: Fields::All, sample_every_s: 1 }
+    }
+}
+
+/// A finished simulation.
+#[derive(Debug)]
+pub struct Simulation {
+    scenario: Scenario,
+    cluster: Cluster,
+    faults: Vec<Fault>,
+    workload: Workload,
+    run: Run,
+}
+
+impl Simulation {
+    /// Sizes a cluster to the scenario's load and runs it.
+    pub fn run(scenario: Scenario) -> Simulation {
+        let mut cluster = Cluster::sized_for(&scenario);
+        let faults = faults::schedule(&scenario, &mut cluster);
+        let workload = Workload::draw(&scenario, &cluster, &faults);
+        let run = engine::run(&cluster, &workload, &faults);
+        Simulation { scenario, cluster, faults, workload, run }
+    }
+
+    /// How many GPUs the cluster has.
+    pub fn gpus(&self) -> usize {
+        self.cluster.gpus.len()
+    }
+
+    /// The rows that a receiver would store, in batches of a size fit for one file.
+    pub fn batches<'a>(
+        &'a self,
+        telemetry: Telemetry,
+        door: &'a Door,
+    ) -> impl Iterator<Item = Batch> + 'a {
+        const ROWS: usize = 250_000;
+        let resources: Vec<_> = traces::resources(self, telemetry.style)
+            .into_iter()
+            .map(|r| door.resource(r))
+            .collect();
+        let mut spans = traces::all(self, telemetry)
+            .flatten()
+            .map(move |(at, raw)| door.span(&resources[at], raw));
+        let mut samples = gpu_samples::all(self, telemetry);
+        std::iter::from_fn(move || {
+            let batch = Batch {
+                spans: spans.by_ref().take(ROWS).collect(),
+                samples: samples.by_ref().take(ROWS).collect(),
+            };
+            (!batch.is_empty()).then_some(batch)
+        })
+    }
+}
+
+/// A generator for one purpose, so that a change to one draw moves no other.
+fn stream(seed: u64, purpose: u64) -> rand::rngs::Xoshiro256PlusPlus {
+    rand::SeedableRng::seed_from_u64(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ purpose)
+}
+
+#[cfg(test)]
+mod tests {
+    use gpublame_telemetry::time::HOUR;
+
+    use super::*;
+
+    fn hour(seed: u64, faults: &[FaultKind]) -> Simulation {
+        Simulation::run(Scenario {
+            duration_ns: HOUR,
+            faults: faults.into(),
+            ..Scenario::day(2000, seed, 500_000 * HOUR)
+        })
+    }
+
+    fn rows(simulation: &Simulation) -> Vec<Batch> {
+        simulation.batches(Telemetry::default(), &Door::default()).collect()
+    }
+
+    #[test]
+    fn a_seed_fixes_every_row() {
+        assert!(rows(&hour(1, &FaultKind::ALL)) == rows(&hour(1, &FaultKind::ALL)));
+        assert!(rows(&hour(1, &[])) != rows(&hour(2, &[])));
+    }
+
+    #[test]
+    fn a_healthy_cluster_holds_its_budget_with_about_twenty_spans_a_verification() {
+        let healthy = hour(3, &[]);
+        assert!(healthy.truth(8 * SECOND).breaches.len() < 20);
+        let spans: usize = rows(&healthy).iter().map(|batch| batch.spans.len()).sum();
+        assert!((18..26).contains(&(spans / 2000)), "{spans}");
+    }
+
+    #[test]
+    fn every_kind_of_fault_causes_breaches() {
+        for kind in FaultKind::ALL {
+            assert!(hour(4, &[kind]).truth(8 * SECOND).labels.len() >= 3, "{kind:?}");
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The one way from a [`RawSpan`] to a [`Span`].
+//!
+//! KYC traces carry personal data. Only attributes on the allow-list pass; of the others the keys
+//! are noted, so that `doctor` can suggest one. Status messages and events' text do not pass.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+
+use crate::conventions::{AttributeSettings, Fact};
+use crate::text::clip;
+use crate::time::{DAY, plausible};
+use crate::{Attributes, Mark, RawSpan, Span, mask};
+
+/// Keys that describe infrastructure, kept beside those that state a [`Fact`].
+const INFRASTRUCTURE: &[&str] = &[
+    "cloud.availability_zone",
+    "cloud.provider",
+    "cloud.region",
+    "db.system",
+    "db.system.name",
+    "deployment.environment",
+    "deployment.environment.name",
+    "gpu.model",
+    "gpu.name",
+    "http.method",
+    "http.request.method",
+    "http.response.status_code",
+    "http.status_code",
+    "k8s.cluster.name",
+    "k8s.container.name",
+    "k8s.deployment.name",
+    "k8s.namespace.name",
+    "messaging.system",
+    "process.pid",
+    "rpc.grpc.status_code",
+    "rpc.system",
+    "service.instance.id",
+    "service.name",
+    "service.namespace",
+    "service.version",
+    "telemetry.sdk.language",
+    "telemetry.sdk.name",
+    "telemetry.sdk.version",
+];
+
+/// The most attributes kept, and the most dropped keys noted, for a span or a resource.
+pub const MAX_ATTRIBUTES: usize = 256;
+/// The longest name or key, in bytes.
+pub const MAX_NAME: usize = 256;
+/// The longest value, in bytes.
+pub const MAX_VALUE: usize = 16 * 1024;
+/// A longer span has a wrapped or missing time.
+const MAX_DURATION_NS: i64 = 7 * DAY;
+
+/// A resource that has passed the door, shared by its spans.
+#[derive(Debug, Clone)]
+pub struct Resource {
+    service: Arc<str>,
+    json: Arc<str>,
+    dropped: BTreeSet<String>,
+}
+
+/// The allow-list.
+#[derive(Debug, Clone)]
+pub struct Door {
+    keys: HashSet<String>,
+    prefixes: Vec<String>,
+    keep_all: bool,
+}
+
+impl Default for Door {
+    fn default() -> Self {
+        Door::new(&AttributeSettings::default())
+    }
+}
+
+impl Door {
+    /// The standard list, with every key that the settings name.
+    pub fn new(settings: &AttributeSettings) -> Door {
+        let facts = Fact::ALL.into_iter().flat_map(|fact| settings.keys(fact));
+        let named = settings.keep.iter().map(String::as_str);
+        Door {
+            keys: facts
+                .chain(INFRASTRUCTURE.iter().copied())
+                .chain(named.clone())
+                .map(String::from)
+                .collect(),
+            prefixes: named.filter_map(|key| key.strip_suffix('*')).map(String::from).collect(),
+            keep_all: settings.keep_all,
+        }
+    }
+
+    /// Filters a resource's attributes.
+    pub fn resource(&self, attributes: Attributes) -> Resource {
+        let mut dropped = BTreeSet::new();
+        let kept = self.filter(attributes, &mut dropped);
+        let service = kept.get("service.name").filter(|name| !name.is_empty());
+        let service = clip(service.map_or("unknown_service", String::as_str), MAX_NAME).into();
+        Resource { service, json: json(&kept).into(), dropped }
+    }
+
+    /// Filters a span.
+    pub fn span(&self, resource: &Resource, mut raw: RawSpan) -> Span {
+        let mut marks = [None; 5];
+        raw.events.retain(|event| {
+            let mark = Mark::NAMES.iter().position(|(name, _)| *name == event.name);
+            mark.map(|at| marks[at] = Some(event.time_ns.saturating_sub(raw.start_ns))).is_none()
+        });
+        if self.keep_all && !raw.status_message.is_empty() {
+            raw.attributes.push(("otel.status_description".into(), raw.status_message));
+        }
+        if self.keep_all && !raw.events.is_empty() {
+            raw.attributes.push(("otel.events".into(), json(&raw.events)));
+        }
+        let mut dropped = resource.dropped.clone();
+        let kept = self.filter(raw.attributes, &mut dropped);
+        let status = kept.get("http.response.status_code").or_else(|| kept.get("http.status_code"));
+        let server_error = status.is_some_and(|code| code.len() == 3 && code.starts_with('5'));
+        let duration_ns = raw.end_ns.saturating_sub(raw.start_ns);
+        let name = if self.keep_all { raw.name } else { mask::name(clip(&raw.name, MAX_VALUE)) };
+        Span {
+            trace_id: raw.trace_id,
+            span_id: raw.span_id,
+            parent: raw.parent,
+            follows: raw.follows,
+            name: clip(&name, MAX_NAME).to_owned(),
+            service: resource.service.clone(),
+            kind: raw.kind,
+            start_ns: raw.start_ns,
+            duration_ns,
+            odd: !plausible(raw.start_ns) || !(0..=MAX_DURATION_NS).contains(&duration_ns),
+            error: raw.error || server_error,
+            weight: weight(&raw.trace_state),
+            marks,
+            attributes: json(&kept),
+            resource: resource.json.clone(),
+            dropped_keys: json(&dropped),
+        }
+    }
+
+    fn allows(&self, key: &str) -> bool {
+        self.keep_all
+            || self.keys.contains(key)
+            || self.prefixes.iter().any(|prefix| key.starts_with(prefix))
+    }
+
+    fn filter(
+        &self,
+        attributes: Attributes,
+        dropped: &mut BTreeSet<String>,
+    ) -> BTreeMap<String, String> {
+        let mut kept = BTreeMap::new();
+        for (mut key, mut value) in attributes {
+            key.truncate(clip(&key, MAX_NAME).len());
+            if self.allows(&key) && (kept.len() < MAX_ATTRIBUTES || self.keys.contains(&key)) {
+                value.truncate(clip(&value, MAX_VALUE).len());
+                kept.insert(key, value);
+            } else if dropped.len() < MAX_ATTRIBUTES && !key.is_empty() {
+                dropped.insert(mask::name(&key));
+            }
+        }
+        kept
+    }
+}
+
+fn json(value: &impl serde::Serialize) -> String {
+    // Maps and lists of strings always serialise.
+    serde_json::to_string(value).unwrap_or_default()
+}
+
+/// The adjusted count of OpenTelemetry's probability sampling: `ot=th:c` gives 4.
+fn weight(trace_state: &str) -> Option<f64> {
+    let entry = trace_state.split(',').find_map(|entry| entry.trim().strip_prefix("ot="))?;
+    let hex = entry.split(';').find_map(|pair| pair.strip_prefix("th:"))?;
+    if !(1..=14).contains(&hex.len()) || !hex.bytes().all(|b| b.is_ascii_hexdigit()) {
+        return None;
+    }
+    let threshold = u64::from_str_radix(hex, 16).ok()? << (4 * (14 - hex.len()));
+    Some((1u64 << 56) as f64 / ((1u64 << 56) - threshold) as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Event;
+
+    const NOW: i64 = 1_800_000_000_000_000_000;
+
+    fn pairs(list: &[(&str, &str)]) -> Attributes {
+        list.iter().map(|(k, v)| (k.to_string(), v.to_string())).collect()
+    }
+
+    fn personal(door: &Door) -> Span {
+        let exception = Event { name: "no match for Ann".into(), time_ns: NOW, attributes: vec![] };
+        let mark = Event { name: "COMPUTE_START".into(), time_ns: NOW + 7, attributes: vec![] };
+        let raw = RawSpan {
+            name: "GET /check?who=Ann".into(),
+            start_ns: NOW,
+            end_ns: NOW + 9,
+            status_message: "Ann is unknown".into(),
+            attributes: pairs(&[
+                ("kyc.model", "ocr"),
+                ("kyc.applicant", "Ann"),
+                ("doc.type", "visa"),
+            ]),
+            events: vec![exception, mark],
+            ..Default::default()
+        };
+        door.span(&door.resource(pairs(&[("service.name", "api"), ("process.owner", "Ann")])), raw)
+    }
+
+    #[test]
+    fn personal_data_does_not_pass_and_its_keys_are_noted() {
+        let span = personal(&Door::default());
+        assert!(!format!("{span:?}").contains("Ann"));
+        assert_eq!(span.attributes, r#"{"kyc.model":"ocr"}"#);
+        assert_eq!(span.dropped_keys, r#"["doc.type","kyc.applicant","process.owner"]"#);
+        assert_eq!(span.marks[Mark::ComputeStart as usize], Some(7));
+    }
+
+    #[test]
+    fn the_config_widens_the_list() {
+        let some = AttributeSettings { keep: vec!["doc.*".into()], ..Default::default() };
+        assert_eq!(
+            personal(&Door::new(&some)).attributes,
+            r#"{"doc.type":"visa","kyc.model":"ocr"}"#
+        );
+        let all = personal(&Door::new(&AttributeSettings { keep_all: true, ..some }));
+        assert_eq!(
+            (all.name.as_str(), all.attributes.matches("Ann").count()),
+            ("GET /check?who=Ann", 3)
+        );
+    }
+
+    #[test]
+    fn impossible_times_are_flagged() {
+        let door = Door::default();
+        for (start_ns, end_ns, odd) in
+            [(NOW, NOW, false), (NOW, NOW - 1, true), (0, NOW, true), (NOW, i64::MAX, true)]
+        {
+            let raw = RawSpan { start_ns, end_ns, ..Default::default() };
+            assert_eq!(door.span(&door.resource(vec![]), raw).odd, odd);
+        }
+    }
+
+    #[test]
+    fn the_threshold_is_padded_on_the_right_and_its_absence_is_not_one() {
+        assert_eq!(weight("a=b, ot=rv:12;th:c"), Some(4.0));
+        assert_eq!(weight("ot=th:0"), Some(1.0));
+        assert_eq!(weight("ot=th:fd70a4").map(f64::round), Some(100.0));
+        assert_eq!(weight("ot=rv:12"), None);
+    }
+}

@@ -1,0 +1,45 @@
+//! The rows that gpublame stores, and the words that all its other crates share. No I/O.
+
+pub mod conventions;
+pub mod door;
+mod ids;
+pub mod mask;
+mod sample;
+pub mod schema;
+mod span;
+pub mod text;
+pub mod throttle;
+pub mod time;
+
+pub use ids::{SpanId, TraceId};
+pub use sample::{Field, GpuId, GpuSample};
+pub use span::{Attributes, Event, Kind, Mark, RawSpan, Span};
+
+use serde::{Deserialize, Serialize};
+
+/// Rows on their way to the store.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    /// Spans that have passed the [`door::Door`].
+    pub spans: Vec<Span>,
+    /// GPU samples.
+    pub samples: Vec<GpuSample>,
+}
+
+impl Batch {
+    /// The number of rows of both kinds.
+    pub fn len(&self) -> usize {
+        self.spans.len() + self.samples.len()
+    }
+
+    /// Whether there is no row.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Moves the rows of `other` to the end of this batch.
+    pub fn append(&mut self, mut other: Batch) {
+        self.spans.append(&mut other.spans);
+        self.samples.append(&mut other.samples);
+    }
+}

@@ -1,0 +1,159 @@
+//! A GPU sample: one wide row in which every field may be missing. Missing is never 0.
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! fields {
+    ($($(#[$doc:meta])* $variant:ident $column:literal $low:literal..=$high:literal,)*) => {
+        /// A reading that a sample may hold.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Field { $(#[doc = concat!("The column `", $column, "`.")] $(#[$doc])* $variant,)* }
+
+        impl Field {
+            /// Every field, in the order of the store's columns.
+            pub const ALL: [Field; [$($column),*].len()] = [$(Field::$variant),*];
+
+            /// The column's name, which carries its unit.
+            pub fn column(self) -> &'static str {
+                match self { $(Field::$variant => $column,)* }
+            }
+
+            /// Whether a GPU can really report this. The ranges shut out DCGM's blank markers
+            /// and the corrupt readings that drivers sometimes give.
+            pub fn allows(self, value: f64) -> bool {
+                match self { $(Field::$variant => ($low..=$high).contains(&value),)* }
+            }
+        }
+    };
+}
+
+fields! {
+    Util "util_pct" 0.0..=100.0,
+    /// It stands in for utilisation on MIG slices, which report none.
+    EngineActive "engine_active_pct" 0.0..=100.0,
+    MemCopyUtil "mem_copy_util_pct" 0.0..=100.0,
+    SmOccupancy "sm_occupancy_pct" 0.0..=100.0,
+    VramUsed "vram_used_mib" 0.0..=4e6,
+    VramFree "vram_free_mib" 0.0..=4e6,
+    VramReserved "vram_reserved_mib" 0.0..=4e6,
+    VramTotal "vram_total_mib" 1.0..=4e6,
+    /// A sensor that is absent reads 0.
+    Temp "temp_c" 1.0..=150.0,
+    SlowdownTemp "slowdown_temp_c" 40.0..=150.0,
+    Power "power_w" 0.1..=5000.0,
+    PowerLimit "power_limit_w" 1.0..=5000.0,
+    SmClock "sm_clock_mhz" 1.0..=10_000.0,
+    MaxSmClock "max_sm_clock_mhz" 1.0..=10_000.0,
+    /// The bits are in [`crate::throttle`].
+    ThrottleReasons "throttle_reasons" 0.0..=65_535.0,
+    /// A counter.
+    ThermalViolation "thermal_violation_s" 0.0..=1e9,
+    /// A counter.
+    PowerViolation "power_violation_s" 0.0..=1e9,
+    /// The last error's code, which stays after the GPU has recovered.
+    Xid "xid" 0.0..=1000.0,
+}
+
+impl Field {
+    /// Whether the column holds integers.
+    pub fn is_integer(self) -> bool {
+        matches!(self, Field::ThrottleReasons | Field::Xid)
+    }
+}
+
+/// What a source says about which GPU it read.
+#[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct GpuId {
+    pub uuid: Option<String>,
+    pub host: Option<String>,
+    pub index: Option<u32>,
+    /// The GPU instance of a MIG slice.
+    pub mig: Option<u32>,
+}
+
+impl GpuId {
+    /// The UUID, else `host/index`; a MIG slice adds `/mig-N`. None with neither UUID nor host.
+    pub fn name(&self) -> Option<String> {
+        let board = match (&self.uuid, &self.host) {
+            (Some(uuid), _) => uuid.clone(),
+            (None, Some(host)) => format!("{host}/{}", self.index.unwrap_or(0)),
+            (None, None) => return None,
+        };
+        Some(match self.mig {
+            Some(slice) => format!("{board}/mig-{slice}"),
+            None => board,
+        })
+    }
+}
+
+/// What one source read from one GPU at one moment.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+pub struct GpuSample {
+    /// Nanoseconds since 1970, UTC.
+    pub time_ns: i64,
+    /// The GPU.
+    pub id: GpuId,
+    /// The kind of card, such as `NVIDIA A10`.
+    pub card: Option<String>,
+    /// The workloads that hold the GPU, sorted.
+    pub pods: Vec<String>,
+    /// A bit for each [`Field`] that had an impossible value.
+    pub rejected: u32,
+    values: [Option<f64>; Field::ALL.len()],
+}
+
+impl GpuSample {
+    /// A sample with no reading yet.
+    pub fn new(time_ns: i64, id: GpuId) -> Self {
+        GpuSample { time_ns, id, ..Default::default() }
+    }
+
+    /// The reading, if there is one.
+    pub fn get(&self, field: Field) -> Option<f64> {
+        self.values[field as usize]
+    }
+
+    /// Adds a reading, and says whether it was possible.
+    ///
+    /// Of two readings the larger stays. That is the same in any order, counts the copies made for
+    /// time-sliced pods once, and lets a device's row win over the rows of its pods.
+    pub fn record(&mut self, field: Field, value: f64) -> bool {
+        if !field.allows(value) {
+            self.rejected |= 1 << field as u32;
+            return false;
+        }
+        let slot = &mut self.values[field as usize];
+        *slot = Some(slot.map_or(value, |old| old.max(value)));
+        true
+    }
+
+    /// Notes that a pod holds the GPU.
+    pub fn add_pod(&mut self, pod: &str) {
+        if let Err(at) = self.pods.binary_search_by(|held| held.as_str().cmp(pod)) {
+            self.pods.insert(at, pod.to_owned());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_impossible_value_is_missing_and_counted_never_clamped() {
+        for value in [808_334_905.0, 9_223_372_036_854_775_794.0, -1.0, f64::NAN] {
+            let mut sample = GpuSample::default();
+            assert!(!sample.record(Field::Util, value));
+            assert_eq!((sample.get(Field::Util), sample.rejected), (None, 1));
+        }
+    }
+
+    #[test]
+    fn a_gpu_is_named_by_uuid_else_by_host_and_index() {
+        let by_host = GpuId { host: Some("n1".into()), ..Default::default() };
+        assert_eq!(by_host.name().unwrap(), "n1/0");
+        let slice = GpuId { uuid: Some("GPU-a".into()), mig: Some(3), ..by_host };
+        assert_eq!(slice.name().unwrap(), "GPU-a/mig-3");
+        assert_eq!(GpuId::default().name(), None);
+    }
+}

@@ -1,0 +1,141 @@
+//! A span as a format hands it over ([`RawSpan`]) and as it is stored ([`Span`]).
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{SpanId, TraceId};
+
+/// Keys and values. Every value is text: `7` and `"7"` are the same attribute.
+pub type Attributes = Vec<(String, String)>;
+
+/// The role of a span in a call between processes.
+#[derive(
+    Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[allow(missing_docs)]
+pub enum Kind {
+    #[default]
+    Unspecified,
+    Internal,
+    Server,
+    Client,
+    Producer,
+    Consumer,
+}
+
+impl Kind {
+    const ALL: [Kind; 6] = [
+        Kind::Unspecified,
+        Kind::Internal,
+        Kind::Server,
+        Kind::Client,
+        Kind::Producer,
+        Kind::Consumer,
+    ];
+
+    /// The kind with this number in OTLP.
+    pub fn from_otlp(number: i64) -> Kind {
+        usize::try_from(number).ok().and_then(|n| Kind::ALL.get(n).copied()).unwrap_or_default()
+    }
+
+    /// Reads `client`, `CLIENT` or `SPAN_KIND_CLIENT`.
+    pub fn from_name(name: &str) -> Kind {
+        let name = name.strip_prefix("SPAN_KIND_").unwrap_or(name);
+        Kind::ALL
+            .into_iter()
+            .find(|kind| kind.name().eq_ignore_ascii_case(name))
+            .unwrap_or_default()
+    }
+
+    /// The name in the store.
+    pub fn name(self) -> &'static str {
+        match self {
+            Kind::Unspecified => "unspecified",
+            Kind::Internal => "internal",
+            Kind::Server => "server",
+            Kind::Client => "client",
+            Kind::Producer => "producer",
+            Kind::Consumer => "consumer",
+        }
+    }
+}
+
+/// The span events with which Triton divides a request into phases.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Mark {
+    QueueStart,
+    ComputeStart,
+    ComputeInputEnd,
+    ComputeOutputStart,
+    ComputeEnd,
+}
+
+impl Mark {
+    /// The event's name and the store's column for each mark, in the order of [`Span::marks`].
+    pub const NAMES: [(&str, &str); 5] = [
+        ("QUEUE_START", "queue_start_ns"),
+        ("COMPUTE_START", "compute_start_ns"),
+        ("COMPUTE_INPUT_END", "compute_input_end_ns"),
+        ("COMPUTE_OUTPUT_START", "compute_output_start_ns"),
+        ("COMPUTE_END", "compute_end_ns"),
+    ];
+}
+
+/// Something that happened during a span.
+#[derive(Debug, Default, Clone, PartialEq, Serialize)]
+#[allow(missing_docs)]
+pub struct Event {
+    pub name: String,
+    pub time_ns: i64,
+    pub attributes: Attributes,
+}
+
+/// A span as it arrived. It may hold personal data, so only the door can make a [`Span`] of it.
+#[derive(Debug, Default, Clone, PartialEq)]
+#[allow(missing_docs)]
+pub struct RawSpan {
+    pub trace_id: TraceId,
+    pub span_id: SpanId,
+    pub parent: Option<SpanId>,
+    /// The parent did not wait for this span (Jaeger's `FOLLOWS_FROM`).
+    pub follows: bool,
+    pub name: String,
+    pub kind: Kind,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub error: bool,
+    pub status_message: String,
+    pub trace_state: String,
+    pub attributes: Attributes,
+    pub events: Vec<Event>,
+}
+
+/// A stored span. Its times are as they arrived; skew is corrected on reading.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Span {
+    pub trace_id: TraceId,
+    pub span_id: SpanId,
+    pub parent: Option<SpanId>,
+    pub follows: bool,
+    pub name: String,
+    pub service: Arc<str>,
+    pub kind: Kind,
+    pub start_ns: i64,
+    pub duration_ns: i64,
+    /// The times cannot be true. Such a span is kept, and makes no breach.
+    pub odd: bool,
+    pub error: bool,
+    /// How many spans this one stands for, where its tracestate says.
+    pub weight: Option<f64>,
+    /// Nanoseconds from the start to each [`Mark`].
+    pub marks: [Option<i64>; 5],
+    /// The kept attributes, as a JSON object with sorted keys.
+    pub attributes: String,
+    /// The same for the resource.
+    pub resource: Arc<str>,
+    /// The keys whose values were dropped, as a JSON list.
+    pub dropped_keys: String,
+}

@@ -56,7 +56,11 @@ impl Scanner {
             .and(time().lt_eq(at(last)))
             .and(condition.unwrap_or(lit(true)));
         let read = |buffers: &[_]| {
-            let options = ScanArgsParquet { hive_options: polars::io::HiveOptions::new_disabled(), allow_missing_columns: true, ..Default::default() };
+            let options = ScanArgsParquet {
+                hive_options: polars::io::HiveOptions::new_disabled(),
+                allow_missing_columns: true,
+                ..Default::default()
+            };
             LazyFrame::scan_parquet_sources(ScanSources::Buffers(Arc::from(buffers)), options)?
                 .filter(wanted.clone())
                 .collect()

@@ -77,7 +77,13 @@ impl Scene<'_> {
             if excess.wasted && suspect != Suspect::Failure {
                 finding.evidence.push_str(" It was given up and tried again.");
             }
-            Charge { ms, model: Some(replica.model.clone()), operation: None, finding }
+            Charge {
+                node: excess.node,
+                ms,
+                model: Some(replica.model.clone()),
+                operation: None,
+                finding,
+            }
         };
         parts.into_iter().map(charge).collect()
     }
@@ -172,6 +178,7 @@ impl Scene<'_> {
         let next_step = "Its input may have been large. Keep an attribute that tells inputs apart, and compare with --by.";
         Finding {
             gpu: self.gpu_of(at),
+            everyday: true,
             ..Finding::new(Cause::Unknown, Confidence::Low, evidence, next_step.into())
         }
     }

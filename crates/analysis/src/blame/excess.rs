@@ -46,10 +46,8 @@ pub struct Excess {
 #[derive(Debug)]
 pub struct Ranked {
     pub stage: Name,
-    /// What curing it alone would have saved.
-    pub saves_ms: f64,
-    /// The mean of that and of what it would have cost had all else been healthy. Two slow
-    /// siblings hide each other in the first, and neither does in the second.
+    /// The mean of what curing it alone would have saved, and of what it would have cost had all
+    /// else been healthy. Two slow siblings hide each other in the first, and neither does in the second.
     pub score_ms: f64,
 }
 
@@ -60,6 +58,13 @@ pub struct Excesses<'a> {
     /// For each node, by start.
     children: Vec<Vec<usize>>,
     list: Vec<Excess>,
+}
+
+/// Asynchronous frameworks lose the context, so a handler's span can stand beside the call that it
+/// waits for, and not above it. It then only repeats that call's time.
+fn shadows(leaf: &Node, other: &Node) -> bool {
+    let apart = (leaf.start_ns - other.start_ns).abs() + (leaf.end_ns - other.end_ns).abs();
+    leaf.call.is_none() && !leaf.remote && !other.remote && apart <= other.duration_ns() / 50
 }
 
 impl<'a> Excesses<'a> {
@@ -80,11 +85,22 @@ impl<'a> Excesses<'a> {
             .iter_mut()
             .for_each(|list| list.sort_by_key(|&child| (nodes[child].start_ns, child)));
 
+        let mut passed_over = vec![false; nodes.len()];
+        for list in &children {
+            for pair in list.windows(2) {
+                for (one, other) in [(pair[0], pair[1]), (pair[1], pair[0])] {
+                    passed_over[one] |= children[one].is_empty()
+                        && !children[other].is_empty()
+                        && shadows(&nodes[one], &nodes[other]);
+                }
+            }
+        }
+        children.iter_mut().for_each(|list| list.retain(|&child| !passed_over[child]));
+
         let mut excesses = Excesses { scene, nodes, group, children, list: Vec::new() };
-        let mut inside_whole = vec![false; nodes.len()];
         for (at, node) in nodes.iter().enumerate() {
-            inside_whole[at] = at > 0 && inside_whole[node.parent as usize];
-            if inside_whole[at] {
+            passed_over[at] |= at > 0 && passed_over[node.parent as usize];
+            if passed_over[at] {
                 continue;
             }
             let wasted = excesses.was_retried(at);
@@ -110,7 +126,7 @@ impl<'a> Excesses<'a> {
                     (queued.map_or(Why::Own(usual), Why::Call), ms, false)
                 }
             };
-            inside_whole[at] = whole;
+            passed_over[at] = whole;
             if ms > 0.0 {
                 excesses.list.push(Excess {
                     node: at,
@@ -148,14 +164,11 @@ impl<'a> Excesses<'a> {
         &self.scene.hour.step(&self.nodes[excess.node]).stage
     }
 
-    /// The trace's length with the chosen excesses cured. A span is taken to have waited for all
+    /// The trace's length with so much cut from each excess. A span is taken to have waited for all
     /// siblings that ended before it began.
-    pub fn total_without(&self, cured: impl Fn(&Excess) -> bool) -> f64 {
+    pub fn total_without(&self, cut_ms: impl Fn(&Excess) -> f64) -> f64 {
         let mut cuts = vec![(0.0, false); self.nodes.len()];
-        self.list
-            .iter()
-            .filter(|excess| cured(excess))
-            .for_each(|excess| cuts[excess.node] = (excess.ms, excess.whole));
+        self.list.iter().for_each(|excess| cuts[excess.node] = (cut_ms(excess), excess.whole));
         let mut lengths = vec![0.0; self.nodes.len()];
         for (at, node) in self.nodes.iter().enumerate().rev() {
             let (cut, whole) = cuts[at];
@@ -207,11 +220,16 @@ impl<'a> Excesses<'a> {
             stages.into_iter().map(|stage| (sum(stage), stage)).collect();
         stages.sort_by(|a, b| b.0.total_cmp(&a.0));
 
-        let (as_it_was, healthy) = (self.total_without(|_| false), self.total_without(|_| true));
+        let curing = |cured: &dyn Fn(&Name) -> bool| {
+            self.total_without(|excess| if cured(self.stage(excess)) { excess.ms } else { 0.0 })
+        };
+        let (as_it_was, healthy) = (curing(&|_| false), curing(&|_| true));
         let rank = |&(_, stage): &(f64, &Name)| {
-            let saves_ms = as_it_was - self.total_without(|excess| self.stage(excess) == stage);
-            let costs_ms = self.total_without(|excess| self.stage(excess) != stage) - healthy;
-            Ranked { stage: stage.clone(), saves_ms, score_ms: (saves_ms + costs_ms) / 2.0 }
+            let (saves_ms, costs_ms) = (
+                as_it_was - curing(&|other| other == stage),
+                curing(&|other| other != stage) - healthy,
+            );
+            Ranked { stage: stage.clone(), score_ms: (saves_ms + costs_ms) / 2.0 }
         };
         let mut ranking: Vec<Ranked> = stages
             .iter()
@@ -224,7 +242,7 @@ impl<'a> Excesses<'a> {
     }
 
     /// A stage's excesses on the critical path, or all of them if none is on it.
-    pub fn in_stage(&self, stage: &'a Name) -> impl Iterator<Item = &Excess> {
+    pub fn in_stage<'s>(&'s self, stage: &'s Name) -> impl Iterator<Item = &'s Excess> {
         let own = move || self.list.iter().filter(move |excess| self.stage(excess) == stage);
         let any_on_path = own().any(|excess| excess.on_path);
         own().filter(move |excess| excess.on_path || !any_on_path)

@@ -109,6 +109,8 @@ pub struct Finding {
     pub gpu: Option<Name>,
     pub evidence: String,
     pub next_step: String,
+    /// It is the kind of thing that happens all day, and no fault.
+    pub everyday: bool,
 }
 
 impl Finding {
@@ -120,7 +122,7 @@ impl Finding {
         next_step: String,
     ) -> Finding {
         let confidence = if cause == Cause::Unknown { Confidence::Low } else { confidence };
-        Finding { cause, confidence, gpu: None, evidence, next_step }
+        Finding { cause, confidence, gpu: None, evidence, next_step, everyday: false }
     }
 
     /// Adds a reason for which the finding is not certain.

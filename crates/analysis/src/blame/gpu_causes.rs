@@ -256,8 +256,10 @@ impl Evidence<'_> {
             )
         };
         let power = |confidence, how: &str| {
-            let limit =
-                limit.map(|watts| format!(", with a limit of {watts:.0} W")).unwrap_or_default();
+            let limit = limit
+                .filter(|_| at_limit)
+                .map(|watts| format!(", with a limit of {watts:.0} W"))
+                .unwrap_or_default();
             (
                 Cause::PowerCap,
                 confidence,

@@ -20,6 +20,11 @@ const LOOK_BACK_NS: (i64, i64) = (MINUTE, 4 * MINUTE);
 /// A replica that should have had this many calls and had none is missing.
 const EXPECTED_CALLS: f64 = 5.0;
 
+/// A rise of this many standard deviations of a count of random arrivals is a surge.
+const SURGE_DEVIATIONS: f64 = 3.0;
+/// A wait of this many calls' work is more than chance, whatever the traffic.
+const LONG_QUEUE: f64 = 4.0;
+
 /// When each replica's calls came, with the running sum of their weights.
 pub struct Traffic {
     arrivals: Vec<Vec<(i64, f64)>>,
@@ -180,9 +185,23 @@ impl Scene<'_> {
             next_step = format!("Add replicas of {model}, or give it a GPU of its own.");
         }
         evidence.push('.');
+        // Calls that come at random form short queues at any load.
+        let has_risen = |(rate, usual): (f64, f64)| {
+            rate >= RISEN * usual
+                && (rate - usual) * seconds >= SURGE_DEVIATIONS * (usual * seconds).sqrt()
+        };
+        let surged =
+            has_risen((rate, usual_rate)) || has_risen(traffic.compare(&[call.replica], lately));
+        let everyday = !surged && missing.is_empty() && call.wait_ms < LONG_QUEUE * usual_work;
         Finding {
             gpu,
-            ..Finding::new(Cause::Saturation, Confidence::high_if(accounted), evidence, next_step)
+            everyday,
+            ..Finding::new(
+                Cause::Saturation,
+                Confidence::high_if(accounted && !everyday),
+                evidence,
+                next_step,
+            )
         }
     }
 

@@ -11,6 +11,18 @@ use crate::gpu::Roster;
 /// Breaches further apart than this are separate incidents.
 const GAP_NS: i64 = 5 * MINUTE;
 
+impl Incident {
+    /// The summary, after the model or the stage unless it names that itself.
+    pub fn title(&self) -> String {
+        let who = self.model.as_ref().unwrap_or(&self.stage);
+        if self.summary.contains(who.as_str()) {
+            self.summary.clone()
+        } else {
+            format!("{who}: {}", self.summary)
+        }
+    }
+}
+
 fn end(breach: &Breach) -> i64 {
     breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64
 }
@@ -33,11 +45,31 @@ pub fn gather(breaches: &[Breach], roster: &Roster, budget_ms: f64) -> Vec<Incid
             .filter(|_| breach.operation == breach.stage);
         alike.entry((place, stage, &breach.model, breach.cause, gpu)).or_default().push(breach);
     }
-    let runs = alike.values().flat_map(|list| list.chunk_by(|a, b| b.start.0 - end(a) <= GAP_NS));
+    let runs = alike.into_values().flat_map(runs);
     let mut incidents: Vec<Incident> =
-        runs.filter_map(|run| incident(run, roster, budget_ms)).collect();
+        runs.filter_map(|run| incident(&run, roster, budget_ms)).collect();
     incidents.sort_by_key(|incident| incident.start);
     incidents
+}
+
+/// Divides breaches that are alike by time. An everyday breach joins a fault that it touches, but
+/// never bridges two.
+fn runs(breaches: Vec<&Breach>) -> Vec<Vec<&Breach>> {
+    let by_time = |list: Vec<_>| {
+        list.chunk_by(|a: &&Breach, b| b.start.0 - end(a) <= GAP_NS)
+            .map(<[_]>::to_vec)
+            .collect::<Vec<_>>()
+    };
+    let (mut everyday, faults): (Vec<&Breach>, Vec<&Breach>) =
+        breaches.into_iter().partition(|breach| breach.everyday);
+    let mut runs = by_time(faults);
+    for run in &mut runs {
+        let during = run[0].start.0 - MINUTE..=end(run[run.len() - 1]) + MINUTE;
+        run.extend(everyday.extract_if(.., |breach| during.contains(&breach.start.0)));
+        run.sort_by_key(|breach| breach.start);
+    }
+    runs.extend(by_time(everyday));
+    runs
 }
 
 fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Incident> {
@@ -84,6 +116,10 @@ fn summary(breach: &Breach, gpu: Option<&str>) -> String {
             && matches!(breach.cause, Cause::Unknown | Cause::NotGpu) =>
         {
             format!("{who} took longest, and was no slower than usual")
+        }
+        Cause::Saturation if breach.everyday => format!("{who} had short queues at its usual load"),
+        Cause::Unknown | Cause::NotGpu if breach.everyday => {
+            format!("{who} was slow within its everyday range")
         }
         Cause::ThermalThrottle => format!("{gpu} was throttled for heat"),
         Cause::PowerCap => format!("{gpu} was held down for power"),

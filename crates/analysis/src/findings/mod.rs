@@ -132,6 +132,8 @@ pub struct Breach {
     /// What it would have taken with every stage healthy.
     pub healthy_ms: f64,
     pub failed: bool,
+    /// It is put down to everyday variation, such as a chance queue at the usual load, and to no fault.
+    pub everyday: bool,
     /// Its value of the attribute that the query divides by.
     pub group: Option<String>,
 }

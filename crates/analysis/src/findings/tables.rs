@@ -32,6 +32,7 @@ impl Findings {
             .real("cured_ms", |b| b.cured_ms)
             .real("healthy_ms", |b| b.healthy_ms)
             .flag("failed", |b| b.failed)
+            .flag("everyday", |b| b.everyday)
             .optional_text("group", |b| b.group.as_ref())
             .frame()
     }

@@ -126,6 +126,7 @@ pub fn breach(scene: &Scene, trace: &Trace) -> Breach {
         cured_ms: rounded(blame.cured_ms),
         healthy_ms: rounded(blame.healthy_ms),
         failed: trace.failed,
+        everyday: blame.finding.everyday,
         group: group.map(String::from),
     }
 }

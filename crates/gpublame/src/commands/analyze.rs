@@ -82,11 +82,7 @@ pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
             zone,
             findings.scope.since.zip(findings.scope.until),
         );
-        page.heading(format!(
-            "{when}  {}: {}",
-            incident.model.as_ref().unwrap_or(&incident.stage),
-            incident.summary
-        ));
+        page.heading(format!("{when}  {}", incident.title()));
         let (breaches, cause, confidence) = (
             counted(incident.breaches, "breach"),
             incident.cause.name(),

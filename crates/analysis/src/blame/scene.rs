@@ -1,0 +1,110 @@
+//! An hour with the calls, baselines and GPU samples around it.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+
+use super::{Finding, Watch, hops, load};
+use crate::Query;
+use crate::gpu::{Fleet, Roster};
+use crate::reduce::{Hour, Name, Trace};
+use crate::work::Work;
+use crate::work::baseline::{Baseline, Usual};
+use crate::work::episodes::{self, Episode};
+
+/// An hour with all that surrounds it.
+pub struct Scene<'a> {
+    pub query: &'a Query,
+    pub roster: &'a Roster,
+    pub hour: &'a Hour,
+    /// The hour itself, and its neighbours.
+    pub(super) hours: Vec<&'a Hour>,
+    pub work: Work,
+    pub(super) baseline: Baseline,
+    /// By call, as in `work`.
+    pub usual: Vec<Option<Usual>>,
+    pub(super) episodes: Vec<Episode>,
+    pub(super) findings: Vec<OnceCell<Finding>>,
+    pub watch: Watch<'a>,
+    /// Whether any span in the store names a model.
+    pub(super) has_models: bool,
+    pub(super) hops: OnceCell<hops::Hops>,
+    pub(super) traffic: OnceCell<load::Traffic>,
+    /// The commonest model of each stage, and stage of each model.
+    stage_models: OnceCell<Vec<(Name, Name)>>,
+}
+
+/// What a [`Scene`] is made of.
+pub struct Setting<'a> {
+    pub query: &'a Query,
+    pub roster: &'a Roster,
+    /// The hour itself first.
+    pub hours: Vec<&'a Hour>,
+    /// In the order of time.
+    pub fleets: Vec<&'a Fleet>,
+    pub work: Work,
+    pub baseline: Baseline,
+    pub has_models: bool,
+}
+
+impl<'a> Scene<'a> {
+    pub fn new(
+        Setting { query, roster, hours, fleets, work, baseline, has_models }: Setting<'a>,
+    ) -> Self {
+        let usual = baseline.usual_for_all(&work);
+        let episodes = episodes::find(&work, &usual);
+        Scene {
+            query,
+            roster,
+            hour: hours[0],
+            hours,
+            watch: Watch::new(fleets, roster, &work, &episodes),
+            findings: vec![OnceCell::new(); episodes.len()],
+            work,
+            baseline,
+            usual,
+            episodes,
+            has_models,
+            hops: OnceCell::new(),
+            traffic: OnceCell::new(),
+            stage_models: OnceCell::new(),
+        }
+    }
+
+    pub(super) fn gpu_of(&self, call: usize) -> Option<Name> {
+        self.work.replicas[self.work.served[call].replica].join.gpu().cloned()
+    }
+
+    /// Each stage with each of its models, the commonest first.
+    fn stage_models(&self) -> &[(Name, Name)] {
+        self.stage_models.get_or_init(|| {
+            let mut counts: BTreeMap<(&Name, &Name), usize> = BTreeMap::new();
+            for call in &self.work.served {
+                *counts
+                    .entry((&call.stage, &self.work.replicas[call.replica].model))
+                    .or_default() += 1;
+            }
+            let mut pairs: Vec<_> = counts.into_iter().collect();
+            pairs.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+            pairs.into_iter().map(|((stage, model), _)| (stage.clone(), model.clone())).collect()
+        })
+    }
+
+    pub(super) fn model_of(&self, trace: &Trace, stage: &Name) -> Option<Name> {
+        let calls = self.hour.calls[trace.calls.clone()].iter().filter(|call| call.stage == *stage);
+        let own = calls
+            .max_by_key(|call| call.duration_ns)
+            .and_then(|call| self.hour.site(call.site).model.clone());
+        own.or_else(|| {
+            self.stage_models().iter().find(|pair| pair.0 == *stage).map(|pair| pair.1.clone())
+        })
+    }
+
+    /// A call whose parent was lost has its model's name for a stage. Other traces know the real one.
+    pub(super) fn usual_stage(&self, stage: &Name) -> Name {
+        self.stage_models()
+            .iter()
+            .find(|pair| pair.1 == *stage)
+            .map_or(stage, |pair| &pair.0)
+            .clone()
+    }
+}

@@ -1,13 +1,106 @@
-//! x
-#![allow(missing_docs)]
+//! A [`Report`] as HTML pages and as JSON.
+//!
+//! Each page is one file that loads nothing. Text from telemetry reaches it only through the
+//! templates' escaping or as JSON data, and reaches a file's name only as letters and digits.
+
+mod charts;
+mod pages;
+mod views;
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use askama::Template;
+use gpublame_analysis::findings::Report;
+use jiff::tz::TimeZone;
+
+/// What a report says of how it was made.
+#[derive(Debug, Clone, Copy)]
 pub struct Context<'a> {
-    pub zone: &'a jiff::tz::TimeZone,
+    /// The zone of its times.
+    pub zone: &'a TimeZone,
+    /// The command that made it.
     pub command: &'a str,
 }
-pub fn write(
-    _: &gpublame_analysis::findings::Report,
-    _: &Context,
-    p: &std::path::Path,
-) -> std::io::Result<std::path::PathBuf> {
-    Ok(p.into())
+
+/// A report could not be written.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write {path}: {cause}")]
+pub struct Error {
+    path: PathBuf,
+    cause: io::Error,
+}
+
+/// Marks the pages that may be removed once their model is gone.
+const GENERATOR: &str = r#"<meta name="generator" content="gpublame">"#;
+
+/// Writes `index.html`, a page for each model and `report.json`, and gives the index's path.
+/// Each file appears whole, and the index last.
+pub fn write(report: &Report, context: &Context, folder: &Path) -> Result<PathBuf, Error> {
+    let put = |name: &str, text: io::Result<String>| {
+        let (path, temporary) =
+            (folder.join(name), folder.join(format!(".{name}.{}.tmp", std::process::id())));
+        let written =
+            fs::create_dir_all(folder).and(text).and_then(|text| fs::write(&temporary, text));
+        written
+            .and_then(|()| fs::rename(&temporary, &path))
+            .map(|()| path.clone())
+            .map_err(|cause| Error { path, cause })
+    };
+    let mut current = Vec::new();
+    for model in &report.findings.models {
+        let page = pages::ModelPage::new(report, context, model).render();
+        current.push(put(&page_name(&model.model), page.map_err(io::Error::other))?);
+    }
+    put(
+        "report.json",
+        serde_json::to_string(report).map(|json| json + "\n").map_err(io::Error::other),
+    )?;
+    let index = put(
+        "index.html",
+        pages::IndexPage::new(report, context).render().map_err(io::Error::other),
+    )?;
+
+    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let is_model_page = path
+            .file_name()
+            .and_then(|name| name.to_str())
+            .is_some_and(|name| name.starts_with("model-") && name.ends_with(".html"));
+        if is_model_page
+            && !current.contains(&path)
+            && fs::read_to_string(&path).is_ok_and(|page| page.contains(GENERATOR))
+        {
+            fs::remove_file(&path).map_err(|cause| Error { path, cause })?;
+        }
+    }
+    Ok(index)
+}
+
+/// The file of a model's page. A name that had to be changed gets a hash, so that two never meet,
+/// even where the file system ignores case.
+fn page_name(model: &str) -> String {
+    let plain =
+        |c: char| if c.is_ascii_alphanumeric() || c == '_' { c.to_ascii_lowercase() } else { '-' };
+    let slug: String = model.chars().take(60).map(plain).collect();
+    match slug == model {
+        true => format!("model-{slug}.html"),
+        false => format!(
+            "model-{}.{:08x}.html",
+            slug.trim_matches('-'),
+            xxhash_rust::xxh3::xxh3_64(model.as_bytes()) as u32
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::page_name;
+
+    #[test]
+    fn every_model_has_a_safe_file_name_of_its_own() {
+        assert_eq!(page_name("arc_face-2"), "model-arc_face-2.html");
+        let names = ["ocr", "OCR", "../ocr", "ocr/", "模型"].map(page_name);
+        assert_eq!(std::collections::BTreeSet::from(names.clone()).len(), 5);
+        assert!(names.iter().all(|name| !name.contains(['/', '\\']) && !name.contains("..")));
+    }
 }

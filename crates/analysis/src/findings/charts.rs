@@ -66,6 +66,8 @@ pub struct ModelCharts {
 #[allow(missing_docs)]
 pub struct Comparison {
     pub column: &'static str,
+    pub title: &'static str,
+    pub unit: &'static str,
     pub within_budget: Option<f64>,
     pub breaching: Option<f64>,
 }
@@ -82,8 +84,16 @@ pub struct GpuCharts {
     pub throttled_pct: Line,
 }
 
-const COMPARED: [&str; 7] =
-    ["wait_ms", "work_ms", "util_pct", "vram_used_mib", "temp_c", "power_w", "sm_clock_mhz"];
+/// Columns, with their titles and units.
+const COMPARED: [(&str, &str, &str); 7] = [
+    ("wait_ms", "Wait", "ms"),
+    ("work_ms", "Work", "ms"),
+    ("util_pct", "GPU utilisation", "%"),
+    ("vram_used_mib", "GPU memory in use", "MiB"),
+    ("temp_c", "Temperature", "°C"),
+    ("power_w", "Power", "W"),
+    ("sm_clock_mhz", "Clock", "MHz"),
+];
 
 pub struct Builder<'a> {
     survey: &'a Survey<'a>,
@@ -248,14 +258,16 @@ impl<'a> Builder<'a> {
     fn compare(&mut self, calls: LazyFrame) -> Result<()> {
         let figures: Vec<Expr> = COMPARED
             .iter()
-            .flat_map(|&name| [col(name).sum(), col(name).count().alias(format!("{name} count"))])
+            .flat_map(|&(name, ..)| {
+                [col(name).sum(), col(name).count().alias(format!("{name} count"))]
+            })
             .collect();
         let frame = calls
             .filter(col("in_verification"))
             .group_by(["model", "breach"])
             .agg(figures)
             .collect()?;
-        for (at, name) in COMPARED.iter().enumerate() {
+        for (at, (name, ..)) in COMPARED.iter().enumerate() {
             let keys = texts(&frame, "model")?.zip(frame.column("breach")?.bool()?.iter());
             for ((model, breach), (sum, count)) in keys
                 .zip(reals(&frame, name)?.into_iter().zip(reals(&frame, &format!("{name} count"))?))
@@ -298,8 +310,10 @@ impl<'a> Builder<'a> {
             let mean = |(sum, count): (f64, f64)| {
                 (count > 0.0).then(|| (10.0 * sum / count).round() / 10.0)
             };
-            let compare = |(column, [within, breaching]): (&'static str, [_; 2])| Comparison {
+            let compare = |((column, title, unit), [within, breaching]): (_, [_; 2])| Comparison {
                 column,
+                title,
+                unit,
                 within_budget: mean(within),
                 breaching: mean(breaching),
             };

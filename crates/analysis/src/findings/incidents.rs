@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpublame_telemetry::text::{counted, list};
 use gpublame_telemetry::time::{MILLISECOND, MINUTE, Time};
 
 use super::{Breach, Incident};
@@ -10,6 +11,44 @@ use crate::gpu::Roster;
 
 /// Breaches further apart than this are separate incidents.
 const GAP_NS: i64 = 5 * MINUTE;
+
+impl super::Findings {
+    /// Up to `most` incidents, of one model or of all, the largest first; and a sentence on the rest.
+    /// Everyday variation is among them only where it causes as many breaches as a fault does.
+    pub fn main_incidents(
+        &self,
+        model: Option<&str>,
+        most: usize,
+    ) -> (Vec<&Incident>, Option<String>) {
+        let mut all: Vec<&Incident> = self
+            .incidents
+            .iter()
+            .filter(|incident| model.is_none() || incident.model.as_deref() == model)
+            .collect();
+        all.sort_by_key(|incident| std::cmp::Reverse(incident.breaches));
+        let largest = all.first().map_or(0, |largest| largest.breaches);
+        let (mut main, mut rest): (Vec<_>, Vec<_>) = all
+            .into_iter()
+            .partition(|incident| !incident.everyday || 2 * incident.breaches >= largest);
+        rest.extend(main.split_off(main.len().min(most)));
+        let breaches = |everyday| {
+            rest.iter()
+                .filter(|incident| incident.everyday == everyday)
+                .map(|incident| incident.breaches)
+                .sum::<usize>()
+        };
+        let parts = [
+            (breaches(false), "in smaller incidents"),
+            (breaches(true), "from everyday variation"),
+        ];
+        let parts: Vec<String> = parts
+            .iter()
+            .filter(|part| part.0 > 0)
+            .map(|(n, kind)| format!("{} {kind}", counted(*n, "breach")))
+            .collect();
+        (main, (!parts.is_empty()).then(|| format!("Not shown: {}.", list(&parts))))
+    }
+}
 
 impl Incident {
     /// The summary, after the model or the stage unless it names that itself.
@@ -73,7 +112,9 @@ fn runs(breaches: Vec<&Breach>) -> Vec<Vec<&Breach>> {
 }
 
 fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Incident> {
-    let mut ranked = breaches.to_vec();
+    let everyday = breaches.iter().all(|breach| breach.everyday);
+    let mut ranked: Vec<&Breach> =
+        breaches.iter().copied().filter(|breach| breach.everyday == everyday).collect();
     ranked.sort_by(|a, b| {
         a.confidence.cmp(&b.confidence).then(a.duration_ms.total_cmp(&b.duration_ms))
     });
@@ -93,6 +134,7 @@ fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Inc
         gpu_label,
         cause: typical.cause,
         confidence: typical.confidence,
+        everyday,
         breaches: breaches.len(),
         saved: breaches.iter().filter(|breach| breach.cured_ms <= budget_ms).count(),
         evidence: typical.evidence.clone(),

@@ -156,6 +156,8 @@ pub struct Incident {
     pub cause: Cause,
     /// That of the middle one of its breaches.
     pub confidence: Confidence,
+    /// Its breaches are all everyday variation, and no fault.
+    pub everyday: bool,
     pub breaches: usize,
     /// Those of them that curing it would have brought within the budget.
     pub saved: usize,

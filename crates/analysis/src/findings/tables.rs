@@ -48,6 +48,7 @@ impl Findings {
             .optional_text("gpu", |i| i.gpu.as_ref())
             .text("cause", |i| i.cause.name())
             .text("confidence", |i| i.confidence.name())
+            .flag("everyday", |i| i.everyday)
             .count("breaches", |i| i.breaches)
             .count("saved", |i| i.saved)
             .text("evidence", |i| &i.evidence)

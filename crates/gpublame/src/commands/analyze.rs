@@ -1,6 +1,6 @@
 //! The findings, for a terminal.
 
-use gpublame_analysis::findings::{Findings, Incident, Latency};
+use gpublame_analysis::findings::{Findings, Latency};
 use gpublame_telemetry::text::{count, counted, millis, percent};
 use gpublame_telemetry::time::stretch;
 use jiff::tz::TimeZone;
@@ -72,9 +72,7 @@ pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
         page.line("").table(&[key, "Verifications", "Breaches", "Rate", "p50", "p95", "p99"], rows);
     }
 
-    let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
-    largest.sort_by_key(|incident| std::cmp::Reverse(incident.breaches));
-    let smaller = largest.split_off(largest.len().min(INCIDENTS_SHOWN));
+    let (largest, rest) = findings.main_incidents(None, INCIDENTS_SHOWN);
     for incident in largest {
         let when = stretch(
             incident.start,
@@ -100,13 +98,8 @@ pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
             incident.worst_trace_id
         ));
     }
-    if !smaller.is_empty() {
-        let breaches =
-            counted(smaller.iter().map(|incident| incident.breaches).sum::<usize>(), "breach");
-        page.heading(format!(
-            "And {}, with {breaches}; --format csv lists all.",
-            counted(smaller.len(), "smaller incident")
-        ));
+    if let Some(rest) = rest {
+        page.heading(format!("{rest} --format csv lists all."));
     }
     page
 }

@@ -124,7 +124,7 @@ impl Cluster {
                 hosts.into_iter().for_each(|gpu| cluster.add_replica(at, gpu));
                 continue;
             }
-            for _ in 0..(needed.round() as usize).max(2) {
+            for _ in 0..(needed.ceil() as usize).max(2) {
                 let gpu = cluster.add_gpu();
                 cluster.add_replica(at, gpu);
             }

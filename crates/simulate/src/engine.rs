@@ -14,6 +14,9 @@ pub const GATEWAY_S: f64 = 0.005;
 /// The gateway gives up on a call after this long. The worker does not notice, and serves it.
 const TIMEOUT_S: f64 = 30.0;
 const BACKOFF_S: f64 = 0.2;
+/// Each call earns this share of a retry, up to a store of ten. Without such a budget, retries
+/// would keep a cluster overloaded long after its fault had ended.
+const RETRY_BUDGET: f64 = 0.02;
 
 /// One try at a model call. Times are true seconds, not any host's.
 #[derive(Debug, Clone)]
@@ -101,6 +104,7 @@ struct Engine<'a> {
     workers: Vec<Worker>,
     devices: Vec<Device>,
     turns: [usize; 3],
+    retries_left: f64,
     run: Run,
 }
 
@@ -114,6 +118,7 @@ pub fn run(cluster: &Cluster, workload: &Workload, faults: &[Fault]) -> Run {
         workers: cluster.replicas.iter().map(|_| Worker::default()).collect(),
         devices: cluster.gpus.iter().map(|_| Device::default()).collect(),
         turns: [0; 3],
+        retries_left: 10.0,
         run: Run::default(),
     };
     for (at, extra) in workload.extras.iter().enumerate() {
@@ -205,6 +210,7 @@ impl Engine<'_> {
         let alive: Vec<usize> =
             alive.take(loss.map_or(usize::MAX, |loss| loss.strength as usize)).collect();
         self.turns[model] += 1;
+        self.retries_left = (self.retries_left + RETRY_BUDGET).min(10.0);
         let choice = match MODELS[model].routing {
             Routing::InTurn => self.turns[model],
             Routing::Random => (work.lot * alive.len() as f32) as usize,
@@ -306,7 +312,8 @@ impl Engine<'_> {
         call.answered_s = Some(self.now);
         let (model, failed) =
             (self.cluster.replicas[call.replica].model, timeout || call.work.fails);
-        if failed && !call.is_retry {
+        if failed && !call.is_retry && self.retries_left >= 1.0 {
+            self.retries_left -= 1.0;
             return self
                 .plan(self.now + BACKOFF_S, Event::Send { verification, model, is_retry: true });
         }

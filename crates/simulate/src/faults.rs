@@ -153,7 +153,9 @@ pub fn schedule(scenario: &Scenario, cluster: &mut Cluster) -> Vec<Fault> {
             serving.iter().map(|&r| 1.0 / spec.batched_s(cluster.gpu_of(r).card)).sum();
         let dependency = random.random_range(0..workload::DEPENDENCIES.len());
         let strength = match kind {
-            FaultKind::Surge => (capacity * 0.98 - rate).max(0.0),
+            FaultKind::Surge => {
+                (capacity * 0.98 / if scenario.shared_gpus { 2.0 } else { 1.0 } - rate).max(0.0)
+            }
             FaultKind::LostReplicas => (serving.len() as f64 * used / 0.95).floor().max(1.0),
             FaultKind::SlowDependency => {
                 1.0 + DECISIVE_S / workload::DEPENDENCIES[dependency].median_s
@@ -162,11 +164,16 @@ pub fn schedule(scenario: &Scenario, cluster: &mut Cluster) -> Vec<Fault> {
                 1.0 + (slowdown - 1.0) * spec.batched_s(card) * spec.max_batch as f64 / spec.host_s
             }
             FaultKind::ColdStart => 1.0 + 1.5 * DECISIVE_S / work_s,
+            FaultKind::SlowerVersion => slowdown.min(OVERLOAD * capacity / rate),
             _ => slowdown,
         };
         let length_s = match kind {
             FaultKind::ColdStart => 40.0,
-            FaultKind::Surge => 240.0,
+            FaultKind::Surge => 180.0,
+            // Until the backlog is about as long as the gateway will wait.
+            FaultKind::LostReplicas => {
+                (25.0 / (serving.len() as f64 * used / strength - 1.0).max(0.1)).max(30.0)
+            }
             _ => (60.0 / rate_each).clamp(240.0, 0.4 * slot_s),
         };
         let gpu = cluster.replicas[replica].gpu;

@@ -204,6 +204,7 @@ impl<'a> Builder<'a> {
             path_ns: branch.path_ns,
             call,
             error: branch.row.error,
+            cut_short: branch.duration_ns() < branch.row.duration_ns / 10 * 9,
             remote: tree.is_remote(at),
         });
     }

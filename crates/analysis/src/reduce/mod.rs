@@ -181,6 +181,8 @@ pub struct Node {
     /// The call that it is, or is a part of.
     pub call: Option<u32>,
     pub error: bool,
+    /// Its caller gave up on it, so its times here are less than it took.
+    pub cut_short: bool,
     pub remote: bool,
 }
 

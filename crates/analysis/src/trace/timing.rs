@@ -64,7 +64,7 @@ pub fn find_waits(tree: &mut Tree, end: &End) {
             continue;
         }
         let parent = &tree.branches[at];
-        let (start, end) = (parent.start_ns, parent.end_ns);
+        let end = parent.end_ns;
         let children = || parent.children.iter().map(|&child| (child, &tree.branches[child]));
         let is_message = |child: &Branch| matches!(child.row.kind, Kind::Producer | Kind::Consumer);
         let plain = |child: &Branch| !is_message(child) && waits_for(parent, child);
@@ -86,11 +86,17 @@ pub fn find_waits(tree: &mut Tree, end: &End) {
             needed[at] || if is_message(child) { fills_a_hole(child) } else { plain(child) }
         };
         let waited: Vec<usize> = children().filter(is_waited).map(|(child, _)| child).collect();
-        for child in waited {
-            let child = &mut tree.branches[child];
-            (child.waited, child.start_ns, child.end_ns) =
-                (true, child.start_ns.clamp(start, end), child.end_ns.clamp(start, end));
-        }
+        waited.into_iter().for_each(|child| tree.branches[child].waited = true);
+    }
+    // Only now, since what a span waited for does not change when its caller gives up on it.
+    for at in 1..tree.branches.len() {
+        let Some(parent) = tree.branches[at].parent.filter(|_| tree.branches[at].waited) else {
+            continue;
+        };
+        let (start, end) = (tree.branches[parent].start_ns, tree.branches[parent].end_ns);
+        let branch = &mut tree.branches[at];
+        (branch.start_ns, branch.end_ns) =
+            (branch.start_ns.clamp(start, end), branch.end_ns.clamp(start, end));
     }
 }
 

@@ -152,7 +152,7 @@ impl Profile {
         let mut times = Times(HashMap::new());
         for trace in hour.traces.iter().filter(|trace| !trace.odd) {
             let group = group(hour, trace, query);
-            for node in hour.nodes_of(trace).iter().filter(|node| !node.error) {
+            for node in hour.nodes_of(trace).iter().filter(|node| !node.error && !node.cut_short) {
                 times.push((node.step, true), &group, ms(node.own_ns));
                 if !hour.step(node).is_leaf && node.call.is_none() {
                     times.push((node.step, false), &group, ms(node.duration_ns()));

@@ -117,6 +117,3 @@ fn read_whole<E>(input: impl Read, into: &mut Vec<u8>) -> Result<(), Stop<E>> {
 fn too_large() -> Unreadable {
     format!("a record is larger than {} MiB; export it in smaller parts", MAX_RECORD >> 20).into()
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,0 +1,1 @@
+//! NVML to OTLP.

@@ -1,0 +1,1 @@
+//! Alert rules, leak detection and live metrics, over a stream of rows.

@@ -1,0 +1,20 @@
+"""DuckDB reads the store with the queries that the manual gives."""
+
+import re
+
+import duckdb
+from conftest import ROOT
+
+
+def test_the_manuals_queries_count_what_gpublame_counts(sandbox, monkeypatch):
+    sandbox.env["GPUBLAME_STORE"] = "gpublame-data"
+    for _ in range(2):
+        sandbox.run("import", ROOT / "sample-data/traces.jsonl.gz")
+    monkeypatch.chdir(sandbox.folder)
+    database = duckdb.connect()
+    plain, view = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/store.md").read_text(), re.S)
+    assert sum(row[1] for row in database.sql(plain).fetchall()) == 2 * sandbox.count("spans")
+    database.execute(view)
+    slow = database.sql("select trace_id from spans where parent_span_id is null and duration_ms > 8000").fetchall()
+    assert {trace for (trace,) in slow} >= {row["trace_id"] for row in sandbox.json("breaches")}
+    assert database.sql("select count(*) from spans").fetchall() == [(sandbox.count("spans"),)]

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs the real programs that the end-to-end tests run against: programs.sh FOLDER
+# A test whose program is missing is skipped, except in CI, where it fails.
+set -euo pipefail
+folder=$1
+
+debian=()
+for program in prometheus promtool chromium openssl; do
+  command -v $program >/dev/null || debian+=("${program/promtool/prometheus}")
+done
+if ((${#debian[@]})); then
+  if command -v apt-get >/dev/null && ((EUID == 0)); then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${debian[@]}" >/dev/null
+  else
+    echo "Some tests will be skipped. To run them, install: ${debian[*]}" >&2
+  fi
+fi
+
+if [[ ! -e $folder/ready ]]; then
+  if command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge \
+      jaeger seaweedfs etcd kubernetes-server kubernetes-client docker-compose
+    touch "$folder/ready"
+  else
+    echo "Some tests will be skipped. To run them, install micromamba, which fetches programs from conda-forge." >&2
+  fi
+fi

@@ -1,4 +1,4 @@
-# Each target sets up what it needs under target/. All but bench, accuracy and dist share one debug build.
+# Each target sets up what it needs under target/. All but accuracy share one debug build.
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 BIN := $(TARGET)/debug/gpublame
 FAST := $(TARGET)/release/gpublame

@@ -1,17 +1,17 @@
 //! One trace: its waterfall, its critical path, and the blame for it.
 
-use gpublame_store::{Store, Table};
+use gpublame_store::{Snapshot, Store, Table};
 use gpublame_telemetry::time::{MILLISECOND, Time, Window, ms};
 use gpublame_telemetry::{SpanId, TraceId};
-use polars::prelude::{col, lit};
+use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::findings::{Breach, blame_trace};
 use crate::frame::{Columns, Frame};
-use crate::reduce::MARGIN_NS;
-use crate::scan::{Scanner, span_rows};
-use crate::trace::{Tree, Vocabulary};
+use crate::reduce::{MARGIN_NS, Shelf};
+use crate::scan::Spans;
 use crate::{Error, Query, Result, Survey};
+use gpublame_trace::{Tree, Vocabulary};
 
 /// A trace with its blame.
 #[derive(Debug, Clone, Serialize)]
@@ -80,7 +80,8 @@ pub struct WaterfallSpan {
 }
 
 impl Waterfall {
-    fn of(tree: &Tree) -> Waterfall {
+    fn of(tree: &Tree, vocabulary: &Vocabulary) -> Waterfall {
+        let name = |word| vocabulary.name(word).to_string();
         let (branches, origin) = (&tree.branches, tree.root().start_ns);
         let mut on_path: Vec<bool> = branches.iter().map(|branch| branch.path_ns > 0).collect();
         for (at, branch) in branches.iter().enumerate().rev() {
@@ -94,12 +95,8 @@ impl Waterfall {
             let mut children = branch.children.clone();
             children.sort_by_key(|&child| branches[child].start_ns);
             pending.extend(children.into_iter().rev().map(|child| (child, depth + 1, inferred)));
-            let (span_id, service, operation, stage) = (
-                row.span_id,
-                row.service.to_owned(),
-                row.name.to_owned(),
-                branch.stage.to_string(),
-            );
+            let (span_id, service, operation, stage) =
+                (row.span_id, name(row.service), name(row.name), name(branch.stage));
             if branch.path_ns > 0 {
                 let (service, operation, stage) =
                     (service.clone(), operation.clone(), stage.clone());
@@ -119,7 +116,7 @@ impl Waterfall {
                 service,
                 operation,
                 stage,
-                model: branch.model.as_deref().filter(|_| branch.is_call).map(String::from),
+                model: branch.model.filter(|_| branch.is_call).map(name),
                 start_ms: ms(branch.start_ns - origin),
                 duration_ms: ms(branch.duration_ns()),
                 path_ms: ms(branch.path_ns),
@@ -147,30 +144,26 @@ impl Waterfall {
 }
 
 fn waterfall(
-    scanner: &Scanner,
+    snapshot: &Snapshot,
     query: &Query,
     id: TraceId,
     window: Window,
 ) -> Result<Option<Waterfall>> {
-    let frames = scanner.scan(
-        Table::Spans,
-        window,
-        Some(col("trace_id").eq(lit(id.to_bytes().as_slice()))),
-    )?;
-    let rows = span_rows(&frames)?;
-    Ok((!rows.is_empty()).then(|| {
-        Waterfall::of(&Tree::grow(&rows, &mut Vocabulary::new(&query.mapping), &query.end))
-    }))
+    let mut found = None;
+    Spans::read(snapshot, &query.mapping, window, Some(id))?.for_each_trace(|rows, vocabulary| {
+        found = Some(Waterfall::of(&Tree::grow(rows, vocabulary, &query.end), vocabulary));
+    });
+    Ok(found)
 }
 
 pub(crate) fn waterfall_at(
-    scanner: &Scanner,
+    snapshot: &Snapshot,
     query: &Query,
     breach: &Breach,
 ) -> Result<Option<Waterfall>> {
     let until = breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64;
     waterfall(
-        scanner,
+        snapshot,
         query,
         breach.trace_id,
         Window { since: breach.start.0, until }.widened(MARGIN_NS / 10),
@@ -179,29 +172,36 @@ pub(crate) fn waterfall_at(
 
 /// Finds a trace, newest hour first, and explains it. The query's window narrows the search.
 pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation> {
-    let scanner = Scanner::new(store.snapshot()?);
-    let mut found = None;
-    for hour in scanner
-        .snapshot
+    let shelf = Shelf::new(store, query)?;
+    let (snapshot, mut found) = (&shelf.snapshot, None);
+    let hours: Vec<i64> = snapshot
         .hours(Table::Spans)
         .rev()
         .filter(|hour| query.window.hours().contains(hour))
-    {
-        if let Some(part) = waterfall(&scanner, query, id, Window::hour(hour))? {
+        .collect();
+    let holding = hours.chunks(16).flat_map(|some| {
+        some.par_iter()
+            .map(|&hour| Ok((hour, shelf.may_hold(hour, Some(id))?)))
+            .collect::<Vec<Result<_>>>()
+    });
+    for hour in holding {
+        if let (hour, true) = hour?
+            && let Some(part) = waterfall(snapshot, query, id, Window::hour(hour))?
+        {
             // The root may lie in another hour, and then the rest lies around the root.
-            let around = |start: Time| {
-                Window::hour(gpublame_telemetry::time::hour_of(start.0)).widened(MARGIN_NS)
-            };
-            found = waterfall(&scanner, query, id, around(part.start))?;
-            let has_root =
-                found.as_ref().is_some_and(|found| found.spans[0].parent_span_id.is_none());
-            if has_root || scanner.snapshot.hours(Table::Spans).all(|other| other != hour - 1) {
+            found = waterfall(
+                snapshot,
+                query,
+                id,
+                Window::hour(gpublame_telemetry::time::hour_of(part.start.0)).widened(MARGIN_NS),
+            )?;
+            if found.as_ref().is_some_and(|found| found.spans[0].parent_span_id.is_none()) {
                 break;
             }
         }
     }
     let Some(waterfall) = found else {
-        let holds = scanner.snapshot.range(Table::Spans).map(|data| {
+        let holds = snapshot.range(Table::Spans).map(|data| {
             format!("it holds spans from {:.0} to {:.0}", Time(data.since), Time(data.until - 1))
         });
         return Err(Error::NoSuchTrace(format!(
@@ -214,11 +214,11 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         window: Window { since: waterfall.start.0, until: waterfall.start.0.saturating_add(1) },
         ..query.clone()
     };
-    let survey = Survey::open(store, &moment)?;
-    let (mut blame, mut breach, mut warnings) = (None, false, survey.damage());
+    let survey = Survey::on(shelf.for_query(&moment), &moment)?;
+    let (mut blame, mut breach, mut warnings) = (None, false, Vec::new());
     survey.for_each_scene(|scene| {
         if let Some(trace) = scene.hour.traces.iter().find(|trace| trace.id == id) {
-            let role = survey.roots.role(scene.hour, trace);
+            let role = scene.roots.role(scene.hour, trace);
             breach =
                 role == crate::roots::Role::Verification && trace.duration_ns > query.budget_ns;
             blame = (!trace.odd).then(|| blame_trace(scene, trace));
@@ -226,6 +226,7 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         }
         Ok(())
     })?;
+    warnings.extend(survey.damage());
     Ok(Explanation {
         trace_id: id,
         budget_ms: ms(query.budget_ns),

@@ -93,6 +93,20 @@ impl<'a, T> Columns<'a, T> {
         self.optional_text(name, |row| Some(cell(row)))
     }
 
+    /// Text with few different values, each of which is held once.
+    pub fn word<'w>(self, name: &str, cell: impl Fn(&'a T) -> &'w str) -> Self {
+        let (mut places, mut words) = (rustc_hash::FxHashMap::default(), Vec::new());
+        let place = |row| {
+            *places.entry(cell(row)).or_insert_with_key(|&word| {
+                words.push(word);
+                words.len() as IdxSize - 1
+            })
+        };
+        let places: Vec<IdxSize> = self.rows.iter().map(place).collect();
+        let column = StringChunked::from_slice("".into(), &words).take(&places[..]);
+        self.with(name, column.unwrap_or_default())
+    }
+
     pub fn real<V: Into<Option<f64>>>(self, name: &str, cell: impl Fn(&'a T) -> V) -> Self {
         let cells: Vec<Option<f64>> = self.rows.iter().map(|row| cell(row).into()).collect();
         self.with(name, Series::new("".into(), cells))
@@ -123,4 +137,16 @@ impl<'a, T> Columns<'a, T> {
     pub fn frame(self) -> Result<Frame> {
         Ok(Frame(DataFrame::new(self.rows.len(), self.columns)?))
     }
+}
+
+pub(crate) fn texts<'a>(
+    frame: &'a DataFrame,
+    name: &str,
+) -> Result<impl Iterator<Item = Option<&'a str>> + use<'a>> {
+    Ok(frame.column(name)?.str()?.iter())
+}
+
+/// A column of any kind of number.
+pub(crate) fn reals(frame: &DataFrame, name: &str) -> Result<Vec<Option<f64>>> {
+    Ok(frame.column(name)?.cast(&DataType::Float64)?.f64()?.iter().collect())
 }

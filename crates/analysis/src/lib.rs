@@ -1,6 +1,6 @@
 //! From stored spans and GPU samples to blame. Results are plain types; polars stays inside.
 //!
-//! The way is: scan Parquet, grow each trace into a tree (`trace`), reduce an hour of them
+//! The way is: scan Parquet, grow each trace into a tree, reduce an hour of them
 //! (`reduce`), rebuild how replicas served the calls (`work`), join them to GPUs (`gpu`), blame each
 //! breach (`blame`), and sum up (`findings`).
 
@@ -10,20 +10,21 @@ mod explain;
 pub mod findings;
 mod frame;
 mod gpu;
-mod query;
+
 mod reduce;
 mod roots;
 mod scan;
 mod sql;
-mod stats;
+
 mod survey;
-mod trace;
+
+mod visit;
 mod work;
 
 pub use blame::{Cause, Confidence};
 pub use explain::{Explanation, PathPart, Waterfall, WaterfallSpan, explain};
 pub use frame::Frame;
-pub use query::{Condition, End, Query};
+pub use gpublame_trace::{End, Query};
 pub use sql::TABLES;
 pub use survey::{Scope, Survey};
 

@@ -6,7 +6,7 @@ use crate::Query;
 use crate::reduce::{Hour, Operation, Outline, RootCounts, Trace};
 
 /// How the roots were chosen.
-#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RootsChosen {
     /// The user named them.
@@ -40,6 +40,7 @@ impl Role {
     }
 }
 
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Roots {
     pub chosen: RootsChosen,
     pub operations: BTreeSet<Operation>,
@@ -76,6 +77,14 @@ impl Roots {
             ),
         };
         Roots { chosen, operations, servers_own, has_models: known.calls > 0 }
+    }
+
+    /// As much of it as bears on an hour.
+    pub fn within(&self, hour: &Outline) -> Roots {
+        let own = |all: &BTreeSet<Operation>| {
+            all.iter().filter(|root| hour.roots.contains_key(root)).cloned().collect()
+        };
+        Roots { operations: own(&self.operations), servers_own: own(&self.servers_own), ..*self }
     }
 
     /// Whether a model call in some far hour could change what is said of the window. An endpoint

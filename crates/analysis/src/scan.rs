@@ -1,205 +1,145 @@
-//! Parquet bytes from the store to columns, with polars.
+//! Stored spans, gathered trace by trace. They stay in their columns until a trace is asked for.
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::ops::Range;
 
-use gpublame_store::{Part, Snapshot, Table};
+use gpublame_store::Snapshot;
+use gpublame_telemetry::columns::SpanColumns;
+use gpublame_telemetry::conventions::Mapping;
 use gpublame_telemetry::time::Window;
-use gpublame_telemetry::{Kind, Mark, SpanId, TraceId};
-use polars::prelude::*;
+use gpublame_telemetry::{Text, TraceId};
+use gpublame_trace::{SpanRow, Vocabulary};
+use rustc_hash::FxHashMap;
 
 use crate::Result;
 
-/// Reads a snapshot. A damaged file is passed over and remembered, so that the answer can say so.
-pub struct Scanner {
-    pub snapshot: Snapshot,
-    damage: RefCell<BTreeSet<String>>,
+struct Group {
+    columns: SpanColumns,
+    /// For each [`Text`], the place in the vocabulary of each value in its dictionary.
+    places: [Vec<u32>; 5],
+    window: Window,
 }
 
-impl Scanner {
-    pub fn new(snapshot: Snapshot) -> Scanner {
-        let damage = snapshot.damage().iter().map(ToString::to_string).collect();
-        Scanner { snapshot, damage: RefCell::new(damage) }
-    }
+/// Rows of one trace that stand together.
+struct Run {
+    trace: u32,
+    group: u32,
+    rows: Range<u32>,
+}
 
-    pub fn damage(&self) -> Vec<String> {
-        self.damage.borrow().iter().cloned().collect()
-    }
+pub struct Spans<'a> {
+    snapshot: &'a Snapshot,
+    pub vocabulary: Vocabulary,
+    groups: Vec<Group>,
+    places: FxHashMap<TraceId, u32>,
+    /// Each trace's earliest start, and its id.
+    traces: Vec<(i64, TraceId)>,
+    runs: Vec<Run>,
+}
 
-    /// The rows in a window that meet a condition. They may repeat.
-    pub fn scan(
-        &self,
-        table: Table,
+impl<'a> Spans<'a> {
+    /// The spans that start in a window, perhaps those of one trace alone.
+    pub fn read(
+        snapshot: &'a Snapshot,
+        mapping: &Mapping,
         window: Window,
-        condition: Option<Expr>,
-    ) -> Result<Vec<DataFrame>> {
-        let mut readable: Vec<(&Part, Vec<u8>)> = Vec::new();
-        let note = |problem: String| {
-            self.damage.borrow_mut().insert(problem);
+        only: Option<TraceId>,
+    ) -> Result<Spans<'a>> {
+        let mut spans = Spans {
+            snapshot,
+            vocabulary: Vocabulary::new(mapping),
+            groups: vec![],
+            places: FxHashMap::default(),
+            traces: vec![],
+            runs: vec![],
         };
-        for part in self.snapshot.parts(table, window) {
-            match part.read(window) {
-                Ok(bytes) => readable.extend(bytes.map(|bytes| (part, bytes.into()))),
-                Err(error @ gpublame_store::Error::Damaged { .. }) => note(error.to_string()),
-                Err(error) => return Err(error.into()),
+        match only {
+            Some(id) => {
+                spans.places.insert(id, 0);
+                spans.traces.push((i64::MAX, id));
+                spans.complete(window)?;
             }
+            None => snapshot.spans(window, None, |columns| spans.add(columns, window, true))?,
         }
-        let (parts, buffers): (Vec<&Part>, Vec<_>) =
-            readable.into_iter().map(|(part, bytes)| (part, bytes.into())).unzip();
-        let at =
-            |ns: i64| lit(ns).cast(DataType::Datetime(TimeUnit::Nanoseconds, Some(TimeZone::UTC)));
-        let time = || col(table.time_column());
-        let last = if window.until == i64::MAX { i64::MAX } else { window.until - 1 };
-        let wanted = time()
-            .gt_eq(at(window.since))
-            .and(time().lt_eq(at(last)))
-            .and(condition.unwrap_or(lit(true)));
-        let read = |buffers: &[_]| {
-            let options = ScanArgsParquet {
-                hive_options: polars::io::HiveOptions::new_disabled(),
-                allow_missing_columns: true,
-                ..Default::default()
+        Ok(spans)
+    }
+
+    /// Adds what a window holds of the traces so far.
+    pub fn complete(&mut self, window: Window) -> Result<()> {
+        let mut groups = Vec::new();
+        self.snapshot.spans(window, Some(&|id| self.places.contains_key(&id)), |columns| {
+            groups.push(columns)
+        })?;
+        groups.into_iter().for_each(|columns| self.add(columns, window, false));
+        Ok(())
+    }
+
+    fn add(&mut self, columns: SpanColumns, window: Window, with_new_traces: bool) {
+        for (id, rows) in columns.trace_ids.runs() {
+            let Some(&first) = columns.starts()[rows.clone()]
+                .iter()
+                .filter(|&&start| window.contains(start))
+                .min()
+            else {
+                continue;
             };
-            LazyFrame::scan_parquet_sources(ScanSources::Buffers(Arc::from(buffers)), options)?
-                .filter(wanted.clone())
-                .collect()
-        };
-        let mut frames = Vec::new();
-        match (!buffers.is_empty()).then(|| read(&buffers)) {
-            Some(Ok(frame)) => frames.push(frame),
-            // One at a time, to find the file that is at fault.
-            Some(Err(_)) => {
-                for (part, buffer) in parts.iter().zip(buffers.chunks(1)) {
-                    match read(buffer) {
-                        Ok(frame) => frames.push(frame),
-                        Err(error) => {
-                            note(format!("{} is damaged: {error}", part.path().display()))
-                        }
-                    }
+            let trace = match self.places.get(&id) {
+                Some(&trace) => trace,
+                None if with_new_traces => {
+                    self.traces.push((first, id));
+                    *self.places.entry(id).or_insert(self.traces.len() as u32 - 1)
                 }
+                None => continue,
+            };
+            let earliest = &mut self.traces[trace as usize].0;
+            *earliest = first.min(*earliest);
+            self.runs.push(Run {
+                trace,
+                group: self.groups.len() as u32,
+                rows: rows.start as u32..rows.end as u32,
+            });
+        }
+        let texts =
+            [Text::Name, Text::Service, Text::Attributes, Text::Resource, Text::DroppedKeys];
+        let places = texts.map(|text| {
+            columns
+                .dictionary(text)
+                .iter()
+                .map(|value| self.vocabulary.place(text, value))
+                .collect()
+        });
+        self.groups.push(Group { columns, places, window });
+    }
+
+    /// How many rows there are, repeats included.
+    pub fn len(&self) -> usize {
+        self.runs.iter().map(|run| run.rows.len()).sum()
+    }
+
+    /// Visits each trace's rows, in the order of their earliest starts. Columns are freed on the way.
+    pub fn for_each_trace(mut self, mut visit: impl FnMut(&[SpanRow], &Vocabulary)) -> Vocabulary {
+        self.runs.sort_by_cached_key(|run| self.traces[run.trace as usize]);
+        let mut groups: Vec<(usize, Option<Group>)> =
+            self.groups.into_iter().map(|group| (0, Some(group))).collect();
+        self.runs.iter().for_each(|run| groups[run.group as usize].0 += 1);
+        let mut rows = Vec::new();
+        for runs in self.runs.chunk_by(|a, b| a.trace == b.trace) {
+            rows.clear();
+            for run in runs {
+                let (runs_left, slot) = &mut groups[run.group as usize];
+                let Some(Group { columns, places, window }) = slot else { continue };
+                let inside = run
+                    .rows
+                    .clone()
+                    .map(|row| row as usize)
+                    .filter(|&row| window.contains(columns.starts()[row]));
+                rows.extend(
+                    inside.map(|row| columns.span(row, |text, key| places[text as usize][key])),
+                );
+                *runs_left -= 1;
+                slot.take_if(|_| *runs_left == 0);
             }
-            None => {}
+            visit(&rows, &self.vocabulary);
         }
-        Ok(frames)
+        self.vocabulary
     }
-}
-
-/// A stored span, borrowed from its columns.
-#[derive(Debug, Clone, Default, PartialEq, PartialOrd)]
-pub struct SpanRow<'a> {
-    pub trace_id: TraceId,
-    pub span_id: SpanId,
-    pub parent: Option<SpanId>,
-    pub name: &'a str,
-    pub service: &'a str,
-    pub kind: Kind,
-    pub start_ns: i64,
-    pub duration_ns: i64,
-    pub error: bool,
-    pub odd: bool,
-    pub follows: bool,
-    pub weight: Option<f64>,
-    pub marks: [Option<i64>; 5],
-    pub attributes: &'a str,
-    pub resource: &'a str,
-    pub dropped_keys: &'a str,
-    /// Another span had this id and other times.
-    pub conflict: bool,
-}
-
-pub fn texts<'a>(
-    frame: &'a DataFrame,
-    name: &str,
-) -> Result<impl Iterator<Item = Option<&'a str>> + use<'a>> {
-    Ok(frame.column(name)?.str()?.iter())
-}
-
-pub fn integers<'a>(
-    frame: &'a DataFrame,
-    name: &str,
-) -> Result<impl Iterator<Item = Option<i64>> + use<'a>> {
-    let column = frame.column(name)?;
-    Ok(match column.dtype() {
-        DataType::Datetime(..) => column.datetime()?.physical().iter(),
-        _ => column.i64()?.iter(),
-    })
-}
-
-/// A column of any kind of number.
-pub fn reals(frame: &DataFrame, name: &str) -> Result<Vec<Option<f64>>> {
-    Ok(frame.column(name)?.cast(&DataType::Float64)?.f64()?.iter().collect())
-}
-
-fn fill<'a, T>(
-    rows: &mut [SpanRow<'a>],
-    values: impl Iterator<Item = T>,
-    set: impl Fn(&mut SpanRow<'a>, T),
-) {
-    rows.iter_mut().zip(values).for_each(|(row, value)| set(row, value));
-}
-
-fn fill_from<'a>(rows: &mut [SpanRow<'a>], frame: &'a DataFrame) -> Result<()> {
-    let ids = |name| PolarsResult::Ok(frame.column(name)?.binary()?.iter());
-    let flags =
-        |name| PolarsResult::Ok(frame.column(name)?.bool()?.iter().map(Option::unwrap_or_default));
-    let text = |name| Result::Ok(texts(frame, name)?.map(Option::unwrap_or_default));
-    fill(rows, ids("trace_id")?, |row, id| {
-        row.trace_id = id.and_then(TraceId::from_bytes).unwrap_or_default()
-    });
-    fill(rows, ids("span_id")?, |row, id| {
-        row.span_id = id.and_then(SpanId::from_bytes).unwrap_or_default()
-    });
-    fill(rows, ids("parent_span_id")?, |row, id| row.parent = id.and_then(SpanId::from_bytes));
-    fill(rows, text("name")?, |row, text| row.name = text);
-    fill(rows, text("service")?, |row, text| row.service = text);
-    fill(rows, text("kind")?, |row, text| row.kind = Kind::from_name(text));
-    fill(rows, text("attributes")?, |row, text| row.attributes = text);
-    fill(rows, text("resource")?, |row, text| row.resource = text);
-    fill(rows, text("dropped_keys")?, |row, text| row.dropped_keys = text);
-    fill(rows, integers(frame, "start")?, |row, ns| row.start_ns = ns.unwrap_or_default());
-    fill(rows, integers(frame, "duration_ns")?, |row, ns| row.duration_ns = ns.unwrap_or_default());
-    fill(rows, flags("error")?, |row, flag| row.error = flag);
-    fill(rows, flags("odd")?, |row, flag| row.odd = flag);
-    fill(rows, flags("follows")?, |row, flag| row.follows = flag);
-    fill(rows, frame.column("weight")?.f64()?.iter(), |row, weight| row.weight = weight);
-    for (at, (_, column)) in Mark::NAMES.iter().enumerate() {
-        if frame.column(column)?.null_count() < frame.height() {
-            fill(rows, integers(frame, column)?, |row, ns| row.marks[at] = ns);
-        }
-    }
-    Ok(())
-}
-
-/// The spans of some frames, sorted by trace, one for each id.
-///
-/// Of spans that share an id the longest stays, and then the one with the most attributes (a file
-/// imported again under a wider allow-list). The choice does not depend on the order of arrival.
-pub fn span_rows(frames: &[DataFrame]) -> Result<Vec<SpanRow<'_>>> {
-    let mut rows = Vec::new();
-    for frame in frames {
-        let start = rows.len();
-        rows.resize(start + frame.height(), SpanRow::default());
-        fill_from(&mut rows[start..], frame)?;
-    }
-    rows.sort_by_cached_key(|row| (row.trace_id, row.span_id));
-    rows.dedup_by(|next, kept| {
-        if (next.trace_id, next.span_id) != (kept.trace_id, kept.span_id) {
-            return false;
-        }
-        // Jaeger cuts times to microseconds, so one span from two sources differs a little.
-        let differs = |a: i64, b: i64| a.abs_diff(b) > 2000;
-        let conflict = kept.conflict
-            || differs(next.start_ns, kept.start_ns)
-            || differs(next.duration_ns, kept.duration_ns);
-        kept.conflict = false;
-        let rank =
-            |row: &SpanRow| (!row.odd, row.duration_ns, row.attributes.len() + row.resource.len());
-        if (rank(next), &*next) > (rank(kept), &*kept) {
-            std::mem::swap(next, kept);
-        }
-        kept.conflict = conflict;
-        true
-    });
-    Ok(rows)
 }

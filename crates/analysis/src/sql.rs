@@ -10,9 +10,11 @@ use polars::sql::{SQLContext, extract_table_identifiers};
 use crate::blame::Scene;
 use crate::findings::{tables, with_samples};
 use crate::frame::{Columns, Frame};
-use crate::scan::span_rows;
-use crate::trace::Vocabulary;
+use crate::scan::Spans;
 use crate::{Error, Result, Survey};
+use gpublame_telemetry::Text;
+use gpublame_trace::SpanRow;
+use gpublame_trace::tree::distinct;
 
 /// The tables that a query may name.
 pub const TABLES: [&str; 6] =
@@ -82,10 +84,10 @@ impl Survey<'_> {
                 let columns = Columns::of(&holds).text("gpu", |h| h.0).text("pod", |h| &h.1.pod);
                 Ok(columns.time("start", |h| h.1.start_ns).time("end", |h| h.1.end_ns).frame()?.0)
             }
-            "verifications" => self.by_scene(|scene| Ok(tables::verifications(self, scene)?.0)),
-            "calls" => self.by_scene(|scene| {
-                Ok(with_samples(self, scene, tables::calls(self, scene)?.0)?.collect()?)
-            }),
+            "verifications" => self.by_scene(|scene| Ok(tables::verifications(scene)?.0)),
+            "calls" => {
+                self.by_scene(|scene| Ok(with_samples(scene, tables::calls(scene)?.0)?.collect()?))
+            }
             _ => Ok(self.findings()?.breaches_table()?.0),
         }
     }
@@ -97,60 +99,51 @@ impl Survey<'_> {
     }
 
     fn by_scene(&self, rows: impl Fn(&Scene) -> Result<DataFrame>) -> Result<DataFrame> {
-        let mut frames = Vec::new();
-        self.visit(
+        let (mut frames, hours) = (
+            Vec::new(),
             Some(self.hours(Table::Spans)).filter(|hours| !hours.is_empty()).unwrap_or(vec![-1]),
-            |scene| {
-                frames.push(rows(scene)?);
-                Ok(())
-            },
-        )?;
+        );
+        self.overview()?;
+        self.visit(&hours, |_| Ok(()), |scene, ()| rows(scene).map(|frame| frames.push(frame)))?;
         stacked(frames)
     }
 
     fn spans(&self, window: Window) -> Result<Frame> {
-        let scanned = self.shelf.scanner.scan(Table::Spans, window, None)?;
-        let mut vocabulary = Vocabulary::new(&self.query.mapping);
-        let mut spans = span_rows(&scanned)?;
-        spans.sort_by_key(|span| span.start_ns);
-        let sets: Vec<_> = spans
-            .iter()
-            .map(|span| (span, [vocabulary.set(span.attributes), vocabulary.set(span.resource)]))
-            .collect();
-        let stated =
-            |sets: &[u32; 2], fact| sets.iter().find_map(|&set| vocabulary.in_set(set, fact));
-        let mapping = &self.query.mapping;
-        let mapped = |span: &crate::scan::SpanRow| {
-            [mapping.spans.get(span.name), mapping.services.get(span.service)].into_iter().flatten()
+        let mut spans: Vec<SpanRow> = Vec::new();
+        let vocabulary = Spans::read(&self.shelf.snapshot, &self.query.mapping, window, None)?
+            .for_each_trace(|rows, vocabulary| {
+                spans.extend(distinct(rows, vocabulary).0.into_iter().map(|(_, row)| row.clone()));
+            });
+        spans.sort_by_cached_key(|span| span.start_ns);
+        let stated = |span, fact| vocabulary.stated(span, fact).map(|word| vocabulary.name(word));
+        let mapped = |span| {
+            vocabulary
+                .of_span(span, Fact::Model)
+                .or(vocabulary.of_process(span, Fact::Model))
+                .map(|word| vocabulary.name(word))
         };
-        Columns::of(&sets)
-            .text("trace_id", |(s, _)| s.trace_id.to_string())
-            .text("span_id", |(s, _)| s.span_id.to_string())
-            .optional_text("parent_span_id", |(s, _)| s.parent.map(|id| id.to_string()))
-            .text("name", |(s, _)| s.name)
-            .text("service", |(s, _)| s.service)
-            .time("start", |(s, _)| s.start_ns)
-            .real("duration_ms", |(s, _)| ms(s.duration_ns))
-            .optional_text("model", |(s, sets)| {
-                stated(sets, Fact::Model)
-                    .map(|m| &**m)
-                    .or_else(|| mapped(s).find_map(|m| m.model.as_deref()))
-            })
-            .optional_text("gpu", |(_, sets)| {
-                let by_index = || {
-                    Some(format!("{}/{}", stated(sets, Fact::Host)?, stated(sets, Fact::GpuIndex)?))
-                };
-                stated(sets, Fact::GpuUuid).map(ToString::to_string).or_else(by_index)
-            })
-            .optional_text("stage", |(_, sets)| stated(sets, Fact::Stage))
-            .optional_text("pod", |(_, sets)| stated(sets, Fact::Pod))
-            .optional_text("host", |(_, sets)| stated(sets, Fact::Host))
-            .text("kind", |(s, _)| s.kind.name())
-            .flag("error", |(s, _)| s.error)
-            .flag("odd", |(s, _)| s.odd)
-            .real("weight", |(s, _)| s.weight)
-            .text("attributes", |(s, _)| s.attributes)
-            .text("resource", |(s, _)| s.resource)
+        let by_index = |span| {
+            Some(format!("{}/{}", stated(span, Fact::Host)?, stated(span, Fact::GpuIndex)?).into())
+        };
+        Columns::of(&spans)
+            .text("trace_id", |s| s.trace_id.to_string())
+            .text("span_id", |s| s.span_id.to_string())
+            .optional_text("parent_span_id", |s| s.parent.map(|id| id.to_string()))
+            .word("name", |s| vocabulary.name(s.name))
+            .word("service", |s| vocabulary.name(s.service))
+            .time("start", |s| s.start_ns)
+            .real("duration_ms", |s| ms(s.duration_ns))
+            .optional_text("model", |s| stated(s, Fact::Model).or(mapped(s)))
+            .optional_text("gpu", |s| stated(s, Fact::GpuUuid).cloned().or_else(|| by_index(s)))
+            .optional_text("stage", |s| stated(s, Fact::Stage))
+            .optional_text("pod", |s| stated(s, Fact::Pod))
+            .optional_text("host", |s| stated(s, Fact::Host))
+            .text("kind", |s| s.kind.name())
+            .flag("error", |s| s.error)
+            .flag("odd", |s| s.odd)
+            .real("weight", |s| s.weight)
+            .word("attributes", |s| vocabulary.text(Text::Attributes, s.attributes))
+            .word("resource", |s| vocabulary.text(Text::Resource, s.resource))
             .frame()
     }
 }

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use gpublame_analysis::Condition;
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{parse_duration, parse_zone};
+use gpublame_trace::Condition;
 use jiff::tz::TimeZone;
 
 /// Which model, on which GPU, made this verification slow, and what to do about it

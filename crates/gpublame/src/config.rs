@@ -5,11 +5,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use gpublame_analysis::{End, Query};
 use gpublame_ingest::receiver::Limits;
 use gpublame_store::FlushPolicy;
 use gpublame_telemetry::conventions::{AttributeSettings, Mapping, Meaning};
 use gpublame_telemetry::time::{Time, Window, parse_duration, parse_instant, parse_zone};
+use gpublame_trace::{End, Query};
 use jiff::tz::TimeZone;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -184,8 +184,8 @@ impl Config {
         }
     }
 
-    pub fn flush_policy(&self) -> FlushPolicy {
-        let standard = FlushPolicy::default();
+    pub fn flush_policy(&self, store: &gpublame_store::Store) -> FlushPolicy {
+        let standard = FlushPolicy::standard(store);
         FlushPolicy {
             interval: self
                 .serve

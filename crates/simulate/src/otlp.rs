@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use gpublame_telemetry::{Attributes, Field, GpuId, GpuSample, RawSpan};
+use gpublame_telemetry::{Attributes, Field, GpuId, GpuSample, RawSpan, Values};
 use serde_json::{Value, json};
 
 use crate::{Simulation, Telemetry, gpu_samples, traces};

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     #[error("cannot {action} {path}: {cause}")]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
-    #[error("{path} is {what}; a store is a folder")]
-    NotAFolder { path: PathBuf, what: &'static str },
+    #[error("{path} is {what}; a store is a folder, or s3://BUCKET/PREFIX")]
+    NotAStore { path: PathBuf, what: &'static str },
     #[error(
         "{path} has format {found}, and this gpublame reads up to {}; upgrade it",
         crate::FORMAT
@@ -23,7 +23,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error + use<> {
         let path = path.to_owned();
         move |cause| Error::Io { action, path, cause }
     }
@@ -42,5 +42,9 @@ impl Error {
         } else {
             Ok(())
         }
+    }
+
+    pub(crate) fn is_not_found(&self) -> bool {
+        matches!(self, Error::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
     }
 }

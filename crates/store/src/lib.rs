@@ -1,90 +1,171 @@
-//! The store: a folder of Parquet files by UTC hour, and a log of rows that are not in one yet.
+//! The store: Parquet files by UTC hour in a folder or a bucket, and a local log of rows that are not in one yet.
 //!
 //! What holds:
 //! - A row is acknowledged only once it is fsynced, in the log or in a Parquet file.
 //! - A file appears whole or not at all, and is never changed.
-//! - A log segment is deleted only after its rows are in Parquet. A crash between the two steps
-//!   repeats rows, and readers count repeats once.
+//! - A log segment or a file is deleted only after its rows are in another file. A crash between
+//!   the two steps repeats rows, and readers count repeats once.
 //! - Readers read the log first and list the files second, so a flush between the two hides nothing.
+//!   One that finds a file gone lists that hour again.
 //! - Every file carries [`FORMAT`], and a newer one is refused.
 
-mod durable;
+mod bucket;
+mod compact;
+mod disk;
+mod encode;
 mod error;
+mod folder;
 mod layout;
 mod log;
+mod objects;
+mod part;
+mod purge;
 mod snapshot;
-mod table_file;
 mod writer;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use bytes::Bytes;
 use gpublame_telemetry::Batch;
 
+pub use compact::{Compacted, Compaction};
 pub use error::Error;
 pub use layout::Table;
-pub use snapshot::{Part, Snapshot};
+pub use purge::{Purge, Purged};
+pub use snapshot::Snapshot;
 pub use writer::{FlushPolicy, Refusal, Writer};
+
+use disk::Disk;
+use objects::{Objects, Put};
 
 /// The version of the store's format.
 pub const FORMAT: u32 = 1;
+const FORMAT_PREFIX: &str = "gpublame store format ";
 
 /// The result of a store operation.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A store. Its folder is made at the first write, so a query leaves no trace of a mistyped path.
+/// A store. It is made at the first write, so a query leaves no trace of a mistyped path.
 #[derive(Debug, Clone)]
 pub struct Store {
     root: PathBuf,
+    objects: Arc<dyn Objects>,
+    disk: Arc<dyn Disk>,
+    log_folder: Option<PathBuf>,
+    created: Arc<AtomicBool>,
 }
 
 impl Store {
-    /// Opens the store at `root`, which need not exist.
+    /// Opens the store in a folder or at `s3://BUCKET/PREFIX`. It need not exist.
     pub fn open(root: impl Into<PathBuf>) -> Result<Store> {
-        let root = root.into();
-        if root.to_string_lossy().contains("://") {
-            return Err(Error::NotAFolder { path: root, what: "a URL" });
-        }
-        if root.is_file() {
-            return Err(Error::NotAFolder { path: root, what: "a file" });
-        }
-        layout::check_format(&root)?;
-        Ok(Store { root })
+        Store::on(root.into(), Arc::new(disk::RealDisk))
     }
 
-    /// Its folder.
+    fn on(root: PathBuf, disk: Arc<dyn Disk>) -> Result<Store> {
+        let objects: Arc<dyn Objects> = match root.to_string_lossy().split_once("://") {
+            Some(("s3", place)) => Arc::new(bucket::Bucket::new(place)?),
+            Some((scheme, _)) => {
+                return Err(Error::NotAStore {
+                    path: format!("{scheme}://…").into(),
+                    what: "a URL of another kind",
+                });
+            }
+            None if root.is_file() => {
+                return Err(Error::NotAStore { path: root.clone(), what: "a file" });
+            }
+            None => Arc::new(folder::Folder { root: root.clone(), disk: disk.clone() }),
+        };
+        let log_folder = (!objects.is_remote()).then(|| root.join(layout::LOG));
+        let store = Store { root, objects, disk, log_folder, created: Arc::default() };
+        // A bucket is asked at its first use, so that a receiver can start while it is away.
+        if !store.is_remote() {
+            store.exists()?;
+        }
+        Ok(store)
+    }
+
+    /// The store with its log in this folder. One in a bucket has no log without it.
+    pub fn with_log_folder(self, folder: PathBuf) -> Store {
+        Store { log_folder: Some(folder), ..self }
+    }
+
+    /// Its folder or address.
     pub fn root(&self) -> &Path {
         &self.root
     }
 
+    /// Whether it is in a bucket.
+    pub fn is_remote(&self) -> bool {
+        self.objects.is_remote()
+    }
+
+    /// Whether anything has been written to it. A newer format is an error.
+    pub fn exists(&self) -> Result<bool> {
+        let text = match self.objects.get(layout::FORMAT_FILE) {
+            Err(error) if error.is_not_found() => return Ok(false),
+            text => text?,
+        };
+        let path = self.objects.path(layout::FORMAT_FILE);
+        let found = String::from_utf8_lossy(&text)
+            .trim()
+            .strip_prefix(FORMAT_PREFIX)
+            .and_then(|number| number.parse().ok());
+        Error::refuse_newer(
+            &path,
+            found.ok_or_else(|| Error::damaged(&path, "it names no format"))?,
+        )
+        .map(|()| true)
+    }
+
+    fn create(&self) -> Result<()> {
+        if !self.created.load(Ordering::Relaxed) && !self.exists()? {
+            self.objects.put(
+                layout::FORMAT_FILE,
+                format!("{FORMAT_PREFIX}{FORMAT}\n").into(),
+                Put::Unique,
+            )?;
+        }
+        self.created.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
     /// Writes rows straight to Parquet, a file for each table and hour, and fsyncs them.
     pub fn write(&self, batch: &Batch) -> Result<()> {
-        if !batch.is_empty() {
-            layout::create(&self.root)?;
-        }
-        for (table, hour, bytes) in table_file::encode(batch)? {
-            let name = format!("{}.parquet", layout::unique_name());
-            durable::publish(&layout::hour_folder(&self.root, table, hour).join(name), &bytes)?;
+        for (table, hour, bytes) in encode::files(batch, &[])? {
+            self.create()?;
+            let key =
+                format!("{}/{}.parquet", layout::hour_folder(table, hour), layout::unique_name());
+            self.objects.put(&key, bytes, Put::Unique)?;
         }
         Ok(())
     }
 
-    /// Everything that has been acknowledged up to now.
+    /// Everything that has been acknowledged up to now; in a bucket, everything that has been flushed.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        Snapshot::take(&self.root)
+        Snapshot::take(self, true)
     }
 
     /// The cached result for an hour, if it was computed under this key.
-    pub fn cached(&self, hour: i64, kind: &str, key: u128) -> Option<Vec<u8>> {
-        let bytes = std::fs::read(layout::cache_file(&self.root, hour, kind)).ok()?;
+    pub fn cached(&self, hour: i64, kind: &str, key: u128) -> Option<Bytes> {
+        let bytes = self.objects.get(&layout::cache_key(hour, kind)).ok()?;
         let (checksum, body) =
             bytes.strip_prefix(cache_header(key).as_slice())?.split_first_chunk()?;
-        (crc32fast::hash(body) == u32::from_le_bytes(*checksum)).then(|| body.to_vec())
+        (crc32fast::hash(body) == u32::from_le_bytes(*checksum)).then(|| bytes.slice_ref(body))
     }
 
     /// Caches a result for an hour, in place of the one of this kind before it.
     pub fn cache(&self, hour: i64, kind: &str, key: u128, body: &[u8]) -> Result<()> {
         let bytes = [&cache_header(key), &crc32fast::hash(body).to_le_bytes()[..], body].concat();
-        durable::replace(&layout::cache_file(&self.root, hour, kind), &bytes)
+        self.objects.put(&layout::cache_key(hour, kind), bytes.into(), Put::Cache)
+    }
+
+    fn drop_cache(&self, of_hour: impl Fn(i64) -> bool) -> Result<()> {
+        let cached = self.objects.list(layout::REDUCED)?;
+        let mut unwanted =
+            cached.iter().filter(|object| layout::hour_of_key(&object.key).is_some_and(&of_hour));
+        unwanted.try_for_each(|object| self.objects.delete(&object.key))
     }
 }
 

@@ -1,106 +1,166 @@
 //! The write-ahead log.
 //!
 //! A segment is a header (magic, format) and then records (length, CRC-32, a zstd frame of a
-//! postcard [`Batch`]). Its writer holds a lock on it, so a segment that can be locked has lost its
+//! postcard [`Record`]). Its writer holds a lock on it, so a segment that can be locked has lost its
 //! writer. After a failed write nothing more is added to a segment, so only its end can be torn,
 //! and a torn record was never acknowledged.
 
+use std::borrow::Cow;
 use std::fs::{self, File, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use gpublame_telemetry::Batch;
+use gpublame_telemetry::{Batch, GpuSample, Span};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, FORMAT, Result, durable, layout};
+use crate::{Error, FORMAT, Result, Store, disk, layout};
 
 const MAGIC: &[u8; 8] = b"GPUBLWAL";
 const EXTENSION: &str = "wal";
+const DAMAGED: &str = "damaged";
 
-/// A batch with its length and checksum, ready to be appended.
-pub fn record(batch: &Batch) -> Result<Vec<u8>> {
-    let rows = postcard::to_stdvec(batch).map_err(Error::encode)?;
+#[derive(Serialize, Deserialize)]
+struct Record<'a> {
+    #[serde(borrow)]
+    texts: Vec<&'a str>,
+    spans: Vec<Span<u32>>,
+    samples: Cow<'a, [GpuSample]>,
+}
+
+/// A batch with its length and checksum, ready to be appended, and its size before compression.
+pub fn record(batch: &Batch) -> Result<(Vec<u8>, usize)> {
+    let (mut places, mut texts) = (FxHashMap::<&str, u32>::default(), Vec::new());
+    let mut spans = Vec::with_capacity(batch.spans.len());
+    for span in &batch.spans {
+        spans.push(span.with_texts(|_, text| {
+            *places.entry(text).or_insert_with(|| {
+                texts.push(&**text);
+                texts.len() as u32 - 1
+            })
+        }));
+    }
+    let rows =
+        postcard::to_stdvec(&Record { texts, spans, samples: Cow::Borrowed(&batch.samples) })
+            .map_err(Error::encode)?;
     let body = zstd::bulk::compress(&rows, 1).map_err(Error::encode)?;
     let length = u32::try_from(body.len()).map_err(Error::encode)?;
-    Ok([&length.to_le_bytes()[..], &crc32fast::hash(&body).to_le_bytes(), &body].concat())
+    Ok((
+        [&length.to_le_bytes()[..], &crc32fast::hash(&body).to_le_bytes(), &body].concat(),
+        rows.len(),
+    ))
 }
 
 /// A segment that this process holds the lock on.
 #[derive(Debug)]
 pub struct Segment {
+    store: Store,
     path: PathBuf,
     file: File,
+    /// The size of its acknowledged records.
+    pub bytes: u64,
 }
 
 impl Segment {
     /// Starts a segment. It gets its name only once it is locked, so nobody takes it for abandoned.
-    pub fn create(root: &Path) -> Result<Segment> {
-        let folder = layout::log_folder(root);
-        durable::create_folder(&folder)?;
-        let path = folder.join(layout::unique_name()).with_extension(EXTENSION);
-        let temporary = path.with_extension("tmp");
-        let created = File::create_new(&temporary).and_then(|mut file| {
-            file.lock()?;
-            file.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
-            file.sync_all()?;
-            fs::rename(&temporary, &path)?;
-            Ok(file)
-        });
-        if created.is_err() {
-            let _ = fs::remove_file(&temporary);
-        }
-        let file = created.map_err(Error::io("create", &path))?;
-        durable::sync_parent(&path)?;
-        Ok(Segment { path, file })
+    pub fn create(store: &Store) -> Result<Segment> {
+        let none = || {
+            Error::io("log to", store.root())(io::Error::other(
+                "a bucket needs a local folder for the log",
+            ))
+        };
+        let path = store
+            .log_folder
+            .as_ref()
+            .ok_or_else(none)?
+            .join(layout::unique_name())
+            .with_extension(EXTENSION);
+        let file =
+            store.disk.publish(&path, &[&MAGIC[..], &FORMAT.to_le_bytes()].concat(), true)?;
+        Ok(Segment { store: store.clone(), path, file, bytes: 0 })
     }
 
-    /// Takes over a segment, unless its writer is alive or it is gone.
-    pub fn adopt(path: &Path) -> Result<Option<Segment>> {
-        let file = match File::open(path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
-            file => file.map_err(Error::io("open", path))?,
-        };
-        match file.try_lock() {
-            Ok(()) => Ok(path.exists().then(|| Segment { path: path.to_owned(), file })),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(cause)) => Err(Error::io("lock", path)(cause)),
+    /// Takes over the segments whose writers are dead.
+    pub fn abandoned(store: &Store) -> Result<Vec<Segment>> {
+        let mut adopted = Vec::new();
+        for path in store.log_folder.as_deref().map_or(Ok(vec![]), segments)? {
+            let file = match File::open(&path) {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
+                file => file.map_err(Error::io("open", &path))?,
+            };
+            match file.try_lock() {
+                Ok(()) => adopted.extend(fs::metadata(&path).ok().map(|state| Segment {
+                    store: store.clone(),
+                    path,
+                    file,
+                    bytes: state.len(),
+                })),
+                Err(TryLockError::WouldBlock) => {}
+                Err(TryLockError::Error(cause)) => return Err(Error::io("lock", &path)(cause)),
+            }
         }
+        Ok(adopted)
     }
 
     /// Appends records with one fsync. After an error the segment must not be appended to again.
-    pub fn append<'a>(&mut self, mut records: impl Iterator<Item = &'a [u8]>) -> Result<()> {
-        let written = records.try_for_each(|record| self.file.write_all(record));
-        written.and_then(|()| self.file.sync_data()).map_err(Error::io("write", &self.path))
+    pub fn append(&mut self, records: &[&[u8]]) -> Result<()> {
+        let (disk, bytes) = (&self.store.disk, records.concat());
+        disk.write(&self.file, &bytes)
+            .and_then(|()| disk.sync(&self.file))
+            .map_err(Error::io("write", &self.path))?;
+        self.bytes += bytes.len() as u64;
+        Ok(())
     }
 
-    pub fn delete(&self) -> Result<()> {
-        fs::remove_file(&self.path).map_err(Error::io("delete", &self.path))
+    /// Removes it unread. If that fails, the next writer to start does it.
+    pub fn discard(self) {
+        let _ = disk::delete(&self.path);
     }
 
-    /// Keeps a damaged segment for a person to look at, under a name that readers pass over.
-    pub fn set_aside(&self) -> Result<()> {
-        fs::rename(&self.path, self.path.with_extension("damaged"))
-            .map_err(Error::io("rename", &self.path))
+    /// Turns it into Parquet and removes it. Gives its rows' number, and what was wrong with it.
+    /// A damaged one is kept for a person to look at, under a name that readers pass over.
+    pub fn flush(&self) -> Result<(usize, Option<Error>)> {
+        let (rows, damage) = read(&self.path)?;
+        self.store.write(&rows)?;
+        match damage {
+            Some(_) => fs::rename(&self.path, self.path.with_extension(DAMAGED))
+                .map_err(Error::io("rename", &self.path))?,
+            None => disk::delete(&self.path)?,
+        }
+        Ok((rows.len(), damage))
     }
 }
 
-pub fn segments(root: &Path) -> Result<Vec<PathBuf>> {
-    let mut paths = durable::list(&layout::log_folder(root))?;
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
-    Ok(paths)
+fn with_extension(folder: &Path, wanted: &str) -> Result<Vec<PathBuf>> {
+    Ok(disk::list(folder)?
+        .into_iter()
+        .filter(|path| path.extension().is_some_and(|extension| extension == wanted))
+        .collect())
+}
+
+pub fn segments(folder: &Path) -> Result<Vec<PathBuf>> {
+    with_extension(folder, EXTENSION)
+}
+
+pub fn set_aside(folder: &Path) -> Result<Vec<PathBuf>> {
+    with_extension(folder, DAMAGED)
 }
 
 /// The rows of a segment, and what is wrong with it, if more is than a torn end.
 pub fn read(path: &Path) -> Result<(Batch, Option<Error>)> {
-    let bytes = match fs::read(path) {
+    match fs::read(path) {
         // It was flushed since it was listed, and its rows are in a Parquet file.
-        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok((Batch::default(), None)),
-        bytes => bytes.map_err(Error::io("read", path))?,
-    };
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok((Batch::default(), None)),
+        bytes => parse(path, &bytes.map_err(Error::io("read", path))?),
+    }
+}
+
+fn parse(path: &Path, bytes: &[u8]) -> Result<(Batch, Option<Error>)> {
     let Some((format, mut rest)) = bytes.strip_prefix(MAGIC).and_then(word) else {
         return Ok((Batch::default(), Some(Error::damaged(path, "it has no log header"))));
     };
     Error::refuse_newer(path, format)?;
-
     let (mut rows, mut damage) = (Batch::default(), None);
     while !rest.is_empty() {
         if let Some((batch, after)) = next_record(rest) {
@@ -133,5 +193,12 @@ fn next_record(bytes: &[u8]) -> Option<(Batch, &[u8])> {
     if !body.starts_with(&ZSTD_MAGIC) || crc32fast::hash(body) != checksum {
         return None;
     }
-    Some((postcard::from_bytes(&zstd::decode_all(body).ok()?).ok()?, rest))
+    let plain = zstd::decode_all(body).ok()?;
+    let record: Record = postcard::from_bytes(&plain).ok()?;
+    let texts: Vec<Arc<str>> = record.texts.into_iter().map(Arc::from).collect();
+    let spans = record
+        .spans
+        .iter()
+        .map(|span| span.with_texts(|_, &at| texts.get(at as usize).cloned().unwrap_or_default()));
+    Some((Batch { spans: spans.collect(), samples: record.samples.into_owned() }, rest))
 }

@@ -1,95 +1,82 @@
-//! What a query reads: the Parquet files, and the log's rows as Parquet bytes beside them.
+//! What a query reads: the Parquet files, and the log's rows beside them.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use bytes::Bytes;
-use gpublame_telemetry::Batch;
+use gpublame_telemetry::columns::{SampleColumns, SpanColumns};
 use gpublame_telemetry::time::{Window, plausible};
+use gpublame_telemetry::{Batch, TraceId};
+use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Error, Result, Table, layout, log, table_file};
+use crate::objects::Objects;
+use crate::part::{self, Group, Part, Wanted};
+use crate::{Error, Result, Store, Table, encode, layout, log};
 
-/// Some of one table's rows of one hour.
-#[derive(Debug, Clone)]
-pub struct Part {
-    table: Table,
-    path: PathBuf,
-    /// The rows of a part that is still in the log.
-    fresh: Option<Bytes>,
-}
+/// How many files of a bucket are fetched at once.
+const AT_ONCE: usize = 16;
+/// How often an hour is listed again whose files are replaced while it is read.
+const LISTINGS: usize = 20;
 
-impl Part {
-    /// The file, or the log's folder.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// Text that changes whenever the rows do.
-    pub fn identity(&self) -> String {
-        match &self.fresh {
-            Some(bytes) => format!("log:{}:{}", bytes.len(), crc32fast::hash(bytes)),
-            None => {
-                let state =
-                    fs::metadata(&self.path).ok().map(|file| (file.len(), file.modified().ok()));
-                format!("{:?}:{state:?}", self.path.file_name())
-            }
-        }
-    }
-
-    /// The time that its rows cover, from the footer alone.
-    pub fn covers(&self) -> Result<Option<Window>> {
-        match &self.fresh {
-            Some(bytes) => table_file::inspect(self.table, &self.path, bytes),
-            None => {
-                let file = File::open(&self.path).map_err(Error::io("open", &self.path))?;
-                table_file::inspect(self.table, &self.path, &file)
-            }
-        }
-    }
-
-    /// The Parquet bytes, unless no row lies in the window.
-    pub fn read(&self, window: Window) -> Result<Option<Bytes>> {
-        if self
-            .covers()?
-            .is_some_and(|rows| rows.since >= window.until || rows.until <= window.since)
-        {
-            return Ok(None);
-        }
-        match &self.fresh {
-            Some(bytes) => Ok(Some(bytes.clone())),
-            None => Ok(Some(fs::read(&self.path).map_err(Error::io("read", &self.path))?.into())),
-        }
-    }
-}
-
-/// Everything acknowledged up to one moment. Rows may repeat.
-#[derive(Debug, Default)]
+/// Everything acknowledged up to one moment, and perhaps some that came later. Rows may repeat.
+///
+/// A damaged file is passed over and remembered, so that the answer can say so.
+#[derive(Debug)]
 pub struct Snapshot {
-    parts: BTreeMap<(Table, i64), Vec<Part>>,
-    damage: Vec<Error>,
+    objects: Arc<dyn Objects>,
+    pub(crate) parts: BTreeMap<(Table, i64), Vec<Part>>,
+    /// What is missing from `parts`, with its hour if that is known.
+    lost: BTreeSet<(Option<i64>, String)>,
+    /// The parts that turned out to be damaged.
+    damage: Mutex<BTreeSet<(Option<i64>, String)>>,
+}
+
+pub(crate) fn list(
+    objects: &Arc<dyn Objects>,
+    table: Table,
+    folder: &str,
+) -> Result<Vec<(i64, Part)>> {
+    let files = objects.list(folder)?.into_iter().filter(|object| object.key.ends_with(".parquet"));
+    Ok(files
+        .filter_map(|object| {
+            Some((layout::hour_of_key(&object.key)?, Part::stored(table, object, objects)))
+        })
+        .collect())
 }
 
 impl Snapshot {
-    pub(crate) fn take(root: &Path) -> Result<Snapshot> {
-        let mut snapshot = Snapshot::default();
-        let mut logged = Batch::default();
-        for segment in log::segments(root)? {
-            let (rows, damage) = log::read(&segment)?;
-            logged.append(rows);
-            snapshot.damage.extend(damage);
+    pub(crate) fn take(store: &Store, with_log: bool) -> Result<Snapshot> {
+        store.exists()?;
+        let (objects, mut parts, mut damage) =
+            (store.objects.clone(), BTreeMap::<_, Vec<Part>>::new(), BTreeSet::new());
+        if let Some(folder) = store.log_folder.as_ref().filter(|_| with_log) {
+            for segment in log::segments(folder)? {
+                let (rows, problem) = log::read(&segment)?;
+                damage.extend(problem.map(|problem| (None, problem.to_string())));
+                for (table, hour, bytes) in encode::files(&rows, &[])? {
+                    parts
+                        .entry((table, hour))
+                        .or_default()
+                        .push(Part::logged(table, bytes, &objects));
+                }
+            }
+            damage.extend(
+                log::set_aside(folder)?
+                    .iter()
+                    .map(|path| (None, format!("{} was set aside as damaged", path.display()))),
+            );
         }
         for table in Table::ALL {
-            for (hour, files) in layout::files(root, table)? {
-                let parts = files.into_iter().map(|path| Part { table, path, fresh: None });
-                snapshot.parts.insert((table, hour), parts.collect());
-            }
+            list(&objects, table, table.folder())?
+                .into_iter()
+                .for_each(|(hour, part)| parts.entry((table, hour)).or_default().push(part));
         }
-        for (table, hour, bytes) in table_file::encode(&logged)? {
-            let part = Part { table, path: layout::log_folder(root), fresh: Some(bytes.into()) };
-            snapshot.parts.entry((table, hour)).or_default().push(part);
+        for object in objects.list(layout::DAMAGED)? {
+            damage.insert((
+                layout::hour_of_key(&object.key),
+                format!("{} was set aside as damaged", objects.path(&object.key).display()),
+            ));
         }
-        Ok(snapshot)
+        Ok(Snapshot { objects, parts, lost: damage, damage: Mutex::default() })
     }
 
     /// The hours that hold rows of a table, in order.
@@ -97,27 +84,190 @@ impl Snapshot {
         self.parts.keys().filter(move |key| key.0 == table).map(|key| key.1)
     }
 
-    /// A table's parts in the hours that the window touches.
-    pub fn parts(&self, table: Table, window: Window) -> impl Iterator<Item = &Part> {
+    fn within(&self, table: Table, window: Window) -> impl Iterator<Item = (i64, &[Part])> {
         let (first, last) = window.hours().into_inner();
-        let hours =
-            self.parts.range((table, first)..).take_while(move |(key, _)| **key <= (table, last));
-        hours.flat_map(|(_, parts)| parts)
+        self.parts
+            .range((table, first)..)
+            .take_while(move |(key, _)| **key <= (table, last))
+            .map(|(key, parts)| (key.1, &parts[..]))
+    }
+
+    /// Whether a table has rows in the hours that the window touches.
+    pub fn has(&self, table: Table, window: Window) -> bool {
+        self.within(table, window).next().is_some()
+    }
+
+    /// A number that changes whenever the table's rows do, in the hours that the window touches.
+    pub fn fingerprint(&self, table: Table, window: Window) -> u128 {
+        let mut hash = Xxh3::new();
+        for part in self.within(table, window).flat_map(|(_, parts)| parts) {
+            hash.update(part.object.key.as_bytes());
+            hash.update(
+                [part.object.size.to_le_bytes(), part.object.modified_ns.to_le_bytes()]
+                    .as_flattened(),
+            );
+        }
+        hash.digest128()
+    }
+
+    /// The bytes of a table's files in the hours that the window touches.
+    pub fn bytes(&self, table: Table, window: Window) -> u64 {
+        self.within(table, window).flat_map(|(_, parts)| parts).map(|part| part.object.size).sum()
     }
 
     /// From a table's first row to its last, leaving out those with impossible times.
     pub fn range(&self, table: Table) -> Option<Window> {
-        let hours = || self.hours(table).map(Window::hour).filter(|hour| plausible(hour.since));
-        // A part that cannot be read is reported by the query that needs it.
-        let covered =
-            |hour: Window| self.parts(table, hour).filter_map(|part| part.covers().ok()?);
+        let hours = || self.hours(table).filter(|&hour| plausible(Window::hour(hour).since));
+        let covered = |hour: i64| {
+            let mut all = Vec::new();
+            // An hour that cannot be read is reported by the query that needs it.
+            let _ = self.visit(
+                table,
+                hour,
+                &self.parts[&(table, hour)],
+                |part| Ok(part.summary()?.covers),
+                |_, covers| {
+                    all.push(covers);
+                    Ok(())
+                },
+            );
+            all.into_iter()
+        };
         let since = hours().find_map(|hour| covered(hour).map(|rows| rows.since).min())?;
         let until = hours().rev().find_map(|hour| covered(hour).map(|rows| rows.until).max())?;
         Some(Window { since, until })
     }
 
-    /// The log segments of which only a part could be read.
-    pub fn damage(&self) -> &[Error] {
-        &self.damage
+    /// What could not be read so far, in the hours that the window touches.
+    pub fn damage(&self, window: Window) -> Vec<String> {
+        let damage = self.damage.lock().unwrap_or_else(PoisonError::into_inner);
+        self.lost
+            .union(&damage)
+            .filter(|(hour, _)| hour.is_none_or(|hour| window.hours().contains(&hour)))
+            .map(|(_, problem)| problem.clone())
+            .collect()
+    }
+
+    /// Whether a read has passed over a file, in the hours that the window touches.
+    pub fn met_damage(&self, window: Window) -> bool {
+        self.damage
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .iter()
+            .filter_map(|(hour, _)| *hour)
+            .any(|hour| window.hours().contains(&hour))
+    }
+
+    /// Reads the spans that start in a window, perhaps only those of some traces. Others come with them.
+    pub fn spans(
+        &self,
+        window: Window,
+        traces: Option<&(dyn Fn(TraceId) -> bool + Sync)>,
+        mut visit: impl FnMut(SpanColumns),
+    ) -> Result<()> {
+        self.read(Table::Spans, Wanted { window, columns: None, traces }, |part, group| {
+            part.spans(group).map(&mut visit)
+        })
+    }
+
+    /// Reads the samples in a window, perhaps only who held which GPU. Others come with them.
+    pub fn samples(
+        &self,
+        window: Window,
+        with_readings: bool,
+        mut visit: impl FnMut(SampleColumns),
+    ) -> Result<()> {
+        let is_wanted = |name: &str| {
+            SampleColumns::IDENTITY.contains(&name) || (with_readings && name != "gpu")
+        };
+        self.read(
+            Table::GpuSamples,
+            Wanted { window, columns: Some(&is_wanted), traces: None },
+            |part, group| part.samples(group).map(&mut visit),
+        )
+    }
+
+    /// The rows of some tables in a window.
+    pub fn rows(&self, tables: &[Table], window: Window) -> Result<Batch> {
+        let mut rows = Batch::default();
+        if tables.contains(&Table::Spans) {
+            self.spans(window, None, |columns| {
+                rows.spans.extend(columns.spans().filter(|span| window.contains(span.start_ns)))
+            })?;
+        }
+        if tables.contains(&Table::GpuSamples) {
+            self.samples(window, true, |columns| {
+                rows.samples
+                    .extend(columns.samples().filter(|sample| window.contains(sample.time_ns)))
+            })?;
+        }
+        Ok(rows)
+    }
+
+    fn read(
+        &self,
+        table: Table,
+        wanted: Wanted,
+        mut visit: impl FnMut(&Part, &Group) -> Result<()>,
+    ) -> Result<()> {
+        self.within(table, wanted.window).try_for_each(|(hour, parts)| {
+            self.visit(
+                table,
+                hour,
+                parts,
+                |part| part.fetch(wanted),
+                |part, groups| groups.iter().try_for_each(|group| visit(part, group)),
+            )
+        })
+    }
+
+    fn visit<T: Send>(
+        &self,
+        table: Table,
+        hour: i64,
+        parts: &[Part],
+        fetch: impl Fn(&Part) -> Result<T> + Sync,
+        mut visit: impl FnMut(&Part, T) -> Result<()>,
+    ) -> Result<()> {
+        let (mut parts, mut done) = (std::borrow::Cow::Borrowed(parts), BTreeSet::new());
+        for listing in 1.. {
+            let mut pending = part::current(&parts);
+            pending.retain(|part| !done.contains(&part.object.key));
+            let mut gone = None;
+            for some in pending.chunks(if self.objects.is_remote() { AT_ONCE } else { 1 }) {
+                let fetched: Vec<Result<T>> = std::thread::scope(|scope| {
+                    let others: Vec<_> =
+                        some[1..].iter().map(|part| scope.spawn(|| fetch(part))).collect();
+                    let joined = others.into_iter().map(|other| {
+                        other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                    });
+                    [fetch(some[0])].into_iter().chain(joined).collect()
+                });
+                for (part, fetched) in some.iter().zip(fetched) {
+                    done.insert(part.object.key.clone());
+                    match fetched.and_then(|fetched| visit(part, fetched)) {
+                        Err(error) if error.is_not_found() => gone = Some(error),
+                        Err(error @ Error::Damaged { .. }) => {
+                            self.damage
+                                .lock()
+                                .unwrap_or_else(PoisonError::into_inner)
+                                .insert((Some(hour), error.to_string()));
+                        }
+                        other => other?,
+                    }
+                }
+            }
+            match gone {
+                None => break,
+                Some(error) if listing == LISTINGS => return Err(error),
+                Some(_) => {
+                    parts = list(&self.objects, table, &layout::hour_folder(table, hour))?
+                        .into_iter()
+                        .map(|(_, part)| part)
+                        .collect()
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -1,10 +1,12 @@
 //! The receiver's way into the store: group commit to the log, and Parquet in the background.
 //!
-//! One thread appends whatever batches are waiting with a single fsync, and then acknowledges them.
-//! A second turns full segments into Parquet, so an acknowledgement never waits for that.
+//! One thread appends whatever records are waiting with a single fsync, and then acknowledges them.
+//! A second turns full segments into Parquet, so an acknowledgement never waits for that. Rows wait
+//! on disk and not in memory, so an outage of a bucket costs no memory.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -12,25 +14,34 @@ use std::time::{Duration, Instant};
 use gpublame_telemetry::Batch;
 
 use crate::log::{self, Segment};
-use crate::{Error, Result, Store, layout};
+use crate::{Error, Result, Store};
 
 /// The most batches that one fsync covers, and that may wait for the next.
 const GROUP: usize = 256;
 /// How long to wait before another try at a flush that failed.
 const RETRY: Duration = Duration::from_secs(2);
+/// The most segments that wait for a flush. Each is an open file.
+const MAX_SEGMENTS: u64 = 800;
 
 /// When the log's rows become a Parquet file.
 #[derive(Debug, Clone, Copy)]
 pub struct FlushPolicy {
-    /// After this long. Queries read the log too, so only other programs see the delay.
+    /// After this long. Queries on a folder read the log too, and do not see the delay.
     pub interval: Duration,
-    /// Or at this many rows. Four times as many may be held before writes are refused.
-    pub rows: usize,
+    /// Or once they would take about this much memory, which the flush needs.
+    pub memory_bytes: usize,
+    /// Writes are refused while the log is larger than this.
+    pub log_bytes: u64,
 }
 
-impl Default for FlushPolicy {
-    fn default() -> Self {
-        FlushPolicy { interval: Duration::from_secs(30), rows: 100_000 }
+impl FlushPolicy {
+    /// A folder's log stays small, because queries read it. A bucket's must outlast an outage.
+    pub fn standard(store: &Store) -> FlushPolicy {
+        FlushPolicy {
+            interval: Duration::from_secs(30),
+            memory_bytes: 24 << 20,
+            log_bytes: if store.is_remote() { 2048 << 20 } else { 64 << 20 },
+        }
     }
 }
 
@@ -46,49 +57,69 @@ pub enum Refusal {
 }
 
 struct Request {
-    batch: Batch,
     record: Vec<u8>,
+    memory_bytes: usize,
     reply: SyncSender<std::result::Result<(), Refusal>>,
 }
 
-/// A segment with the acknowledged rows in it.
-struct Filled {
-    segment: Segment,
-    rows: Batch,
-    since: Instant,
+/// What the threads share.
+struct Backlog {
+    bytes: AtomicU64,
+    sealed_segments: AtomicU64,
+    warn: Box<dyn Fn(&Error) + Send + Sync>,
 }
-
-type Warn = Arc<dyn Fn(&Error) + Send + Sync>;
 
 /// Appends to the log from any number of threads.
 pub struct Writer {
     requests: SyncSender<Request>,
-    held_rows: Arc<AtomicUsize>,
-    most_rows: usize,
+    backlog: Arc<Backlog>,
+    policy: FlushPolicy,
     flusher: JoinHandle<Result<()>>,
     replayed: usize,
 }
 
 impl Writer {
-    /// Turns what dead writers left in the log into Parquet, and starts.
-    /// `warn` hears of the errors that no caller does.
+    /// Turns what dead writers left in the log into Parquet, and starts. What cannot be flushed yet
+    /// is tried again. `warn` hears of the errors that no caller does.
     pub fn start(
         store: &Store,
         policy: FlushPolicy,
         warn: impl Fn(&Error) + Send + Sync + 'static,
     ) -> Result<Writer> {
-        let warn: Warn = Arc::new(warn);
-        layout::create(store.root())?;
-        let replayed = replay(store, &warn)?;
-        let held_rows = Arc::new(AtomicUsize::new(0));
-        let (requests, waiting) = mpsc::sync_channel(GROUP);
-        let (filled, to_flush) = mpsc::channel();
-        let committer =
-            Committer { store: store.clone(), policy, filled, open: None, warn: warn.clone() };
+        match store.create() {
+            Err(error @ Error::Io { .. }) if store.is_remote() => warn(&error),
+            other => other?,
+        }
+        store.log_folder.iter().try_for_each(|folder| store.disk.create_folder(folder))?;
+        let pending = VecDeque::from(Segment::abandoned(store)?);
+        let bytes = pending.iter().map(|segment| segment.bytes).sum::<u64>().into();
+        let backlog = Arc::new(Backlog {
+            bytes,
+            sealed_segments: (pending.len() as u64).into(),
+            warn: Box::new(warn),
+        });
+        let mut flusher = Flusher { pending, backlog: backlog.clone(), rows: 0 };
+        match flusher.flush() {
+            Err(error @ Error::Io { .. }) => (backlog.warn)(&error),
+            other => other?,
+        }
+        let (replayed, (requests, waiting), (sealed, to_flush)) =
+            (flusher.rows, mpsc::sync_channel(GROUP), mpsc::channel());
+        let committer = Committer {
+            store: store.clone(),
+            policy,
+            sealed,
+            open: None,
+            backlog: backlog.clone(),
+        };
         thread::spawn(move || committer.run(&waiting));
-        let (store, held) = (store.clone(), held_rows.clone());
-        let flusher = thread::spawn(move || flush_all(&store, &to_flush, &held, &warn));
-        Ok(Writer { requests, held_rows, most_rows: 4 * policy.rows, flusher, replayed })
+        Ok(Writer {
+            requests,
+            backlog,
+            policy,
+            flusher: thread::spawn(move || flusher.run(&to_flush)),
+            replayed,
+        })
     }
 
     /// How many rows were found in the log at the start.
@@ -96,24 +127,33 @@ impl Writer {
         self.replayed
     }
 
+    /// The size of the rows that are acknowledged and not in Parquet yet.
+    pub fn backlog_bytes(&self) -> u64 {
+        self.backlog.bytes.load(Ordering::Relaxed)
+    }
+
+    /// Whether a batch would be refused for the backlog, so that it need not be decoded.
+    pub fn is_busy(&self) -> bool {
+        self.backlog_bytes() >= self.policy.log_bytes
+            || self.backlog.sealed_segments.load(Ordering::Relaxed) >= MAX_SEGMENTS
+    }
+
     /// Blocks until the batch is fsynced.
-    pub fn append(&self, batch: Batch) -> std::result::Result<(), Refusal> {
+    pub fn append(&self, batch: &Batch) -> std::result::Result<(), Refusal> {
         if batch.is_empty() {
             return Ok(());
         }
-        let rows = batch.len();
-        let admitted = self.held_rows.fetch_add(rows, Ordering::SeqCst) < self.most_rows;
-        let outcome = if admitted { self.commit(batch) } else { Err(Refusal::Busy) };
-        if outcome.is_err() {
-            self.held_rows.fetch_sub(rows, Ordering::SeqCst);
+        if self.is_busy() {
+            return Err(Refusal::Busy);
         }
-        outcome
-    }
-
-    fn commit(&self, batch: Batch) -> std::result::Result<(), Refusal> {
-        let record = log::record(&batch).map_err(|error| Refusal::Storage(error.to_string()))?;
+        let (record, plain_bytes) =
+            log::record(batch).map_err(|error| Refusal::Storage(error.to_string()))?;
+        let memory_bytes =
+            plain_bytes + size_of_val(&batch.spans[..]) + size_of_val(&batch.samples[..]);
         let (reply, outcome) = mpsc::sync_channel(1);
-        self.requests.try_send(Request { batch, record, reply }).map_err(|_| Refusal::Busy)?;
+        self.requests
+            .try_send(Request { record, memory_bytes, reply })
+            .map_err(|_| Refusal::Busy)?;
         outcome
             .recv()
             .unwrap_or_else(|_| Err(Refusal::Storage("the log's writer has stopped".into())))
@@ -126,45 +166,38 @@ impl Writer {
     }
 }
 
-fn replay(store: &Store, warn: &Warn) -> Result<usize> {
-    let mut replayed = 0;
-    for path in log::segments(store.root())? {
-        let Some(segment) = Segment::adopt(&path)? else { continue };
-        let (rows, damage) = log::read(&path)?;
-        store.write(&rows)?;
-        replayed += rows.len();
-        match damage {
-            Some(damage) => {
-                warn(&damage);
-                segment.set_aside()?;
-            }
-            None => segment.delete()?,
-        }
-    }
-    Ok(replayed)
+struct Open {
+    segment: Segment,
+    memory_bytes: usize,
+    since: Instant,
 }
 
 struct Committer {
     store: Store,
     policy: FlushPolicy,
-    filled: Sender<Filled>,
-    open: Option<Filled>,
-    warn: Warn,
+    sealed: Sender<Segment>,
+    open: Option<Open>,
+    backlog: Arc<Backlog>,
 }
 
 impl Committer {
     fn run(mut self, waiting: &Receiver<Request>) {
         loop {
             let age = self.open.as_ref().map_or(Duration::ZERO, |open| open.since.elapsed());
-            match waiting.recv_timeout(self.policy.interval.saturating_sub(age)) {
+            match waiting.recv_timeout(
+                self.policy.interval.checked_sub(age).unwrap_or(self.policy.interval.min(RETRY)),
+            ) {
                 Ok(first) => {
                     self.commit([first].into_iter().chain(waiting.try_iter().take(GROUP)).collect())
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return self.seal(),
             }
-            let due = |open: &Filled| {
-                open.rows.len() >= self.policy.rows || open.since.elapsed() >= self.policy.interval
+            // While earlier segments wait, a new one would only wait with them.
+            let is_next = self.backlog.sealed_segments.load(Ordering::Relaxed) == 0;
+            let due = |open: &Open| {
+                open.memory_bytes >= self.policy.memory_bytes
+                    || (is_next && open.since.elapsed() >= self.policy.interval)
             };
             if self.open.as_ref().is_some_and(due) {
                 self.seal();
@@ -174,65 +207,77 @@ impl Committer {
 
     fn commit(&mut self, group: Vec<Request>) {
         let outcome = self.append(&group).map_err(|error| {
-            (self.warn)(&error);
+            (self.backlog.warn)(&error);
             self.seal();
             Refusal::Storage(error.to_string())
         });
-        for request in group {
-            if let Some(open) = &mut self.open {
-                open.rows.append(request.batch);
-            }
-            // A sender that has gone will send its batch again, and the repeat counts once.
-            let _ = request.reply.send(outcome.clone());
-        }
+        // A sender that has gone will send its batch again, and the repeat counts once.
+        group.iter().for_each(|request| drop(request.reply.send(outcome.clone())));
     }
 
     fn append(&mut self, group: &[Request]) -> Result<()> {
         let open = match self.open.take() {
             Some(open) => open,
-            None => Filled {
-                segment: Segment::create(self.store.root())?,
-                rows: Batch::default(),
+            None => Open {
+                segment: Segment::create(&self.store)?,
+                memory_bytes: 0,
                 since: Instant::now(),
             },
         };
-        self.open.insert(open).segment.append(group.iter().map(|request| request.record.as_slice()))
+        let open = self.open.insert(open);
+        let before = open.segment.bytes;
+        open.segment
+            .append(&group.iter().map(|request| &request.record[..]).collect::<Vec<_>>())?;
+        open.memory_bytes += group.iter().map(|request| request.memory_bytes).sum::<usize>();
+        self.backlog.bytes.fetch_add(open.segment.bytes - before, Ordering::Relaxed);
+        Ok(())
     }
 
     fn seal(&mut self) {
-        if let Some(open) = self.open.take() {
-            // Without a flusher the rows stay in the log, for the next start.
-            let _ = self.filled.send(open);
+        match self.open.take() {
+            // Nothing in it was acknowledged, and on a full disk its room is needed.
+            Some(open) if open.segment.bytes == 0 => open.segment.discard(),
+            Some(open) => {
+                self.backlog.sealed_segments.fetch_add(1, Ordering::Relaxed);
+                // Without a flusher the rows stay in the log, for the next start.
+                let _ = self.sealed.send(open.segment);
+            }
+            None => {}
         }
     }
 }
 
-fn flush_all(
-    store: &Store,
-    to_flush: &Receiver<Filled>,
-    held_rows: &AtomicUsize,
-    warn: &Warn,
-) -> Result<()> {
-    let mut pending: Vec<Filled> = Vec::new();
-    let flush = |pending: &mut Vec<Filled>| -> Result<()> {
-        while let Some(filled) = pending.last() {
-            store.write(&filled.rows)?;
-            if let Err(error) = filled.segment.delete() {
-                warn(&error);
+struct Flusher {
+    pending: VecDeque<Segment>,
+    backlog: Arc<Backlog>,
+    rows: usize,
+}
+
+impl Flusher {
+    fn run(mut self, to_flush: &Receiver<Segment>) -> Result<()> {
+        loop {
+            match to_flush.recv_timeout(RETRY) {
+                Ok(segment) => {
+                    self.pending.extend([segment].into_iter().chain(to_flush.try_iter()))
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return self.flush(),
             }
-            held_rows.fetch_sub(filled.rows.len(), Ordering::SeqCst);
-            pending.pop();
+            if let Err(error) = self.flush() {
+                (self.backlog.warn)(&error);
+            }
+        }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        while let Some(segment) = self.pending.front() {
+            let (rows, damage) = segment.flush()?;
+            damage.iter().for_each(&self.backlog.warn);
+            self.rows += rows;
+            self.backlog.bytes.fetch_sub(segment.bytes, Ordering::Relaxed);
+            self.backlog.sealed_segments.fetch_sub(1, Ordering::Relaxed);
+            self.pending.pop_front();
         }
         Ok(())
-    };
-    loop {
-        match to_flush.recv_timeout(RETRY) {
-            Ok(filled) => pending.push(filled),
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return flush(&mut pending),
-        }
-        if let Err(error) = flush(&mut pending) {
-            warn(&error);
-        }
     }
 }

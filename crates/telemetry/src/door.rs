@@ -123,7 +123,7 @@ impl Door {
             span_id: raw.span_id,
             parent: raw.parent,
             follows: raw.follows,
-            name: clip(&name, MAX_NAME).to_owned(),
+            name: clip(&name, MAX_NAME).into(),
             service: resource.service.clone(),
             kind: raw.kind,
             start_ns: raw.start_ns,
@@ -131,10 +131,10 @@ impl Door {
             odd: !plausible(raw.start_ns) || !(0..=MAX_DURATION_NS).contains(&duration_ns),
             error: raw.error || server_error,
             weight: weight(&raw.trace_state),
-            marks,
-            attributes: json(&kept),
+            marks: marks.iter().any(Option::is_some).then(|| marks.into()),
+            attributes: json(&kept).into(),
             resource: resource.json.clone(),
-            dropped_keys: json(&dropped),
+            dropped_keys: json(&dropped).into(),
         }
     }
 
@@ -213,23 +213,20 @@ mod tests {
     fn personal_data_does_not_pass_and_its_keys_are_noted() {
         let span = personal(&Door::default());
         assert!(!format!("{span:?}").contains("Ann"));
-        assert_eq!(span.attributes, r#"{"kyc.model":"ocr"}"#);
-        assert_eq!(span.dropped_keys, r#"["doc.type","kyc.applicant","process.owner"]"#);
-        assert_eq!(span.marks[Mark::ComputeStart as usize], Some(7));
+        assert_eq!(&*span.attributes, r#"{"kyc.model":"ocr"}"#);
+        assert_eq!(&*span.dropped_keys, r#"["doc.type","kyc.applicant","process.owner"]"#);
+        assert_eq!(span.mark(Mark::ComputeStart as usize), Some(7));
     }
 
     #[test]
     fn the_config_widens_the_list() {
         let some = AttributeSettings { keep: vec!["doc.*".into()], ..Default::default() };
         assert_eq!(
-            personal(&Door::new(&some)).attributes,
+            &*personal(&Door::new(&some)).attributes,
             r#"{"doc.type":"visa","kyc.model":"ocr"}"#
         );
         let all = personal(&Door::new(&AttributeSettings { keep_all: true, ..some }));
-        assert_eq!(
-            (all.name.as_str(), all.attributes.matches("Ann").count()),
-            ("GET /check?who=Ann", 3)
-        );
+        assert_eq!((&*all.name, all.attributes.matches("Ann").count()), ("GET /check?who=Ann", 3));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The rows that gpublame stores, and the words that all its other crates share. No I/O.
 
+pub mod columns;
 pub mod conventions;
 pub mod door;
 mod ids;
@@ -7,13 +8,14 @@ pub mod mask;
 mod sample;
 pub mod schema;
 mod span;
+pub mod stats;
 pub mod text;
 pub mod throttle;
 pub mod time;
 
 pub use ids::{SpanId, TraceId};
-pub use sample::{Field, GpuId, GpuSample};
-pub use span::{Attributes, Event, Kind, Mark, RawSpan, Span};
+pub use sample::{Field, GpuId, GpuSample, Process, Values};
+pub use span::{Attributes, Event, Kind, Mark, Marks, RawSpan, Span, Text};
 
 use serde::{Deserialize, Serialize};
 

@@ -51,6 +51,10 @@ fields! {
     PowerViolation "power_violation_s" 0.0..=1e9,
     /// The last error's code, which stays after the GPU has recovered.
     Xid "xid" 0.0..=1000.0,
+    /// What a worker's allocator holds. Only the worker can report it.
+    AllocatorReserved "allocator_reserved_mib" 0.0..=4e6,
+    /// The part of that which is free, and in pieces that cannot be given back.
+    AllocatorFragmented "allocator_fragmented_mib" 0.0..=4e6,
 }
 
 impl Field {
@@ -58,6 +62,60 @@ impl Field {
     pub fn is_integer(self) -> bool {
         matches!(self, Field::ThrottleReasons | Field::Xid)
     }
+}
+
+/// The readings of one GPU at one moment.
+pub trait Values {
+    /// A reading as it was reported.
+    fn stated(&self, field: Field) -> Option<f64>;
+
+    /// A reading, or what the others give for it.
+    #[inline]
+    fn get(&self, field: Field) -> Option<f64> {
+        self.stated(field).or_else(|| {
+            let taken = || {
+                Some(
+                    self.stated(Field::VramUsed)? + self.stated(Field::VramReserved).unwrap_or(0.0),
+                )
+            };
+            match field {
+                Field::Util => self.stated(Field::EngineActive),
+                Field::VramTotal => Some(taken()? + self.stated(Field::VramFree)?),
+                Field::VramFree => Some((self.stated(Field::VramTotal)? - taken()?).max(0.0)),
+                _ => None,
+            }
+        })
+    }
+
+    /// Utilisation, from 0 to 1.
+    fn busy(&self) -> Option<f64> {
+        self.get(Field::Util).map(|pct| pct / 100.0)
+    }
+
+    /// The memory that workloads can use: all but the driver's share.
+    fn usable_mib(&self) -> Option<f64> {
+        Some(self.get(Field::VramUsed)? + self.get(Field::VramFree)?).filter(|&mib| mib > 0.0)
+    }
+
+    /// The share of that which is in use.
+    fn fullness(&self) -> Option<f64> {
+        Some(self.get(Field::VramUsed)? / self.usable_mib()?)
+    }
+
+    /// Whether any of these [`crate::throttle`] bits is set.
+    fn has_reason(&self, bits: u32) -> Option<bool> {
+        self.get(Field::ThrottleReasons).map(|reasons| reasons as u32 & bits != 0)
+    }
+}
+
+/// A process that holds memory on a GPU.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Process {
+    pub pid: u32,
+    /// Its program, without the folder or the arguments.
+    pub name: Option<String>,
+    pub vram_used_mib: f64,
 }
 
 /// What a source says about which GPU it read.
@@ -97,20 +155,23 @@ pub struct GpuSample {
     pub card: Option<String>,
     /// The workloads that hold the GPU, sorted.
     pub pods: Vec<String>,
+    /// Memory by process, sorted by pid, where the source knows it.
+    pub processes: Vec<Process>,
     /// A bit for each [`Field`] that had an impossible value.
     pub rejected: u32,
     values: [Option<f64>; Field::ALL.len()],
+}
+
+impl Values for GpuSample {
+    fn stated(&self, field: Field) -> Option<f64> {
+        self.values[field as usize]
+    }
 }
 
 impl GpuSample {
     /// A sample with no reading yet.
     pub fn new(time_ns: i64, id: GpuId) -> Self {
         GpuSample { time_ns, id, ..Default::default() }
-    }
-
-    /// The reading, if there is one.
-    pub fn get(&self, field: Field) -> Option<f64> {
-        self.values[field as usize]
     }
 
     /// Adds a reading, and says whether it was possible.
@@ -125,6 +186,15 @@ impl GpuSample {
         let slot = &mut self.values[field as usize];
         *slot = Some(slot.map_or(value, |old| old.max(value)));
         true
+    }
+
+    /// Notes a process. One that is known already, or past the first 256, is passed over.
+    pub fn add_process(&mut self, process: Process) {
+        if let Err(at) = self.processes.binary_search_by_key(&process.pid, |known| known.pid)
+            && self.processes.len() < 256
+        {
+            self.processes.insert(at, process);
+        }
     }
 
     /// Notes that a pod holds the GPU.

@@ -8,7 +8,7 @@ use arrow_array::{
 };
 use arrow_schema::ArrowError;
 
-use crate::{Field, GpuSample, Mark, Span, SpanId};
+use crate::{Field, GpuSample, Mark, Span, SpanId, Values};
 
 /// What stands between the names in the column `pods`. A pod's name cannot hold it.
 pub const POD_SEPARATOR: &str = ",";
@@ -46,7 +46,7 @@ pub fn spans(rows: &[&Span]) -> Result<RecordBatch, ArrowError> {
         ("trace_id", ids(each().map(|s| Some(s.trace_id.to_bytes())))?, false),
         ("span_id", ids(each().map(|s| Some(s.span_id.to_bytes())))?, false),
         ("parent_span_id", ids(each().map(|s| s.parent.map(SpanId::to_bytes)))?, true),
-        ("name", texts(each().map(|s| s.name.as_str())), false),
+        ("name", texts(each().map(|s| &*s.name)), false),
         ("service", texts(each().map(|s| &*s.service)), false),
         ("kind", texts(each().map(|s| s.kind.name())), false),
         ("start", times(each().map(|s| s.start_ns)), false),
@@ -55,12 +55,12 @@ pub fn spans(rows: &[&Span]) -> Result<RecordBatch, ArrowError> {
         ("odd", flags(each().map(|s| s.odd)), false),
         ("follows", flags(each().map(|s| s.follows)), false),
         ("weight", Arc::new(Float64Array::from_iter(each().map(|s| s.weight))), true),
-        ("attributes", texts(each().map(|s| s.attributes.as_str())), false),
+        ("attributes", texts(each().map(|s| &*s.attributes)), false),
         ("resource", texts(each().map(|s| &*s.resource)), false),
-        ("dropped_keys", texts(each().map(|s| s.dropped_keys.as_str())), false),
+        ("dropped_keys", texts(each().map(|s| &*s.dropped_keys)), false),
     ];
     for (at, (_, column)) in Mark::NAMES.into_iter().enumerate() {
-        columns.push((column, integers(each().map(|s| s.marks[at])), true));
+        columns.push((column, integers(each().map(|s| s.mark(at))), true));
     }
     RecordBatch::try_from_iter_with_nullable(columns)
 }
@@ -68,6 +68,11 @@ pub fn spans(rows: &[&Span]) -> Result<RecordBatch, ArrowError> {
 /// The columns of the table `gpu_samples`.
 pub fn samples(rows: &[&GpuSample]) -> Result<RecordBatch, ArrowError> {
     let each = || rows.iter();
+    let processes = |s: &&GpuSample| {
+        Some(&s.processes)
+            .filter(|list| !list.is_empty())
+            .and_then(|list| serde_json::to_string(list).ok())
+    };
     let pods = |s: &&GpuSample| (!s.pods.is_empty()).then(|| s.pods.join(POD_SEPARATOR));
     let mut columns = vec![
         ("time", times(each().map(|s| s.time_ns)), false),
@@ -78,10 +83,11 @@ pub fn samples(rows: &[&GpuSample]) -> Result<RecordBatch, ArrowError> {
         ("mig", integers(each().map(|s| s.id.mig.map(i64::from))), true),
         ("card", optional_texts(each().map(|s| s.card.as_ref())), true),
         ("pods", optional_texts(each().map(pods)), true),
+        ("processes", optional_texts(each().map(processes)), true),
         ("rejected", integers(each().map(|s| Some(s.rejected.into()))), false),
     ];
     for field in Field::ALL {
-        let values = each().map(|s| s.get(field));
+        let values = each().map(|s| s.stated(field));
         let column = match field.is_integer() {
             true => integers(values.map(|value| value.map(|v| v as i64))),
             false => Arc::new(Float64Array::from_iter(values)),

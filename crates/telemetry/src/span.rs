@@ -112,16 +112,32 @@ pub struct RawSpan {
     pub events: Vec<Event>,
 }
 
-/// A stored span. Its times are as they arrived; skew is corrected on reading.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// Nanoseconds from a span's start to each [`Mark`].
+pub type Marks = [Option<i64>; Mark::NAMES.len()];
+
+/// One of the texts of a [`Span`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub struct Span {
+pub enum Text {
+    Name,
+    Service,
+    Attributes,
+    Resource,
+    DroppedKeys,
+}
+
+/// A stored span. Its times are as they arrived; skew is corrected on reading.
+///
+/// Few texts differ among many spans, so a `Span<u32>` holds their places in some table instead.
+#[derive(Debug, Default, Clone, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Span<T = Arc<str>> {
     pub trace_id: TraceId,
     pub span_id: SpanId,
     pub parent: Option<SpanId>,
     pub follows: bool,
-    pub name: String,
-    pub service: Arc<str>,
+    pub name: T,
+    pub service: T,
     pub kind: Kind,
     pub start_ns: i64,
     pub duration_ns: i64,
@@ -130,12 +146,41 @@ pub struct Span {
     pub error: bool,
     /// How many spans this one stands for, where its tracestate says.
     pub weight: Option<f64>,
-    /// Nanoseconds from the start to each [`Mark`].
-    pub marks: [Option<i64>; 5],
+    /// None where it has no mark at all.
+    pub marks: Option<Box<Marks>>,
     /// The kept attributes, as a JSON object with sorted keys.
-    pub attributes: String,
+    pub attributes: T,
     /// The same for the resource.
-    pub resource: Arc<str>,
+    pub resource: T,
     /// The keys whose values were dropped, as a JSON list.
-    pub dropped_keys: String,
+    pub dropped_keys: T,
+}
+
+impl<T> Span<T> {
+    /// Nanoseconds from the start to a mark.
+    pub fn mark(&self, mark: usize) -> Option<i64> {
+        self.marks.as_ref()?[mark]
+    }
+
+    /// The span with each of its texts in another form.
+    pub fn with_texts<'a, U>(&'a self, mut convert: impl FnMut(Text, &'a T) -> U) -> Span<U> {
+        Span {
+            trace_id: self.trace_id,
+            span_id: self.span_id,
+            parent: self.parent,
+            follows: self.follows,
+            name: convert(Text::Name, &self.name),
+            service: convert(Text::Service, &self.service),
+            kind: self.kind,
+            start_ns: self.start_ns,
+            duration_ns: self.duration_ns,
+            odd: self.odd,
+            error: self.error,
+            weight: self.weight,
+            marks: self.marks.clone(),
+            attributes: convert(Text::Attributes, &self.attributes),
+            resource: convert(Text::Resource, &self.resource),
+            dropped_keys: convert(Text::DroppedKeys, &self.dropped_keys),
+        }
+    }
 }

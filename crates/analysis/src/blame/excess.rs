@@ -10,8 +10,8 @@ use gpublame_telemetry::time::ms;
 
 use super::Scene;
 use crate::reduce::{Name, Node, Operation, Trace};
-use crate::trace::path::leeway_ns;
 use crate::work::baseline::Typical;
+use gpublame_trace::tree::path::leeway_ns;
 
 /// With fewer earlier times than this, "usual" is a guess.
 pub const LEAST_HISTORY: usize = 10;
@@ -63,18 +63,18 @@ pub struct Excesses<'a> {
 /// Asynchronous frameworks lose the context, so a handler's span can stand beside the call that it
 /// waits for, and not above it. It then only repeats that call's time.
 fn shadows(leaf: &Node, other: &Node) -> bool {
-    let apart = (leaf.start_ns - other.start_ns).abs() + (leaf.end_ns - other.end_ns).abs();
-    leaf.call.is_none() && !leaf.remote && !other.remote && apart <= other.duration_ns() / 50
+    let apart = (leaf.start_ns() - other.start_ns()).abs() + (leaf.end_ns() - other.end_ns()).abs();
+    leaf.call().is_none() && !leaf.remote && !other.remote && apart <= other.duration_ns() / 50
 }
 
 impl<'a> Excesses<'a> {
     pub fn of(scene: &'a Scene<'a>, trace: &Trace, group: &'a Option<Name>) -> Self {
         let nodes = scene.hour.nodes_of(trace);
         let mut children = vec![Vec::new(); nodes.len()];
-        let mut on_path: Vec<bool> = nodes.iter().map(|node| node.path_ns > 0).collect();
+        let mut on_path: Vec<bool> = nodes.iter().map(|node| node.path_ns() > 0).collect();
         // The call that each node leads to, if it is the only thing beneath it.
         let mut leads_to: Vec<Option<usize>> =
-            nodes.iter().map(|node| scene.work.place(node.call? as usize)).collect();
+            nodes.iter().map(|node| scene.work.place(node.call()?)).collect();
         for at in (1..nodes.len()).rev() {
             let parent = nodes[at].parent as usize;
             children[parent].push(at);
@@ -83,7 +83,7 @@ impl<'a> Excesses<'a> {
         }
         children
             .iter_mut()
-            .for_each(|list| list.sort_by_key(|&child| (nodes[child].start_ns, child)));
+            .for_each(|list| list.sort_by_key(|&child| (nodes[child].start_ns(), child)));
 
         let mut passed_over = vec![false; nodes.len()];
         for list in &children {
@@ -111,7 +111,7 @@ impl<'a> Excesses<'a> {
                 (call, _) if wasted => {
                     (call.map_or(Why::Retried, Why::Call), ms(node.duration_ns()), true)
                 }
-                (Some(call), _) if node.call.is_some() => {
+                (Some(call), _) if node.call().is_some() => {
                     let usual =
                         scene.usual[call].as_ref().map_or(f64::INFINITY, |usual| usual.total());
                     (Why::Call(call), ms(node.duration_ns()) - usual, true)
@@ -119,7 +119,7 @@ impl<'a> Excesses<'a> {
                 (_, Some(usual)) => (Why::Lost(usual), ms(node.duration_ns()) - usual.ms, true),
                 (call, None) => {
                     let usual = excesses.usual_own(node);
-                    let ms = ms(node.own_ns) - usual.ms;
+                    let ms = ms(node.own_ns()) - usual.ms;
                     // The gap in front of a call may have turned out to be its queue.
                     let queued = call
                         .filter(|&call| scene.work.served[call].unseen_ms > ms / 2.0 && ms > 0.0);
@@ -144,7 +144,7 @@ impl<'a> Excesses<'a> {
     /// With no history a span is taken to be as it always is, unless it failed.
     fn usual_own(&self, node: &Node) -> Typical {
         let unknown =
-            Typical { ms: if node.error { 0.0 } else { ms(node.own_ns) }, spread: 0.0, count: 0 };
+            Typical { ms: if node.error { 0.0 } else { ms(node.own_ns()) }, spread: 0.0, count: 0 };
         self.scene.baseline.own(self.scene.hour.step(node), self.group).unwrap_or(unknown)
     }
 
@@ -153,8 +153,8 @@ impl<'a> Excesses<'a> {
         let again = |&other: &usize| {
             let other = &self.nodes[other];
             let (this, that) = (hour.step(node), hour.step(other));
-            other.start_ns > node.start_ns
-                && other.start_ns >= node.end_ns - leeway_ns(node.duration_ns(), node.remote)
+            other.start_ns() > node.start_ns()
+                && other.start_ns() >= node.end_ns() - leeway_ns(node.duration_ns(), node.remote)
                 && (&that.stage, &that.operation) == (&this.stage, &this.operation)
         };
         at > 0 && node.error && self.children[node.parent as usize].iter().any(again)
@@ -176,32 +176,32 @@ impl<'a> Excesses<'a> {
                 lengths[at] = ms(node.duration_ns()) - cut;
                 continue;
             }
-            let pace = 1.0 - cut / ms(node.own_ns).max(cut).max(1e-9);
+            let pace = 1.0 - cut / ms(node.own_ns()).max(cut).max(1e-9);
             let paced = |gap_ns: i64| ms(gap_ns) * if gap_ns > 0 { pace } else { 1.0 };
             // When the siblings so far were all done, as it was and as it would have been.
-            let (mut was_ready, mut ready) = (node.start_ns, 0.0f64);
+            let (mut was_ready, mut ready) = (node.start_ns(), 0.0f64);
             let mut running = BinaryHeap::new();
             let mut ends = Vec::new();
             for &child in &self.children[at] {
                 let span = &self.nodes[child];
                 while let Some(&Reverse((done_by, place))) = running.peek()
-                    && done_by <= span.start_ns
+                    && done_by <= span.start_ns()
                 {
                     running.pop();
                     let (was, would): (i64, f64) = ends[place];
                     (was_ready, ready) = (was_ready.max(was), ready.max(would));
                 }
                 let leeway = leeway_ns(span.duration_ns(), span.remote);
-                running.push(Reverse((span.end_ns - leeway, ends.len())));
+                running.push(Reverse((span.end_ns() - leeway, ends.len())));
                 ends.push((
-                    span.end_ns,
-                    (ready + paced(span.start_ns - was_ready)).max(0.0) + lengths[child],
+                    span.end_ns(),
+                    (ready + paced(span.start_ns() - was_ready)).max(0.0) + lengths[child],
                 ));
             }
             let (was_done, done) = ends
                 .iter()
-                .fold((node.start_ns, 0.0f64), |(a, b), end| (a.max(end.0), b.max(end.1)));
-            lengths[at] = done + paced(node.end_ns - was_done);
+                .fold((node.start_ns(), 0.0f64), |(a, b), end| (a.max(end.0), b.max(end.1)));
+            lengths[at] = done + paced(node.end_ns() - was_done);
         }
         lengths[0]
     }
@@ -252,8 +252,8 @@ impl<'a> Excesses<'a> {
     pub fn grew_most(&self, stage: &Name, model: Option<&Name>) -> Operation {
         let hour = self.scene.hour;
         let of_model =
-            |node: &Node| node.call.is_some() && hour.site(node.site).model.as_ref() == model;
-        let growth = |node: &Node| ms(node.own_ns) - self.usual_own(node).ms;
+            |node: &Node| node.call().is_some() && hour.site(node.site).model.as_ref() == model;
+        let growth = |node: &Node| ms(node.own_ns()) - self.usual_own(node).ms;
         let in_stage = self.nodes.iter().filter(|node| hour.step(node).stage == *stage);
         let node = in_stage
             .max_by(|a, b| of_model(a).cmp(&of_model(b)).then(growth(a).total_cmp(&growth(b))));

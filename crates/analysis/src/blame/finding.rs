@@ -1,11 +1,12 @@
 //! A cause, how sure it is, and the words that go with it.
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::reduce::Name;
 
 /// Why a stage was slow.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Cause {
     /// GPU work slowed while the GPU was slowed for heat.
     ThermalThrottle,
@@ -65,7 +66,8 @@ impl Cause {
 }
 
 /// How far an answer can be relied on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Confidence {
     /// A lead, or no answer.
     Low,
@@ -87,18 +89,6 @@ impl Confidence {
 
     pub(crate) fn high_if(sure: bool) -> Confidence {
         if sure { Confidence::High } else { Confidence::Medium }
-    }
-}
-
-impl Serialize for Cause {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(self.name())
-    }
-}
-
-impl Serialize for Confidence {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(self.name())
     }
 }
 

@@ -6,13 +6,13 @@
 
 use gpublame_telemetry::text::{count, counted, list, percent};
 use gpublame_telemetry::time::{MINUTE, SECOND};
-use gpublame_telemetry::{Field, throttle};
+use gpublame_telemetry::{Field, Values, throttle};
 
 use super::gpu_watch::{Normal, Watch, at_work};
 use super::{Cause, Confidence, Finding};
 use crate::gpu::Reading;
 use crate::reduce::Name;
-use crate::stats::{mean, median, share};
+use gpublame_telemetry::stats::{mean, median, share};
 
 /// A clock has fallen below this share of the usual, and fallen far below the second.
 const CLOCK_FELL: f64 = 0.9;

@@ -4,13 +4,13 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::time::{MINUTE, SECOND};
-use gpublame_telemetry::{Field, throttle};
+use gpublame_telemetry::{Field, Values, throttle};
 
 use crate::gpu::{Fleet, Reading, Readings, Roster};
 use crate::reduce::Name;
-use crate::stats::{Stretches, mean, median, quantile, share};
 use crate::work::Work;
 use crate::work::episodes::Episode;
+use gpublame_telemetry::stats::{Stretches, mean, median, quantile, share};
 
 /// An idle GPU lowers its clock and its power by itself, so they are compared only from this utilisation.
 pub const BUSY: f64 = 0.5;

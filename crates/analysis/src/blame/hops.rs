@@ -11,7 +11,7 @@ use gpublame_telemetry::time::{MINUTE, ms};
 use super::Scene;
 use super::excess::{Excess, Why};
 use crate::reduce::{Hour, Node, Operation, Site, Trace};
-use crate::stats::share;
+use gpublame_telemetry::stats::share;
 
 /// Hops this near in time are compared.
 const NEAR_NS: i64 = MINUTE;
@@ -59,8 +59,8 @@ impl Hops {
             for trace in &hour.traces {
                 for (caller, callee) in hops_in(hour, trace) {
                     let (time, excess) = (
-                        trace.start_ns + caller.start_ns,
-                        ms(caller.own_ns) - usual[caller.step as usize],
+                        trace.start_ns + caller.start_ns(),
+                        ms(caller.own_ns()) - usual[caller.step as usize],
                     );
                     let (caller, callee) =
                         (process(hour.site(caller.site)), process(hour.site(callee.site)));
@@ -100,7 +100,7 @@ impl Scene<'_> {
             hops_in(hour, trace).find(|(_, callee)| callee.parent as usize == excess.node)?;
         let (caller, callee) = (process(hour.site(from.site)), process(hour.site(to.site)));
         let hops = self.hops.get_or_init(|| Hops::of(self));
-        let like = (trace.start_ns + from.start_ns, ALSO_SLOW * excess.ms);
+        let like = (trace.start_ns + from.start_ns(), ALSO_SLOW * excess.ms);
         let between = hops.slow_share(&caller, &callee, true, like).unwrap_or(1.0);
         let (callers, callees) = (
             hops.slow_share(&caller, &callee, false, like),
@@ -115,7 +115,7 @@ impl Scene<'_> {
             "The hop from {} to {} took {} against its usual {}",
             caller.0,
             callee.0,
-            millis(ms(from.own_ns)),
+            millis(ms(from.own_ns())),
             millis(usual.ms)
         );
         evidence.push_str(&match others.filter(|&share| share >= SHARED * between) {

@@ -6,9 +6,9 @@ use gpublame_telemetry::text::{list, millis};
 use gpublame_telemetry::time::{MINUTE, SECOND};
 
 use super::{Cause, Confidence, Finding, Scene};
-use crate::stats::median;
 use crate::work::episodes::{Episode, Symptom};
 use crate::work::{Replica, Served, Work};
+use gpublame_telemetry::stats::median;
 
 /// A wait is accounted for if traced work filled this much of it.
 const ACCOUNTED: f64 = 0.6;

@@ -210,13 +210,13 @@ impl Scene<'_> {
         let nodes = self.hour.nodes_of(trace);
         let mut on_path: BTreeMap<&Name, i64> = BTreeMap::new();
         nodes.iter().for_each(|node| {
-            *on_path.entry(&self.hour.step(node).stage).or_default() += node.path_ns
+            *on_path.entry(&self.hour.step(node).stage).or_default() += node.path_ns()
         });
-        let length = |node: &&Node| (on_path[&self.hour.step(node).stage], node.path_ns);
+        let length = |node: &&Node| (on_path[&self.hour.step(node).stage], node.path_ns());
         let node = nodes.iter().max_by_key(length).unwrap_or(&nodes[0]);
         let step = self.hour.step(node);
         let model = self.model_of(trace, &step.stage);
-        let call = node.call.and_then(|call| self.work.place(call as usize));
+        let call = node.call().and_then(|call| self.work.place(call));
 
         let share = format!(
             "{} is the longest stage, with {}.",

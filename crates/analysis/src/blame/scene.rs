@@ -7,8 +7,9 @@ use super::{Finding, Watch, hops, load};
 use crate::Query;
 use crate::gpu::{Fleet, Roster};
 use crate::reduce::{Hour, Name, Trace};
+use crate::roots::{Role, Roots};
 use crate::work::Work;
-use crate::work::baseline::{Baseline, Usual};
+use crate::work::baseline::{Baseline, Usuals};
 use crate::work::episodes::{self, Episode};
 
 /// An hour with all that surrounds it.
@@ -21,12 +22,13 @@ pub struct Scene<'a> {
     pub work: Work,
     pub(super) baseline: Baseline,
     /// By call, as in `work`.
-    pub usual: Vec<Option<Usual>>,
+    pub usual: Usuals,
     pub(super) episodes: Vec<Episode>,
     pub(super) findings: Vec<OnceCell<Finding>>,
     pub watch: Watch<'a>,
-    /// Whether any span in the store names a model.
-    pub(super) has_models: bool,
+    pub roots: &'a Roots,
+    /// The hour's number.
+    pub number: i64,
     pub(super) hops: OnceCell<hops::Hops>,
     pub(super) traffic: OnceCell<load::Traffic>,
     /// The commonest model of each stage, and stage of each model.
@@ -43,12 +45,13 @@ pub struct Setting<'a> {
     pub fleets: Vec<&'a Fleet>,
     pub work: Work,
     pub baseline: Baseline,
-    pub has_models: bool,
+    pub roots: &'a Roots,
+    pub number: i64,
 }
 
 impl<'a> Scene<'a> {
     pub fn new(
-        Setting { query, roster, hours, fleets, work, baseline, has_models }: Setting<'a>,
+        Setting { query, roster, hours, fleets, work, baseline, roots, number }: Setting<'a>,
     ) -> Self {
         let usual = baseline.usual_for_all(&work);
         let episodes = episodes::find(&work, &usual);
@@ -63,11 +66,28 @@ impl<'a> Scene<'a> {
             baseline,
             usual,
             episodes,
-            has_models,
+            roots,
+            number,
             hops: OnceCell::new(),
             traffic: OnceCell::new(),
             stage_models: OnceCell::new(),
         }
+    }
+
+    /// The traces of the hour that the query selects, and what each is.
+    pub fn selected(&self) -> impl Iterator<Item = (&'a Trace, Role)> {
+        let (hour, query) = (self.hour, self.query);
+        let calls_model = move |trace: &Trace, model: &str| {
+            hour.calls[trace.calls.clone()]
+                .iter()
+                .any(|call| hour.site(call.site).model.as_deref() == Some(model))
+        };
+        let traces = hour.traces.iter().filter(move |trace| {
+            query.window.contains(trace.start_ns)
+                && query.admits(hour.labels_of(trace))
+                && query.model.as_ref().is_none_or(|model| calls_model(trace, model))
+        });
+        traces.map(move |trace| (trace, self.roots.role(hour, trace)))
     }
 
     pub(super) fn gpu_of(&self, call: usize) -> Option<Name> {
@@ -78,10 +98,12 @@ impl<'a> Scene<'a> {
     fn stage_models(&self) -> &[(Name, Name)] {
         self.stage_models.get_or_init(|| {
             let mut counts: BTreeMap<(&Name, &Name), usize> = BTreeMap::new();
-            for call in &self.work.served {
+            let mut by_kind = vec![0; self.work.kinds.len()];
+            self.work.served.iter().for_each(|call| by_kind[call.kind as usize] += 1);
+            for (kind, calls) in self.work.kinds.iter().zip(by_kind) {
                 *counts
-                    .entry((&call.stage, &self.work.replicas[call.replica].model))
-                    .or_default() += 1;
+                    .entry((&kind.stage, &self.work.replicas[kind.replica].model))
+                    .or_default() += calls;
             }
             let mut pairs: Vec<_> = counts.into_iter().collect();
             pairs.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
@@ -90,7 +112,9 @@ impl<'a> Scene<'a> {
     }
 
     pub(super) fn model_of(&self, trace: &Trace, stage: &Name) -> Option<Name> {
-        let calls = self.hour.calls[trace.calls.clone()].iter().filter(|call| call.stage == *stage);
+        let calls = self.hour.calls[trace.calls.clone()]
+            .iter()
+            .filter(|call| self.hour.stage_of(call) == stage);
         let own = calls
             .max_by_key(|call| call.duration_ns)
             .and_then(|call| self.hour.site(call.site).model.clone());

@@ -69,7 +69,7 @@ impl Scene<'_> {
     fn slower_version(&self, episode: &Episode) -> Finding {
         let replica = &self.work.replicas[episode.replica];
         let at = replica.calls[episode.calls.start];
-        let new = self.work.served[at].version.clone().unwrap_or_default();
+        let new = self.work.kind(&self.work.served[at]).version.clone().unwrap_or_default();
         let old =
             self.usual[at].as_ref().and_then(|usual| usual.before.clone()).unwrap_or_default().0;
         let model = &replica.model;

@@ -18,7 +18,7 @@ impl Scene<'_> {
         let step = self.hour.step(node);
         let (name, took) = (
             format!("`{}` in {}", step.operation.name, step.operation.service),
-            millis(ms(node.own_ns)),
+            millis(ms(node.own_ns())),
         );
         let mut operation = step.operation.clone();
         // In a model's stage, a span with nothing beneath it may hide a call.
@@ -50,8 +50,8 @@ impl Scene<'_> {
                     ),
                 };
                 // Own time in a span that has children may be a wait for something that no span shows.
-                let is_plain = step.is_leaf && excess.ms >= usual.ms / 2.0 && usual.count >= excess::LEAST_HISTORY && self.has_models;
-                let everyday = ms(node.own_ns) <= usual.ms * (EVERYDAY_DEVIATIONS * usual.spread).exp().min(EVERYDAY_RATIO);
+                let is_plain = step.is_leaf && excess.ms >= usual.ms / 2.0 && usual.count >= excess::LEAST_HISTORY && self.roots.has_models;
+                let everyday = ms(node.own_ns()) <= usual.ms * (EVERYDAY_DEVIATIONS * usual.spread).exp().min(EVERYDAY_RATIO);
 let confidence = Confidence::high_if(is_plain && !everyday);
 Finding { everyday, ..Finding::new(self.cause_without_model(trace, node), confidence, evidence, next_step) }
             }
@@ -88,7 +88,7 @@ Finding { everyday, ..Finding::new(self.cause_without_model(trace, node), confid
                 join.by,
                 JoinedBy::Uuid | JoinedBy::Pod | JoinedBy::HostAndIndex | JoinedBy::Config
             );
-        let unmapped = !self.has_models && !self.roster.gpus.is_empty();
+        let unmapped = !self.roots.has_models && !self.roster.gpus.is_empty();
         let hidden_queue = has_model && step.is_hop && crate::work::weight(trace, self.query) > 1.0;
         if holds_gpu || unmapped || hidden_queue { Cause::Unknown } else { Cause::NotGpu }
     }

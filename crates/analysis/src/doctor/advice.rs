@@ -4,8 +4,8 @@ use gpublame_telemetry::Field;
 use gpublame_telemetry::text::{count, counted, list, millis, percent};
 
 use super::{Advice, Checkup, Notes, Sampling, Service};
-use crate::Survey;
-use crate::stats::fraction;
+use crate::reduce::Outline;
+use gpublame_telemetry::stats::fraction;
 
 /// A service lacks something when more than this share of its calls do.
 const LACKING: f64 = 0.1;
@@ -32,22 +32,27 @@ impl List {
     }
 }
 
-pub(super) fn all(checkup: &Checkup, notes: &Notes, survey: &Survey) -> Vec<Advice> {
+pub(super) fn all(
+    checkup: &Checkup,
+    notes: &Notes,
+    outline: &Outline,
+    damage: Vec<String>,
+) -> Vec<Advice> {
     let mut advice = List(Vec::new());
-    for damage in survey.damage() {
+    for damage in damage {
         advice.add(Some(damage), "Restore the file from a backup, or move it out of the store and import its hour again.");
     }
     if checkup.counts.traces == 0 {
         let remedy = "Point OTEL_EXPORTER_OTLP_ENDPOINT at `gpublame serve`, or run `gpublame import --jaeger URL --since -1d`.";
         advice.add(Some(checkup.scope.nothing_found("traces")), remedy);
     }
-    of_traces(&mut advice, checkup, notes, survey);
+    of_traces(&mut advice, checkup, notes, outline);
     of_calls(&mut advice, checkup, notes);
     of_samples(&mut advice, checkup);
     advice.0
 }
 
-fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, survey: &Survey) {
+fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, outline: &Outline) {
     let counts = &checkup.counts;
     let suggestion = if checkup.suggested_config.is_some() {
         ", or add the suggested config"
@@ -74,8 +79,7 @@ fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, survey: &Surve
         (fraction(notes.outlived_by_calls, notes.with_models) > 0.5).then(|| "Most roots end before their model calls do, so their durations say nothing of the models.".into()),
         "If the pipeline answers at once and finishes through a queue, put `ends = \"last_span\"` under [verification] in the config, or `end_span = \"NAME\"`.",
     );
-    let top = survey
-        .outline
+    let top = outline
         .roots
         .iter()
         .max_by_key(|(_, counts)| counts.rootless)

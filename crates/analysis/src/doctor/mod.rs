@@ -14,8 +14,9 @@ use crate::blame::Scene;
 use crate::frame::{Columns, Frame};
 use crate::reduce::{Name, Operation};
 use crate::roots::Role;
-use crate::stats::{fraction, median};
+use crate::survey::Overview;
 use crate::{Result, Scope, Survey};
+use gpublame_telemetry::stats::{fraction, median};
 
 /// Samples are missing when none comes for this many of the usual intervals, and for a minute.
 const GAP_INTERVALS: i64 = 3;
@@ -146,9 +147,9 @@ struct Notes {
 }
 
 impl Notes {
-    fn add(&mut self, survey: &Survey, scene: &Scene) {
+    fn add(&mut self, scene: &Scene) {
         let hour = scene.hour;
-        for (trace, role) in survey.selected(hour) {
+        for (trace, role) in scene.selected() {
             let counts = &mut self.counts;
             counts.traces += 1;
             counts.spans += trace.flaws.spans;
@@ -159,17 +160,17 @@ impl Notes {
             if role == Role::Verification {
                 counts.verifications += 1;
                 counts.sampled_verifications +=
-                    usize::from(crate::work::weight(trace, survey.query) > 1.0);
+                    usize::from(crate::work::weight(trace, scene.query) > 1.0);
                 self.with_models += usize::from(!trace.calls.is_empty());
                 self.outlived_by_calls += usize::from(
                     !trace.calls.is_empty()
-                        && hour.nodes_of(trace).iter().all(|node| node.call.is_none()),
+                        && hour.nodes_of(trace).iter().all(|node| node.call().is_none()),
                 );
                 self.add_spans(scene, trace);
             }
             let is_loose = trace.has_root
                 && role == Role::Other
-                && survey.roots.servers_own.contains(hour.root_of(trace));
+                && scene.roots.servers_own.contains(hour.root_of(trace));
             for call in trace
                 .calls
                 .clone()
@@ -208,9 +209,9 @@ impl Notes {
         let (hour, nodes) = (scene.hour, scene.hour.nodes_of(trace));
         for node in &nodes[1..] {
             let step = hour.step(node);
-            if node.call.is_some() {
+            if node.call().is_some() {
                 self.inner_names.extend(
-                    (nodes[node.parent as usize].call == node.call)
+                    (nodes[node.parent as usize].call() == node.call())
                         .then(|| step.operation.name.clone()),
                 );
                 continue;
@@ -229,9 +230,9 @@ impl Notes {
 impl Survey<'_> {
     /// Examines the window's telemetry.
     pub fn checkup(&self) -> Result<Checkup> {
-        let mut notes = Notes::default();
+        let (mut notes, Overview { outline, scope, .. }) = (Notes::default(), self.overview()?);
         self.for_each_scene(|scene| {
-            notes.add(self, scene);
+            notes.add(scene);
             Ok(())
         })?;
         let of_calls = |count: fn(&Service) -> usize| {
@@ -248,24 +249,23 @@ impl Survey<'_> {
             samples: of_calls(|service| service.samples),
         };
         let mut checkup = Checkup {
-            scope: self.scope().clone(),
+            scope: scope.clone(),
             counts: notes.counts.clone(),
             shares,
             joins: notes.joins.clone(),
-            skew_ms: self
-                .outline
+            skew_ms: outline
                 .skew_ms
                 .iter()
                 .map(|(host, ms)| (host.to_string(), (ms * 10.0).round() / 10.0))
                 .collect(),
             gpus: self.sampling()?,
-            stored_keys: self.outline.kept_keys.clone(),
-            dropped_keys: self.outline.dropped_keys.clone(),
+            stored_keys: outline.kept_keys.clone(),
+            dropped_keys: outline.dropped_keys.clone(),
             advice: vec![],
             suggested_config: None,
         };
         checkup.suggested_config = guesses::config(&checkup, &notes, &self.query.mapping);
-        checkup.advice = advice::all(&checkup, &notes, self);
+        checkup.advice = advice::all(&checkup, &notes, outline, self.damage());
         Ok(checkup)
     }
 

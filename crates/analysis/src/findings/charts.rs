@@ -7,13 +7,14 @@ use std::collections::BTreeMap;
 
 use gpublame_store::Table;
 use gpublame_telemetry::throttle;
-use gpublame_telemetry::time::{MINUTE, SECOND, Time, Window, hour_of};
+use gpublame_telemetry::time::{MINUTE, SECOND, Time, Window};
 use polars::prelude::*;
 use serde::Serialize;
 
 use super::tables;
 use crate::blame::Scene;
-use crate::scan::{integers, reals, texts};
+use crate::frame::{reals, texts};
+use crate::survey::Overview;
 use crate::{Result, Survey};
 
 const STEPS_S: [i64; 13] = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600];
@@ -103,11 +104,8 @@ pub struct Builder<'a> {
 }
 
 /// Adds to each call the last sample of its GPU before it ended, if there is a recent one.
-pub fn with_samples(survey: &Survey, scene: &Scene, calls: DataFrame) -> Result<LazyFrame> {
-    let Some(hour) = scene.hour.traces.first().map(|trace| hour_of(trace.start_ns)) else {
-        return join(calls, tables::samples(&Default::default(), Window::ALL)?.0);
-    };
-    let window = Window::hour(hour).intersect(survey.query.window).widened(5 * MINUTE);
+pub fn with_samples(scene: &Scene, calls: DataFrame) -> Result<LazyFrame> {
+    let window = Window::hour(scene.number).intersect(scene.query.window).widened(5 * MINUTE);
     let mut samples = tables::samples(&Default::default(), window)?.0;
     for fleet in scene.watch.fleets() {
         samples.vstack_mut(&tables::samples(fleet, window)?.0)?;
@@ -154,8 +152,7 @@ impl Percentiles {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(survey: &'a Survey<'a>) -> Self {
-        let scope = survey.scope();
+    pub fn new(survey: &'a Survey<'a>, Overview { roots, outline, scope }: &Overview) -> Self {
         let start = scope.since.max(scope.data_from).unwrap_or_default().0;
         let end = scope
             .until
@@ -163,8 +160,7 @@ impl<'a> Builder<'a> {
             .unwrap_or_default()
             .0
             .max(start);
-        let roots =
-            survey.outline.roots.iter().filter(|(root, _)| survey.roots.operations.contains(root));
+        let roots = outline.roots.iter().filter(|(root, _)| roots.operations.contains(root));
         let traces = roots.map(|(_, counts)| (counts.traces + counts.rootless) as i64).sum::<i64>();
         let most = (traces / TRACES_A_BUCKET).clamp(20, MOST_BUCKETS);
         let step_s = STEPS_S
@@ -206,8 +202,9 @@ impl<'a> Builder<'a> {
         line: impl for<'c> Fn(&'c mut Charts, &str) -> &'c mut Line,
     ) -> Result<()> {
         let buckets = self.charts.buckets;
-        for ((name, bucket), value) in
-            texts(frame, "name")?.zip(integers(frame, "bucket")?).zip(reals(frame, column)?)
+        for ((name, bucket), value) in texts(frame, "name")?
+            .zip(frame.column("bucket")?.i64()?.iter())
+            .zip(reals(frame, column)?)
         {
             let line = line(&mut self.charts, name.unwrap_or_default());
             line.resize(buckets, None);
@@ -222,7 +219,7 @@ impl<'a> Builder<'a> {
 
     pub fn add(&mut self, scene: &Scene) -> Result<()> {
         let counts = [len().alias("all"), col("breach").sum().alias("breaches")];
-        let verifications = tables::verifications(self.survey, scene)?.0.lazy();
+        let verifications = tables::verifications(scene)?.0.lazy();
         let frame = self.by_bucket(
             verifications,
             lit(""),
@@ -232,7 +229,7 @@ impl<'a> Builder<'a> {
         self.draw(&frame, "all", |charts, _| &mut charts.verifications)?;
         self.draw(&frame, "breaches", |charts, _| &mut charts.breaches)?;
 
-        let calls = tables::calls(self.survey, scene)?.0;
+        let calls = tables::calls(scene)?.0;
         let rate = (col("weight").sum() / lit(self.charts.step_s as f64)).alias("rate");
         let figures = [rate, col("wait_ms").mean(), col("work_ms").mean()]
             .into_iter()
@@ -252,7 +249,7 @@ impl<'a> Builder<'a> {
                 model(charts, name).latency.line(percentile)
             })?;
         }
-        self.compare(with_samples(self.survey, scene, calls)?)
+        self.compare(with_samples(scene, calls)?)
     }
 
     fn compare(&mut self, calls: LazyFrame) -> Result<()> {

@@ -7,15 +7,22 @@ pub(crate) mod tables;
 mod tally;
 mod words;
 
+use gpublame_store::Table;
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::Time;
-use serde::Serialize;
+use gpublame_telemetry::time::Window;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use charts::with_samples;
 pub use charts::{Charts, Comparison, GpuCharts, Line, ModelCharts, Percentiles};
 pub use gpus::GpuSummary;
 pub(crate) use tally::breach as blame_trace;
 
+use tally::Tally;
+
+use crate::blame::Scene;
+use crate::reduce::Key;
 pub use crate::roots::RootsChosen;
 use crate::{Cause, Confidence, Result, Scope, Survey, Waterfall};
 
@@ -109,7 +116,7 @@ pub struct Group {
 }
 
 /// A verification that missed the budget, and its blame.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Breach {
     pub trace_id: TraceId,
@@ -194,7 +201,7 @@ pub struct CauseCount {
 }
 
 /// One process serving a model. Times are means.
-#[derive(Debug, Default, Clone, Serialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Replica {
     pub process: String,
@@ -275,23 +282,60 @@ const WATERFALLS: usize = 3;
 impl Survey<'_> {
     /// Counts the window's verifications and blames each breach.
     pub fn findings(&self) -> Result<Findings> {
-        let mut tally = tally::Tally::new(self);
-        self.for_each_scene(|scene| {
-            tally.add(scene);
+        let mut all = Tally::default();
+        self.tallies(&self.hours(Table::Spans))?.into_iter().for_each(|tally| all.merge(tally));
+        Ok(all.finish(self, self.overview()?))
+    }
+
+    /// Each hour's sums. Choosing the roots takes a look at every hour, so the hours are first summed
+    /// with the roots that their neighbours suggest, and again only where that turns out wrong.
+    pub(crate) fn tallies(&self, hours: &[i64]) -> Result<Vec<Tally>> {
+        let mut tallies: Vec<Option<Tally>> =
+            hours.par_iter().map(|&hour| self.shelf.kept(&self.tally_key(hour)?)).collect();
+        self.fill(hours, &mut tallies)?;
+        let roots = &self.overview()?.roots;
+        for (&hour, tally) in hours.iter().zip(&mut tallies) {
+            let chosen = Some(roots.within(&*self.shelf.outline(hour)?));
+            tally.take_if(|tally| tally.roots != chosen);
+        }
+        self.fill(hours, &mut tallies)?;
+        Ok(tallies.into_iter().flatten().collect())
+    }
+
+    /// Only a whole hour's sums are kept.
+    fn tally_key(&self, hour: i64) -> Option<Key> {
+        (self.query.window.intersect(Window::hour(hour)) == Window::hour(hour))
+            .then(|| self.shelf.tally_key(hour))
+    }
+
+    pub(crate) fn fill(&self, hours: &[i64], tallies: &mut [Option<Tally>]) -> Result<()> {
+        let (missing, slots): (Vec<i64>, Vec<_>) =
+            hours.iter().zip(tallies).filter(|(_, tally)| tally.is_none()).unzip();
+        let sum = |scene: &Scene| {
+            let tally = Tally::of(scene);
+            self.tally_key(scene.number).inspect(|key| self.shelf.keep(key, &tally));
+            Ok(tally)
+        };
+        let mut slots = slots.into_iter();
+        self.visit(&missing, sum, |_, tally| {
+            slots.next().into_iter().zip([tally]).for_each(|(slot, tally)| *slot = Some(tally));
             Ok(())
-        })?;
-        Ok(tally.finish())
+        })
     }
 
     /// The findings, with charts and waterfalls.
     pub fn report(&self) -> Result<Report> {
-        let (mut tally, mut charts) = (tally::Tally::new(self), charts::Builder::new(self));
-        self.for_each_scene(|scene| {
-            tally.add(scene);
-            charts.add(scene)
-        })?;
-        let findings = tally.finish();
-
+        let overview = self.overview()?;
+        let (mut all, mut charts) = (Tally::default(), charts::Builder::new(self, overview));
+        self.visit(
+            &self.hours(Table::Spans),
+            |scene| Ok(Tally::of(scene)),
+            |scene, tally| {
+                all.merge(tally);
+                charts.add(scene)
+            },
+        )?;
+        let findings = all.finish(self, overview);
         let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
         largest.sort_by_key(|incident| std::cmp::Reverse(incident.breaches));
         let mut worst: Vec<Worst> = Vec::new();
@@ -307,7 +351,7 @@ impl Survey<'_> {
                 && let Some(breach) = breach()
             {
                 let waterfall =
-                    crate::explain::waterfall_at(&self.shelf.scanner, self.query, breach)?;
+                    crate::explain::waterfall_at(&self.shelf.snapshot, self.query, breach)?;
                 worst
                     .extend(waterfall.map(|waterfall| Worst { breach: breach.clone(), waterfall }));
             }

@@ -5,13 +5,13 @@ use gpublame_telemetry::time::{Window, ms};
 
 use super::tally::rounded;
 use super::{Findings, GpuSummary};
+use crate::Result;
 use crate::blame::Scene;
 use crate::frame::{Columns, Frame};
 use crate::gpu::Fleet;
-use crate::query::values;
 use crate::roots::Role;
 use crate::work::weight;
-use crate::{Result, Survey};
+use gpublame_trace::values;
 
 impl Findings {
     /// A row a breach.
@@ -89,10 +89,10 @@ impl GpuSummary {
 }
 
 /// A row for each verification of an hour.
-pub fn verifications(survey: &Survey, scene: &Scene) -> Result<Frame> {
-    let (hour, query) = (scene.hour, survey.query);
-    let traces: Vec<_> = survey
-        .selected(hour)
+pub fn verifications(scene: &Scene) -> Result<Frame> {
+    let (hour, query) = (scene.hour, scene.query);
+    let traces: Vec<_> = scene
+        .selected()
         .filter(|(_, role)| *role == Role::Verification)
         .map(|(trace, _)| trace)
         .collect();
@@ -111,10 +111,10 @@ pub fn verifications(survey: &Survey, scene: &Scene) -> Result<Frame> {
 }
 
 /// A row for each model call of an hour.
-pub fn calls(survey: &Survey, scene: &Scene) -> Result<Frame> {
-    let (work, query) = (&scene.work, survey.query);
+pub fn calls(scene: &Scene) -> Result<Frame> {
+    let (work, query) = (&scene.work, scene.query);
     let mut rows = Vec::new();
-    for (trace, role) in survey.selected(scene.hour) {
+    for (trace, role) in scene.selected() {
         let served = trace
             .calls
             .clone()
@@ -132,9 +132,9 @@ pub fn calls(survey: &Survey, scene: &Scene) -> Result<Frame> {
         .time("trace_start", |r| r.0.start_ns)
         .flag("in_verification", |r| r.1 == Role::Verification)
         .flag("breach", |r| r.1 == Role::Verification && r.0.duration_ns > query.budget_ns)
-        .text("stage", |r| &r.2.stage)
+        .text("stage", |r| &work.kind(r.2).stage)
         .text("model", |r| &r.3.model)
-        .optional_text("version", |r| r.2.version.as_ref())
+        .optional_text("version", |r| work.kind(r.2).version.as_ref())
         .text("service", |r| &r.3.site.service)
         .optional_text("pod", |r| r.3.site.pod.as_ref())
         .optional_text("host", |r| r.3.site.host.as_ref())

@@ -5,19 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::time::{Time, ms};
 
+use serde::{Deserialize, Serialize};
+
 use super::*;
 use crate::blame::Scene;
-use crate::query::values;
 use crate::reduce::{Name, Trace};
-use crate::roots::Role;
-use crate::stats::{fraction, quantile};
+use crate::roots::{Role, Roots};
+use crate::survey::Overview;
 use crate::work::weight;
+use gpublame_telemetry::stats::{fraction, quantile};
+use gpublame_trace::values;
 
 /// The most values of an attribute that are counted apart. The rest are counted together.
 pub const MAX_GROUPS: usize = 1000;
 const OTHER_GROUPS: &str = "(other values)";
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Counter {
     durations: Vec<f32>,
     breaches: usize,
@@ -35,6 +38,13 @@ impl Counter {
             self.breaches += 1;
             self.breach_weight += weight;
         }
+    }
+
+    fn merge(&mut self, other: Counter) {
+        self.durations.extend(other.durations);
+        (self.breaches, self.failed) = (self.breaches + other.breaches, self.failed + other.failed);
+        (self.weight, self.breach_weight) =
+            (self.weight + other.weight, self.breach_weight + other.breach_weight);
     }
 
     fn finish(mut self) -> Counts {
@@ -59,7 +69,7 @@ fn latency(durations: &mut [f32]) -> Latency {
     Latency { p50_ms: at(0.5), p95_ms: at(0.95), p99_ms: at(0.99) }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct ModelSums {
     durations: Vec<f32>,
     with_samples: usize,
@@ -67,17 +77,31 @@ struct ModelSums {
     replicas: BTreeMap<(String, Vec<Name>), Replica>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct StageSums {
-    models: BTreeSet<Name>,
+    models: Vec<Name>,
     /// Within the budget, and breaching.
     on_path: [[f64; 5]; 2],
     starts_ms: f64,
     seen: f64,
 }
 
+impl StageSums {
+    fn merge(&mut self, other: StageSums) {
+        self.models.extend(other.models);
+        self.models.sort();
+        self.models.dedup();
+        self.on_path
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(other.on_path.as_flattened())
+            .for_each(|(ours, theirs)| *ours += theirs);
+        (self.starts_ms, self.seen) = (self.starts_ms + other.starts_ms, self.seen + other.seen);
+    }
+}
+
 /// What the warnings are about.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Doubts {
     pub traces: usize,
     pub odd_roots: usize,
@@ -85,15 +109,38 @@ pub struct Doubts {
     /// Verifications that are weighted, and the least and the largest weight.
     pub sampled: usize,
     pub weights: Option<(f64, f64)>,
-    pub environments: BTreeSet<(&'static str, String)>,
+    pub environments: BTreeSet<(String, String)>,
     pub mostly_untraced: BTreeSet<Name>,
     pub breaches_of_others: usize,
     /// Calls in traces that are a model server's own.
     pub loose_calls: usize,
 }
 
-pub struct Tally<'a> {
-    survey: &'a Survey<'a>,
+impl Doubts {
+    fn add_weights(&mut self, (least, most): (f64, f64)) {
+        self.weights = Some(
+            self.weights.map_or((least, most), |known| (known.0.min(least), known.1.max(most))),
+        );
+    }
+
+    fn merge(&mut self, other: Doubts) {
+        self.traces += other.traces;
+        self.odd_roots += other.odd_roots;
+        self.odd_spans += other.odd_spans;
+        self.sampled += other.sampled;
+        other.weights.into_iter().for_each(|weights| self.add_weights(weights));
+        self.environments.extend(other.environments);
+        self.mostly_untraced.extend(other.mostly_untraced);
+        self.breaches_of_others += other.breaches_of_others;
+        self.loose_calls += other.loose_calls;
+    }
+}
+
+/// The sums of some hours.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Tally {
+    /// The roots that an hour's sums assumed.
+    pub roots: Option<Roots>,
     all: Counter,
     groups: BTreeMap<Option<String>, Counter>,
     models: BTreeMap<Name, ModelSums>,
@@ -131,26 +178,58 @@ pub fn breach(scene: &Scene, trace: &Trace) -> Breach {
     }
 }
 
-impl<'a> Tally<'a> {
-    pub fn new(survey: &'a Survey<'a>) -> Self {
-        let (groups, models, stages) = Default::default();
-        Tally {
-            survey,
-            all: Counter::default(),
-            groups,
-            models,
-            stages,
-            sides: [0.0; 2],
-            breaches: vec![],
-            unfinished: 0,
-            doubts: Doubts::default(),
-        }
+impl Tally {
+    pub fn of(scene: &Scene) -> Tally {
+        let mut tally =
+            Tally { roots: Some(scene.roots.within(&scene.hour.outline)), ..Tally::default() };
+        tally.add(scene);
+        tally
     }
 
-    pub fn add(&mut self, scene: &Scene) {
+    /// Adds a later hour's.
+    pub fn merge(&mut self, other: Tally) {
+        self.all.merge(other.all);
+        other.groups.into_iter().for_each(|(value, counter)| self.group(value).merge(counter));
+        for (name, theirs) in other.models {
+            let ours = self.models.entry(name).or_default();
+            ours.durations.extend(theirs.durations);
+            ours.with_samples += theirs.with_samples;
+            for (key, theirs) in theirs.replicas {
+                ours.replicas
+                    .entry(key)
+                    .and_modify(|ours| {
+                        (ours.calls, ours.errors) =
+                            (ours.calls + theirs.calls, ours.errors + theirs.errors);
+                        (ours.wait_ms, ours.work_ms, ours.batch) = (
+                            ours.wait_ms + theirs.wait_ms,
+                            ours.work_ms + theirs.work_ms,
+                            ours.batch + theirs.batch,
+                        );
+                    })
+                    .or_insert(theirs);
+            }
+        }
+        other
+            .stages
+            .into_iter()
+            .for_each(|(name, sums)| self.stages.entry(name).or_default().merge(sums));
+        self.sides = [0, 1].map(|side| self.sides[side] + other.sides[side]);
+        self.breaches.extend(other.breaches);
+        self.unfinished += other.unfinished;
+        self.doubts.merge(other.doubts);
+    }
+
+    fn group(&mut self, value: Option<String>) -> &mut Counter {
+        let fits = self.groups.len() < MAX_GROUPS || self.groups.contains_key(&value);
+        self.groups.entry(if fits { value } else { Some(OTHER_GROUPS.into()) }).or_default()
+    }
+
+    fn add(&mut self, scene: &Scene) {
+        let mut steps: Vec<StageSums> =
+            scene.hour.steps.iter().map(|_| StageSums::default()).collect();
         let mut calls = vec![Vec::new(); scene.work.replicas.len()];
         let mut label_sets = BTreeSet::new();
-        for (trace, role) in self.survey.selected(scene.hour) {
+        for (trace, role) in scene.selected() {
             self.doubts.traces += 1;
             self.doubts.odd_spans += trace.flaws.odd;
             for call in trace.calls.clone().filter_map(|call| scene.work.place(call)) {
@@ -158,19 +237,22 @@ impl<'a> Tally<'a> {
             }
             match role {
                 Role::Verification => {
-                    label_sets.extend(&trace.labels[..2]);
-                    self.add_verification(scene, trace);
+                    label_sets.extend(&scene.hour.label_sets[trace.labels.clone()][..2]);
+                    self.add_verification(scene, trace, &mut steps);
                 }
                 Role::Unfinished => self.unfinished += 1,
                 Role::Odd => self.doubts.odd_roots += 1,
                 Role::Other => self.doubts.loose_calls += trace.calls.len(),
             }
         }
+        for (step, sums) in scene.hour.steps.iter().zip(steps).filter(|(_, sums)| sums.seen > 0.0) {
+            self.stages.entry(step.stage.clone()).or_default().merge(sums);
+        }
         for labels in label_sets.into_iter().map(|set: u32| &scene.hour.labels[set as usize]) {
             let keys = ["deployment.environment.name", "deployment.environment"];
-            self.doubts
-                .environments
-                .extend(keys.into_iter().find_map(|key| Some((key, labels.get(key)?.clone()))));
+            self.doubts.environments.extend(
+                keys.into_iter().find_map(|key| Some((key.into(), labels.get(key)?.clone()))),
+            );
         }
         calls
             .iter()
@@ -179,55 +261,43 @@ impl<'a> Tally<'a> {
             .for_each(|(replica, calls)| self.add_calls(scene, replica, calls));
     }
 
-    fn add_verification(&mut self, scene: &Scene, trace: &Trace) {
-        let query = self.survey.query;
+    fn add_verification(&mut self, scene: &Scene, trace: &Trace, steps: &mut [StageSums]) {
+        let query = scene.query;
         let (weight, too_long) = (weight(trace, query), trace.duration_ns > query.budget_ns);
         let breach = too_long
             .then(|| breach(scene, trace))
             .filter(|breach| query.model.is_none() || breach.model == query.model);
         self.doubts.breaches_of_others += usize::from(too_long && breach.is_none());
         self.doubts.sampled += usize::from(weight > 1.0);
-        self.doubts.weights = Some(
-            self.doubts
-                .weights
-                .map_or((weight, weight), |(least, most)| (least.min(weight), most.max(weight))),
-        );
+        self.doubts.add_weights((weight, weight));
         self.all.add(trace, weight, breach.is_some());
         if let Some(key) = &query.by {
             let value = values(scene.hour.labels_of(trace), key).next().map(String::from);
-            let fits = self.groups.len() < MAX_GROUPS || self.groups.contains_key(&value);
-            self.groups
-                .entry(if fits { value } else { Some(OTHER_GROUPS.into()) })
-                .or_default()
-                .add(trace, weight, breach.is_some());
+            self.group(value).add(trace, weight, breach.is_some());
         }
         self.breaches.extend(breach);
 
         let side = usize::from(too_long);
         self.sides[side] += 1.0;
         for node in scene.hour.nodes_of(trace) {
-            let name = &scene.hour.step(node).stage;
-            let stage = match self.stages.get_mut(name) {
-                Some(stage) => stage,
-                None => self.stages.entry(name.clone()).or_default(),
-            };
-            stage.starts_ms += ms(node.start_ns);
+            let stage = &mut steps[node.step as usize];
+            stage.starts_ms += ms(node.start_ns());
             stage.seen += 1.0;
             let Some(call) = node
-                .call
-                .and_then(|call| scene.work.place(call as usize))
+                .call()
+                .and_then(|call| scene.work.place(call))
                 .map(|call| &scene.work.served[call])
             else {
-                stage.on_path[side][4] += ms(node.path_ns);
+                stage.on_path[side][4] += ms(node.path_ns());
                 continue;
             };
             let model = &scene.work.replicas[call.replica].model;
-            if !stage.models.contains(model) {
-                stage.models.insert(model.clone());
+            if !stage.models.iter().any(|known| Name::ptr_eq(known, model) || known == model) {
+                stage.models.push(model.clone());
             }
             let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
             let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
-            let scale = ms(node.path_ns) / phases.iter().sum::<f64>().max(1e-9);
+            let scale = ms(node.path_ns()) / phases.iter().sum::<f64>().max(1e-9);
             stage.on_path[side]
                 .iter_mut()
                 .zip(phases)
@@ -237,7 +307,7 @@ impl<'a> Tally<'a> {
 
     fn add_calls(&mut self, scene: &Scene, replica: usize, calls: &[usize]) {
         let replica = &scene.work.replicas[replica];
-        if self.survey.query.model.as_ref().is_some_and(|model| **model != *replica.model) {
+        if scene.query.model.as_ref().is_some_and(|model| **model != *replica.model) {
             return;
         }
         let (model, gpus) =
@@ -272,8 +342,8 @@ impl<'a> Tally<'a> {
         );
     }
 
-    pub fn finish(mut self) -> Findings {
-        let query = self.survey.query;
+    pub fn finish(mut self, survey: &Survey, overview: &Overview) -> Findings {
+        let query = survey.query;
         self.breaches.sort_by_key(|breach| (breach.start, breach.trace_id));
         let counts = self.all.finish();
         let breaches = self.breaches;
@@ -313,7 +383,7 @@ impl<'a> Tally<'a> {
         let mut findings = Findings {
             schema: SCHEMA,
             verdict: String::new(),
-            scope: self.survey.scope().clone(),
+            scope: overview.scope.clone(),
             budget_ms: ms(query.budget_ns),
             unfinished: self.unfinished,
             objective: Objective {
@@ -329,17 +399,13 @@ impl<'a> Tally<'a> {
             warnings: vec![],
             models,
             stages: stages.into_iter().map(stage).collect(),
-            incidents: super::incidents::gather(
-                &breaches,
-                &self.survey.roster,
-                ms(query.budget_ns),
-            ),
+            incidents: super::incidents::gather(&breaches, &survey.roster, ms(query.budget_ns)),
             by: query.by.clone(),
             groups,
             breach_list: breaches,
         };
-        findings.verdict = super::words::verdict(&findings, self.survey, &self.doubts);
-        findings.warnings = super::words::warnings(&findings, self.survey, &self.doubts);
+        findings.verdict = super::words::verdict(&findings, survey, overview, &self.doubts);
+        findings.warnings = super::words::warnings(&findings, survey, overview, &self.doubts);
         findings
     }
 }

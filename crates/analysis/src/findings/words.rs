@@ -7,6 +7,7 @@ use gpublame_telemetry::time::{MINUTE, Time, stretch};
 
 use super::tally::Doubts;
 use super::{Breach, Findings, RootsChosen};
+use crate::survey::Overview;
 use crate::{Scope, Survey};
 
 /// Below this share of calls with a GPU sample, the answer says so.
@@ -41,7 +42,12 @@ impl super::Objective {
     }
 }
 
-pub fn verdict(findings: &Findings, survey: &Survey, doubts: &Doubts) -> String {
+pub fn verdict(
+    findings: &Findings,
+    survey: &Survey,
+    overview: &Overview,
+    doubts: &Doubts,
+) -> String {
     let (counts, budget) = (&findings.counts, exact_millis(findings.budget_ms));
     let all = counted(counts.verifications, "verification");
     let trouble = match (counts.failed, findings.unfinished) {
@@ -53,7 +59,7 @@ pub fn verdict(findings: &Findings, survey: &Survey, doubts: &Doubts) -> String 
         }
     };
     if counts.verifications == 0 {
-        return no_verifications(findings, survey, doubts);
+        return no_verifications(findings, survey, overview, doubts);
     }
     let because =
         survey.query.model.as_ref().map(|model| format!(" because of {model}")).unwrap_or_default();
@@ -75,7 +81,7 @@ pub fn verdict(findings: &Findings, survey: &Survey, doubts: &Doubts) -> String 
     let culprit = |model: &Option<String>, stage: &String, service: &String| {
         model
             .clone()
-            .unwrap_or_else(|| if survey.roots.has_models { stage } else { service }.clone())
+            .unwrap_or_else(|| if overview.roots.has_models { stage } else { service }.clone())
     };
     let mut caused: BTreeMap<String, usize> = BTreeMap::new();
     findings.breach_list.iter().for_each(|Breach { model, stage, service, .. }| {
@@ -112,8 +118,13 @@ pub fn verdict(findings: &Findings, survey: &Survey, doubts: &Doubts) -> String 
     format!("{missed} {name} caused {share}, {most}while {what}, {when}.{trouble}")
 }
 
-fn no_verifications(findings: &Findings, survey: &Survey, doubts: &Doubts) -> String {
-    let (query, outline) = (survey.query, &survey.outline);
+fn no_verifications(
+    findings: &Findings,
+    survey: &Survey,
+    overview: &Overview,
+    doubts: &Doubts,
+) -> String {
+    let (query, outline) = (survey.query, &overview.outline);
     let names = |test: &dyn Fn(&crate::reduce::RootCounts) -> usize| {
         let mut roots: Vec<_> =
             outline.roots.iter().filter(|(_, counts)| test(counts) > 0).collect();
@@ -134,16 +145,21 @@ fn no_verifications(findings: &Findings, survey: &Survey, doubts: &Doubts) -> St
             format!("None of the {} in this window is a verification. Name its root with --root; there are {}.", counted(doubts.traces, "trace"), names(&|counts| counts.traces))
         }
         _ if narrowed && !outline.roots.is_empty() => findings.scope.nothing_found("verifications that match --where and --model"),
-        _ if survey.shelf.scanner.snapshot.hours(gpublame_store::Table::Spans).next().is_none() && findings.scope.data_from.is_some() => {
+        _ if survey.shelf.snapshot.hours(gpublame_store::Table::Spans).next().is_none() && findings.scope.data_from.is_some() => {
             "The store holds GPU samples and no traces. Import traces, or see the samples with `gpublame gpus`.".into()
         }
         _ => findings.scope.nothing_found("verifications"),
     }
 }
 
-pub fn warnings(findings: &Findings, survey: &Survey, doubts: &Doubts) -> Vec<String> {
+pub fn warnings(
+    findings: &Findings,
+    survey: &Survey,
+    overview: &Overview,
+    doubts: &Doubts,
+) -> Vec<String> {
     let (query, outline, verifications) =
-        (survey.query, &survey.outline, findings.counts.verifications);
+        (survey.query, &overview.outline, findings.counts.verifications);
     let mut all = survey.damage();
     let mut warn = |when: bool, text: String| all.extend(when.then_some(text));
 
@@ -167,7 +183,7 @@ pub fn warnings(findings: &Findings, survey: &Survey, doubts: &Doubts) -> Vec<St
         );
     }
     if findings.scope.roots_chosen == RootsChosen::EveryRoot && verifications > 0 {
-        warn(true, match survey.roots.has_models {
+        warn(true, match overview.roots.has_models {
             true => format!("No root has a model call beneath it, so every root counts. {} came with no trace context; see `gpublame doctor`.", counted(doubts.loose_calls, "model call")),
             false => "No span names a model, so every root counts as a verification and no GPU can be blamed; see `gpublame doctor`.".into(),
         });

@@ -1,77 +1,57 @@
 //! An hour of GPU samples, with one row for each GPU and moment.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use gpublame_telemetry::schema::POD_SEPARATOR;
-use gpublame_telemetry::{Field, GpuId};
-use polars::prelude::DataFrame;
-use serde::{Deserialize, Serialize};
+use gpublame_store::Snapshot;
+use gpublame_telemetry::columns::SampleColumns;
+use gpublame_telemetry::time::Window;
+use gpublame_telemetry::{Field, GpuId, Values};
+use gpublame_trace::{Entry, Hold, Identity, Name, Roster};
 
 use crate::Result;
-use crate::reduce::Name;
-use crate::scan::{integers, reals, texts};
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub struct Fleet {
     pub gpus: BTreeMap<Name, Series>,
 }
 
-#[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub struct Identity {
-    pub id: GpuId,
-    pub card: Option<Name>,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub struct Series {
     pub identity: Identity,
     pub times: Vec<i64>,
     /// A column for each [`Field`]. A missing value is NaN, and a column of nothing else is empty.
     columns: Vec<Vec<f64>>,
-    /// For each row, the place in `pod_sets` of the pods that held the GPU.
-    held_by: Vec<u32>,
-    pod_sets: Vec<Vec<Name>>,
+    /// The pods that held the GPU, from each row at which they changed.
+    holders: Vec<(usize, Vec<Name>)>,
     /// How many impossible values were left out.
     pub rejected: usize,
 }
 
-impl Identity {
-    /// `host/index` where both are known, which people find easier than a UUID.
-    pub fn label(&self) -> Option<String> {
-        self.id.index.and(GpuId { uuid: None, ..self.id.clone() }.name())
-    }
+struct Row<'a>(&'a Series, usize);
 
-    /// Adds what another source knows. The result is the same in any order.
-    pub fn merge(&mut self, other: &Identity) {
-        let (ours, theirs) = (std::mem::take(&mut self.id), other.id.clone());
-        let (host, index) = (ours.host, ours.index).max((theirs.host, theirs.index));
-        self.id =
-            GpuId { uuid: ours.uuid.max(theirs.uuid), host, index, mig: ours.mig.max(theirs.mig) };
-        self.card = self.card.take().max(other.card.clone());
+impl Values for Row<'_> {
+    fn stated(&self, field: Field) -> Option<f64> {
+        self.0.columns[field as usize].get(self.1).copied().filter(|value| !value.is_nan())
+    }
+}
+
+/// Stored rows in which one source shows one GPU with the same pods.
+struct Run<'a> {
+    columns: &'a SampleColumns,
+    rows: Range<usize>,
+    pods: Vec<Name>,
+}
+
+impl Run<'_> {
+    fn times(&self) -> &[i64] {
+        &self.columns.times()[self.rows.clone()]
     }
 }
 
 impl Series {
-    /// A reading, or what the other readings of its row give for it.
     pub fn get(&self, row: usize, field: Field) -> Option<f64> {
-        let raw = |field: Field| {
-            self.columns[field as usize].get(row).copied().filter(|value| !value.is_nan())
-        };
-        raw(field).or_else(|| match field {
-            Field::Util => raw(Field::EngineActive),
-            Field::VramTotal => Some(
-                raw(Field::VramUsed)?
-                    + raw(Field::VramFree)?
-                    + raw(Field::VramReserved).unwrap_or(0.0),
-            ),
-            Field::VramFree => Some(
-                (raw(Field::VramTotal)?
-                    - raw(Field::VramUsed)?
-                    - raw(Field::VramReserved).unwrap_or(0.0))
-                .max(0.0),
-            ),
-            _ => None,
-        })
+        Row(self, row).get(field)
     }
 
     pub fn has(&self, field: Field) -> bool {
@@ -80,136 +60,148 @@ impl Series {
     }
 
     pub fn pods(&self, row: usize) -> &[Name] {
-        &self.pod_sets[self.held_by[row] as usize]
-    }
-}
-
-/// The stored rows of some frames, as plain columns.
-#[derive(Default)]
-struct Rows<'a> {
-    times: Vec<i64>,
-    pods: Vec<Option<&'a str>>,
-    rejected: Vec<i64>,
-    columns: Vec<Vec<Option<f64>>>,
-    /// Each way in which a source describes a GPU, with its rows.
-    sources: Vec<(Identity, Vec<usize>)>,
-}
-
-impl<'a> Rows<'a> {
-    fn read(frames: &'a [DataFrame]) -> Result<Rows<'a>> {
-        let mut rows = Rows { columns: vec![vec![]; Field::ALL.len()], ..Default::default() };
-        let mut places = HashMap::new();
-        for frame in frames {
-            let names = texts(frame, "uuid")?.zip(texts(frame, "host")?).zip(texts(frame, "card")?);
-            let numbers = integers(frame, "gpu_index")?.zip(integers(frame, "mig")?);
-            let mut last = None;
-            for (row, key) in (rows.times.len()..).zip(names.zip(numbers)) {
-                let (((uuid, host), card), (index, mig)) = key;
-                let place = last
-                    .filter(|(same, _)| *same == key)
-                    .map(|(_, place)| place)
-                    .unwrap_or_else(|| {
-                        *places.entry(key).or_insert_with(|| {
-                            let number = |n: Option<i64>| n.map(|n| n as u32);
-                            let id = GpuId {
-                                uuid: uuid.map(Into::into),
-                                host: host.map(Into::into),
-                                index: number(index),
-                                mig: number(mig),
-                            };
-                            rows.sources
-                                .push((Identity { id, card: card.map(Into::into) }, vec![]));
-                            rows.sources.len() - 1
-                        })
-                    });
-                last = Some((key, place));
-                rows.sources[place].1.push(row);
-            }
-            rows.times.extend(integers(frame, "time")?.map(Option::unwrap_or_default));
-            rows.rejected.extend(integers(frame, "rejected")?.map(Option::unwrap_or_default));
-            rows.pods.extend(texts(frame, "pods")?);
-            for (field, column) in Field::ALL.iter().zip(&mut rows.columns) {
-                if frame.column(field.column())?.null_count() < frame.height() {
-                    column.resize(rows.times.len() - frame.height(), None);
-                    column.extend(reals(frame, field.column())?);
-                }
-            }
-        }
-        Ok(rows)
+        &self.holders[self.holders.partition_point(|holder| holder.0 <= row) - 1].1
     }
 
-    /// A source that knows only host and index takes the UUID that another gives for them.
-    fn name(&self, id: &GpuId) -> Option<String> {
-        let place = |id: &GpuId| (id.host.clone(), id.index, id.mig);
-        let twins = self
-            .sources
-            .iter()
-            .map(|(other, _)| &other.id)
-            .filter(|other| id.uuid.is_none() && place(other) == place(id));
-        let uuids: BTreeSet<&String> = twins.filter_map(|twin| twin.uuid.as_ref()).collect();
-        match uuids.first() {
-            Some(&uuid) if uuids.len() == 1 => {
-                GpuId { uuid: Some(uuid.clone()), ..id.clone() }.name()
-            }
-            _ => id.name(),
-        }
+    /// The rows from `start` to `end`, both included.
+    pub fn between(&self, start: i64, end: i64) -> Range<usize> {
+        let first = self.times.partition_point(|&time| time < start);
+        first..self.times.partition_point(|&time| time <= end).max(first)
     }
 
     /// Merges the rows of each moment. As at the door, the larger of two readings stays.
-    fn series(&self, identity: Identity, mut rows: Vec<usize>) -> Series {
-        rows.sort_by_key(|&row| self.times[row]);
-        let moments: Vec<&[usize]> =
-            rows.chunk_by(|&a, &b| self.times[a] == self.times[b]).collect();
-        let mut series = Series { identity, ..Default::default() };
-        for column in &self.columns {
-            let merged = |moment: &&[usize]| {
-                moment.iter().filter_map(|&row| *column.get(row)?).fold(f64::NAN, f64::max)
-            };
-            let values: Vec<f64> =
-                if column.is_empty() { vec![] } else { moments.iter().map(merged).collect() };
-            series.columns.push(if values.iter().all(|value| value.is_nan()) {
-                vec![]
-            } else {
-                values
-            });
-        }
-        let mut last: Option<Vec<&str>> = None;
-        for moment in moments {
-            series.times.push(self.times[moment[0]]);
-            series.rejected +=
-                moment.iter().fold(0, |all, &row| all | self.rejected[row]).count_ones() as usize;
-            let mut pods: Vec<&str> = moment
-                .iter()
-                .filter_map(|&row| self.pods[row])
-                .flat_map(|p| p.split(POD_SEPARATOR))
-                .collect();
-            pods.sort_unstable();
-            pods.dedup();
-            if last.as_ref() != Some(&pods) {
-                series.pod_sets.push(pods.iter().map(|&pod| pod.into()).collect());
-                last = Some(pods);
+    fn of(identity: Identity, runs: &[Run]) -> Series {
+        let mut times: Vec<i64> = runs.iter().flat_map(Run::times).copied().collect();
+        let in_order = times.is_sorted_by(|a, b| a < b);
+        let places: Vec<usize> = if in_order {
+            (0..times.len()).collect()
+        } else {
+            let stored = times.clone();
+            times.sort();
+            times.dedup();
+            stored.iter().map(|time| times.partition_point(|other| other < time)).collect()
+        };
+        let mut rest = &places[..];
+        let placed: Vec<(&Run, &[usize])> = runs
+            .iter()
+            .map(|run| (run, rest.split_off(..run.rows.len()).unwrap_or_default()))
+            .collect();
+
+        let column = |field: Field| {
+            let mut column = Vec::new();
+            for (run, places) in &placed {
+                let Some(values) = run
+                    .columns
+                    .readings(field)
+                    .get(run.rows.clone())
+                    .filter(|values| values.iter().any(|value| !value.is_nan()))
+                else {
+                    continue;
+                };
+                column.resize(times.len(), f64::NAN);
+                places
+                    .iter()
+                    .zip(values)
+                    .for_each(|(&at, &value)| column[at] = value.max(column[at]));
             }
-            series.held_by.push(series.pod_sets.len() as u32 - 1);
+            column
+        };
+        let mut rejected = vec![0u32; times.len()];
+        for (run, places) in &placed {
+            places
+                .iter()
+                .zip(run.rows.clone())
+                .for_each(|(&at, row)| rejected[at] |= run.columns.rejected(row));
         }
-        series
+        let mut holders: Vec<(usize, Vec<Name>)> = Vec::new();
+        if in_order {
+            holders.extend(placed.iter().map(|(run, places)| (places[0], run.pods.clone())));
+        } else {
+            let mut pods = vec![BTreeSet::new(); times.len()];
+            placed
+                .iter()
+                .for_each(|(run, places)| places.iter().for_each(|&at| pods[at].extend(&run.pods)));
+            holders.extend(
+                pods.into_iter().map(|pods| pods.into_iter().cloned().collect()).enumerate(),
+            );
+        }
+        holders.dedup_by(|next, kept| next.1 == kept.1);
+        let rejected = rejected.iter().map(|bits| bits.count_ones() as usize).sum();
+        Series { identity, columns: Field::ALL.map(column).into(), times, holders, rejected }
+    }
+}
+
+/// A source that knows only host and index takes the UUID that another gives for them.
+fn name<'a>(id: &GpuId, all: impl Iterator<Item = &'a GpuId>) -> Option<String> {
+    let twins = all.filter(|other| {
+        id.uuid.is_none() && (&other.host, other.index, other.mig) == (&id.host, id.index, id.mig)
+    });
+    let uuids: BTreeSet<&String> = twins.filter_map(|twin| twin.uuid.as_ref()).collect();
+    match uuids.first() {
+        Some(&uuid) if uuids.len() == 1 => GpuId { uuid: Some(uuid.clone()), ..id.clone() }.name(),
+        _ => id.name(),
     }
 }
 
 impl Fleet {
-    pub fn from_frames(frames: &[DataFrame]) -> Result<Fleet> {
-        let rows = Rows::read(frames)?;
-        let mut gpus: BTreeMap<String, (Identity, Vec<usize>)> = BTreeMap::new();
-        for (identity, own) in &rows.sources {
-            let Some(name) = rows.name(&identity.id) else { continue };
-            let gpu = gpus.entry(name).or_default();
-            gpu.0.merge(identity);
-            gpu.1.extend(own);
+    pub fn read(snapshot: &Snapshot, hour: i64, with_readings: bool) -> Result<Fleet> {
+        let mut groups = Vec::new();
+        snapshot.samples(Window::hour(hour), with_readings, |columns| groups.push(columns))?;
+        let mut sources: BTreeMap<(GpuId, Option<String>), Vec<Run>> = BTreeMap::new();
+        for columns in &groups {
+            for (first, rows) in columns.runs() {
+                let pods = first.pods.iter().map(|pod| pod.as_str().into()).collect();
+                sources.entry((first.id, first.card)).or_default().push(Run {
+                    columns,
+                    rows,
+                    pods,
+                });
+            }
         }
-        Ok(Fleet {
-            gpus: gpus
-                .into_iter()
-                .map(|(name, (identity, own))| (name.into(), rows.series(identity, own)))
-                .collect(),
-        })
+        let names: Vec<Option<String>> = sources
+            .keys()
+            .map(|(id, _)| name(id, sources.keys().map(|(other, _)| other)))
+            .collect();
+        let mut gpus: BTreeMap<Name, (Identity, Vec<Run>)> = BTreeMap::new();
+        for (name, ((id, card), runs)) in names.into_iter().zip(sources) {
+            let Some(name) = name else { continue };
+            let gpu = gpus.entry(name.into()).or_default();
+            gpu.0.merge(&Identity { id, card: card.map(Into::into) });
+            gpu.1.extend(runs);
+        }
+        let series = |(name, (identity, mut runs)): (Name, (Identity, Vec<Run>))| {
+            runs.sort_by_key(|run| run.times()[0]);
+            (name, Series::of(identity, &runs))
+        };
+        Ok(Fleet { gpus: gpus.into_iter().map(series).collect() })
+    }
+
+    pub fn roster(&self) -> Roster {
+        let entry = |series: &Series| {
+            let mut entry = Entry {
+                identity: series.identity.clone(),
+                seen: (series.times[0], series.times[series.times.len() - 1]),
+                holds: vec![],
+            };
+            let ends =
+                series.holders.iter().skip(1).map(|holder| holder.0).chain([series.times.len()]);
+            for ((first, pods), end) in series.holders.iter().zip(ends) {
+                for times in
+                    series.times[*first..end].chunk_by(|a, b| b - a <= Hold::LONGEST_GAP_NS)
+                {
+                    pods.iter().for_each(|pod| {
+                        entry.add(Hold {
+                            pod: pod.clone(),
+                            start_ns: times[0],
+                            end_ns: times[times.len() - 1],
+                        })
+                    });
+                }
+            }
+            entry
+        };
+        Roster {
+            gpus: self.gpus.iter().map(|(name, series)| (name.clone(), entry(series))).collect(),
+        }
     }
 }

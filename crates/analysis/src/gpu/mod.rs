@@ -1,9 +1,8 @@
-//! The GPUs: their samples, who holds them, and which one a call ran on.
+//! The GPUs' samples.
 
 mod fleet;
 mod readings;
-mod roster;
 
-pub use fleet::{Fleet, Identity, Series};
+pub use fleet::{Fleet, Series};
+pub use gpublame_trace::{Join, JoinedBy, Roster};
 pub use readings::{Reading, Readings};
-pub use roster::{Join, JoinedBy, Roster};

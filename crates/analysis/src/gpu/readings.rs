@@ -1,10 +1,10 @@
 //! One GPU's samples over a few hours, lined up so that its fields can be compared.
 
-use gpublame_telemetry::Field;
 use gpublame_telemetry::time::SECOND;
+use gpublame_telemetry::{Field, Values};
 
 use super::Series;
-use crate::stats::median;
+use gpublame_telemetry::stats::median;
 
 /// Fields come from different files and moments. One this near to a sample counts as part of it.
 const NEAR_NS: i64 = 30 * SECOND;
@@ -15,26 +15,9 @@ pub struct Reading {
     values: [f64; Field::ALL.len()],
 }
 
-impl Reading {
-    pub fn get(&self, field: Field) -> Option<f64> {
+impl Values for Reading {
+    fn stated(&self, field: Field) -> Option<f64> {
         Some(self.values[field as usize]).filter(|value| !value.is_nan())
-    }
-
-    /// Utilisation, from 0 to 1.
-    pub fn busy(&self) -> Option<f64> {
-        self.get(Field::Util).map(|pct| pct / 100.0)
-    }
-
-    /// The share of usable memory that is in use.
-    pub fn fullness(&self) -> Option<f64> {
-        let used = self.get(Field::VramUsed)?;
-        let usable =
-            self.get(Field::VramFree).map(|free| used + free).or(self.get(Field::VramTotal))?;
-        (usable > 0.0).then(|| used / usable)
-    }
-
-    pub fn has_reason(&self, bits: u32) -> Option<bool> {
-        self.get(Field::ThrottleReasons).map(|reasons| reasons as u32 & bits != 0)
     }
 }
 

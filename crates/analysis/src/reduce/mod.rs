@@ -7,30 +7,31 @@ mod build;
 mod shelf;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU32;
 use std::ops::Range;
-use std::sync::Arc;
 
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::MINUTE;
 use serde::{Deserialize, Serialize};
 
-pub use shelf::Shelf;
+pub use shelf::{Key, Shelf};
 
-use crate::query::Labels;
-use crate::trace::Phases;
+use gpublame_trace::Labels;
+use gpublame_trace::tree::Phases;
+pub use gpublame_trace::{Name, Operation, Site};
 
 /// How far beyond an hour its traces' spans are looked for. A longer trace is still counted, by its
 /// root, but its later spans are not seen beneath it.
 pub const MARGIN_NS: i64 = 20 * MINUTE;
-
-pub type Name = Arc<str>;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Hour {
     pub steps: Vec<Step>,
     pub sites: Vec<Site>,
     pub labels: Vec<Labels>,
-    /// By start.
+    /// The places in `labels` that each trace has.
+    pub label_sets: Vec<u32>,
+    /// In the order of their earliest spans.
     pub traces: Vec<Trace>,
     pub nodes: Vec<Node>,
     pub calls: Vec<Call>,
@@ -51,12 +52,6 @@ pub struct Outline {
     pub skew_ms: BTreeMap<Name, f64>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Operation {
-    pub service: Name,
-    pub name: Name,
-}
-
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 pub struct RootCounts {
     /// Traces with this root, and those of them with a model call beneath it.
@@ -72,7 +67,8 @@ pub struct RootCounts {
 
 impl Outline {
     /// Adds another hour's. Of two skews the larger stays.
-    pub fn add(&mut self, other: Outline) {
+    pub fn add(&mut self, other: &Outline) {
+        let other = other.clone();
         for (operation, theirs) in other.roots {
             let ours = self.roots.entry(operation).or_default();
             ours.traces += theirs.traces;
@@ -107,35 +103,6 @@ pub struct Step {
     pub is_hop: bool,
 }
 
-/// Where a span ran, and for a call, what ran there. The sites of calls are the replicas.
-#[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Site {
-    pub service: Name,
-    pub pod: Option<Name>,
-    pub host: Option<Name>,
-    /// What tells processes on one host apart.
-    pub instance: Option<Name>,
-    pub gpu_uuid: Option<Name>,
-    pub gpu_index: Option<u32>,
-    pub mapped_gpu: Option<Name>,
-    pub model: Option<Name>,
-    pub version: Option<Name>,
-    /// The name of the call's span.
-    pub entry: Option<Name>,
-}
-
-impl Site {
-    /// What people call this process.
-    pub fn process(&self) -> String {
-        match (&self.pod, &self.host, self.gpu_index) {
-            (Some(pod), ..) => pod.to_string(),
-            (None, Some(host), Some(index)) => format!("{} on {host}/{index}", self.service),
-            (None, Some(host), None) => format!("{} on {host}", self.service),
-            (None, None, _) => self.service.to_string(),
-        }
-    }
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Trace {
     pub id: TraceId,
@@ -154,7 +121,7 @@ pub struct Trace {
     pub nodes: Range<usize>,
     pub calls: Range<usize>,
     /// Its sets of attributes, the root's and the root's resource's first.
-    pub labels: Vec<u32>,
+    pub labels: Range<usize>,
     pub flaws: Flaws,
 }
 
@@ -174,12 +141,11 @@ pub struct Node {
     pub parent: u32,
     pub step: u32,
     pub site: u32,
-    pub start_ns: i64,
-    pub end_ns: i64,
-    pub own_ns: i64,
-    pub path_ns: i64,
-    /// The call that it is, or is a part of.
-    pub call: Option<u32>,
+    /// Its start, its end, its own time and its time on the critical path. Nodes are most of a
+    /// query's memory, and seven digits are enough for blame.
+    times_ns: [f32; 4],
+    /// One more than [`Node::call`].
+    call: Option<NonZeroU32>,
     pub error: bool,
     /// Its caller gave up on it, so its times here are less than it took.
     pub cut_short: bool,
@@ -189,13 +155,13 @@ pub struct Node {
 /// A model call, waited for or not. Times are by its own host's clock.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Call {
-    pub trace: u32,
     pub site: u32,
-    pub stage: Name,
+    /// Its own step.
+    pub step: u32,
     pub start_ns: i64,
     pub duration_ns: i64,
     pub phases: Phases,
-    /// See [`crate::trace::Tree::gap_before`].
+    /// See [`gpublame_trace::tree::CallFacts::gap_ns`].
     pub gap_ns: i64,
     pub batch: Option<u32>,
     pub error: bool,
@@ -210,6 +176,10 @@ impl Hour {
         &self.steps[node.step as usize]
     }
 
+    pub fn stage_of(&self, call: &Call) -> &Name {
+        &self.steps[call.step as usize].stage
+    }
+
     pub fn site(&self, site: u32) -> &Site {
         &self.sites[site as usize]
     }
@@ -219,12 +189,33 @@ impl Hour {
     }
 
     pub fn labels_of<'a>(&'a self, trace: &'a Trace) -> impl Iterator<Item = &'a Labels> + Clone {
-        trace.labels.iter().map(|&set| &self.labels[set as usize])
+        self.label_sets[trace.labels.clone()].iter().map(|&set| &self.labels[set as usize])
     }
 }
 
 impl Node {
+    pub fn start_ns(&self) -> i64 {
+        self.times_ns[0] as i64
+    }
+
+    pub fn end_ns(&self) -> i64 {
+        self.times_ns[1] as i64
+    }
+
     pub fn duration_ns(&self) -> i64 {
-        self.end_ns - self.start_ns
+        self.end_ns() - self.start_ns()
+    }
+
+    pub fn own_ns(&self) -> i64 {
+        self.times_ns[2] as i64
+    }
+
+    pub fn path_ns(&self) -> i64 {
+        self.times_ns[3] as i64
+    }
+
+    /// The call that it is, or is a part of.
+    pub fn call(&self) -> Option<usize> {
+        self.call.map(|call| call.get() as usize - 1)
     }
 }

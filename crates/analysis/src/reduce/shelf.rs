@@ -1,31 +1,57 @@
-//! Reduced hours, computed when first asked for and then kept.
+//! What is computed for an hour, when it is first asked for, and then kept in the store.
 //!
-//! Each is keyed by the method's version, the settings that shape it and the files that it came
-//! from, so a late span or a changed mapping can never meet a stale hour.
+//! Each thing is keyed by the method's version, the settings that shape it and the files that it
+//! came from, so a late span or a changed mapping can never meet a stale hour.
 
-use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use gpublame_store::{Store, Table};
-use gpublame_telemetry::time::Window;
+use gpublame_store::{Snapshot, Store, Table};
+use gpublame_telemetry::TraceId;
+use gpublame_telemetry::time::{HOUR, Window};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tempfile::TempDir;
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::{Hour, MARGIN_NS, Outline, build};
 use crate::gpu::{Fleet, Roster};
-use crate::scan::{Scanner, span_rows};
+use crate::work::Work;
+use crate::work::baseline::{HOURS_AFTER, HOURS_BEFORE, Profile};
 use crate::{Query, Result};
 
-/// Raise it with any change to what an hour holds or how it is computed.
+/// Raise it with any change to what is kept or to how it is computed, blame included.
 const METHOD: u32 = 1;
+/// An hour's calls are joined to the GPUs that were seen within this many hours of it.
+const ROSTER_HOURS: i64 = 2;
+
+/// Where something is kept, and the time whose rows it comes from.
+pub struct Key {
+    hour: i64,
+    kind: &'static str,
+    hash: u128,
+    reach: Window,
+}
+
+/// Small things that a query needs again and again.
+struct Memo<T>(Mutex<BTreeMap<i64, Arc<T>>>);
+
+impl<T> Memo<T> {
+    fn get(&self, hour: i64, compute: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let known = self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&hour).cloned();
+        let value = known.map_or_else(|| compute().map(Arc::new), Ok)?;
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(hour, value.clone());
+        Ok(value)
+    }
+}
 
 pub struct Shelf<'a> {
     store: &'a Store,
     query: &'a Query,
-    pub scanner: Scanner,
-    /// Where hours go that may not or cannot go into the store. It is deleted with the shelf.
-    scratch: OnceCell<Option<(TempDir, Store)>>,
+    pub snapshot: Snapshot,
+    outlines: Memo<Outline>,
+    rosters: Memo<Roster>,
+    /// Why something could not be kept.
+    pub unkept: OnceLock<gpublame_store::Error>,
 }
 
 impl<'a> Shelf<'a> {
@@ -33,93 +59,209 @@ impl<'a> Shelf<'a> {
         Ok(Shelf {
             store,
             query,
-            scanner: Scanner::new(store.snapshot()?),
-            scratch: OnceCell::new(),
+            snapshot: store.snapshot()?,
+            outlines: Memo(Mutex::default()),
+            rosters: Memo(Mutex::default()),
+            unkept: OnceLock::new(),
         })
+    }
+
+    /// The same files, for a query that differs only in its window.
+    pub fn for_query(self, query: &'a Query) -> Self {
+        Shelf { query, ..self }
     }
 
     pub fn traces(&self, hour: i64) -> Result<Hour> {
-        self.get(Table::Spans, hour, "traces", || {
-            let scanned = self.scanner.scan(Table::Spans, Self::reach(Table::Spans, hour), None)?;
-            Ok(build::build(
-                &span_rows(&scanned)?,
-                Window::hour(hour),
-                &self.query.mapping,
-                &self.query.end,
-            ))
+        self.get(Table::Spans, &self.traces_key(hour, "traces"), || {
+            let built = build::build(&self.snapshot, hour, self.query)?;
+            self.keep(&self.traces_key(hour, "outline"), &built.outline);
+            self.outlines.get(hour, || Ok(built.outline.clone()))?;
+            Ok(built)
         })
     }
 
-    pub fn outline(&self, hour: i64) -> Result<Outline> {
-        self.get(Table::Spans, hour, "outline", || Ok(self.traces(hour)?.outline))
+    pub fn outline(&self, hour: i64) -> Result<Arc<Outline>> {
+        self.outlines.get(hour, || {
+            self.get(Table::Spans, &self.traces_key(hour, "outline"), || {
+                Ok(self.traces(hour)?.outline)
+            })
+        })
+    }
+
+    /// `traces` is the hour's, if it is at hand.
+    pub fn profile(&self, hour: i64, traces: Option<&Hour>) -> Result<Profile> {
+        let (query, own) = (self.query, Window::hour(hour));
+        let settings = (&query.mapping, &query.end, &query.by, &query.conditions);
+        let key = self.key(
+            hour,
+            "profile",
+            &[
+                (Table::Spans, own.widened(MARGIN_NS)),
+                (Table::GpuSamples, own.widened(ROSTER_HOURS * HOUR)),
+            ],
+            settings,
+        );
+        self.get(Table::Spans, &key, || {
+            let of = |traces: &Hour| {
+                Ok(Profile::of(
+                    traces,
+                    &Work::of(&[traces], Window::ALL, &self.roster_near(hour)?, query),
+                    query,
+                ))
+            };
+            traces.map_or_else(|| of(&self.traces(hour)?), of)
+        })
     }
 
     pub fn fleet(&self, hour: i64) -> Result<Fleet> {
-        self.get(Table::GpuSamples, hour, "samples", || {
-            Fleet::from_frames(&self.scanner.scan(Table::GpuSamples, Window::hour(hour), None)?)
+        Fleet::read(&self.snapshot, hour, true)
+    }
+
+    pub fn roster(&self, hour: i64) -> Result<Arc<Roster>> {
+        let key = || self.key(hour, "roster", &[(Table::GpuSamples, Window::hour(hour))], ());
+        self.rosters.get(hour, || {
+            self.get(Table::GpuSamples, &key(), || {
+                Ok(Fleet::read(&self.snapshot, hour, false)?.roster())
+            })
         })
     }
 
-    pub fn roster(&self, hour: i64) -> Result<Roster> {
-        self.get(Table::GpuSamples, hour, "roster", || Ok(Roster::of(&self.fleet(hour)?)))
+    /// The hours whose rosters make up those near these.
+    pub fn roster_hours(first: i64, last: i64) -> std::ops::RangeInclusive<i64> {
+        first - ROSTER_HOURS..=last + ROSTER_HOURS
     }
 
-    fn reach(table: Table, hour: i64) -> Window {
-        Window::hour(hour).widened(if table == Table::Spans { MARGIN_NS } else { 0 })
-    }
-
-    fn key(&self, table: Table, hour: i64) -> u128 {
-        let mut key = Xxh3::new();
-        key.update(format!("{METHOD} {}", env!("CARGO_PKG_VERSION")).as_bytes());
-        if table == Table::Spans {
-            key.update(
-                &serde_json::to_vec(&(&self.query.mapping, &self.query.end)).unwrap_or_default(),
-            );
+    pub fn roster_near(&self, hour: i64) -> Result<Roster> {
+        let mut all = Roster::default();
+        for near in Shelf::roster_hours(hour, hour) {
+            all.extend(&*self.roster(near)?);
         }
-        self.scanner
-            .snapshot
-            .parts(table, Self::reach(table, hour))
-            .for_each(|part| key.update(part.identity().as_bytes()));
-        key.digest128()
+        Ok(all)
     }
 
-    fn get<T>(
+    /// Whether the hour may hold spans of a trace. It errs towards yes, once in thousands of hours.
+    pub fn may_hold(&self, hour: i64, id: Option<TraceId>) -> Result<bool> {
+        let mark = |id: TraceId| (xxh3_64(&id.to_bytes()) as u32).to_be_bytes();
+        let key = self.key(hour, "ids", &[(Table::Spans, Window::hour(hour))], ());
+        let holds = |marks: &[u8]| {
+            id.is_some_and(|id| marks.as_chunks().0.binary_search(&mark(id)).is_ok())
+        };
+        if let Some(marks) =
+            self.query.cache.then(|| self.store.cached(hour, key.kind, key.hash)).flatten()
+        {
+            return Ok(holds(&marks));
+        }
+        let marks = Mutex::new(Vec::new());
+        let note = |id| {
+            marks.lock().unwrap_or_else(PoisonError::into_inner).push(mark(id));
+            false
+        };
+        self.snapshot.spans(Window::hour(hour), Some(&note), drop)?;
+        let mut marks = marks.into_inner().unwrap_or_else(PoisonError::into_inner);
+        marks.sort_unstable();
+        self.keep_bytes(&key, || Some(marks.concat()));
+        Ok(holds(marks.as_flattened()))
+    }
+
+    /// The key of an hour's counts and blame, which depend on the whole query and on the hours around.
+    pub fn tally_key(&self, hour: i64) -> Key {
+        let Query {
+            window: _,
+            zone: _,
+            objective: _,
+            cache: _,
+            budget_ns,
+            roots,
+            model,
+            conditions,
+            by,
+            sample_rate,
+            mapping,
+            end,
+        } = self.query;
+        let around = Window {
+            since: Window::hour(hour - HOURS_BEFORE).since,
+            until: Window::hour(hour + HOURS_AFTER).until,
+        };
+        let inputs = [
+            (Table::Spans, around.widened(MARGIN_NS)),
+            (Table::GpuSamples, around.widened(ROSTER_HOURS * HOUR)),
+        ];
+        self.key(
+            hour,
+            "tally",
+            &inputs,
+            (budget_ns, roots, model, conditions, by, sample_rate, mapping, end),
+        )
+    }
+
+    fn traces_key(&self, hour: i64, kind: &'static str) -> Key {
+        self.key(
+            hour,
+            kind,
+            &[(Table::Spans, Window::hour(hour).widened(MARGIN_NS))],
+            (&self.query.mapping, &self.query.end),
+        )
+    }
+
+    fn key(
+        &self,
+        hour: i64,
+        kind: &'static str,
+        inputs: &[(Table, Window)],
+        settings: impl Serialize,
+    ) -> Key {
+        let files: Vec<u128> = inputs
+            .iter()
+            .map(|&(table, window)| self.snapshot.fingerprint(table, window))
+            .collect();
+        let all = postcard::to_stdvec(&(METHOD, env!("CARGO_PKG_VERSION"), files, settings))
+            .unwrap_or_default();
+        Key {
+            hour,
+            kind,
+            hash: xxh3_128(&all),
+            reach: inputs
+                .iter()
+                .map(|input| input.1)
+                .max_by_key(|window| window.length())
+                .unwrap_or(Window::ALL),
+        }
+    }
+
+    pub fn kept<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
+        postcard::from_bytes(
+            &self.query.cache.then(|| self.store.cached(key.hour, key.kind, key.hash))??,
+        )
+        .ok()
+    }
+
+    pub fn keep(&self, key: &Key, value: &impl Serialize) {
+        self.keep_bytes(key, || postcard::to_stdvec(value).ok());
+    }
+
+    fn keep_bytes(&self, key: &Key, bytes: impl FnOnce() -> Option<Vec<u8>>) {
+        // What was read around damage is not kept, so that every later query warns of it too.
+        if self.query.cache
+            && !self.snapshot.met_damage(key.reach)
+            && let Some(bytes) = bytes()
+        {
+            // What cannot be kept is only computed again.
+            if let Err(error) = self.store.cache(key.hour, key.kind, key.hash, &bytes) {
+                let _ = self.unkept.set(error);
+            }
+        }
+    }
+
+    fn get<T: Serialize + DeserializeOwned + Default>(
         &self,
         table: Table,
-        hour: i64,
-        kind: &str,
+        key: &Key,
         compute: impl FnOnce() -> Result<T>,
-    ) -> Result<T>
-    where
-        T: Serialize + DeserializeOwned + Default,
-    {
-        if self.scanner.snapshot.parts(table, Window::hour(hour)).next().is_none() {
+    ) -> Result<T> {
+        if !self.snapshot.has(table, Window::hour(key.hour)) {
             return Ok(T::default());
         }
-        let key = self.key(table, hour);
-        let scratch = self.scratch.get().and_then(Option::as_ref).map(|(_, store)| store);
-        let mut shelves = self.query.cache.then_some(self.store).into_iter().chain(scratch);
-        if let Some(kept) =
-            shelves.find_map(|store| postcard::from_bytes(&store.cached(hour, kind, key)?).ok())
-        {
-            return Ok(kept);
-        }
-        let computed = compute()?;
-        // What was read around damage is not kept, so that every later query warns of it too.
-        let lasting = self.query.cache && self.scanner.damage().is_empty();
-        if let Ok(bytes) = postcard::to_stdvec(&computed)
-            && !(lasting && self.store.cache(hour, kind, key, &bytes).is_ok())
-            && let Some((_, scratch)) = self.scratch.get_or_init(scratch_store)
-        {
-            // An hour that cannot be kept anywhere is only computed again.
-            let _ = scratch.cache(hour, kind, key, &bytes);
-        }
-        Ok(computed)
+        self.kept(key).map_or_else(|| compute().inspect(|computed| self.keep(key, computed)), Ok)
     }
-}
-
-fn scratch_store() -> Option<(TempDir, Store)> {
-    let folder = tempfile::tempdir().ok()?;
-    let store = Store::open(folder.path()).ok()?;
-    Some((folder, store))
 }

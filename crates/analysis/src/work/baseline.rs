@@ -3,14 +3,15 @@
 //! Times are cut into short runs, replica by replica, and the healthy value is that of the faster
 //! runs. So it holds when most of the data is sick, as long as about a sixth of it is not.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap as HashMap;
+use serde::{Deserialize, Serialize};
 
 use gpublame_telemetry::time::{MINUTE, ms};
 
-use super::{Replica, Served, Work, group};
+use super::{Served, Work, group};
 use crate::Query;
 use crate::reduce::{Hour, Name, Step};
-use crate::stats::{median, quantile};
+use gpublame_telemetry::stats::{median, quantile};
 
 /// The baseline of an hour comes from this many hours before and after it, whatever the window.
 pub const HOURS_BEFORE: i64 = 6;
@@ -26,7 +27,7 @@ const LEAST_IN_GROUP: usize = 20;
 const SLOWER_VERSION: f64 = 1.2;
 
 /// Calls that should take the same time: a healthy T4 is slower than an A10.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Kind {
     model: Name,
     version: Option<Name>,
@@ -35,7 +36,7 @@ struct Kind {
     split: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Part {
     Wait,
     Host,
@@ -44,7 +45,7 @@ enum Part {
     Alone(u32),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Measure {
     Call(Kind, Part),
     Own(Step),
@@ -54,7 +55,7 @@ enum Measure {
 type Key = (Measure, Option<Name>);
 
 /// A typical time.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Typical {
     pub ms: f64,
     /// The deviation of the times' logarithms.
@@ -63,7 +64,7 @@ pub struct Typical {
 }
 
 /// An hour's runs.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Profile {
     runs: HashMap<Key, Vec<Typical>>,
     first_seen: HashMap<(Name, Name), i64>,
@@ -92,10 +93,25 @@ impl Usual {
     }
 }
 
-fn kind(replica: &Replica, call: &Served) -> Kind {
+/// The [`Usual`] of each call of a [`Work`].
+pub struct Usuals {
+    different: Vec<Option<Usual>>,
+    places: Vec<u32>,
+}
+
+impl std::ops::Index<usize> for Usuals {
+    type Output = Option<Usual>;
+
+    fn index(&self, call: usize) -> &Option<Usual> {
+        &self.different[self.places[call] as usize]
+    }
+}
+
+fn kind(work: &Work, call: &Served) -> Kind {
+    let replica = &work.replicas[call.replica];
     let (model, card, entry) =
         (replica.model.clone(), replica.card.clone(), replica.site.entry.clone());
-    Kind { model, version: call.version.clone(), card, entry, split: call.split }
+    Kind { model, version: work.kind(call).version.clone(), card, entry, split: call.split }
 }
 
 fn typical(times: &mut [f32]) -> Typical {
@@ -108,16 +124,9 @@ fn typical(times: &mut [f32]) -> Typical {
     }
 }
 
-/// The times of each measure within each group, and in all together.
-struct Times<M>(HashMap<(M, Option<Name>), Vec<f32>>);
-
-impl<M: Clone + Eq + std::hash::Hash> Times<M> {
-    fn push(&mut self, measure: M, group: &Option<Name>, ms: f64) {
-        if group.is_some() {
-            self.0.entry((measure.clone(), group.clone())).or_default().push(ms as f32);
-        }
-        self.0.entry((measure, None)).or_default().push(ms as f32);
-    }
+/// The sets of traces that a trace is counted in: all together, and its group.
+fn sets(group: &Option<Name>) -> impl Iterator<Item = Option<Name>> {
+    [None].into_iter().chain(group.clone().map(Some))
 }
 
 impl Profile {
@@ -125,44 +134,66 @@ impl Profile {
     pub fn of(hour: &Hour, work: &Work, query: &Query) -> Profile {
         let mut profile = Profile::default();
         for replica in &work.replicas {
-            let mut times = Times(HashMap::new());
+            let mut times: HashMap<(Kind, Option<Name>), HashMap<Part, Vec<f32>>> =
+                HashMap::default();
             // A call that failed may have stopped early.
-            for call in work.calls_of(replica).filter(|call| !call.error) {
-                let parts = [
-                    (Part::Wait, call.wait_ms),
-                    (Part::Host, call.host_ms),
-                    (Part::Alone(call.batch), call.alone_ms),
-                ];
-                for (part, ms) in
-                    parts.into_iter().chain((call.batch == 1).then_some((Part::Gpu, call.gpu_ms)))
-                {
-                    times.push(Measure::Call(kind(replica, call), part), &call.group, ms);
+            let calls: Vec<&Served> = work.calls_of(replica).filter(|call| !call.error).collect();
+            for alike in calls.chunk_by(|a, b| (a.kind, a.split) == (b.kind, b.split)) {
+                let own = work.kind(alike[0]);
+                for set in sets(&own.group) {
+                    let times = times.entry((kind(work, alike[0]), set)).or_default();
+                    for call in alike {
+                        let parts = [
+                            (Part::Wait, call.wait_ms),
+                            (Part::Host, call.host_ms),
+                            (Part::Alone(call.batch), call.alone_ms),
+                            (Part::Gpu, call.gpu_ms),
+                        ];
+                        parts[..if call.batch == 1 { 4 } else { 3 }]
+                            .iter()
+                            .for_each(|&(part, ms)| times.entry(part).or_default().push(ms as f32));
+                    }
                 }
-                if let Some(version) = &call.version {
+                if let Some(version) = &own.version {
                     let first = profile
                         .first_seen
                         .entry((replica.model.clone(), version.clone()))
-                        .or_insert(call.start_ns);
-                    *first = call.start_ns.min(*first);
+                        .or_insert(i64::MAX);
+                    *first = alike[0].start_ns.min(*first);
                 }
             }
-            times.0.into_iter().for_each(|(key, times)| profile.add(key, times));
+            for ((kind, set), parts) in times {
+                parts.into_iter().for_each(|(part, times)| {
+                    profile.add((Measure::Call(kind.clone(), part), set.clone()), times)
+                });
+            }
         }
-
-        let mut times = Times(HashMap::new());
+        // For each set and step: own times, and whole lengths.
+        let mut times: HashMap<Option<Name>, Vec<[Vec<f32>; 2]>> = HashMap::default();
         for trace in hour.traces.iter().filter(|trace| !trace.odd) {
-            let group = group(hour, trace, query);
-            for node in hour.nodes_of(trace).iter().filter(|node| !node.error && !node.cut_short) {
-                times.push((node.step, true), &group, ms(node.own_ns));
-                if !hour.step(node).is_leaf && node.call.is_none() {
-                    times.push((node.step, false), &group, ms(node.duration_ns()));
+            for set in sets(&group(hour, trace, query)) {
+                let steps =
+                    times.entry(set).or_insert_with(|| vec![Default::default(); hour.steps.len()]);
+                for node in
+                    hour.nodes_of(trace).iter().filter(|node| !node.error && !node.cut_short)
+                {
+                    let [own, whole] = &mut steps[node.step as usize];
+                    own.push(ms(node.own_ns()) as f32);
+                    if !hour.step(node).is_leaf && node.call().is_none() {
+                        whole.push(ms(node.duration_ns()) as f32);
+                    }
                 }
             }
         }
-        for (((step, own), group), times) in times.0 {
-            let step = hour.steps[step as usize].clone();
-            profile
-                .add((if own { Measure::Own(step) } else { Measure::Whole(step) }, group), times);
+        for (set, steps) in times {
+            for (step, [own, whole]) in hour.steps.iter().zip(steps) {
+                let measures =
+                    [(Measure::Own(step.clone()), own), (Measure::Whole(step.clone()), whole)];
+                measures
+                    .into_iter()
+                    .filter(|(_, times)| !times.is_empty())
+                    .for_each(|(measure, times)| profile.add((measure, set.clone()), times));
+            }
         }
         profile
     }
@@ -201,15 +232,15 @@ fn healthy(mut runs: Vec<Typical>) -> Option<Typical> {
 
 impl Baseline {
     pub fn of<'a>(profiles: impl Iterator<Item = &'a Profile>) -> Baseline {
-        let mut runs: HashMap<&Key, Vec<Typical>> = HashMap::new();
-        let mut first_seen: HashMap<&(Name, Name), i64> = HashMap::new();
+        let mut runs: HashMap<&Key, Vec<Typical>> = HashMap::default();
+        let mut first_seen: HashMap<&(Name, Name), i64> = HashMap::default();
         for profile in profiles {
             profile.runs.iter().for_each(|(key, own)| runs.entry(key).or_default().extend(own));
             for (key, &time) in &profile.first_seen {
                 first_seen.entry(key).and_modify(|first| *first = time.min(*first)).or_insert(time);
             }
         }
-        let mut versions: HashMap<Name, Vec<(i64, Name)>> = HashMap::new();
+        let mut versions: HashMap<Name, Vec<(i64, Name)>> = HashMap::default();
         for ((model, version), time) in first_seen {
             versions.entry(model.clone()).or_default().push((time, version.clone()));
         }
@@ -248,9 +279,10 @@ impl Baseline {
             .filter(|whole| whole.count > 2 * as_leaf)
     }
 
-    pub fn usual(&self, replica: &Replica, call: &Served) -> Option<Usual> {
-        let kind = kind(replica, call);
-        let part = |kind: &Kind, part| self.get(Measure::Call(kind.clone(), part), &call.group);
+    fn usual(&self, work: &Work, call: &Served) -> Option<Usual> {
+        let kind = kind(work, call);
+        let part =
+            |kind: &Kind, part| self.get(Measure::Call(kind.clone(), part), &work.kind(call).group);
         let host = part(&kind, Part::Host)?;
         let mut sizes = (1..=call.batch.min(1024))
             .filter_map(|size| Some((f64::from(size), part(&kind, Part::Alone(size))?)));
@@ -293,17 +325,14 @@ impl Baseline {
             .map(|(_, version)| version)
     }
 
-    /// [`Baseline::usual`] for every call.
-    pub fn usual_for_all(&self, work: &Work) -> Vec<Option<Usual>> {
-        let mut known = HashMap::new();
-        let usual = |call: &Served| {
-            let key =
-                (call.replica, call.version.clone(), call.group.clone(), call.batch, call.split);
-            known
-                .entry(key)
-                .or_insert_with(|| self.usual(&work.replicas[call.replica], call))
-                .clone()
+    pub fn usual_for_all(&self, work: &Work) -> Usuals {
+        let (mut known, mut different) = (HashMap::default(), Vec::new());
+        let place = |call: &Served| {
+            *known.entry((call.kind, call.batch, call.split)).or_insert_with(|| {
+                different.push(self.usual(work, call));
+                different.len() as u32 - 1
+            })
         };
-        work.served.iter().map(usual).collect()
+        Usuals { places: work.served.iter().map(place).collect(), different }
     }
 }

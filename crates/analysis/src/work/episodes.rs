@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use gpublame_telemetry::time::MINUTE;
 
-use super::baseline::Usual;
+use super::baseline::Usuals;
 use super::{Replica, Work};
-use crate::stats::median;
+use gpublame_telemetry::stats::median;
 
 /// The least slowdown that counts.
 const LEAST_RATIO: f64 = 1.15;
@@ -68,7 +68,7 @@ impl Comparison {
 }
 
 /// The episodes of every replica. `usual` is by call.
-pub fn find(work: &Work, usual: &[Option<Usual>]) -> Vec<Episode> {
+pub fn find(work: &Work, usual: &Usuals) -> Vec<Episode> {
     let mut episodes = Vec::new();
     for (at, replica) in work.replicas.iter().enumerate() {
         for symptom in [Symptom::Gpu, Symptom::Host, Symptom::Version] {
@@ -158,7 +158,7 @@ fn trimmed(stretch: &[Comparison]) -> &[Comparison] {
 
 fn describe(
     work: &Work,
-    usual: &[Option<Usual>],
+    usual: &Usuals,
     (at, replica): (usize, &Replica),
     symptom: Symptom,
     slow: &[Comparison],

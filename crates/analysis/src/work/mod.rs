@@ -6,15 +6,17 @@ pub mod baseline;
 pub mod episodes;
 mod queues;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
 
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 
 use crate::Query;
 use crate::gpu::{Join, Roster};
-use crate::query::values;
 use crate::reduce::{Call, Hour, Name, Site, Trace};
-use crate::stats::Stretches;
+use gpublame_telemetry::stats::Stretches;
+use gpublame_trace::values;
 
 /// One process serving one model on one GPU.
 #[derive(Debug)]
@@ -30,14 +32,22 @@ pub struct Replica {
     pub busy: Stretches,
 }
 
-/// A call. Instants are by its host's clock.
-#[derive(Debug, Clone)]
-pub struct Served {
+/// What many calls to one replica have in common.
+#[derive(Debug)]
+pub struct CallKind {
     pub replica: usize,
     pub stage: Name,
     pub version: Option<Name>,
     /// See [`group`].
     pub group: Option<Name>,
+}
+
+/// A call. Instants are by its host's clock.
+#[derive(Debug, Clone)]
+pub struct Served {
+    pub replica: usize,
+    /// Its place among the work's kinds.
+    pub kind: u32,
     /// How many calls it stands for.
     pub weight: f64,
     pub arrival_ns: i64,
@@ -57,7 +67,7 @@ pub struct Served {
     /// Spans tell GPU work from host work.
     pub split: bool,
     pub error: bool,
-    /// See [`crate::trace::Tree::gap_before`].
+    /// See [`gpublame_trace::tree::CallFacts::gap_ns`].
     gap_ns: i64,
 }
 
@@ -65,8 +75,9 @@ pub struct Served {
 pub struct Work {
     pub served: Vec<Served>,
     pub replicas: Vec<Replica>,
+    pub kinds: Vec<CallKind>,
     /// For each call of the first hour given, its place in `served`.
-    places: Vec<Option<usize>>,
+    places: Vec<Option<u32>>,
 }
 
 /// The set of traces that a trace is compared within, where the query divides them: staging is
@@ -81,8 +92,7 @@ pub fn group(hour: &Hour, trace: &Trace, query: &Query) -> Option<Name> {
 
 /// How many traces a trace stands for.
 pub fn weight(trace: &Trace, query: &Query) -> f64 {
-    // A sampler that kept everything says nothing of one further down the line.
-    trace.weight.filter(|&weight| weight > 1.0).or(query.sample_rate.map(f64::recip)).unwrap_or(1.0)
+    query.weight(trace.weight)
 }
 
 impl Work {
@@ -90,51 +100,69 @@ impl Work {
     pub fn of(hours: &[&Hour], reach: Window, roster: &Roster, query: &Query) -> Work {
         let mut work = Work { places: vec![None; hours[0].calls.len()], ..Default::default() };
         let mut replicas: BTreeMap<(Site, Vec<Name>), usize> = BTreeMap::new();
+        let is_wanted = |slot: usize, trace: &Trace| {
+            !trace.calls.is_empty() && (slot == 0 || reach.contains(trace.start_ns))
+        };
+        let wanted = |(slot, hour): (usize, &&Hour)| {
+            hour.traces
+                .iter()
+                .filter(|trace| is_wanted(slot, trace))
+                .map(|trace| trace.calls.len())
+                .sum::<usize>()
+        };
+        work.served.reserve_exact(hours.iter().enumerate().map(wanted).sum());
         for (slot, hour) in hours.iter().enumerate() {
-            let mut joined: HashMap<(u32, i64), usize> = HashMap::new();
-            for trace in hour.traces.iter().filter(|trace| {
-                !trace.calls.is_empty() && (slot == 0 || reach.contains(trace.start_ns))
-            }) {
+            let is_timeless: Vec<bool> = hour
+                .sites
+                .iter()
+                .map(|site| roster.gpus.is_empty() || roster.by_uuid(site).is_some())
+                .collect();
+            let (mut joined, mut kinds) = (FxHashMap::default(), FxHashMap::default());
+            for trace in hour.traces.iter().filter(|trace| is_wanted(slot, trace)) {
                 let (group, weight) = (group(hour, trace, query), weight(trace, query));
                 for (at, call) in trace.calls.clone().zip(&hour.calls[trace.calls.clone()]) {
                     let site = hour.site(call.site);
                     // Pods keep their GPUs for minutes at least, so a join holds for a few seconds.
-                    let replica = *joined
-                        .entry((call.site, call.start_ns / (MINUTE / 6)))
+                    let moment = if is_timeless[call.site as usize] {
+                        0
+                    } else {
+                        call.start_ns / (MINUTE / 6)
+                    };
+                    let replica = *joined.entry((call.site, moment)).or_insert_with(|| {
+                        let (site, join) = (
+                            Site { version: None, ..site.clone() },
+                            roster.join(site, call.start_ns),
+                        );
+                        *replicas.entry((site.clone(), join.gpus.clone())).or_insert_with(|| {
+                            let (model, card) =
+                                (site.model.clone().unwrap_or_default(), roster.card(&join));
+                            work.replicas.push(Replica {
+                                site,
+                                model,
+                                join,
+                                card,
+                                calls: vec![],
+                                busy: Stretches::default(),
+                            });
+                            work.replicas.len() - 1
+                        })
+                    });
+                    let kind = *kinds
+                        .entry((replica, call.site, call.step, group.clone()))
                         .or_insert_with(|| {
-                            let (site, join) = (
-                                Site { version: None, ..site.clone() },
-                                roster.join(site, call.start_ns),
-                            );
-                            *replicas.entry((site.clone(), join.gpus.clone())).or_insert_with(
-                                || {
-                                    let (model, card) = (
-                                        site.model.clone().unwrap_or_default(),
-                                        roster.card(&join),
-                                    );
-                                    work.replicas.push(Replica {
-                                        site,
-                                        model,
-                                        join,
-                                        card,
-                                        calls: vec![],
-                                        busy: Stretches::default(),
-                                    });
-                                    work.replicas.len() - 1
-                                },
-                            )
+                            work.kinds.push(CallKind {
+                                replica,
+                                stage: hour.stage_of(call).clone(),
+                                version: site.version.clone(),
+                                group: group.clone(),
+                            });
+                            work.kinds.len() as u32 - 1
                         });
                     if slot == 0 {
-                        work.places[at] = Some(work.served.len());
+                        work.places[at] = Some(work.served.len() as u32);
                     }
                     work.replicas[replica].calls.push(work.served.len());
-                    work.served.push(Served::new(
-                        call,
-                        replica,
-                        site.version.clone(),
-                        group.clone(),
-                        weight,
-                    ));
+                    work.served.push(Served::new(call, replica, kind, weight));
                 }
             }
         }
@@ -147,7 +175,11 @@ impl Work {
 
     /// The place in `served` of a call of the first hour.
     pub fn place(&self, call: usize) -> Option<usize> {
-        self.places[call]
+        self.places[call].map(|place| place as usize)
+    }
+
+    pub fn kind(&self, call: &Served) -> &CallKind {
+        &self.kinds[call.kind as usize]
     }
 
     pub fn calls_of<'a>(
@@ -159,20 +191,12 @@ impl Work {
 }
 
 impl Served {
-    fn new(
-        call: &Call,
-        replica: usize,
-        version: Option<Name>,
-        group: Option<Name>,
-        weight: f64,
-    ) -> Served {
+    fn new(call: &Call, replica: usize, kind: u32, weight: f64) -> Served {
         let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
         let (from, to, gpu_ns) = call.phases.gpu.unwrap_or((0, call.duration_ns, call.duration_ns));
         let mut served = Served {
             replica,
-            stage: call.stage.clone(),
-            version,
-            group,
+            kind,
             weight,
             arrival_ns,
             start_ns: arrival_ns,

@@ -6,7 +6,7 @@ use gpublame_telemetry::time::{MILLISECOND, ms};
 
 use super::{Replica, Served};
 use crate::reduce::Name;
-use crate::stats::{fraction, quantile};
+use gpublame_telemetry::stats::{fraction, quantile};
 
 /// The most calls at once that a replica is tried for. One that takes more has no queue to infer.
 const MAX_CONCURRENCY: usize = 16;

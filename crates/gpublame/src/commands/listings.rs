@@ -42,7 +42,7 @@ pub fn gpus(survey: &Survey, output: &Output) -> Result<()> {
     let gpus = survey.gpus(&survey.findings()?)?;
     survey.damage().iter().for_each(warn);
     if gpus.is_empty() {
-        note(survey.scope().nothing_found("GPU samples"));
+        note(survey.scope()?.nothing_found("GPU samples"));
     }
     let row = |gpu: &GpuSummary| {
         let whole = |value: Option<f64>, unit: &str| {

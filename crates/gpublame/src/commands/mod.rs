@@ -86,8 +86,8 @@ pub fn run(cli: Cli) -> Result<()> {
             let survey = Survey::open(&store, &query)?;
             let frame = survey.sql(&sql)?;
             survey.damage().iter().for_each(warn);
-            if frame.height() == 0 || survey.scope().data_from.is_none() {
-                note(survey.scope().nothing_found("such rows"));
+            if frame.height() == 0 || survey.scope()?.data_from.is_none() {
+                note(survey.scope()?.nothing_found("such rows"));
             }
             output.rows(frame, output::page_of)
         }
@@ -97,7 +97,7 @@ pub fn run(cli: Cli) -> Result<()> {
 /// Opens the store for a query, and says what that came to cover.
 fn survey<'a>(store: &'a Store, query: &'a Query) -> Result<Survey<'a>> {
     let survey = Survey::open(store, query)?;
-    let scope = survey.scope();
+    let scope = survey.scope()?;
     if let Some((since, until)) = scope.since.zip(scope.until) {
         note(format!("Window: {since:.3} to {until:.3}"));
     }

@@ -48,8 +48,9 @@ where
 {
     let runtime = tokio::runtime::Runtime::new()?;
     let receiver = runtime.block_on(Receiver::bind(&flags.grpc, &flags.http))?;
-    let writer =
-        Arc::new(Writer::start(store, config.flush_policy(), |error| warn(error.to_string()))?);
+    let writer = Arc::new(Writer::start(store, config.flush_policy(store), |error| {
+        warn(error.to_string())
+    })?);
     if writer.replayed() > 0 {
         note(format!("Recovered {} from the log.", counted(writer.replayed(), "row")));
     }

@@ -74,7 +74,8 @@ fn read_json<E>(mut lines: Lines<impl BufRead>, import: &mut Import<E>) -> Resul
     // the next line starts a request of its own.
     if is_cut(lines.text.trim_ascii_end()) && !lines.input.fill_buf()?.starts_with(b"{\"resource") {
         read_whole(&mut lines.input, &mut lines.text)?;
-        let read = document::read(&lines.text, &mut import.rows);
+        let text = lines.text.trim_ascii_end();
+        let read = document::read(text.strip_suffix(b"\n```").unwrap_or(text), &mut import.rows);
         return Ok(read.map_err(|error| Unreadable {
             line: error.line.map(|n| n + first_line - 1),
             ..error
@@ -136,7 +137,9 @@ impl<R: BufRead> Lines<R> {
     ) -> Result<(), Stop<E>> {
         loop {
             let ended = self.text.last() == Some(&self.end);
-            match read(&self.text, ended, &mut import.rows).map_err(|error| self.here(error))? {
+            // Text that was copied from a chat or a ticket ends with its fence.
+            let text = if self.text.trim_ascii() == b"```" { &[] } else { &self.text[..] };
+            match read(text, ended, &mut import.rows).map_err(|error| self.here(error))? {
                 Line::Read(outcome) => import.record(outcome.map_err(|error| self.here(error)))?,
                 Line::Torn => import.outcome.torn = Some(format!("line {}", self.number)),
             }

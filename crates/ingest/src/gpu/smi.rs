@@ -33,7 +33,7 @@ enum Trouble {
 }
 
 fn split(line: &str, separator: u8) -> Vec<String> {
-    let trim = |cell: &str| cell.trim().trim_matches('"').trim().to_owned();
+    let trim = |cell: &str| cell.trim().trim_matches('"').trim().replace('\u{a0}', " ");
     let mut cells: Vec<String> = if line.contains('"') {
         let line =
             line.replace(&format!("{} \"", separator as char), &format!("{}\"", separator as char));

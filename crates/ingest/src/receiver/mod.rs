@@ -132,7 +132,7 @@ impl Intake {
         let work = tokio::task::spawn_blocking(move || {
             let mut rows = Rows::new(&intake.options);
             decode(&mut rows)?;
-            intake.writer.append(rows.take())?;
+            intake.writer.append(&rows.take())?;
             Ok(Partial::of(signal, rows.tally()))
         });
         work.await.unwrap_or_else(|stopped| Err(Failure::Retry(stopped.to_string())))

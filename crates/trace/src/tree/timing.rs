@@ -4,9 +4,10 @@ use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::Fact;
 use gpublame_telemetry::time::MILLISECOND;
 
-use super::{Branch, Tree, Vocabulary};
-use crate::query::End;
-use crate::stats::Stretches;
+use super::{Branch, Tree};
+use crate::End;
+use crate::Vocabulary;
+use gpublame_telemetry::stats::Stretches;
 
 fn is_detached(branch: &Branch) -> bool {
     branch.row.follows || branch.row.kind == Kind::Consumer
@@ -19,8 +20,8 @@ pub fn correct_clocks(tree: &mut Tree, vocabulary: &Vocabulary) {
         let branch = &tree.branches[at];
         let Some(above) = branch.parent else { continue };
         let parent = &tree.branches[above];
-        let hosts = [parent, branch].map(|b| vocabulary.stated(b, Fact::Host));
-        let same_clock = !tree.is_remote(at) || (hosts[0].is_some() && hosts[0] == hosts[1]);
+        let host = |branch: &Branch| vocabulary.stated(branch.row, Fact::Host);
+        let same_clock = !branch.remote || (host(parent).is_some() && host(parent) == host(branch));
         let shift_ns = match () {
             _ if branch.row.odd => parent.start_ns - branch.start_ns,
             _ if same_clock => parent.shift_ns,
@@ -54,13 +55,13 @@ fn shift_into(parent: &Branch, child: &Branch, only_child: bool) -> i64 {
     }
 }
 
-pub fn find_waits(tree: &mut Tree, end: &End) {
-    let needed = extend_to_end(tree, end);
+pub fn find_waits(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) {
+    let needed = extend_to_end(tree, end, vocabulary);
     if *end == End::Root {
         lift_awaited_consumers(tree);
     }
     for at in 0..tree.branches.len() {
-        if !tree.branches[at].waited {
+        if !tree.branches[at].waited || tree.branches[at].children.is_empty() {
             continue;
         }
         let parent = &tree.branches[at];
@@ -85,7 +86,8 @@ pub fn find_waits(tree: &mut Tree, end: &End) {
         let is_waited = |&(at, child): &(usize, &Branch)| {
             needed[at] || if is_message(child) { fills_a_hole(child) } else { plain(child) }
         };
-        let waited: Vec<usize> = children().filter(is_waited).map(|(child, _)| child).collect();
+        let waited: super::Places<8> =
+            children().filter(is_waited).map(|(child, _)| child).collect();
         waited.into_iter().for_each(|child| tree.branches[child].waited = true);
     }
     // Only now, since what a span waited for does not change when its caller gives up on it.
@@ -113,15 +115,16 @@ fn waits_for(parent: &Branch, child: &Branch) -> bool {
 
 /// Stretches the root, and the spans between it and the final span, to where the verification
 /// ends. Gives the spans that are waited for on that account.
-fn extend_to_end(tree: &mut Tree, end: &End) -> Vec<bool> {
+fn extend_to_end(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<bool> {
     let mut needed = vec![false; tree.branches.len()];
     let candidates = tree.branches.iter().filter(|branch| !branch.row.odd);
     let last = match end {
         End::Root => return needed,
         End::LastSpan => candidates.map(|branch| branch.end_ns).max(),
-        End::Span(name) => {
-            candidates.filter(|branch| branch.row.name == name).map(|branch| branch.end_ns).max()
-        }
+        End::Span(name) => candidates
+            .filter(|branch| **vocabulary.name(branch.row.name) == **name)
+            .map(|branch| branch.end_ns)
+            .max(),
     };
     let Some(last) = last else {
         tree.finished = false;
@@ -157,9 +160,11 @@ fn lift_awaited_consumers(tree: &mut Tree) {
             .parent
             .filter(|&waiter| !ends_within(sender) && ends_within(waiter))
         {
-            tree.branches[sender].children.retain(|&child| child != at);
+            tree.branches[sender].children.retain(|child| *child != at);
             tree.branches[waiter].children.push(at);
             tree.branches[at].parent = Some(waiter);
+            tree.branches[at].remote =
+                tree.branches[at].row.resource != tree.branches[waiter].row.resource;
         }
     }
 }

@@ -7,23 +7,57 @@ use gpublame_telemetry::conventions::canonical_uuid;
 use gpublame_telemetry::time::{HOUR, MINUTE};
 use serde::{Deserialize, Serialize};
 
-use super::{Fleet, Identity};
-use crate::reduce::{Name, Site};
+use crate::{Name, Site};
 
-/// A pod that is not seen on a GPU for this long has let go of it.
-const HOLD_GAP_NS: i64 = 5 * MINUTE;
 /// Through a gap in the samples, a pod is taken to keep its GPU for this long.
 const MEMORY_NS: i64 = 2 * HOUR;
 
+/// All that the samples say of which GPU they are of.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Identity {
+    pub id: GpuId,
+    pub card: Option<Name>,
+}
+
+impl Identity {
+    /// `host/index` where both are known, which people find easier than a UUID.
+    pub fn label(&self) -> Option<String> {
+        self.id.index.and(GpuId { uuid: None, ..self.id.clone() }.name())
+    }
+
+    /// Adds what another source knows. The result is the same in any order.
+    pub fn merge(&mut self, other: &Identity) {
+        let (ours, theirs) = (std::mem::take(&mut self.id), other.id.clone());
+        // A source that knows the index is on the host. A worker may give its pod's name for the host's.
+        let place = |host: Option<String>, index: Option<u32>| {
+            (host.is_some(), index.is_some(), host, index)
+        };
+        let (_, _, host, index) =
+            place(ours.host, ours.index).max(place(theirs.host, theirs.index));
+        self.id =
+            GpuId { uuid: ours.uuid.max(theirs.uuid), host, index, mig: ours.mig.max(theirs.mig) };
+        self.card = self.card.take().max(other.card.clone());
+    }
+}
+
 /// From the first sample that shows a pod on a GPU to the last.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub struct Hold {
     pub pod: Name,
     pub start_ns: i64,
     pub end_ns: i64,
 }
 
+impl Hold {
+    /// A pod that is not seen on a GPU for this long has let go of it.
+    pub const LONGEST_GAP_NS: i64 = 5 * MINUTE;
+}
+
+/// One GPU.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub struct Entry {
     pub identity: Identity,
     /// The first and the last sample.
@@ -31,8 +65,10 @@ pub struct Entry {
     pub holds: Vec<Hold>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// The GPUs of some stretch of time.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Roster {
+    /// By name.
     pub gpus: BTreeMap<Name, Entry>,
 }
 
@@ -74,6 +110,7 @@ impl JoinedBy {
 
 /// The GPUs that a call may have run on.
 #[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
 pub struct Join {
     pub gpus: Vec<Name>,
     pub by: JoinedBy,
@@ -100,7 +137,7 @@ fn same_host(a: &str, b: &str) -> bool {
 
 impl Entry {
     /// Holds are added in the order of time. One goes on unless other pods were seen without it.
-    fn add(&mut self, hold: Hold) {
+    pub fn add(&mut self, hold: Hold) {
         let latest = self
             .holds
             .iter()
@@ -112,7 +149,7 @@ impl Entry {
         let goes_on = |held: &&mut Hold| {
             held.pod == hold.pod
                 && Some(held.end_ns) == latest
-                && hold.start_ns - held.end_ns <= HOLD_GAP_NS
+                && hold.start_ns - held.end_ns <= Hold::LONGEST_GAP_NS
         };
         match self.holds.iter_mut().rev().take(64).find(goes_on) {
             Some(held) => held.end_ns = hold.end_ns,
@@ -122,34 +159,16 @@ impl Entry {
 }
 
 impl Roster {
-    pub fn of(fleet: &Fleet) -> Roster {
-        let mut roster = Roster::default();
-        for (name, series) in &fleet.gpus {
-            let Some((&first, &last)) = series.times.first().zip(series.times.last()) else {
-                continue;
-            };
-            let mut entry =
-                Entry { identity: series.identity.clone(), seen: (first, last), holds: vec![] };
-            for (row, &time_ns) in series.times.iter().enumerate() {
-                series.pods(row).iter().for_each(|pod| {
-                    entry.add(Hold { pod: pod.clone(), start_ns: time_ns, end_ns: time_ns })
-                });
-            }
-            roster.gpus.insert(name.clone(), entry);
-        }
-        roster
-    }
-
     /// Adds a later hour's.
-    pub fn extend(&mut self, later: Roster) {
-        for (name, theirs) in later.gpus {
+    pub fn extend(&mut self, later: &Roster) {
+        for (name, theirs) in &later.gpus {
             let ours = self
                 .gpus
-                .entry(name)
+                .entry(name.clone())
                 .or_insert_with(|| Entry { seen: theirs.seen, ..Default::default() });
             ours.identity.merge(&theirs.identity);
             ours.seen.1 = theirs.seen.1;
-            theirs.holds.into_iter().for_each(|hold| ours.add(hold));
+            theirs.holds.iter().for_each(|hold| ours.add(hold.clone()));
         }
     }
 
@@ -171,7 +190,17 @@ impl Roster {
         first.filter(|_| cards.all(|card| card == first)).cloned()
     }
 
+    /// The GPU that a site names by its UUID, which holds at any time.
+    pub fn by_uuid(&self, site: &Site) -> Option<Join> {
+        let uuid = site.gpu_uuid.as_ref().filter(|&uuid| self.gpus.contains_key(uuid))?;
+        Some(Join { gpus: vec![uuid.clone()], by: JoinedBy::Uuid })
+    }
+
+    /// The GPUs that a call may have run on, by the strongest tie that there is.
     pub fn join(&self, site: &Site, time_ns: i64) -> Join {
+        if let Some(join) = self.by_uuid(site) {
+            return join;
+        }
         let one = |gpu: Name, by| Join { gpus: vec![gpu], by };
         let some = |gpus: Vec<Name>, by| (!gpus.is_empty()).then_some(Join { gpus, by });
         let held = site.pod.as_ref().map(|pod| self.held_by(pod, time_ns)).unwrap_or_default();
@@ -185,9 +214,6 @@ impl Roster {
             .collect();
 
         if let Some(uuid) = &site.gpu_uuid {
-            if self.gpus.contains_key(uuid) {
-                return one(uuid.clone(), JoinedBy::Uuid);
-            }
             // The samples may know the card as slices, or by no UUID. One with another UUID is not it.
             let could_be = |gpu: &Name| {
                 id(gpu)

@@ -4,8 +4,9 @@ use gpublame_telemetry::conventions::{Fact, Phase};
 use gpublame_telemetry::{Kind, Mark};
 use serde::{Deserialize, Serialize};
 
-use super::{Tree, Vocabulary};
-use crate::stats::Stretches;
+use super::{Places, Tree};
+use crate::{SiteKey, Vocabulary, Word};
+use gpublame_telemetry::stats::Stretches;
 
 /// What the spans say of a call's phases. Times are nanoseconds from the call's start.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -16,22 +17,35 @@ pub struct Phases {
     pub gpu: Option<(i64, i64, i64)>,
 }
 
+/// What a trace says of one of its calls.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct CallFacts {
+    pub site: SiteKey,
+    pub phases: Phases,
+    /// The time that passed before its process took it up and that no span shows: the gap of the
+    /// hop, or the time in a broker. It is a wait if the replica turns out to have been busy.
+    pub gap_ns: i64,
+    pub batch: Option<u32>,
+    pub error: bool,
+}
+
 /// Marks the calls. Where several spans on a line state a model (a client and its server, an
 /// ensemble and its parts), the innermost is the call; within one process, the outermost that
 /// states that same model.
-pub fn find<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
+pub fn find(tree: &mut Tree, vocabulary: &Vocabulary) {
     for at in 0..tree.branches.len() {
         let branch = &tree.branches[at];
         let model = vocabulary
-            .of_span(branch, Fact::Model)
-            .or_else(|| vocabulary.of_process(branch, Fact::Model));
+            .of_span(branch.row, Fact::Model)
+            .or_else(|| vocabulary.of_process(branch.row, Fact::Model));
         let asked_for = branch.parent.filter(|&parent| {
             tree.callee(parent) == Some(at) && tree.branches[parent].row.kind == Kind::Client
         });
         let asked_for =
-            asked_for.and_then(|client| vocabulary.of_span(&tree.branches[client], Fact::Model));
+            asked_for.and_then(|client| vocabulary.of_span(tree.branches[client].row, Fact::Model));
         // A model named only on its phase is the call of the span that holds the phases.
-        let is_phase = |at: usize| vocabulary.phase(&tree.branches[at]).is_some();
+        let is_phase = |at: usize| vocabulary.phase(tree.branches[at].row).is_some();
         let holder = branch.parent.filter(|&parent| {
             model.is_some() && is_phase(at) && !tree.is_remote(at) && parent != 0
         });
@@ -39,11 +53,11 @@ pub fn find<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
             let mut phases = tree.branches[holder]
                 .children
                 .iter()
-                .map(|&child| vocabulary.phase(&tree.branches[child]));
+                .map(|&child| vocabulary.phase(tree.branches[child].row));
             if phases.clone().filter(|phase| *phase == Some(Phase::Inference)).count() <= 1
                 && phases.all(|phase| phase.is_some())
             {
-                tree.branches[holder].model.clone_from(&model);
+                tree.branches[holder].model = model;
             }
         }
         tree.branches[at].model = model.or(asked_for);
@@ -55,7 +69,7 @@ pub fn find<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
         let above = branch.parent.filter(|_| !tree.is_remote(at)).and_then(|parent| owner[parent]);
         let same = above
             .filter(|&above| branch.model.is_none() || branch.model == tree.branches[above].model);
-        owner.push(same.or(branch.model.as_ref().map(|_| at)));
+        owner.push(same.or(branch.model.map(|_| at)));
     }
     for at in (0..tree.branches.len()).rev() {
         let branch = &mut tree.branches[at];
@@ -68,29 +82,100 @@ pub fn find<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
 }
 
 impl Tree<'_> {
+    /// Reads the call at a branch.
+    #[inline]
+    pub fn call(&self, at: usize, vocabulary: &Vocabulary) -> CallFacts {
+        let (branch, mut spans) = (&self.branches[at], self.within_call(at));
+        let phases = self.phases(at, &spans, vocabulary);
+        spans.extend(self.lineage(at).skip(1));
+        let fact = |fact| self.fact(at, &spans, fact, vocabulary);
+        CallFacts {
+            site: SiteKey {
+                model: branch.model,
+                version: fact(Fact::Version),
+                entry: Some(branch.row.name),
+                ..self.site(at, &spans, vocabulary)
+            },
+            phases,
+            gap_ns: self.gap_before(at),
+            batch: fact(Fact::BatchSize)
+                .and_then(|size| vocabulary.number(size))
+                .filter(|&size| size > 0),
+            error: spans
+                .iter()
+                .any(|&span| self.branches[span].row.error && (span >= at || span != 0)),
+        }
+    }
+
+    /// Where a span ran, by the first of `spans` that says, or else by its resource.
+    pub fn site(&self, at: usize, spans: &[usize], vocabulary: &Vocabulary) -> SiteKey {
+        let (row, fact) = (self.branches[at].row, |fact| self.fact(at, spans, fact, vocabulary));
+        SiteKey {
+            service: row.service,
+            pod: fact(Fact::Pod),
+            host: fact(Fact::Host),
+            instance: vocabulary.instance(row),
+            gpu_uuid: fact(Fact::GpuUuid),
+            gpu_index: fact(Fact::GpuIndex).and_then(|index| vocabulary.number(index)),
+            mapped_gpu: vocabulary.mapped_gpu(row),
+            ..SiteKey::default()
+        }
+    }
+
+    fn fact(
+        &self,
+        at: usize,
+        spans: &[usize],
+        fact: Fact,
+        vocabulary: &Vocabulary,
+    ) -> Option<Word> {
+        let stated = spans
+            .iter()
+            .find_map(|&span| vocabulary.in_set(self.branches[span].row.attributes, fact));
+        stated.or_else(|| vocabulary.in_set(self.branches[at].row.resource, fact))
+    }
+
+    /// Whether the root is itself a call, or is Triton's span around one.
+    pub fn is_servers_own(&self, vocabulary: &Vocabulary) -> bool {
+        self.root().is_call
+            || self
+                .root()
+                .children
+                .iter()
+                .any(|&at| !self.is_remote(at) && vocabulary.is_tritons(self.branches[at].row))
+    }
+
+    /// Whether the root is a lone span whose model is only its process's. A health check is one.
+    pub fn may_be_no_call(&self, vocabulary: &Vocabulary) -> bool {
+        self.root().is_call
+            && self.root().children.is_empty()
+            && vocabulary.of_span(self.root().row, Fact::Model).is_none()
+    }
+
     /// A call and its descendants in the same process.
-    pub fn within_call(&self, call: usize) -> Vec<usize> {
-        let mut found = vec![call];
+    fn within_call(&self, call: usize) -> Places<12> {
+        let mut found = Places::from_elem(call, 1);
         let mut next = 0;
         while let Some(&at) = found.get(next) {
-            found
-                .extend(self.branches[at].children.iter().filter(|&&child| !self.is_remote(child)));
+            found.extend(
+                self.branches[at].children.iter().copied().filter(|&child| !self.is_remote(child)),
+            );
             next += 1;
         }
         found
     }
 
     /// A call's phases, from Triton's events or from the names of its children.
-    pub fn phases(&self, call: usize, vocabulary: &Vocabulary) -> Phases {
+    fn phases(&self, call: usize, inside: &[usize], vocabulary: &Vocabulary) -> Phases {
         let (start, length) =
             (self.branches[call].row.start_ns, self.branches[call].row.duration_ns);
         let offset = |ns: i64| ns.saturating_sub(start).clamp(0, length);
-        let inside = self.within_call(call);
+
         let spans = || inside.iter().map(|&at| &self.branches[at]).filter(|branch| !branch.row.odd);
 
         let mark = |mark: Mark| {
             spans().find_map(|b| {
-                Some(offset(b.row.start_ns.saturating_add(b.row.marks[mark as usize]?)))
+                Some(offset(b.row.start_ns.saturating_add(b.row.mark(mark as usize)?)))
             })
         };
         if let Some(computing) = mark(Mark::ComputeStart) {
@@ -104,19 +189,22 @@ impl Tree<'_> {
         }
 
         let of = |phase| {
-            let named = spans().skip(1).filter(|branch| vocabulary.phase(branch) == Some(phase));
-            let times: Vec<_> = named
-                .map(|b| (offset(b.row.start_ns), offset(b.row.start_ns + b.row.duration_ns)))
-                .collect();
+            let named =
+                spans().skip(1).filter(|branch| vocabulary.phase(branch.row) == Some(phase));
+            let mut times =
+                named.map(|b| (offset(b.row.start_ns), offset(b.row.start_ns + b.row.duration_ns)));
+            let (first, second) = (times.next()?, times.next());
+            if second.is_none() {
+                return Some((first.0, first.1, first.1 - first.0));
+            }
+            let times: Vec<_> = [first].into_iter().chain(second).chain(times).collect();
             let (from, to) = (times.iter().map(|t| t.0).min()?, times.iter().map(|t| t.1).max()?);
             Some((from, to, times.into_iter().collect::<Stretches>().within(from, to)))
         };
         Phases { wait_ns: of(Phase::Queue).map(|(_, _, ns)| ns), gpu: of(Phase::Inference) }
     }
 
-    /// The time that passed before a call's process took it up and that no span shows: the gap of
-    /// the hop, or the time in a broker. It is a wait if the replica turns out to have been busy.
-    pub fn gap_before(&self, call: usize) -> i64 {
+    fn gap_before(&self, call: usize) -> i64 {
         let top = self.lineage(call).last().unwrap_or(call);
         let row = self.branches[top].row;
         let Some(caller) = self.sender(top).filter(|caller| !caller.odd && !row.odd) else {
@@ -131,7 +219,7 @@ impl Tree<'_> {
         }
     }
 
-    fn sender(&self, at: usize) -> Option<&crate::scan::SpanRow<'_>> {
+    fn sender(&self, at: usize) -> Option<&crate::SpanRow> {
         let id = self.branches[at].row.parent?;
         let parent = &self.branches[self.branches[at].parent?];
         let near = [parent]

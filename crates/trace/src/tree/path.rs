@@ -5,8 +5,7 @@
 
 use gpublame_telemetry::time::MILLISECOND;
 
-use super::Tree;
-use crate::stats::Stretches;
+use super::{Places, Tree};
 
 /// How far a span may end after the next one's start, and still count as coming before it.
 /// Within a process that is rounding; between hosts it is what correcting their clocks left over.
@@ -18,7 +17,7 @@ pub fn leeway_ns(duration_ns: i64, remote: bool) -> i64 {
     }
 }
 
-pub fn walk(tree: &mut Tree) {
+pub(super) fn walk(tree: &mut Tree) {
     // Until when each span is on the path. It may be cut short by the sibling after it.
     let mut until: Vec<Option<i64>> = vec![None; tree.branches.len()];
     until[0] = Some(tree.root().end_ns);
@@ -27,18 +26,30 @@ pub fn walk(tree: &mut Tree) {
         if !branch.waited {
             continue;
         }
-        let mut children: Vec<usize> =
+        if branch.children.is_empty() {
+            let branch = &mut tree.branches[at];
+            (branch.own_ns, branch.path_ns) =
+                (branch.duration_ns(), until[at].map_or(0, |until| until - branch.start_ns));
+            continue;
+        }
+        let mut children: Places<8> =
             branch.children.iter().copied().filter(|&child| tree.branches[child].waited).collect();
-        let covered: Stretches = children
+        if !children.is_sorted_by_key(|&child| tree.branches[child].start_ns) {
+            children.sort_by_key(|&child| tree.branches[child].start_ns);
+        }
+        // They lie within their parent, so what they leave of it is the gaps between them.
+        let (gaps_ns, covered_to) = children
             .iter()
-            .map(|&c| (tree.branches[c].start_ns, tree.branches[c].end_ns))
-            .collect();
-        let own_ns = branch.duration_ns() - covered.within(branch.start_ns, branch.end_ns);
+            .map(|&child| &tree.branches[child])
+            .fold((0, branch.start_ns), |(gaps_ns, to), child| {
+                (gaps_ns + (child.start_ns - to).max(0), to.max(child.end_ns))
+            });
+        let own_ns = gaps_ns + branch.end_ns - covered_to;
         let start_ns = branch.start_ns;
         tree.branches[at].own_ns = own_ns;
         let Some(mut cursor) = until[at] else { continue };
 
-        children.retain(|&child| tree.branches[child].duration_ns() > 0);
+        children.retain(|&mut child| tree.branches[child].duration_ns() > 0);
         children.sort_by_key(|&child| {
             (
                 tree.branches[child].end_ns.min(cursor),
@@ -66,7 +77,7 @@ pub fn walk(tree: &mut Tree) {
 /// `children` are sorted by their ends, which are cut at `limit`.
 fn take_before(
     tree: &Tree,
-    children: &mut Vec<usize>,
+    children: &mut Places<8>,
     (cursor, limit): (i64, i64),
     after: Option<usize>,
 ) -> Option<usize> {

@@ -21,7 +21,7 @@ pub enum End {
 }
 
 /// `KEY=VALUE` or `KEY!=VALUE`.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Condition {
     /// A kept attribute.
     pub key: String,
@@ -96,11 +96,11 @@ impl Default for Query {
 }
 
 /// Kept attributes.
-pub(crate) type Labels = BTreeMap<String, String>;
+pub type Labels = BTreeMap<String, String>;
 
 /// The values of a key in a trace: the root's if it has one, else those of all its other spans.
 /// `sets` starts with the root's attributes and its resource's.
-pub(crate) fn values<'a>(
+pub fn values<'a>(
     sets: impl Iterator<Item = &'a Labels> + Clone,
     key: &'a str,
 ) -> impl Iterator<Item = &'a str> {
@@ -113,7 +113,14 @@ pub(crate) fn values<'a>(
 }
 
 impl Query {
-    pub(crate) fn admits<'a>(&'a self, sets: impl Iterator<Item = &'a Labels> + Clone) -> bool {
+    /// How many traces a trace stands for, given the weight that its root states.
+    pub fn weight(&self, stated: Option<f64>) -> f64 {
+        // A sampler that kept everything says nothing of one further down the line.
+        stated.filter(|&weight| weight > 1.0).or(self.sample_rate.map(f64::recip)).unwrap_or(1.0)
+    }
+
+    /// Whether a trace with these sets of attributes meets the conditions.
+    pub fn admits<'a>(&'a self, sets: impl Iterator<Item = &'a Labels> + Clone) -> bool {
         let holds = |condition: &'a Condition| {
             values(sets.clone(), &condition.key).any(|value| value == condition.value)
         };

@@ -10,10 +10,12 @@ pub fn quantile<T: Copy + Into<f64>>(values: &mut [T], share: f64) -> Option<f64
     Some(low + (high - low) * place.fract())
 }
 
+/// The middle value.
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(&mut values.into_iter().collect::<Vec<_>>(), 0.5)
 }
 
+/// The arithmetic mean.
 pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let (sum, n) = values.into_iter().fold((0.0, 0.0), |(sum, n), value| (sum + value, n + 1.0));
     (n > 0.0).then(|| sum / n)

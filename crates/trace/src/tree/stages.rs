@@ -3,17 +3,16 @@
 //! It is the nearest stated stage, on the span or above it. Otherwise it is the name of the span's
 //! ancestor directly beneath the root, passing through wrappers that hold several stages.
 
-use std::sync::Arc;
-
 use gpublame_telemetry::conventions::Fact;
 
-use super::{Tree, Vocabulary};
+use super::Tree;
+use crate::{Vocabulary, Word};
 
 /// The models beneath a span, as far as it matters.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Models {
     None,
-    One(Arc<str>),
+    One(Word),
     Several,
 }
 
@@ -21,21 +20,21 @@ impl Models {
     fn add(&mut self, other: &Models) {
         match (&*self, other) {
             (_, Models::None) => {}
-            (Models::None, _) => self.clone_from(other),
+            (Models::None, _) => *self = *other,
             _ if self != other => *self = Models::Several,
             _ => {}
         }
     }
 }
 
-pub fn name<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
+pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) {
     let count = tree.branches.len();
-    let stated: Vec<Option<Arc<str>>> = (0..count)
+    let stated: Vec<Option<Word>> = (0..count)
         .map(|at| {
             let (branch, enters) = (&tree.branches[at], tree.is_remote(at));
             vocabulary
-                .of_span(branch, Fact::Stage)
-                .or_else(|| vocabulary.of_process(branch, Fact::Stage).filter(|_| enters))
+                .of_span(branch.row, Fact::Stage)
+                .or_else(|| vocabulary.of_process(branch.row, Fact::Stage).filter(|_| enters))
         })
         .collect();
 
@@ -44,12 +43,12 @@ pub fn name<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
     let mut divides = vec![false; count];
     for at in (0..count).rev() {
         let branch = &tree.branches[at];
-        match branch.model.clone() {
+        match branch.model {
             Some(model) => models[at] = Models::One(model),
             None => divides[at] = holds_several(tree, at, &divides, vocabulary),
         }
         if let Some(parent) = branch.parent {
-            let beneath = models[at].clone();
+            let beneath = models[at];
             models[parent].add(&beneath);
         }
     }
@@ -60,11 +59,11 @@ pub fn name<'a>(tree: &mut Tree<'a>, vocabulary: &mut Vocabulary<'a>) {
         let branch = &tree.branches[at];
         let Some(parent) = branch.parent else { continue };
         let stage = match &stated[at] {
-            Some(stage) => stage.clone(),
-            None if !is_wrapper[parent] => tree.branches[parent].stage.clone(),
+            Some(stage) => *stage,
+            None if !is_wrapper[parent] => tree.branches[parent].stage,
             // An adopted call has lost the span that named its stage.
             None if branch.adopted => match &models[at] {
-                Models::One(model) => model.clone(),
+                Models::One(model) => *model,
                 _ => continue,
             },
             None => {
@@ -93,7 +92,7 @@ fn holds_several(tree: &Tree, at: usize, divides: &[bool], vocabulary: &Vocabula
             let steps = children
                 .iter()
                 .map(|&child| &tree.branches[child])
-                .filter(|child| vocabulary.phase(child).is_none());
+                .filter(|child| vocabulary.phase(child.row).is_none());
             let mut names = steps.map(|child| child.row.name);
             names.next().is_some_and(|first| names.any(|name| name != first))
         }

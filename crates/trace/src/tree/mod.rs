@@ -8,27 +8,27 @@ mod link;
 pub mod path;
 mod stages;
 mod timing;
-mod vocabulary;
 
-use std::sync::Arc;
+use smallvec::SmallVec;
 
-pub use calls::Phases;
-pub use vocabulary::Vocabulary;
+pub use calls::{CallFacts, Phases};
+pub use link::distinct;
 
-use crate::query::End;
-use crate::scan::SpanRow;
+use crate::{End, SpanRow, Vocabulary, Word};
+
+/// Places among a tree's branches. Most lists are short enough to need no allocation.
+type Places<const N: usize> = SmallVec<[usize; N]>;
 
 /// A span in its tree. Parents come before their children, and siblings in the order of their starts.
 #[derive(Debug)]
+#[allow(missing_docs)]
 pub struct Branch<'a> {
-    pub row: &'a SpanRow<'a>,
+    pub row: &'a SpanRow,
     pub parent: Option<usize>,
-    pub children: Vec<usize>,
+    pub children: Places<3>,
     /// Its own parent never came, and it was put where it fits.
     pub adopted: bool,
-    /// Its attributes and its resource in the [`Vocabulary`]. Spans of one resource are one process.
-    pub attributes: u32,
-    pub resource: u32,
+    remote: bool,
     /// What was added to its times to correct its host's clock.
     pub shift_ns: i64,
     /// Corrected times. Those of a span that was waited for lie within its parent's.
@@ -37,11 +37,11 @@ pub struct Branch<'a> {
     /// The root could not end before it did.
     pub waited: bool,
     /// The model that it states, or that the client span above it states for it.
-    pub model: Option<Arc<str>>,
+    pub model: Option<Word>,
     /// It is a model call, or the innermost of several spans that describe one.
     pub is_call: bool,
     pub holds_call: bool,
-    pub stage: Arc<str>,
+    pub stage: Word,
     /// Its time outside all children that it waited for.
     pub own_ns: i64,
     /// Its time on the critical path. Over the tree, these sum to the root's duration.
@@ -50,40 +50,45 @@ pub struct Branch<'a> {
     pub inferred: bool,
 }
 
+/// A trace.
 #[derive(Debug)]
 pub struct Tree<'a> {
     /// The root is the first.
     pub branches: Vec<Branch<'a>>,
     /// Spans that hang on nothing in the tree.
-    pub strays: Vec<&'a SpanRow<'a>>,
+    pub strays: Vec<&'a SpanRow>,
     /// The span that ends the verification has come.
     pub finished: bool,
+    /// How many span ids came twice with different times.
+    pub conflicts: usize,
 }
 
 impl<'a> Tree<'a> {
-    /// `rows` are one trace's, sorted by span id, one for each id, and at least one.
-    pub fn grow(rows: &'a [SpanRow<'a>], vocabulary: &mut Vocabulary<'a>, end: &End) -> Tree<'a> {
+    /// `rows` are one trace's, at least one, in any order and with any repeats.
+    pub fn grow(rows: &'a [SpanRow], vocabulary: &Vocabulary, end: &End) -> Tree<'a> {
         let mut tree = link::link(rows, vocabulary);
         calls::find(&mut tree, vocabulary);
         timing::correct_clocks(&mut tree, vocabulary);
-        timing::find_waits(&mut tree, end);
+        timing::find_waits(&mut tree, end, vocabulary);
         stages::name(&mut tree, vocabulary);
         path::walk(&mut tree);
         tree
     }
 
+    /// The top span.
+    #[inline]
     pub fn root(&self) -> &Branch<'a> {
         &self.branches[0]
     }
 
     /// Whether a span runs in another process than its parent.
+    #[inline]
     pub fn is_remote(&self, at: usize) -> bool {
-        self.branches[at]
-            .parent
-            .is_some_and(|parent| self.branches[parent].resource != self.branches[at].resource)
+        self.branches[at].remote
     }
 
     /// A span's only child, if that runs in another process: the two ends of a hop.
+    #[inline]
     pub fn callee(&self, at: usize) -> Option<usize> {
         match self.branches[at].children[..] {
             [child] if self.is_remote(child) => Some(child),
@@ -100,6 +105,8 @@ impl<'a> Tree<'a> {
 }
 
 impl Branch<'_> {
+    /// Its corrected length.
+    #[inline]
     pub fn duration_ns(&self) -> i64 {
         self.end_ns - self.start_ns
     }

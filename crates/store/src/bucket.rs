@@ -1,0 +1,231 @@
+//! A store's files in an S3 bucket, reached with the usual AWS variables.
+
+use std::future::Future;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, LazyLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion};
+use tokio::runtime::Runtime;
+
+use crate::objects::{Object, Objects, Put};
+use crate::{Error, Result, layout};
+
+/// The lock's holder renews it this often. One that stays the same for the second time has lost its holder.
+const RENEWAL: Duration = Duration::from_secs(3);
+const ABANDONED: Duration = Duration::from_secs(20);
+
+static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()
+});
+
+#[derive(Debug, Clone)]
+pub struct Bucket {
+    url: PathBuf,
+    prefix: Path,
+    client: Arc<AmazonS3>,
+}
+
+impl Bucket {
+    /// `place` is what follows `s3://`. Nothing is asked of the server yet.
+    pub fn new(place: &str) -> Result<Bucket> {
+        let url = PathBuf::from(format!("s3://{}", place.trim_end_matches('/')));
+        let (name, prefix) = place.split_once('/').unwrap_or((place, ""));
+        let Some(prefix) = Path::parse(prefix).ok().filter(|_| !name.is_empty()) else {
+            return Err(Error::NotAStore { path: url, what: "not a bucket's address" });
+        };
+        let retry = RetryConfig {
+            max_retries: 5,
+            retry_timeout: Duration::from_secs(20),
+            ..Default::default()
+        };
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
+        if let Ok(endpoint) = std::env::var("AWS_ENDPOINT_URL_S3") {
+            builder = builder.with_endpoint(endpoint);
+        }
+        let is_plain = builder
+            .get_config_value(&AmazonS3ConfigKey::Endpoint)
+            .is_some_and(|url| url.starts_with("http://"));
+        let client = builder
+            .with_allow_http(is_plain)
+            .build()
+            .map_err(|cause| Error::io("open", &url)(io::Error::other(cause)))?;
+        Ok(Bucket { url, prefix, client: Arc::new(client) })
+    }
+
+    /// Makes a request and waits for it. It runs on threads of its own, so any thread may wait.
+    fn ask<T: Send + 'static, F>(
+        &self,
+        action: &'static str,
+        key: &str,
+        request: impl FnOnce(Arc<AmazonS3>, Path) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = object_store::Result<T>> + Send + 'static,
+    {
+        let failed = Error::io(action, &self.path(key));
+        let runtime = match &*RUNTIME {
+            Ok(runtime) => runtime,
+            Err(cause) => return Err(failed(io::Error::other(cause.to_string()))),
+        };
+        let path = Path::from_iter(self.prefix.parts().chain(key.split('/').map(Into::into)));
+        let (request, (done, answer)) = (request(self.client.clone(), path), mpsc::sync_channel(1));
+        runtime.spawn(async move { done.send(request.await).is_ok() });
+        let explain = |cause: object_store::Error| {
+            let kind = match cause {
+                object_store::Error::NotFound { .. } => io::ErrorKind::NotFound,
+                object_store::Error::AlreadyExists { .. }
+                | object_store::Error::Precondition { .. } => io::ErrorKind::AlreadyExists,
+                _ => io::ErrorKind::Other,
+            };
+            // A server's refusal may quote the request's signature.
+            let text = cause.to_string();
+            let end = ["</Message>", "<AWSAccessKeyId>", "<StringToSign>"]
+                .iter()
+                .filter_map(|mark| text.find(mark))
+                .min();
+            io::Error::new(kind, &text[..end.unwrap_or(text.len())])
+        };
+        answer
+            .recv()
+            .map_err(io::Error::other)
+            .and_then(|answer| answer.map_err(explain))
+            .map_err(failed)
+    }
+
+    /// The new version, or None if the condition did not hold.
+    fn put_if(&self, key: &str, bytes: Bytes, mode: PutMode) -> Result<Option<UpdateVersion>> {
+        match self.ask("write", key, |client, path| async move {
+            client.put_opts(&path, bytes.into(), mode.into()).await
+        }) {
+            Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                Ok(None)
+            }
+            written => Ok(Some(written?.into())),
+        }
+    }
+
+    fn claim(&self, mode: PutMode) -> Result<Option<UpdateVersion>> {
+        self.put_if(layout::LOCK, layout::unique_name().into(), mode)
+    }
+}
+
+/// The lock, which a thread renews until this is dropped.
+struct Lease(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some((stop, renewer)) = self.0.take() {
+            drop(stop);
+            let _ = renewer.join();
+        }
+    }
+}
+
+impl Objects for Bucket {
+    fn path(&self, key: &str) -> PathBuf {
+        self.url.join(key)
+    }
+
+    /// S3 lists in the order of names, and a successor's name sorts after those that it replaces.
+    fn list(&self, folder: &str) -> Result<Vec<Object>> {
+        let found: Vec<_> = self.ask("list", folder, |client, path| async move {
+            client.list(Some(&path)).try_collect().await
+        })?;
+        let object = |found: object_store::ObjectMeta| {
+            let key = Path::from_iter(found.location.prefix_match(&self.prefix)?).into();
+            Some(Object {
+                key,
+                size: found.size,
+                modified_ns: found.last_modified.timestamp_nanos_opt()?,
+            })
+        };
+        Ok(found.into_iter().filter_map(object).collect())
+    }
+
+    fn get(&self, key: &str) -> Result<Bytes> {
+        self.ask("read", key, |client, path| async move { client.get(&path).await?.bytes().await })
+    }
+
+    fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        /// Ranges nearer than this are fetched as one.
+        const GAP: u64 = 32 << 10;
+        let ranges = ranges.to_vec();
+        self.ask("read", key, |client, path| async move {
+            object_store::coalesce_ranges(&ranges, |range| client.get_range(&path, range), GAP)
+                .await
+        })
+    }
+
+    fn put(&self, key: &str, bytes: Bytes, how: Put) -> Result<()> {
+        self.put_if(
+            key,
+            bytes,
+            if how == Put::IfAbsent { PutMode::Create } else { PutMode::Overwrite },
+        )
+        .map(drop)
+    }
+
+    fn settle(&self, _key: &str) -> Result<()> {
+        Ok(())
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        self.ask("delete", key, |client, path| async move { client.delete(&path).await })
+            .or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })
+    }
+
+    fn lock(&self) -> Result<Box<dyn Send>> {
+        let mut seen: Option<(Option<String>, Instant)> = None;
+        let mut version = loop {
+            if let Some(version) = self.claim(PutMode::Create)? {
+                break version;
+            }
+            let held = match self
+                .ask("read", layout::LOCK, |client, path| async move { client.head(&path).await })
+            {
+                Err(error) if error.is_not_found() => None,
+                held => held?.e_tag,
+            };
+            let (e_tag, since) =
+                seen.take().filter(|(before, _)| *before == held).unwrap_or((held, Instant::now()));
+            let theirs = UpdateVersion { e_tag: e_tag.clone(), version: None };
+            if since.elapsed() >= ABANDONED
+                && let Some(version) = self.claim(PutMode::Update(theirs))?
+            {
+                break version;
+            }
+            seen = Some((e_tag, since));
+            thread::sleep(RENEWAL / 6);
+        };
+        let (bucket, (stop, stopped)) = (self.clone(), mpsc::channel());
+        let renewer = thread::spawn(move || {
+            while stopped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
+                match bucket.claim(PutMode::Update(version.clone())) {
+                    Ok(Some(renewed)) => version = renewed,
+                    Ok(None) => return,
+                    Err(_) => {}
+                }
+            }
+            // A lock that stays behind is taken over once it is seen to be abandoned.
+            let _ = bucket.delete(layout::LOCK);
+        });
+        Ok(Box::new(Lease(Some((stop, renewer)))))
+    }
+
+    fn tidy(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+}

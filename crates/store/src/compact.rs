@@ -1,0 +1,200 @@
+//! Merges an hour's small files, and applies retention.
+//!
+//! A merged file names those that it replaces, and they are deleted only once it is durable. So a
+//! kill at any point loses nothing, and two compactions at once could only repeat rows. They take
+//! turns all the same, so that none can bring back what a purge has removed.
+
+use std::time::Duration;
+
+use gpublame_telemetry::Batch;
+use gpublame_telemetry::time::{Time, Window};
+
+use crate::log::Segment;
+use crate::objects::Put;
+use crate::part::{self, Part};
+use crate::{Error, Result, Snapshot, Store, Table, encode, layout, snapshot};
+
+/// What a compaction does.
+#[derive(Debug, Clone, Copy)]
+pub struct Compaction {
+    /// Hours that end by this instant are deleted.
+    pub expired_before: Option<i64>,
+    /// A replaced file is deleted by the first compaction this long after, so that other programs
+    /// can finish reading it.
+    pub grace: Duration,
+}
+
+impl Compaction {
+    /// No retention. In a bucket a query by another program may take minutes; on a folder it holds its files open.
+    pub fn standard(store: &Store) -> Compaction {
+        Compaction {
+            expired_before: None,
+            grace: Duration::from_secs(if store.is_remote() { 15 * 60 } else { 0 }),
+        }
+    }
+}
+
+/// What a compaction did.
+#[derive(Debug, Default)]
+pub struct Compacted {
+    /// Files that were merged.
+    pub merged: usize,
+    /// The files that they became.
+    pub written: usize,
+    /// Replaced files that wait for their grace to end.
+    pub waiting: usize,
+    /// Files that were past retention.
+    pub expired: usize,
+    /// What was wrong with each file that was set aside.
+    pub damage: Vec<Error>,
+}
+
+/// The most rows that are merged at once, which bounds the memory to some 400 MiB.
+fn most_rows(table: Table) -> usize {
+    match table {
+        Table::Spans => 1_500_000,
+        Table::GpuSamples => 500_000,
+    }
+}
+
+impl Store {
+    /// Flushes dead writers' logs, merges each hour's files, sets damaged ones aside, and applies retention.
+    pub fn compact(&self, compaction: Compaction) -> Result<Compacted> {
+        let mut done = Compacted::default();
+        if !self.exists()? {
+            return Ok(done);
+        }
+        let _lock = self.objects.lock()?;
+        let is_expired = |hour: i64| {
+            compaction.expired_before.is_some_and(|before| Window::hour(hour).until <= before)
+        };
+        // Retention comes first, since it may make the room that the rest needs.
+        for ((_, hour), parts) in Snapshot::take(self, false)?.parts {
+            for part in parts.iter().filter(|_| is_expired(hour)) {
+                self.objects.delete(&part.object.key)?;
+                done.expired += 1;
+            }
+        }
+        if compaction.expired_before.is_some() {
+            self.drop_cache(is_expired)?;
+            let set_aside = self.objects.list(layout::DAMAGED)?;
+            let mut expired = set_aside
+                .iter()
+                .filter(|object| layout::hour_of_key(&object.key).is_some_and(is_expired));
+            expired.try_for_each(|object| self.objects.delete(&object.key))?;
+        }
+        for segment in Segment::abandoned(self)? {
+            done.damage.extend(segment.flush()?.1);
+        }
+        for ((table, hour), mut parts) in Snapshot::take(self, false)?.parts {
+            let written = done.written;
+            self.merge(table, &parts, &mut done)?;
+            if done.written > written {
+                parts = snapshot::list(&self.objects, table, &layout::hour_folder(table, hour))?
+                    .into_iter()
+                    .map(|(_, part)| part)
+                    .collect();
+            }
+            done.waiting += self.delete_replaced(&parts, compaction.grace)?;
+        }
+        self.objects.tidy()?;
+        Ok(done)
+    }
+
+    fn merge(&self, table: Table, parts: &[Part], done: &mut Compacted) -> Result<()> {
+        let mut readable = Vec::new();
+        for part in part::current(parts) {
+            match part.summary() {
+                Ok(summary) => readable.push((summary.covers.since, summary.rows, part)),
+                Err(error) => self.set_aside(part, error, done)?,
+            }
+        }
+        readable.sort_by_key(|(since, _, part)| (*since, part.name()));
+        let mut rest = &readable[..];
+        while let Some((first, others)) = rest.split_first() {
+            let mut rows = first.1;
+            let fitting = others.iter().take_while(|other| {
+                rows += other.1;
+                rows <= most_rows(table)
+            });
+            let (run, after) = rest.split_at(1 + fitting.count());
+            rest = after;
+            if run.len() == 1 {
+                continue;
+            }
+            let (mut batch, mut merged) = (Batch::default(), Vec::new());
+            for &(_, _, part) in run {
+                match part.rows() {
+                    Ok(rows) => {
+                        batch.append(rows);
+                        merged.push(part);
+                    }
+                    Err(error) => self.set_aside(part, error, done)?,
+                }
+            }
+            self.replace(&merged, &batch, "")?;
+            (done.merged, done.written) =
+                (done.merged + merged.len(), done.written + usize::from(!merged.is_empty()));
+        }
+        Ok(())
+    }
+
+    /// Writes the successor of some parts of one hour. The same parts and `salt` give the same name.
+    pub(crate) fn replace(&self, parts: &[&Part], rows: &Batch, salt: &str) -> Result<()> {
+        let mut names: Vec<String> = parts.iter().map(|part| part.name().to_owned()).collect();
+        names.sort();
+        for (table, hour, bytes) in encode::files(rows, &names)? {
+            let key = format!(
+                "{}/{}",
+                layout::hour_folder(table, hour),
+                layout::successor_name(&names, salt)
+            );
+            self.objects.put(&key, bytes, Put::IfAbsent)?;
+        }
+        Ok(())
+    }
+
+    /// Deletes those of an hour's parts that have been replaced for so long, and counts the others.
+    pub(crate) fn delete_replaced(&self, parts: &[Part], grace: Duration) -> Result<usize> {
+        let mut successors: Vec<&Part> = parts
+            .iter()
+            .filter(|part| parts.len() > 1 && layout::generation(part.name()) > 0)
+            .collect();
+        // The oldest first, so that no file outlives the one that says it is replaced.
+        successors.sort_by_key(|part| part.name());
+        let mut waiting = 0;
+        for successor in successors {
+            let Ok(summary) = successor.summary() else { continue };
+            let is_due = grace.is_zero()
+                || Time::now().0 - successor.object.modified_ns >= grace.as_nanos() as i64;
+            let replaced: Vec<&Part> = parts
+                .iter()
+                .filter(|part| {
+                    summary.replaces.binary_search_by(|name| name.as_str().cmp(part.name())).is_ok()
+                })
+                .collect();
+            if !is_due {
+                waiting += replaced.len();
+            } else if !replaced.is_empty() {
+                // A writer that was killed, or whose fsync failed, may have left the name in memory alone.
+                self.objects.settle(&successor.object.key)?;
+                replaced.iter().try_for_each(|part| self.objects.delete(&part.object.key))?;
+            }
+        }
+        Ok(waiting)
+    }
+
+    fn set_aside(&self, part: &Part, error: Error, done: &mut Compacted) -> Result<()> {
+        if !matches!(error, Error::Damaged { .. }) {
+            return Err(error);
+        }
+        let key = &part.object.key;
+        self.objects.put(
+            &format!("{}/{key}", layout::DAMAGED),
+            self.objects.get(key)?,
+            Put::Unique,
+        )?;
+        done.damage.push(error);
+        self.objects.delete(key)
+    }
+}

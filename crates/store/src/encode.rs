@@ -1,0 +1,143 @@
+//! Rows to Parquet files.
+
+use arrow_array::RecordBatch;
+use arrow_schema::ArrowError;
+use bytes::Bytes;
+use gpublame_telemetry::time::hour_of;
+use gpublame_telemetry::{Batch, GpuSample, Span, TraceId, schema};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use rustc_hash::FxHashMap;
+
+use crate::{Error, FORMAT, Result, Table};
+
+/// The footer's entries: the format, each column chunk's CRC-32, and the files that this one replaces.
+pub const FORMAT_KEY: &str = "gpublame.format";
+pub const CHECKSUMS_KEY: &str = "gpublame.checksums";
+pub const REPLACES_KEY: &str = "gpublame.replaces";
+
+/// Small enough that a query for an hour's margin skips most of the neighbouring hour.
+const ROW_GROUP: usize = 32_768;
+
+/// One file for each table and hour that the batch has rows of, without exact repeats.
+pub fn files(batch: &Batch, replaces: &[String]) -> Result<Vec<(Table, i64, Bytes)>> {
+    let mut files = Vec::new();
+    for rows in in_order(&batch.spans).chunk_by(|a, b| hour_of(a.start_ns) == hour_of(b.start_ns)) {
+        files.push((
+            Table::Spans,
+            hour_of(rows[0].start_ns),
+            write(Table::Spans, rows, schema::spans, replaces).map_err(Error::encode)?,
+        ));
+    }
+    let mut samples: Vec<&GpuSample> = batch.samples.iter().collect();
+    samples.sort_by_key(|sample| (hour_of(sample.time_ns), &sample.id, sample.time_ns));
+    let mut different: Vec<&GpuSample> = Vec::with_capacity(samples.len());
+    for sample in samples {
+        /// The most rows of one GPU and moment among which a repeat is looked for.
+        const ALIKE: usize = 64;
+        let mut alike =
+            different.iter().rev().take(ALIKE).take_while(|other| other.time_ns == sample.time_ns);
+        if !alike.any(|other| *other == sample) {
+            different.push(sample);
+        }
+    }
+    for rows in different.chunk_by(|a, b| hour_of(a.time_ns) == hour_of(b.time_ns)) {
+        files.push((
+            Table::GpuSamples,
+            hour_of(rows[0].time_ns),
+            write(Table::GpuSamples, rows, schema::samples, replaces).map_err(Error::encode)?,
+        ));
+    }
+    Ok(files)
+}
+
+/// Within an hour a trace's spans stand together, and traces in the order in which they began.
+fn in_order(spans: &[Span]) -> Vec<&Span> {
+    let mut began: FxHashMap<(TraceId, i64), i64> = FxHashMap::default();
+    let key = |span: &Span| (span.trace_id, hour_of(span.start_ns));
+    for span in spans {
+        let first = began.entry(key(span)).or_insert(span.start_ns);
+        *first = span.start_ns.min(*first);
+    }
+    let mut order: Vec<(i64, &Span)> = spans.iter().map(|span| (began[&key(span)], span)).collect();
+    order.sort_unstable_by(|(a_began, a), (b_began, b)| {
+        let place = |span: &Span| (span.trace_id, span.start_ns, span.span_id);
+        a_began
+            .cmp(b_began)
+            .then_with(|| place(a).cmp(&place(b)))
+            .then_with(|| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal))
+    });
+    order.dedup();
+    order.into_iter().map(|(_, span)| span).collect()
+}
+
+type Columns<T> = fn(&[T]) -> std::result::Result<RecordBatch, ArrowError>;
+
+fn write<T>(
+    table: Table,
+    rows: &[T],
+    columns: Columns<T>,
+    replaces: &[String],
+) -> parquet::errors::Result<Bytes> {
+    let options =
+        ArrowWriterOptions::new().with_properties(properties(table)).with_skip_arrow_metadata(true);
+    let mut writer =
+        ArrowWriter::try_new_with_options(Vec::new(), columns(&[])?.schema(), options)?;
+    for group in rows.chunks(ROW_GROUP) {
+        // In pieces, because each row's texts are spelt out on their way to the dictionaries.
+        group.chunks(ROW_GROUP / 16).try_for_each(|piece| writer.write(&columns(piece)?))?;
+        writer.flush()?;
+    }
+    writer.sync()?;
+    let chunks = writer
+        .flushed_row_groups()
+        .iter()
+        .flat_map(|group| group.columns())
+        .map(|chunk| chunk.byte_range());
+    let checksums = chunks.map(|(start, length)| {
+        format!("{:08x}", crc32fast::hash(&writer.inner()[start as usize..][..length as usize]))
+    });
+    for (key, value) in [
+        (CHECKSUMS_KEY, checksums.collect()),
+        (FORMAT_KEY, FORMAT.to_string()),
+        (REPLACES_KEY, replaces.join("/")),
+    ] {
+        writer.append_key_value_metadata(KeyValue::new(key.into(), value));
+    }
+    Ok(writer.into_inner()?.into())
+}
+
+fn properties(table: Table) -> WriterProperties {
+    let time = table.time_column();
+    let mut properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_data_page_row_count_limit(ROW_GROUP)
+        .set_offset_index_disabled(true)
+        .set_statistics_enabled(EnabledStatistics::Chunk);
+    if table == Table::Spans {
+        // Their least and greatest values would prune nothing.
+        for column in
+            ["trace_id", "span_id", "parent_span_id", "attributes", "resource", "dropped_keys"]
+        {
+            properties =
+                properties.set_column_statistics_enabled(column.into(), EnabledStatistics::None);
+        }
+    }
+    // Ids are PLAIN: polars cannot decode the delta encoding of fixed-size binary.
+    let encodings = [
+        ("trace_id", Encoding::PLAIN),
+        ("span_id", Encoding::PLAIN),
+        ("parent_span_id", Encoding::PLAIN),
+        ("duration_ns", Encoding::PLAIN),
+        (time, Encoding::DELTA_BINARY_PACKED),
+    ];
+    for (column, encoding) in encodings {
+        properties = properties
+            .set_column_dictionary_enabled(column.into(), false)
+            .set_column_encoding(column.into(), encoding);
+    }
+    properties.build()
+}

@@ -1,0 +1,163 @@
+//! A store's files in a local folder. `object_store` has such a back end too, but it does not fsync.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gpublame_telemetry::time::SECOND;
+
+use crate::disk::{self, Disk};
+use crate::objects::{Object, Objects, Put};
+use crate::{Error, Result, layout};
+
+/// No file of a store lies deeper than this.
+const MAX_DEPTH: usize = 4;
+
+#[derive(Debug)]
+pub struct Folder {
+    pub root: PathBuf,
+    pub disk: Arc<dyn Disk>,
+}
+
+impl Folder {
+    fn walk(
+        &self,
+        folder: &Path,
+        depth: usize,
+        found: &mut Vec<(PathBuf, fs::Metadata)>,
+    ) -> Result<()> {
+        // A folder that is read while files are replaced may show neither the old nor the new.
+        let mut earlier = disk::list(folder)?;
+        let entries = loop {
+            let later = disk::list(folder)?;
+            let entries: Vec<_> =
+                later.iter().map(|path| (path.clone(), fs::metadata(path))).collect();
+            let stayed =
+                |path: &PathBuf| disk::is_hidden(path) || later.binary_search(path).is_ok();
+            let is_there = |(path, state): &(PathBuf, std::io::Result<_>)| {
+                state.is_ok() || disk::is_hidden(path) || path.symlink_metadata().is_ok()
+            };
+            if earlier.iter().all(stayed) && entries.iter().all(is_there) {
+                break entries;
+            }
+            earlier = later;
+        };
+        for (path, state) in entries {
+            match state {
+                Ok(state) if state.is_dir() && depth < MAX_DEPTH && !disk::is_hidden(&path) => {
+                    self.walk(&path, depth + 1, found)?
+                }
+                Ok(state) => found.extend(state.is_file().then_some((path, state))),
+                Err(_) if disk::is_hidden(&path) => {}
+                Err(cause) => return Err(Error::io("read", &path)(cause)),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Objects for Folder {
+    fn path(&self, key: &str) -> PathBuf {
+        self.root.join(key)
+    }
+
+    fn list(&self, folder: &str) -> Result<Vec<Object>> {
+        let mut found = Vec::new();
+        self.walk(&self.path(folder), 0, &mut found)?;
+        let object = |(path, state): (PathBuf, fs::Metadata)| {
+            let key = path
+                .strip_prefix(&self.root)
+                .ok()
+                .filter(|_| !disk::is_hidden(&path))?
+                .to_str()?
+                .to_owned();
+            Some(Object {
+                key,
+                size: state.len(),
+                modified_ns: state
+                    .mtime()
+                    .saturating_mul(SECOND)
+                    .saturating_add(state.mtime_nsec()),
+            })
+        };
+        Ok(found.into_iter().filter_map(object).collect())
+    }
+
+    fn get(&self, key: &str) -> Result<Bytes> {
+        fs::read(self.path(key)).map(Bytes::from).map_err(Error::io("read", &self.path(key)))
+    }
+
+    fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let read = |file: File| {
+            let one = |range: &Range<u64>| {
+                let mut bytes = vec![0; (range.end - range.start) as usize];
+                file.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+            };
+            ranges.iter().map(one).collect()
+        };
+        File::open(self.path(key)).and_then(read).map_err(Error::io("read", &self.path(key)))
+    }
+
+    fn put(&self, key: &str, bytes: Bytes, how: Put) -> Result<()> {
+        self.disk.publish(&self.path(key), &bytes, how != Put::Cache).map(drop)
+    }
+
+    fn settle(&self, key: &str) -> Result<()> {
+        self.disk.sync_parent(&self.path(key))
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        disk::delete(&self.path(key))
+    }
+
+    fn lock(&self) -> Result<Box<dyn Send>> {
+        let path = self.path(layout::LOCK);
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(&path)
+            .and_then(|file| file.lock().map(|()| file));
+        Ok(Box::new(file.map_err(Error::io("lock", &path))?))
+    }
+
+    fn tidy(&self) -> Result<()> {
+        let mut found = Vec::new();
+        layout::FOLDERS
+            .iter()
+            .try_for_each(|folder| self.walk(&self.path(folder), 0, &mut found))?;
+        // An empty one may be about to be locked, and holds nothing.
+        for (path, _) in
+            found.iter().filter(|(path, state)| disk::is_hidden(path) && state.len() > 0)
+        {
+            if path.extension().is_some_and(|e| e == "tmp")
+                && File::open(path).is_ok_and(|file| file.try_lock().is_ok())
+            {
+                disk::delete(path)?;
+            }
+        }
+        for day in layout::FOLDERS
+            .iter()
+            .filter_map(|folder| disk::list(&self.path(folder)).ok())
+            .flatten()
+        {
+            // Only an empty folder can be removed, and one of today may be about to be written to.
+            let is_past = |name: &std::ffi::OsStr| {
+                name.to_string_lossy().trim_start_matches("date=") < layout::yesterday().as_str()
+            };
+            if day.file_name().is_some_and(is_past) {
+                disk::list(&day)?
+                    .iter()
+                    .chain([&day])
+                    .for_each(|folder| drop(fs::remove_dir(folder)));
+            }
+        }
+        Ok(())
+    }
+
+    fn is_remote(&self) -> bool {
+        false
+    }
+}

@@ -3,7 +3,7 @@
 import sys
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pictures
 import tracing
@@ -12,8 +12,8 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
 VERIFICATIONS = 70
-# The bulk job brings this many seconds of work at once, twice the budget.
-BACKLOG_S = 16
+# The bulk job goes on until its own calls wait this long, which is past the budget.
+BACKLOG_S = 10
 
 ports = dict(argument.split("=") for argument in sys.argv[1:])
 tracer = tracing.tracer(tracing.describe("gateway"))
@@ -48,12 +48,25 @@ def ocr_seconds() -> float:
     return time.monotonic() - start
 
 
+def bulk_job(work_s: float) -> None:
+    """Sends calls faster and faster, and keeps 200 open at most."""
+    waiting: list[tuple[float, Future[None]]] = []
+    while not waiting or time.monotonic() - waiting[0][0] < BACKLOG_S:
+        if len(waiting) < 200:
+            waiting.append((time.monotonic(), threads.submit(post, "paddleocr", pictures.document())))
+        time.sleep(work_s / 3)
+        work_s *= 0.99
+        waiting = [(sent, call) for sent, call in waiting if not call.done()]
+    for _, call in waiting:
+        call.result()
+
+
 # Traffic is paced by this machine's speed, so that OCR is busy a third of the time or less.
 work_s = min(ocr_seconds() for _ in range(3))
 running = []
 for number in range(VERIFICATIONS):
     if number == VERIFICATIONS // 2:
-        running += [threads.submit(post, "paddleocr", pictures.document()) for _ in range(int(BACKLOG_S / work_s))]
+        running.append(threads.submit(bulk_job, work_s))
     running.append(threads.submit(verify))
     time.sleep(max(1.0, 3 * work_s))
 for job in running:

@@ -5,7 +5,6 @@ Exits 1 unless the report blames the model that was overloaded.
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -25,7 +24,7 @@ def running(*command: str | Path, speaks_on: str) -> Iterator[str]:
             words = getattr(server, speaks_on).readline().split()
             yield words[-1] if words else sys.exit(f"{command[1]} did not start")
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
             server.wait()
 
 

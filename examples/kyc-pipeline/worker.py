@@ -3,8 +3,8 @@
 `handle` is all the instrumentation that gpublame needs of a worker.
 """
 
-import contextlib
 import json
+import signal
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -52,6 +52,8 @@ class Server(ThreadingHTTPServer):
 
 if models.gpu_uuid():
     allocator.export(resource)
-with Server(("127.0.0.1", 0), Handler) as server, contextlib.suppress(KeyboardInterrupt):
+# An orderly exit lets the SDK send its last spans.
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+with Server(("127.0.0.1", 0), Handler) as server:
     print(server.server_port, flush=True)
     server.serve_forever()

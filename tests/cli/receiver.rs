@@ -11,7 +11,7 @@ use crate::gpu_samples::points;
 use crate::import::message;
 use crate::support::*;
 
-const PROTOBUF: &str = "application/x-protobuf";
+pub const PROTOBUF: &str = "application/x-protobuf";
 
 /// A receiver that takes the tests' times, which are far from now.
 pub fn start(settings: &str) -> (Sandbox, Served) {
@@ -21,7 +21,7 @@ pub fn start(settings: &str) -> (Sandbox, Served) {
     (sandbox, served)
 }
 
-fn export(
+pub fn export(
     served: &Served,
     request: ExportTraceServiceRequest,
     packed: bool,

@@ -44,9 +44,9 @@ impl<'de, O: Deserialize<'de>, I: Deserialize<'de>> Deserialize<'de> for Either<
 #[serde(default, rename_all = "camelCase")]
 pub struct Object {
     #[serde(alias = "batches", alias = "resource_spans")]
-    pub resource_spans: Option<Vec<ResourceSpans>>,
+    resource_spans: Option<Vec<ResourceSpans>>,
     #[serde(alias = "resource_metrics")]
-    pub resource_metrics: Option<Vec<ResourceMetrics>>,
+    resource_metrics: Option<Vec<ResourceMetrics>>,
     resource_logs: Option<Vec<IgnoredAny>>,
     /// The envelopes of Tempo's API v2 and Jaeger's API v3.
     #[serde(alias = "trace")]

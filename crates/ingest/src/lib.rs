@@ -11,6 +11,7 @@ mod otlp;
 pub mod receiver;
 pub mod remote;
 mod rows;
+pub mod scrape;
 mod traces;
 
 pub use rows::{Options, Rows, Tally};
@@ -29,10 +30,4 @@ impl<T: Into<String>> From<T> for Unreadable {
     fn from(cause: T) -> Self {
         Unreadable { line: None, cause: cause.into() }
     }
-}
-
-/// An error with the errors behind it, in one line.
-pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use gpublame_telemetry::door::{Door, Resource};
 use gpublame_telemetry::time::plausible;
-use gpublame_telemetry::{Attributes, Batch, Field, GpuId, GpuSample, RawSpan};
+use gpublame_telemetry::{Attributes, Batch, Field, GpuId, GpuSample, Process, RawSpan};
 use jiff::tz::TimeZone;
+
+/// The most pods that one sample names.
+const MAX_PODS: usize = 128;
 
 /// What the user knows and the input may lack.
 #[derive(Debug, Clone, Default)]
@@ -74,6 +77,8 @@ pub struct Rows<'a> {
     pub(crate) options: &'a Options,
     pub(crate) tally: Tally,
     batch: Batch,
+    /// Roughly the memory that the batch takes.
+    bytes: usize,
     sample_at: BTreeMap<GpuId, BTreeMap<i64, usize>>,
 }
 
@@ -92,6 +97,7 @@ impl<'a> Rows<'a> {
             options,
             tally: Tally::default(),
             batch: Batch::default(),
+            bytes: 0,
             sample_at: BTreeMap::new(),
         }
     }
@@ -99,6 +105,7 @@ impl<'a> Rows<'a> {
     /// The rows collected since the last call.
     pub fn take(&mut self) -> Batch {
         self.sample_at.clear();
+        self.bytes = 0;
         std::mem::take(&mut self.batch)
     }
 
@@ -111,6 +118,10 @@ impl<'a> Rows<'a> {
         self.batch.len()
     }
 
+    pub(crate) fn waiting_bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub(crate) fn resource(&self, attributes: Attributes) -> Resource {
         self.options.door.resource(attributes)
     }
@@ -120,6 +131,13 @@ impl<'a> Rows<'a> {
         match raw {
             Ok(raw) => {
                 let span = self.options.door.span(resource, raw);
+                let is_shared = self
+                    .batch
+                    .spans
+                    .last()
+                    .is_some_and(|last| std::sync::Arc::ptr_eq(&last.resource, &span.resource));
+                self.bytes += size_of_val(&span) + span.text_bytes()
+                    - if is_shared { span.resource.len() } else { 0 };
                 self.tally.spans += 1;
                 self.tally.odd_spans += usize::from(span.odd);
                 self.batch.spans.push(span);
@@ -142,11 +160,20 @@ impl<'a> Rows<'a> {
         }
     }
 
+    /// Adds the memory of one process on such a GPU.
+    pub(crate) fn process(&mut self, gpu: &Gpu, time_ns: i64, process: Process) {
+        match plausible(time_ns) && Field::VramUsed.allows(process.vram_used_mib) {
+            true => self.sample(gpu, time_ns).add_process(process),
+            false => self.reject_point("an impossible value or a blank marker"),
+        }
+    }
+
     fn sample(&mut self, gpu: &Gpu, time_ns: i64) -> &mut GpuSample {
         let samples = &mut self.batch.samples;
         let known = self.sample_at.get(&gpu.id).and_then(|times| times.get(&time_ns)).copied();
         let at = known.unwrap_or_else(|| {
             self.sample_at.entry(gpu.id.clone()).or_default().insert(time_ns, samples.len());
+            self.bytes += 4 * size_of::<GpuSample>();
             self.tally.samples += 1;
             samples.push(GpuSample::new(time_ns, gpu.id.clone()));
             samples.len() - 1
@@ -155,7 +182,7 @@ impl<'a> Rows<'a> {
         if sample.card < gpu.card {
             sample.card.clone_from(&gpu.card);
         }
-        if let Some(pod) = &gpu.pod {
+        if let Some(pod) = gpu.pod.as_ref().filter(|_| sample.pods.len() < MAX_PODS) {
             sample.add_pod(pod);
         }
         sample

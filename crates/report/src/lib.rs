@@ -4,6 +4,7 @@
 //! templates' escaping or as JSON data, and reaches a file's name only as letters and digits.
 
 mod charts;
+pub mod export;
 mod pages;
 mod views;
 
@@ -76,16 +77,20 @@ pub fn write(report: &Report, context: &Context, folder: &Path) -> Result<PathBu
     Ok(index)
 }
 
-/// The file of a model's page. A name that had to be changed gets a hash, so that two never meet,
-/// even where the file system ignores case.
 fn page_name(model: &str) -> String {
+    file_stem(model) + ".html"
+}
+
+/// The start of the name of a model's file. A name that had to be changed gets a hash, so that two never meet,
+/// even where the file system ignores case.
+fn file_stem(model: &str) -> String {
     let plain =
         |c: char| if c.is_ascii_alphanumeric() || c == '_' { c.to_ascii_lowercase() } else { '-' };
     let slug: String = model.chars().take(60).map(plain).collect();
     match slug == model {
-        true => format!("model-{slug}.html"),
+        true => format!("model-{slug}"),
         false => format!(
-            "model-{}.{:08x}.html",
+            "model-{}.{:08x}",
             slug.trim_matches('-'),
             xxhash_rust::xxh3::xxh3_64(model.as_bytes()) as u32
         ),

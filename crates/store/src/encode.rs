@@ -22,6 +22,8 @@ pub const REPLACES_KEY: &str = "gpublame.replaces";
 /// Small enough that a query for an hour's margin skips most of the neighbouring hour.
 const ROW_GROUP: usize = 32_768;
 
+const PIECE_BYTES: usize = 2 << 20;
+
 /// One file for each table and hour that the batch has rows of, without exact repeats.
 pub fn files(batch: &Batch, replaces: &[String]) -> Result<Vec<(Table, i64, Bytes)>> {
     let mut files = Vec::new();
@@ -29,7 +31,8 @@ pub fn files(batch: &Batch, replaces: &[String]) -> Result<Vec<(Table, i64, Byte
         files.push((
             Table::Spans,
             hour_of(rows[0].start_ns),
-            write(Table::Spans, rows, schema::spans, replaces).map_err(Error::encode)?,
+            write(Table::Spans, rows, schema::spans, |span| span.text_bytes(), replaces)
+                .map_err(Error::encode)?,
         ));
     }
     let mut samples: Vec<&GpuSample> = batch.samples.iter().collect();
@@ -48,7 +51,14 @@ pub fn files(batch: &Batch, replaces: &[String]) -> Result<Vec<(Table, i64, Byte
         files.push((
             Table::GpuSamples,
             hour_of(rows[0].time_ns),
-            write(Table::GpuSamples, rows, schema::samples, replaces).map_err(Error::encode)?,
+            write(
+                Table::GpuSamples,
+                rows,
+                schema::samples,
+                |sample| 256 * (2 + sample.pods.len() + sample.processes.len()),
+                replaces,
+            )
+            .map_err(Error::encode)?,
         ));
     }
     Ok(files)
@@ -80,6 +90,7 @@ fn write<T>(
     table: Table,
     rows: &[T],
     columns: Columns<T>,
+    text_bytes: fn(&T) -> usize,
     replaces: &[String],
 ) -> parquet::errors::Result<Bytes> {
     let options =
@@ -88,7 +99,10 @@ fn write<T>(
         ArrowWriter::try_new_with_options(Vec::new(), columns(&[])?.schema(), options)?;
     for group in rows.chunks(ROW_GROUP) {
         // In pieces, because each row's texts are spelt out on their way to the dictionaries.
-        group.chunks(ROW_GROUP / 16).try_for_each(|piece| writer.write(&columns(piece)?))?;
+        let longest = group.iter().map(text_bytes).max().unwrap_or(0);
+        group
+            .chunks((PIECE_BYTES / longest.max(256)).max(1))
+            .try_for_each(|piece| writer.write(&columns(piece)?))?;
         writer.flush()?;
     }
     writer.sync()?;

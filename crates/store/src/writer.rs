@@ -5,9 +5,9 @@
 //! on disk and not in memory, so an outage of a bucket costs no memory.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -69,12 +69,14 @@ struct Backlog {
     warn: Box<dyn Fn(&Error) + Send + Sync>,
 }
 
+type Flushing = JoinHandle<Result<()>>;
+
 /// Appends to the log from any number of threads.
 pub struct Writer {
-    requests: SyncSender<Request>,
+    /// None once it is closed.
+    running: Mutex<Option<(SyncSender<Request>, Flushing)>>,
     backlog: Arc<Backlog>,
     policy: FlushPolicy,
-    flusher: JoinHandle<Result<()>>,
     replayed: usize,
 }
 
@@ -114,10 +116,9 @@ impl Writer {
         };
         thread::spawn(move || committer.run(&waiting));
         Ok(Writer {
-            requests,
+            running: Mutex::new(Some((requests, thread::spawn(move || flusher.run(&to_flush))))),
             backlog,
             policy,
-            flusher: thread::spawn(move || flusher.run(&to_flush)),
             replayed,
         })
     }
@@ -151,18 +152,29 @@ impl Writer {
         let memory_bytes =
             plain_bytes + size_of_val(&batch.spans[..]) + size_of_val(&batch.samples[..]);
         let (reply, outcome) = mpsc::sync_channel(1);
-        self.requests
-            .try_send(Request { record, memory_bytes, reply })
-            .map_err(|_| Refusal::Busy)?;
+        let queue = |(requests, _): &(SyncSender<Request>, _)| {
+            requests.try_send(Request { record, memory_bytes, reply }).ok()
+        };
+        self.running
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .as_ref()
+            .and_then(queue)
+            .ok_or(Refusal::Busy)?;
         outcome
             .recv()
             .unwrap_or_else(|_| Err(Refusal::Storage("the log's writer has stopped".into())))
     }
 
-    /// Flushes everything. After an error the rows are still in the log.
-    pub fn close(self) -> Result<()> {
-        drop(self.requests);
-        self.flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    /// Flushes everything, and refuses what comes later. After an error the rows are still in the log.
+    pub fn close(&self) -> Result<()> {
+        let Some((requests, flusher)) =
+            self.running.lock().unwrap_or_else(PoisonError::into_inner).take()
+        else {
+            return Ok(());
+        };
+        drop(requests);
+        flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
 

@@ -49,6 +49,8 @@ pub const MAX_ATTRIBUTES: usize = 256;
 pub const MAX_NAME: usize = 256;
 /// The longest value, in bytes.
 pub const MAX_VALUE: usize = 16 * 1024;
+/// The most bytes of further attributes, beside the standard ones, that are kept of a span or a resource.
+pub const MAX_KEPT: usize = 64 * 1024;
 /// A longer span has a wrapped or missing time.
 const MAX_DURATION_NS: i64 = 7 * DAY;
 
@@ -149,11 +151,14 @@ impl Door {
         attributes: Attributes,
         dropped: &mut BTreeSet<String>,
     ) -> BTreeMap<String, String> {
-        let mut kept = BTreeMap::new();
+        let (mut kept, mut bytes) = (BTreeMap::new(), 0);
         for (mut key, mut value) in attributes {
             key.truncate(clip(&key, MAX_NAME).len());
-            if self.allows(&key) && (kept.len() < MAX_ATTRIBUTES || self.keys.contains(&key)) {
+            if self.allows(&key)
+                && ((kept.len() < MAX_ATTRIBUTES && bytes < MAX_KEPT) || self.keys.contains(&key))
+            {
                 value.truncate(clip(&value, MAX_VALUE).len());
+                bytes += key.len() + value.len();
                 kept.insert(key, value);
             } else if dropped.len() < MAX_ATTRIBUTES && !key.is_empty() {
                 dropped.insert(mask::name(&key));

@@ -58,6 +58,9 @@ fields! {
 }
 
 impl Field {
+    /// The agent's metric for a field is this, and then its column.
+    pub const METRIC_PREFIX: &str = "gpublame.gpu.";
+
     /// Whether the column holds integers.
     pub fn is_integer(self) -> bool {
         matches!(self, Field::ThrottleReasons | Field::Xid)
@@ -116,6 +119,11 @@ pub struct Process {
     /// Its program, without the folder or the arguments.
     pub name: Option<String>,
     pub vram_used_mib: f64,
+}
+
+impl Process {
+    /// The agent's metric for a process's memory.
+    pub const METRIC: &str = "gpublame.gpu.process.vram_used_mib";
 }
 
 /// What a source says about which GPU it read.

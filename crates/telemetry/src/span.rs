@@ -156,6 +156,16 @@ pub struct Span<T = Arc<str>> {
     pub dropped_keys: T,
 }
 
+impl Span {
+    /// The length of its texts together.
+    pub fn text_bytes(&self) -> usize {
+        [&self.name, &self.service, &self.attributes, &self.resource, &self.dropped_keys]
+            .iter()
+            .map(|text| text.len())
+            .sum()
+    }
+}
+
 impl<T> Span<T> {
     /// Nanoseconds from the start to a mark.
     pub fn mark(&self, mark: usize) -> Option<i64> {

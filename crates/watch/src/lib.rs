@@ -1,1 +1,167 @@
-//! Alert rules, leak detection and live metrics, over a stream of rows.
+//! Alerts and live figures, over a stream of rows.
+//!
+//! One [`Watch`] serves `serve`, which feeds it what arrives, and `alerts`, which feeds it a store.
+//! It reads no clock: the caller says what time it is. All that it holds is bounded.
+
+mod firing;
+mod fleet;
+mod gpu;
+mod gpu_alerts;
+mod leak;
+mod metrics;
+pub mod notify;
+mod pending;
+mod replay;
+mod rules;
+mod silence;
+mod traffic;
+mod trailing;
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::time::SECOND;
+use gpublame_telemetry::{GpuSample, Span};
+use gpublame_trace::{Name, Query};
+
+pub use firing::{Finding, Firing, Subject};
+pub use gpu::{Gpu, Throttle};
+pub use metrics::{CONTENT_TYPE, Health};
+pub use replay::alerts;
+pub use rules::{Kind, Rule, Rules, Severity};
+
+use firing::{Board, Latch};
+use fleet::Fleet;
+use pending::Pending;
+use silence::Silence;
+use traffic::Traffic;
+
+/// How long a trace is waited for after its last span. SDKs send every five seconds.
+pub const SETTLE_NS: i64 = 10 * SECOND;
+
+/// A server that samples are fetched from.
+struct Target {
+    is_up: bool,
+
+    silence: Silence,
+    latch: Latch,
+}
+
+/// The state of the GPUs and the traffic.
+pub struct Watch {
+    query: Query,
+    board: Board,
+    fleet: Fleet,
+    pending: Pending,
+    traffic: Traffic,
+    targets: BTreeMap<String, Target>,
+}
+
+impl Watch {
+    /// One that has seen nothing. The query says what a verification and a breach are.
+    pub fn new(query: &Query, rules: &Rules, settle_ns: i64) -> Watch {
+        Watch {
+            query: query.clone(),
+            board: Board { rules: rules.clone(), news: vec![] },
+            fleet: Fleet::default(),
+            pending: Pending::new(query, settle_ns),
+            traffic: Traffic::new(query),
+            targets: BTreeMap::new(),
+        }
+    }
+
+    /// Takes rows that have come at `clock`.
+    pub fn add(&mut self, spans: &[Span], samples: &[GpuSample], clock: i64) {
+        let mut in_order: Vec<&GpuSample> = samples.iter().collect();
+        in_order.sort_by_key(|sample| sample.time_ns);
+        for sample in in_order {
+            if let Some((gpu, throttle)) = self.fleet.add(&mut self.board, sample, clock) {
+                gpu.models().for_each(|model| {
+                    self.traffic
+                        .models
+                        .get_mut(model)
+                        .into_iter()
+                        .for_each(|model| model.throttle_events[throttle as usize] += 1)
+                });
+            }
+        }
+        for span in spans {
+            self.pending.add(span, clock, &self.query);
+            if self.pending.is_full() {
+                self.release(clock, clock);
+            }
+        }
+        if !spans.is_empty() {
+            self.traffic.silence.hear(clock);
+        }
+    }
+
+    /// Notes whether a target answered, and says whether that is news.
+    pub fn asked(&mut self, target: &str, is_up: bool, clock: i64) -> bool {
+        let new =
+            || Target { is_up: true, silence: Silence::expected(clock), latch: Latch::default() };
+        let target = self.targets.entry(target.into()).or_insert_with(new);
+
+        if is_up {
+            target.silence.heard_ns = clock;
+        }
+        std::mem::replace(&mut target.is_up, is_up) != is_up
+    }
+
+    /// Forgets all other targets, as when a name has lost an address.
+    pub fn keep_targets(&mut self, names: &[String], clock: i64) {
+        self.targets
+            .extract_if(.., |name, _| !names.contains(name))
+            .for_each(|(_, mut target)| target.latch.end(&mut self.board, clock));
+    }
+
+    fn release(&mut self, due: i64, clock: i64) {
+        let Watch { query, board, fleet, pending, traffic, .. } = self;
+        if pending.release(due, query, |rows, vocabulary| {
+            traffic.add(rows, vocabulary, query, fleet, board, clock)
+        }) {
+            traffic.forget_joins();
+        }
+    }
+
+    /// Lets time pass. Gives the firings that have begun or ended since the last call, in order.
+    pub fn tick(&mut self, clock: i64) -> Vec<Firing> {
+        self.traffic.forget_joins();
+        self.release(clock, clock);
+        self.traffic.tick(&mut self.board, &self.query, clock);
+        self.fleet.tick(&mut self.board, clock);
+        for (name, target) in &mut self.targets {
+            let who =
+                || (name.clone(), Subject { source: Some(name.clone()), ..Subject::default() });
+            target.silence.judge(&mut self.board, &mut target.latch, clock, 0.0, who);
+        }
+        std::mem::take(&mut self.board.news)
+    }
+
+    /// As [`Watch::tick`], where no more rows will come.
+    pub fn finish(&mut self, clock: i64) -> Vec<Firing> {
+        self.release(i64::MAX, clock);
+        let mut news = self.tick(clock);
+        let of_gpus = self.fleet.gpus.values_mut().flat_map(|watched| &mut watched.alerts.latches);
+        of_gpus.chain(&mut self.traffic.latches).for_each(|latch| latch.settle(&mut self.board));
+        news.append(&mut self.board.news);
+        news
+    }
+
+    /// The alerts that fire now.
+    pub fn firing(&self) -> impl Iterator<Item = &Firing> {
+        let of_gpus = self.fleet.gpus.values().flat_map(|watched| &watched.alerts.latches);
+        of_gpus
+            .chain(&self.traffic.latches)
+            .chain(self.targets.values().map(|target| &target.latch))
+            .filter_map(|latch| latch.firing.as_deref())
+    }
+
+    /// The GPUs that samples have come from, by name.
+    pub fn gpus(&self) -> impl Iterator<Item = (&Name, &Gpu)> {
+        self.fleet
+            .gpus
+            .iter()
+            .map(|(name, watched)| (name, &watched.gpu))
+            .filter(|(_, gpu)| gpu.newest_ns.is_some())
+    }
+}

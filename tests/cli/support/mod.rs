@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-pub use server::{Served, stub};
+pub use server::{Running, Served, stub};
 pub use spans::{Span, T0_MS, lines, span};
 
 pub struct Sandbox {
@@ -79,7 +79,11 @@ impl Sandbox {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_gpublame"));
         command.args(words(line)).current_dir(self.folder.path());
-        command.env("GPUBLAME_STORE", "store").env_remove("GPUBLAME_CONFIG").env("NO_PROXY", "*");
+        command
+            .env("GPUBLAME_STORE", "store")
+            .env_remove("GPUBLAME_CONFIG")
+            .env_remove("GPUBLAME_TOKEN")
+            .env("NO_PROXY", "*");
         if self.path("config.toml").exists() {
             command.env("GPUBLAME_CONFIG", "config.toml");
         }

@@ -7,8 +7,11 @@ use reqwest::blocking::{Client, RequestBuilder};
 
 use super::{Sandbox, eventually};
 
+/// A process that is killed when this is dropped.
+pub struct Running(pub Child);
+
 pub struct Served {
-    child: Child,
+    pub process: Running,
     pub grpc: String,
     pub http: String,
 }
@@ -30,7 +33,7 @@ impl Sandbox {
             addresses().is_some()
         });
         let (grpc, http) = addresses().unwrap();
-        Served { child, grpc, http }
+        Served { process: Running(child), grpc, http }
     }
 }
 
@@ -51,18 +54,34 @@ impl Served {
         client.get(format!("http://{}{path}", self.http)).send().unwrap().text().unwrap()
     }
 
-    /// Sends SIGTERM, and gives the exit code.
-    pub fn terminate(mut self) -> Option<i32> {
-        Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap();
-        self.child.wait().unwrap().code()
+    /// The value on `/metrics` of the first series whose line holds all these pieces.
+    pub fn metric(&self, pieces: &[&str]) -> Option<f64> {
+        let page = self.get("/metrics");
+        page.lines()
+            .find(|line| !line.starts_with('#') && pieces.iter().all(|piece| line.contains(piece)))?
+            .rsplit(' ')
+            .next()?
+            .parse()
+            .ok()
+    }
+
+    pub fn terminate(self) -> Option<i32> {
+        self.process.terminate()
     }
 }
 
-/// Dropping it sends SIGKILL.
-impl Drop for Served {
+impl Running {
+    /// Sends SIGTERM, and gives the exit code.
+    pub fn terminate(mut self) -> Option<i32> {
+        Command::new("sh").args(["-c", &format!("kill {}", self.0.id())]).status().unwrap();
+        self.0.wait().unwrap().code()
+    }
+}
+
+impl Drop for Running {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 

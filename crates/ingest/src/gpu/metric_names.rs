@@ -11,13 +11,19 @@ const FROM_NANOSECONDS: f64 = 1e-9;
 const FROM_GOOGLES_BYTES: f64 = 1e-6;
 
 /// The starts of all the names below.
-pub const PREFIXES: [&str; 4] = ["DCGM_FI_", "gpu.", "nvml.gpu.", "hw.gpu."];
+pub const PREFIXES: [&str; 5] = [Field::METRIC_PREFIX, "DCGM_FI_", "gpu.", "nvml.gpu.", "hw.gpu."];
 
 /// The field that a series holds, and the factor that gives the field's unit.
 pub fn field<'a>(name: &str, label: impl Fn(&str) -> Option<&'a str>) -> Option<(Field, f64)> {
     if let Some(name) = name.strip_prefix("DCGM_FI_") {
         // A Collector adds `_total` to counters.
         return dcgm(name.strip_suffix("_total").unwrap_or(name));
+    }
+    if let Some(column) = name.strip_prefix(Field::METRIC_PREFIX) {
+        return Field::ALL
+            .into_iter()
+            .find(|field| field.column() == column)
+            .map(|field| (field, 1.0));
     }
     let memory = |state: Option<&str>| match state {
         Some("used") | None => Some(VramUsed),
@@ -50,6 +56,9 @@ pub fn field<'a>(name: &str, label: impl Fn(&str) -> Option<&'a str>) -> Option<
         "hw.gpu.memory.limit" => (VramTotal, FROM_BYTES),
         "hw.gpu.temperature" if label("sensor") != Some("memory") => (Temp, 1.0),
         "hw.gpu.clock.graphics" => (SmClock, 1.0),
+        // A worker's own allocator.
+        "gpu.allocator.reserved" => (AllocatorReserved, FROM_BYTES),
+        "gpu.allocator.fragmented" => (AllocatorFragmented, FROM_BYTES),
         // OpenLIT's SDK.
         "gpu.utilization" => (Util, 1.0),
         "gpu.temperature" => (Temp, 1.0),

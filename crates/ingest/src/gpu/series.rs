@@ -3,7 +3,7 @@
 use gpublame_telemetry::conventions::canonical_uuid;
 use gpublame_telemetry::door::MAX_NAME;
 use gpublame_telemetry::text::clip;
-use gpublame_telemetry::{Field, GpuId};
+use gpublame_telemetry::{Field, GpuId, Process};
 
 use super::metric_names;
 use crate::rows::Gpu;
@@ -58,6 +58,8 @@ pub struct Series {
     gpu: Gpu,
     field: Field,
     factor: f64,
+    /// The process whose memory it is, if it is not the whole GPU's.
+    process: Option<Process>,
 }
 
 pub fn is_gpu_metric(name: &str) -> bool {
@@ -70,10 +72,18 @@ pub fn resolve(
     labels: Labels,
     options: &Options,
 ) -> Result<Option<Series>, &'static str> {
-    let Some((field, factor)) = metric_names::field(name, |key| labels.first(&[key])) else {
-        return Ok(None);
-    };
     let number = |keys| labels.first(keys).and_then(|text| text.parse().ok());
+    let process = (name == Process::METRIC).then(|| number(&["process.pid"])).flatten();
+    let process = process.map(|pid| Process {
+        pid,
+        name: labels.first(&["process.executable.name"]).map(String::from),
+        vram_used_mib: 0.0,
+    });
+    let known = process
+        .as_ref()
+        .map(|_| (Field::VramUsed, 1.0))
+        .or_else(|| metric_names::field(name, |key| labels.first(&[key])));
+    let Some((field, factor)) = known else { return Ok(None) };
     // `hw.id` need only be unique on its host, so it may be a plain index.
     let hardware_id = labels.first(&["hw.id"]);
     let hardware_index = hardware_id.and_then(|id| {
@@ -97,7 +107,12 @@ pub fn resolve(
     let card = card.map(|card| {
         labels.first(&["GPU_I_PROFILE"]).map_or(card.into(), |mig| format!("{card} {mig}"))
     });
-    Ok(Some(Series { gpu: Gpu { id, card, pod: labels.pod().map(String::from) }, field, factor }))
+    Ok(Some(Series {
+        gpu: Gpu { id, card, pod: labels.pod().map(String::from) },
+        field,
+        factor,
+        process,
+    }))
 }
 
 impl Series {
@@ -105,6 +120,13 @@ impl Series {
         /// DCGM's blanks for 32-bit and floating-point fields are within the range of a counter.
         const BLANKS: [f64; 2] = [2_147_483_632.0, 140_737_488_355_328.0];
         let Some(value) = value else { return rows.reject_point("no value") };
+        if let Some(process) = &self.process {
+            return rows.process(
+                &self.gpu,
+                time_ns,
+                Process { vram_used_mib: value, ..process.clone() },
+            );
+        }
         let blank = BLANKS.iter().any(|blank| (0.0..=3.0).contains(&(value - blank)));
         rows.reading(
             &self.gpu,

@@ -7,6 +7,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::Rows;
+use crate::gpu::series::is_gpu_metric;
 use crate::json::{self, List, Number, OrNull};
 use crate::traces::{BAD_SPAN_ID, BAD_TRACE_ID};
 
@@ -24,7 +25,7 @@ pub struct ResourceSpans {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct Resource {
+pub(super) struct Resource {
     attributes: List<KeyValue>,
 }
 
@@ -36,7 +37,7 @@ struct ScopeSpans {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct Span {
+pub(super) struct Span {
     #[serde(alias = "traceId")]
     trace_id: Text,
     #[serde(alias = "spanId")]
@@ -140,7 +141,7 @@ struct Points<T> {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct Point {
+pub(super) struct Point {
     attributes: List<KeyValue>,
     #[serde(alias = "timeUnixNano")]
     time_unix_nano: Number,
@@ -153,7 +154,7 @@ struct Point {
 
 impl ResourceSpans {
     pub fn read(self, rows: &mut Rows) {
-        let resource = rows.resource(attributes(self.resource.0.attributes));
+        let resource = rows.resource(self.resource.0.attributes());
         for span in
             self.scopes.0.into_iter().chain(self.libraries.0).flat_map(|scope| scope.spans.0)
         {
@@ -164,24 +165,43 @@ impl ResourceSpans {
 
 impl ResourceMetrics {
     pub fn read(self, rows: &mut Rows) {
-        let resource = attributes(self.resource.0.attributes);
+        let resource = self.resource.0.attributes();
         for metric in self.scopes.0.into_iter().flat_map(|scope| scope.metrics.0) {
             rows.tally.other_points +=
                 metric.histogram.and_then(|other| other.points).map_or(0, |p| p.len());
             let points = metric.gauge.and_then(|gauge| gauge.points).unwrap_or_default();
-            let points = points.into_iter().map(|point| super::Point {
-                attributes: attributes(point.attributes),
-                time_ns: point.time_unix_nano.scaled(1),
-                value: point.as_double.real().or(point.as_int.real()),
-                flags: point.flags.scaled(1),
-            });
-            super::read_metric(&metric.name.0, &resource, points, rows);
+            match is_gpu_metric(&metric.name.0) {
+                true => {
+                    points.into_iter().for_each(|point| point.read(&metric.name.0, &resource, rows))
+                }
+                false => rows.tally.other_points += points.len(),
+            }
         }
     }
 }
 
+impl Resource {
+    pub(super) fn attributes(self) -> Attributes {
+        attributes(self.attributes)
+    }
+}
+
+impl Point {
+    pub(super) fn read(self, metric: &str, resource: &Attributes, rows: &mut Rows) {
+        let (time_ns, value) =
+            (self.time_unix_nano.scaled(1), self.as_double.real().or(self.as_int.real()));
+        super::Point {
+            attributes: attributes(self.attributes),
+            time_ns,
+            value,
+            flags: self.flags.scaled(1),
+        }
+        .read(metric, resource, rows);
+    }
+}
+
 impl Span {
-    fn raw(self) -> Result<RawSpan, &'static str> {
+    pub(super) fn raw(self) -> Result<RawSpan, &'static str> {
         let kind = json::text(self.kind);
         let status = self.status.0;
         let events = self.events.0.into_iter().map(|event| Event {

@@ -1,7 +1,12 @@
 //! OTLP traces and metrics, as protobuf and as JSON.
+//!
+//! A request is walked, and only one span or point is decoded at a time. Decoded whole, two bytes
+//! could become three hundred.
 
 pub mod json;
+pub mod json_request;
 pub mod protobuf;
+mod wire;
 
 use gpublame_telemetry::Attributes;
 
@@ -10,6 +15,13 @@ use crate::gpu::series::{self, Labels};
 
 /// The flag of a point that marks its series as stale.
 const NO_RECORDED_VALUE: i64 = 1;
+/// The most bytes in one span, point or resource, and the most attributes, events and nested values.
+const MAX_ITEM_BYTES: usize = 16 << 20;
+const MAX_VALUES: usize = 20_000;
+const OVERSIZED: &str = "more than 16 MiB or 20,000 values";
+
+/// Is called after each span and point, and may take the rows so far.
+pub type Between<'a, E> = &'a mut dyn FnMut(&mut Rows) -> Result<(), E>;
 
 /// A point of a gauge or a sum.
 struct Point {
@@ -19,20 +31,11 @@ struct Point {
     flags: i64,
 }
 
-/// Reads one metric's points. Those of other metrics are counted without being decoded.
-fn read_metric(
-    name: &str,
-    resource: &Attributes,
-    points: impl Iterator<Item = Point>,
-    rows: &mut Rows,
-) {
-    if !series::is_gpu_metric(name) {
-        rows.tally.other_points += points.count();
-        return;
-    }
-    for point in points.filter(|point| point.flags & NO_RECORDED_VALUE == 0) {
-        match series::resolve(name, Labels { own: &point.attributes, resource }, rows.options) {
-            Ok(Some(series)) => series.add(point.time_ns, point.value, rows),
+impl Point {
+    fn read(self, metric: &str, resource: &Attributes, rows: &mut Rows) {
+        match series::resolve(metric, Labels { own: &self.attributes, resource }, rows.options) {
+            _ if self.flags & NO_RECORDED_VALUE != 0 => {}
+            Ok(Some(series)) => series.add(self.time_ns, self.value, rows),
             Ok(None) => rows.tally.other_points += 1,
             Err(reason) => rows.reject_point(reason),
         }

@@ -2,70 +2,123 @@
 
 use base64::Engine;
 use gpublame_telemetry::{Attributes, Event, Kind, RawSpan, SpanId, TraceId};
-use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue, any_value};
-use opentelemetry_proto::tonic::metrics::v1::{NumberDataPoint, metric, number_data_point};
+use opentelemetry_proto::tonic::metrics::v1::{NumberDataPoint, number_data_point};
+use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1::{Span, status::StatusCode};
 use prost::Message;
 use serde_json::Value;
 
-use super::Point;
+use super::wire::{Shape, bad, fields, is_modest, repeated, single};
+use super::{Between, OVERSIZED, Point};
+use crate::gpu::series::is_gpu_metric;
 use crate::traces::{BAD_PARENT, BAD_SPAN_ID, BAD_TRACE_ID};
 use crate::{Rows, Unreadable, json};
 
-pub fn traces(request: ExportTraceServiceRequest, rows: &mut Rows) {
-    for group in request.resource_spans {
-        let resource = rows.resource(attributes(group.resource.unwrap_or_default().attributes));
-        for span in group.scope_spans.into_iter().flat_map(|scope| scope.spans) {
-            rows.span(&resource, raw(span));
-        }
-    }
+/// None if it is past the limits.
+fn decode<M: Message + Default>(bytes: &[u8], shape: Shape) -> Result<Option<M>, Unreadable> {
+    is_modest(bytes, shape).then(|| M::decode(bytes).map_err(bad)).transpose()
 }
 
-pub fn metrics(request: ExportMetricsServiceRequest, rows: &mut Rows) {
-    for group in request.resource_metrics {
-        let resource = attributes(group.resource.unwrap_or_default().attributes);
-        for metric in group.scope_metrics.into_iter().flat_map(|scope| scope.metrics) {
-            let (points, others) = match metric.data {
-                Some(metric::Data::Gauge(gauge)) => (gauge.data_points, 0),
-                Some(metric::Data::Sum(sum)) => (sum.data_points, 0),
-                Some(metric::Data::Histogram(other)) => (vec![], other.data_points.len()),
-                Some(metric::Data::ExponentialHistogram(other)) => {
-                    (vec![], other.data_points.len())
-                }
-                Some(metric::Data::Summary(other)) => (vec![], other.data_points.len()),
-                None => (vec![], 0),
-            };
-            rows.tally.other_points += others;
-            super::read_metric(&metric.name, &resource, points.into_iter().map(point), rows);
+fn resource(group: &[u8]) -> Result<Attributes, Unreadable> {
+    let resource: Resource = decode(single(group, 1)?, Shape::Resource)?
+        .ok_or_else(|| format!("a resource has {OVERSIZED}"))?;
+    Ok(attributes(resource.attributes))
+}
+
+/// Reads an `ExportTraceServiceRequest`.
+pub fn traces<E: From<Unreadable>>(
+    request: &[u8],
+    rows: &mut Rows,
+    between: Between<E>,
+) -> Result<(), E> {
+    for group in repeated(request, 1) {
+        let group = group?;
+        let resource = rows.resource(resource(group)?);
+        for scope in repeated(group, 2) {
+            for span in repeated(scope?, 2) {
+                rows.span(&resource, decode(span?, Shape::Span)?.ok_or(OVERSIZED).and_then(raw));
+                between(rows)?;
+            }
         }
     }
+    Ok(())
+}
+
+/// Reads an `ExportMetricsServiceRequest`. Points of other metrics are counted without being decoded.
+pub fn metrics<E: From<Unreadable>>(
+    request: &[u8],
+    rows: &mut Rows,
+    between: Between<E>,
+) -> Result<(), E> {
+    const GAUGE_AND_SUM: [u32; 2] = [5, 7];
+    const HISTOGRAMS_AND_SUMMARY: [u32; 3] = [9, 10, 11];
+    for group in repeated(request, 1) {
+        let group = group?;
+        let resource = resource(group)?;
+        for scope in repeated(group, 2) {
+            for metric in repeated(scope?, 2) {
+                let metric = metric?;
+                let name = std::str::from_utf8(single(metric, 1)?)
+                    .map_err(|_| Unreadable::from("a metric's name is not UTF-8"))?;
+                for (number, data) in fields(metric).flatten() {
+                    if !GAUGE_AND_SUM.contains(&number) || !is_gpu_metric(name) {
+                        let has_points = GAUGE_AND_SUM.contains(&number)
+                            || HISTOGRAMS_AND_SUMMARY.contains(&number);
+                        rows.tally.other_points +=
+                            if has_points { repeated(data, 1).count() } else { 0 };
+                        continue;
+                    }
+                    for bytes in repeated(data, 1) {
+                        match decode(bytes?, Shape::Point)? {
+                            Some(decoded) => point(decoded).read(name, &resource, rows),
+                            None => rows.reject_point(OVERSIZED),
+                        }
+                        between(rows)?;
+                    }
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Reads a message from a file, where nothing says which signal it holds.
 ///
-/// The three signals share their outer field numbers and differ in the wire types within, so a
-/// message decodes as its own signal only, or as one whose ids have the wrong length.
+/// The three signals share their outer field numbers. Within them, a span begins with its ids, a
+/// metric has a name and data, and a log record has neither.
 pub fn untagged(bytes: &[u8], rows: &mut Rows) -> Result<(), Unreadable> {
-    if let Ok(request) = ExportTraceServiceRequest::decode(bytes) {
-        let mut spans =
-            request.resource_spans.iter().flat_map(|g| &g.scope_spans).flat_map(|s| &s.spans);
-        if spans.any(|span| span.trace_id.len() == 16 && span.span_id.len() == 8) {
-            traces(request, rows);
-            return Ok(());
-        }
-    }
-    match ExportMetricsServiceRequest::decode(bytes) {
-        Ok(request) if bytes.is_empty() || !request.resource_metrics.is_empty() => {
-            metrics(request, rows)
+    let items = || {
+        repeated(bytes, 1)
+            .flatten()
+            .flat_map(|group| repeated(group, 2).flatten())
+            .flat_map(|scope| repeated(scope, 2).flatten())
+    };
+    let has = |item, number, test: fn(usize) -> bool| {
+        single(item, number).is_ok_and(|field| test(field.len()))
+    };
+    let is_span = |item| {
+        has(item, 1, |bytes| bytes == 16)
+            && has(item, 2, |bytes| bytes == 8)
+            && matches!(decode::<Span>(item, Shape::Span), Ok(Some(span)) if span.start_time_unix_nano > 0 || !span.name.is_empty())
+    };
+    let is_empty = || {
+        bytes.is_empty()
+            || (fields(bytes).all(|field| field.is_ok())
+                && repeated(bytes, 1).next().is_some()
+                && items().next().is_none())
+    };
+    match () {
+        _ if items().any(is_span) => traces(bytes, rows, &mut |_| Ok(())),
+        _ if items().any(|item| has(item, 1, |bytes| bytes > 0)) || is_empty() => {
+            metrics(bytes, rows, &mut |_| Ok(()))
         }
         _ if LogsRequest::decode(bytes).is_ok_and(|logs| logs.holds_a_record()) => {
-            rows.tally.log_batches += 1
+            rows.tally.log_batches += 1;
+            Ok(())
         }
-        _ => return Err("it is not an OTLP protobuf message".into()),
+        _ => Err("it is not an OTLP protobuf message".into()),
     }
-    Ok(())
 }
 
 /// As much of OTLP's logs as tells them from other bytes.

@@ -1,142 +1,84 @@
-//! OTLP/gRPC.
+//! OTLP/gRPC. The one message of a call is unframed here, and not by tonic's generated services,
+//! which would decode it whole and outside the receiver's budget of memory.
 
-use std::future::Future;
-use std::io;
 use std::sync::Arc;
 
-use axum::http::{self, HeaderMap};
-use opentelemetry_proto::tonic::collector::metrics::v1::metrics_service_server::{
-    MetricsService, MetricsServiceServer,
-};
-use opentelemetry_proto::tonic::collector::metrics::v1::{
-    ExportMetricsPartialSuccess, ExportMetricsServiceRequest, ExportMetricsServiceResponse,
-};
-use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{
-    TraceService, TraceServiceServer,
-};
-use opentelemetry_proto::tonic::collector::trace::v1::{
-    ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
-};
-use tokio::net::TcpListener;
-use tonic::codec::CompressionEncoding::{Gzip, Zstd};
-use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
-use tonic::{Code, Request, Response, Status};
-use tonic_types::{ErrorDetails, StatusExt};
+use axum::Router;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use http_body_util::{BodyExt, Full};
+use prost::Message;
+use tonic::Status;
 
-use super::{Failure, Intake, Partial, RETRY_AFTER, Signal};
-use crate::otlp::protobuf;
+use super::failure::Failure;
+use super::http::header;
+use super::intake::Wrapping;
+use super::{Intake, Signal};
 
-pub(super) async fn serve(
-    listener: TcpListener,
-    intake: Arc<Intake>,
-    stop: impl Future<Output = ()>,
-) -> io::Result<()> {
-    let limit = intake.limits.request_bytes;
-    let traces = TraceServiceServer::new(Service(intake.clone()));
-    let metrics = MetricsServiceServer::new(Service(intake));
-    let correct =
-        tower::util::MapResponseLayer::new(|mut response: http::Response<tonic::body::Body>| {
-            correct_status(response.headers_mut());
-            response
-        });
-    Server::builder()
-        .layer(correct)
-        .add_service(
-            traces.accept_compressed(Gzip).accept_compressed(Zstd).max_decoding_message_size(limit),
-        )
-        .add_service(
-            metrics
-                .accept_compressed(Gzip)
-                .accept_compressed(Zstd)
-                .max_decoding_message_size(limit),
-        )
-        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stop)
-        .await
-        .map_err(io::Error::other)
-}
+const GRPC: &str = "application/grpc";
 
-/// tonic answers a message that is too large with OUT_OF_RANGE, which clients retry for ever, and
-/// one that it cannot decode with INTERNAL. The services below use neither code.
-fn correct_status(headers: &mut HeaderMap) {
-    let Some(status) = headers.get_mut("grpc-status") else { return };
-    let code = match Code::from_bytes(status.as_bytes()) {
-        Code::OutOfRange => Code::ResourceExhausted,
-        Code::Internal => Code::InvalidArgument,
-        _ => return,
+pub(super) fn router(intake: Arc<Intake>) -> Router {
+    let export = |signal| {
+        post(async move |State(intake), headers, body| export(intake, signal, headers, body).await)
     };
-    *status = (code as i32).into();
+    let unknown = async |headers: HeaderMap| match header(&headers, CONTENT_TYPE).starts_with(GRPC)
+    {
+        true => Status::unimplemented("gpublame receives traces and metrics").into_http::<Body>(),
+        false => (
+            StatusCode::NOT_FOUND,
+            "this port takes OTLP over gRPC; OTLP over HTTP goes to the other, 4318 by default\n",
+        )
+            .into_response(),
+    };
+    Router::new()
+        .route(
+            "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+            export(Signal::Traces),
+        )
+        .route(
+            "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+            export(Signal::Metrics),
+        )
+        .fallback(unknown)
+        .with_state(intake)
 }
 
-impl From<Failure> for Status {
-    fn from(failure: Failure) -> Status {
-        let message = failure.to_string();
-        match failure {
-            Failure::Undecodable(_) | Failure::Unsupported(_) => Status::invalid_argument(message),
-            Failure::TooLarge(_) => Status::resource_exhausted(message),
-            Failure::Retry(_) => Status::with_error_details(
-                Code::Unavailable,
-                message,
-                ErrorDetails::with_retry_info(Some(RETRY_AFTER)),
-            ),
+async fn export(intake: Arc<Intake>, signal: Signal, headers: HeaderMap, body: Body) -> Response {
+    let wrapping = Wrapping {
+        is_json: false,
+        is_grpc: true,
+        encoding: header(&headers, HeaderName::from_static("grpc-encoding")),
+    };
+    let mut response = match intake.receive(signal, &headers, Ok(wrapping), body).await {
+        Ok(answer) => {
+            let frame =
+                [&[0][..], &(answer.encoded_len() as u32).to_be_bytes(), &answer.encode_to_vec()]
+                    .concat();
+            let trailers = HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from(0))]);
+            let body =
+                Full::<bytes::Bytes>::from(frame).with_trailers(async { Some(Ok(trailers)) });
+            ([(CONTENT_TYPE, GRPC)], Body::new(body)).into_response()
         }
-    }
-}
-
-pub(super) fn trace_response(partial: Option<Partial>) -> ExportTraceServiceResponse {
-    let convert = |p: Partial| ExportTracePartialSuccess {
-        rejected_spans: p.rejected,
-        error_message: p.message,
+        Err(failure) => failure.status().into_http(),
     };
-    ExportTraceServiceResponse { partial_success: partial.map(convert) }
+    response
+        .headers_mut()
+        .insert("grpc-accept-encoding", HeaderValue::from_static("gzip,zstd,deflate,identity"));
+    response
 }
 
-pub(super) fn metrics_response(partial: Option<Partial>) -> ExportMetricsServiceResponse {
-    let convert = |p: Partial| ExportMetricsPartialSuccess {
-        rejected_data_points: p.rejected,
-        error_message: p.message,
-    };
-    ExportMetricsServiceResponse { partial_success: partial.map(convert) }
-}
-
-struct Service(Arc<Intake>);
-
-impl Service {
-    async fn store<M: Send + 'static>(
-        &self,
-        signal: Signal,
-        request: Request<M>,
-        read: fn(M, &mut crate::Rows),
-    ) -> Result<Option<Partial>, Failure> {
-        let _place = self.0.admit()?;
-        let decode = move |rows: &mut crate::Rows| {
-            read(request.into_inner(), rows);
-            Ok(())
-        };
-        self.0.store(signal, decode).await
-    }
-}
-
-#[tonic::async_trait]
-impl TraceService for Service {
-    async fn export(
-        &self,
-        request: Request<ExportTraceServiceRequest>,
-    ) -> Result<Response<ExportTraceServiceResponse>, Status> {
-        Ok(Response::new(trace_response(
-            self.store(Signal::Traces, request, protobuf::traces).await?,
-        )))
-    }
-}
-
-#[tonic::async_trait]
-impl MetricsService for Service {
-    async fn export(
-        &self,
-        request: Request<ExportMetricsServiceRequest>,
-    ) -> Result<Response<ExportMetricsServiceResponse>, Status> {
-        Ok(Response::new(metrics_response(
-            self.store(Signal::Metrics, request, protobuf::metrics).await?,
-        )))
+/// Whether the message is compressed, and its bytes.
+pub(super) fn unframe(body: &[u8]) -> Result<(bool, &[u8]), Failure> {
+    match body.split_first_chunk::<5>() {
+        Some((&[flag @ 0..=1, ref length @ ..], message))
+            if u32::from_be_bytes(*length) as usize == message.len() =>
+        {
+            Ok((flag == 1, message))
+        }
+        _ => Err(Failure::Undecodable("the body is not one gRPC message".into())),
     }
 }

@@ -3,6 +3,7 @@
 //! None of them pages, and the two trace servers cut an answer short without saying so. The window
 //! is therefore divided until every answer is known to be whole, or the import fails.
 
+mod follow;
 mod jaeger;
 mod paging;
 mod prometheus;
@@ -11,6 +12,7 @@ mod tempo;
 
 use gpublame_telemetry::time::Window;
 
+pub use follow::Follower;
 pub use server::Server;
 
 use crate::file::Sink;

@@ -9,7 +9,7 @@ use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{StatusCode, Url, redirect};
 
 use crate::file::MAX_RECORD;
-use crate::with_causes;
+use gpublame_telemetry::text::with_causes;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 /// The pauses before each new try, when a server says that it is busy.

@@ -1,0 +1,141 @@
+//! Kubernetes manifests that scale workers on their GPUs' utilisation.
+
+use serde_json::{Value, json};
+
+use super::{promql, yaml};
+
+const METRIC: &str = "DCGM_FI_DEV_GPU_UTIL";
+/// A new replica takes minutes to load its model, so one is given up only after a long quiet.
+const SCALE_DOWN_AFTER_S: u32 = 600;
+
+/// A Deployment, and the utilisation in percent to hold it at.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct Workload {
+    pub deployment: String,
+    pub target_pct: u32,
+}
+
+/// What to scale, and how.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct Autoscaling {
+    pub workloads: Vec<Workload>,
+    pub namespace: String,
+    pub min_replicas: u32,
+    pub max_replicas: u32,
+    /// Prometheus leaves the exporter's `pod` as it is, and does not move it to `exported_pod`.
+    pub honor_labels: bool,
+    /// Prometheus's address, to scale with KEDA instead.
+    pub keda: Option<String>,
+}
+
+/// The nearest name that Kubernetes allows.
+pub fn kubernetes_name(text: &str) -> String {
+    let name: String = text
+        .chars()
+        .take(63)
+        .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' })
+        .collect();
+    Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("gpu-worker").into()
+}
+
+impl Autoscaling {
+    fn labels(&self) -> [&str; 2] {
+        if self.honor_labels {
+            ["pod", "namespace"]
+        } else {
+            ["exported_pod", "exported_namespace"]
+        }
+    }
+
+    fn object(
+        &self,
+        api_version: &str,
+        kind: &str,
+        name: &str,
+        (key, content): (&str, Value),
+    ) -> Value {
+        json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name, "namespace": self.namespace}, key: content})
+    }
+
+    fn hpa(&self, workload: &Workload) -> String {
+        let spec = json!({
+            "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": workload.deployment},
+            "minReplicas": self.min_replicas, "maxReplicas": self.max_replicas,
+            "metrics": [{"type": "Pods", "pods": {"metric": {"name": METRIC}, "target": {"type": "AverageValue", "averageValue": workload.target_pct.to_string()}}}],
+            "behavior": {"scaleDown": {"stabilizationWindowSeconds": SCALE_DOWN_AFTER_S}},
+        });
+        yaml(
+            "",
+            &self.object(
+                "autoscaling/v2",
+                "HorizontalPodAutoscaler",
+                &workload.deployment,
+                ("spec", spec),
+            ),
+        )
+    }
+
+    fn adapter_rule(&self) -> String {
+        let [pod, namespace] = self.labels();
+        let rule = json!({
+            "seriesQuery": format!("{METRIC}{{{pod}!=\"\",{namespace}!=\"\"}}"),
+            "resources": {"overrides": {pod: {"resource": "pod"}, namespace: {"resource": "namespace"}}},
+            "name": {"matches": METRIC, "as": METRIC},
+            "metricsQuery": format!("avg by (<<.GroupBy>>) ({})", mean("<<.Series>>{<<.LabelMatchers>>}")),
+        });
+        let comment = "The autoscaler has no metric until prometheus-adapter has this rule. Add it to the adapter's\n\
+                       config, or under rules.custom in its Helm values.";
+        yaml(
+            comment,
+            &self.object(
+                "v1",
+                "ConfigMap",
+                "gpublame-adapter-rule",
+                ("data", json!({"config.yaml": yaml("", &json!({"rules": [rule]}))})),
+            ),
+        )
+    }
+
+    fn scaled_object(&self, workload: &Workload, prometheus: &str) -> String {
+        let [pod, namespace] = self.labels();
+        let pods =
+            promql(&format!("{}-[a-z0-9]+-[a-z0-9]+", workload.deployment)).replace(r"\x5b", "[");
+        let series = format!("{METRIC}{{{namespace}={},{pod}=~{pods}}}", promql(&self.namespace));
+        // KEDA divides by the replicas, so the query is a sum.
+        let trigger = json!({"serverAddress": prometheus, "query": format!("sum(avg by ({pod}) ({}))", mean(&series)), "threshold": workload.target_pct.to_string(), "ignoreNullValues": "false"});
+        let spec = json!({
+            "scaleTargetRef": {"name": workload.deployment}, "minReplicaCount": self.min_replicas, "maxReplicaCount": self.max_replicas,
+            "advanced": {"horizontalPodAutoscalerConfig": {"behavior": {"scaleDown": {"stabilizationWindowSeconds": SCALE_DOWN_AFTER_S}}}},
+            "triggers": [{"type": "prometheus", "metadata": trigger}],
+        });
+        yaml(
+            "",
+            &self.object("keda.sh/v1alpha1", "ScaledObject", &workload.deployment, ("spec", spec)),
+        )
+    }
+
+    /// The manifests, as YAML documents.
+    pub fn manifests(&self) -> String {
+        let documents: Vec<String> = match &self.keda {
+            Some(prometheus) => self
+                .workloads
+                .iter()
+                .map(|workload| self.scaled_object(workload, prometheus))
+                .collect(),
+            None => self
+                .workloads
+                .iter()
+                .map(|workload| self.hpa(workload))
+                .chain([self.adapter_rule()])
+                .collect(),
+        };
+        documents.join("---\n")
+    }
+}
+
+/// One impossible reading would ruin the mean.
+fn mean(series: &str) -> String {
+    format!("avg_over_time(({series} >= 0 <= 100)[2m:5s])")
+}

@@ -1,0 +1,148 @@
+//! The alerts as Prometheus's rules: on dcgm-exporter's series, and for the breach rate on gpublame's.
+//!
+//! Every selector is bounded, because a driver sometimes reports an impossible value.
+
+use gpublame_telemetry::time::SECOND;
+use gpublame_watch::{Kind, Rules, Severity};
+use serde_json::{Value, json};
+
+const UTIL: &str = "(DCGM_FI_DEV_GPU_UTIL >= 0 <= 100)";
+const USED: &str = "(DCGM_FI_DEV_FB_USED < 4e6)";
+const FREE: &str = "(DCGM_FI_DEV_FB_FREE < 4e6)";
+const REASONS: &str =
+    "((DCGM_FI_DEV_CLOCKS_EVENT_REASONS or DCGM_FI_DEV_CLOCK_THROTTLE_REASONS) < 65536)";
+/// Any series that a GPU which is watched has.
+const SIGNS_OF_LIFE: [&str; 2] = ["DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_GPU_UTIL"];
+const WHO: &str = "GPU {{ or $labels.Hostname $labels.hostname }}/{{ $labels.gpu }} (pod {{ or $labels.exported_pod $labels.pod }}\
+                   {{ range printf \"group by (model) (gpublame_model_gpu_info{gpu=%q})\" $labels.UUID | query }}, model {{ .Labels.model }}{{ end }})";
+
+/// The floor of the memory has risen in each of four periods, and no slower in the last.
+fn leak(rules: &Rules) -> String {
+    let rule = rules.of(Kind::VramLeak);
+    let period = (rule.duration_ns / SECOND / 4).max(60);
+    let floor = |back: i64| {
+        format!(
+            "min_over_time(DCGM_FI_DEV_FB_USED[{period}s]{})",
+            if back > 0 { format!(" offset {}s", back * period) } else { String::new() }
+        )
+    };
+    let rise = |back: i64| format!("({} - {})", floor(back), floor(back + 1));
+    let rises: Vec<String> =
+        (0..4).map(|back| format!("{} > {} < 4e6", rise(back), rule.threshold / 4.0)).collect();
+    format!(
+        "{} and {} >= 0.75 * {} and {} >= 0.75 * {}",
+        rises.join(" and "),
+        rise(0),
+        rise(2),
+        rise(3),
+        rise(1)
+    )
+}
+
+fn rule(rules: &Rules, kind: Kind) -> Value {
+    let own = rules.of(kind);
+    let (threshold, duration) = (own.threshold, own.duration_ns / SECOND);
+    // A range must hold a scrape or two.
+    let range = duration.max(60);
+    let signs = |shape: &dyn Fn(&str) -> String| SIGNS_OF_LIFE.map(shape).join(" or ");
+    let (expr, lasts, summary) = match kind {
+        Kind::GpuUtilLow => (
+            format!(
+                "avg_over_time({UTIL}[{range}s:15s]) < {threshold} and on (UUID) DCGM_FI_DEV_GPU_UTIL offset {range}s"
+            ),
+            0,
+            format!("{WHO} was {{{{ $value | humanize }}}}% busy."),
+        ),
+        Kind::GpuUtilHigh => (
+            format!("avg_over_time({UTIL}[1m:15s]) > {threshold}"),
+            duration,
+            format!("{WHO} is {{{{ $value | humanize }}}}% busy."),
+        ),
+        Kind::VramUsage => (
+            format!("100 * {USED} / ({USED} + {FREE}) > {threshold}"),
+            duration,
+            format!("{WHO} has {{{{ $value | humanize }}}}% of its memory in use."),
+        ),
+        Kind::Temperature => (
+            format!("DCGM_FI_DEV_GPU_TEMP > {threshold} <= 150"),
+            duration,
+            format!("{WHO} is at {{{{ $value }}}} °C."),
+        ),
+        Kind::VramLeak => (
+            format!("3600 * deriv({USED}[10m:15s]) and {}", leak(rules)),
+            0,
+            format!("{WHO} loses {{{{ $value | humanize }}}} MiB an hour."),
+        ),
+        Kind::VramExhaustion => (
+            format!(
+                "{FREE} / (deriv({USED}[10m:15s]) > 0) <= {} and {}",
+                threshold * 60.0,
+                leak(rules)
+            ),
+            duration,
+            format!("{WHO} leaks, and will be full in {{{{ $value | humanizeDuration }}}}."),
+        ),
+        // The bits 0x20 and 0x40 are heat, and 0x80 is the power brake.
+        Kind::SilentThrottling => (
+            format!(
+                "100 * avg_over_time((floor({REASONS} / 32) % 8 > bool 0)[{range}s:15s]) > {threshold} or rate(DCGM_FI_DEV_THERMAL_VIOLATION[{range}s]) / 1e7 > {threshold} <= 110"
+            ),
+            0,
+            format!("{WHO} was held back for {{{{ $value | humanize }}}}% of the time."),
+        ),
+        // The gauge keeps its code for good, and a new code starts a new series.
+        Kind::Xid => (
+            format!(
+                "DCGM_FI_DEV_XID_ERRORS > 0 <= 1000 and on (UUID) ({}) unless on (UUID) max by (UUID) (DCGM_FI_DEV_XID_ERRORS) == max by (UUID) (DCGM_FI_DEV_XID_ERRORS offset {range}s)",
+                signs(&|name| format!("{name} offset {range}s"))
+                    + &format!(" or DCGM_FI_DEV_XID_ERRORS offset {range}s")
+            ),
+            0,
+            format!("{WHO} reported XID {{{{ $value }}}}."),
+        ),
+        Kind::BreachRate => {
+            let [breaches, all] = ["breaches", "verifications"]
+                .map(|name| format!("sum(increase(gpublame_{name}_total[{range}s]))"));
+            (
+                format!(
+                    "100 * {breaches} / {all} > {threshold} and {breaches} >= {}",
+                    rules.least_breaches()
+                ),
+                0,
+                "{{ $value | humanize }}% of verifications miss the budget.".into(),
+            )
+        }
+        Kind::TelemetryGone => (
+            format!(
+                "group by (UUID, Hostname, hostname, gpu) ({}) unless on (UUID) ({}) or gpublame_scrape_up == 0",
+                signs(&|name| format!("last_over_time({name}[{}s])", duration + 3600)),
+                signs(&|name| name.into())
+            ),
+            duration,
+            "Nothing comes from {{ or $labels.target $labels.UUID }}.".into(),
+        ),
+    };
+    let command = if kind == Kind::BreachRate {
+        "gpublame analyze --since -1h"
+    } else {
+        "gpublame alerts --since -1h"
+    };
+    json!({
+        "alert": kind.name(), "expr": expr, "for": format!("{lasts}s"), "keep_firing_for": format!("{}s", rules.resolve_after_ns() / SECOND),
+        "labels": {"severity": own.severity.name(), "action": kind.action()},
+        "annotations": {"summary": summary, "command": command},
+    })
+}
+
+/// A file of rules, with the thresholds of the config.
+pub fn prometheus_rules(rules: &Rules) -> String {
+    let all: Vec<Value> = Kind::ALL
+        .into_iter()
+        .filter(|&kind| rules.of(kind).severity != Severity::Off)
+        .map(|kind| rule(rules, kind))
+        .collect();
+    super::yaml(
+        "For Prometheus 2.42 or later, scraping dcgm-exporter and `gpublame serve`.",
+        &json!({"groups": [{"name": "gpublame", "rules": all}]}),
+    )
+}

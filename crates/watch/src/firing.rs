@@ -1,0 +1,135 @@
+//! An alert from its firing to its end.
+
+use gpublame_telemetry::time::{MINUTE, Time};
+use serde::Serialize;
+
+use crate::{Kind, Rules, Severity};
+
+/// Whom an alert is about. Several models or pods are separated by commas.
+#[derive(Debug, Default, Clone, PartialEq, Serialize)]
+#[allow(missing_docs)]
+pub struct Subject {
+    pub gpu: Option<String>,
+    pub model: Option<String>,
+    pub pod: Option<String>,
+    pub node: Option<String>,
+    /// A scrape target, or `traces`.
+    pub source: Option<String>,
+}
+
+/// What was found when an alert fired.
+#[derive(Debug, Default, Clone, PartialEq, Serialize)]
+pub struct Finding {
+    /// Whom it is about.
+    #[serde(flatten)]
+    pub subject: Subject,
+    /// The figure that was held against the threshold.
+    pub value: f64,
+    /// The same in a sentence.
+    pub summary: String,
+    /// For a leak: its rate.
+    pub mib_per_hour: Option<f64>,
+    /// The time until it fills the memory.
+    pub seconds_until_full: Option<f64>,
+    /// The process that leaks, where memory is known by process.
+    pub process: Option<String>,
+}
+
+/// One firing of an alert.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[allow(missing_docs)]
+pub struct Firing {
+    pub alert: Kind,
+    pub severity: Severity,
+    /// When its condition began, and when that had lasted long enough.
+    pub start: Time,
+    pub fired: Time,
+    /// When its condition ended. None while it fires.
+    pub end: Option<Time>,
+    pub action: &'static str,
+    #[serde(flatten)]
+    pub finding: Finding,
+    /// The command that shows more.
+    pub command: String,
+}
+
+/// The rules, and the firings that have begun or ended and have not been told yet.
+pub struct Board {
+    pub rules: Rules,
+    pub news: Vec<Firing>,
+}
+
+/// Whether one alert fires for one subject.
+#[derive(Debug, Default)]
+pub struct Latch {
+    pub firing: Option<Box<Firing>>,
+    clear_since: Option<i64>,
+}
+
+impl Latch {
+    pub fn is_firing(&self) -> bool {
+        self.firing.is_some()
+    }
+
+    /// `began` is since when the condition holds, if it does.
+    pub fn set(
+        &mut self,
+        board: &mut Board,
+        alert: Kind,
+        now: i64,
+        began: Option<i64>,
+        finding: impl FnOnce() -> Finding,
+    ) {
+        let severity = board.rules.of(alert).severity;
+        match began.filter(|_| severity != Severity::Off) {
+            Some(_) if self.is_firing() => self.clear_since = None,
+            Some(began) => {
+                let command = match alert {
+                    Kind::BreachRate | Kind::GpuUtilHigh | Kind::SilentThrottling => "analyze",
+                    Kind::TelemetryGone => "doctor",
+                    _ => "gpus",
+                };
+                let command =
+                    format!("gpublame {command} --since {}", Time((began / MINUTE - 1) * MINUTE));
+                let mut finding = finding();
+                finding.value = (finding.value * 100.0).round() / 100.0;
+                let firing = Firing {
+                    alert,
+                    severity,
+                    start: Time(began),
+                    fired: Time(now),
+                    end: None,
+                    action: alert.action(),
+                    finding,
+                    command,
+                };
+                board.news.push(firing.clone());
+                self.firing = Some(firing.into());
+            }
+            None if self.is_firing() => {
+                let since = *self.clear_since.get_or_insert(now);
+                if now - since >= board.rules.resolve_after_ns() {
+                    self.end(board, since);
+                }
+            }
+            None => {}
+        }
+    }
+
+    /// Ends it at once.
+    pub fn end(&mut self, board: &mut Board, now: i64) {
+        let end = self.clear_since.take().unwrap_or(now);
+        board.news.extend(
+            self.firing
+                .take()
+                .map(|firing| Firing { end: Some(Time(end).max(firing.fired)), ..*firing }),
+        );
+    }
+
+    /// Ends it if its condition has gone, because nothing more will be seen.
+    pub fn settle(&mut self, board: &mut Board) {
+        if let Some(since) = self.clear_since {
+            self.end(board, since);
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! What is known of one GPU now.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use gpublame_telemetry::stats::Stretches;
+use gpublame_telemetry::time::{MINUTE, SECOND};
+use gpublame_telemetry::{Field, GpuSample, Process, Values, throttle};
+use gpublame_trace::{Identity, Name, Site};
+
+use crate::Subject;
+
+/// A reading this much older than the GPU's newest is no longer shown.
+const FRESH_NS: i64 = 5 * MINUTE;
+/// A model has left a GPU when others have had calls there for this long and it has had none.
+const LEFT_NS: i64 = 15 * MINUTE;
+/// Utilisation is split over this long.
+const SPLIT_NS: i64 = MINUTE;
+/// The most utilisation samples, and stretches of one model's work, that are kept.
+const MAX_KEPT: usize = 4096;
+/// An idle GPU lowers its clock by itself, so throttling counts from this utilisation.
+const BUSY: f64 = 0.5;
+/// The power cap is routine under load. It holds a GPU back once the clock is below this share of its best.
+const CLOCK_FELL: f64 = 0.7;
+
+/// Why a GPU is held back.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[allow(missing_docs)]
+pub enum Throttle {
+    Thermal,
+    Power,
+    Unknown,
+}
+
+impl Throttle {
+    /// Every reason.
+    pub const ALL: [Throttle; 3] = [Throttle::Thermal, Throttle::Power, Throttle::Unknown];
+
+    /// The name in labels.
+    pub fn name(self) -> &'static str {
+        match self {
+            Throttle::Thermal => "thermal",
+            Throttle::Power => "power",
+            Throttle::Unknown => "unknown",
+        }
+    }
+}
+
+/// A model on a GPU.
+#[derive(Debug)]
+struct User {
+    pod: Option<Name>,
+    last_ns: i64,
+    weight: f64,
+    on_gpu: VecDeque<(i64, i64)>,
+}
+
+/// One GPU's newest readings, and who uses it.
+#[derive(Debug, Default)]
+pub struct Gpu {
+    /// Which GPU it is.
+    pub identity: Identity,
+    /// The time of its newest sample. None while only calls have named it.
+    pub newest_ns: Option<i64>,
+    /// The workloads that hold it.
+    pub pods: Vec<String>,
+    /// Its memory by process, where that is known.
+    pub processes: Vec<Process>,
+    /// Why it is held back, if it is.
+    pub throttle: Option<Throttle>,
+    /// How often each [`Throttle`] has set in.
+    pub throttle_events: [u64; 3],
+    readings: [Option<(i64, f64)>; Field::ALL.len()],
+    utilisation: VecDeque<(i64, f64)>,
+    best_clock_mhz: f64,
+    users: BTreeMap<Name, User>,
+}
+
+impl Values for Gpu {
+    fn stated(&self, field: Field) -> Option<f64> {
+        self.readings[field as usize]
+            .filter(|&(time, _)| Some(time + FRESH_NS) >= self.newest_ns)
+            .map(|(_, value)| value)
+    }
+}
+
+impl Gpu {
+    /// Takes the readings that are newer than those it has, and says whether a throttle has set in.
+    pub(crate) fn add(&mut self, sample: &GpuSample) -> Option<Throttle> {
+        let (now, counted) = (sample.time_ns, self.readings[Field::ThermalViolation as usize]);
+        if self.newest_ns.is_none_or(|newest| now >= newest) {
+            // A worker's own figures say nothing of who else is there.
+            if self.newest_ns == Some(now)
+                || sample
+                    .stated(Field::AllocatorReserved)
+                    .or(sample.stated(Field::AllocatorFragmented))
+                    .is_some()
+            {
+                sample.pods.iter().for_each(|pod| {
+                    if !self.pods.contains(pod) {
+                        self.pods.push(pod.clone())
+                    }
+                });
+            } else {
+                self.pods.clone_from(&sample.pods);
+            }
+            if sample.stated(Field::VramUsed).is_some() {
+                self.processes.clone_from(&sample.processes);
+            }
+            self.newest_ns = Some(now);
+        }
+        for (field, slot) in Field::ALL.into_iter().zip(&mut self.readings) {
+            *slot = sample
+                .stated(field)
+                .map(|value| (now, value))
+                .filter(|&new| Some(new) > *slot)
+                .or(*slot);
+        }
+        if let Some(util) = sample
+            .get(Field::Util)
+            .filter(|_| self.utilisation.back().is_none_or(|last| last.0 < now))
+        {
+            self.utilisation.push_back((now, util));
+            while self.utilisation.len() > MAX_KEPT || self.utilisation[0].0 < now - 4 * SPLIT_NS {
+                self.utilisation.pop_front();
+            }
+        }
+        // A counter sees what happens between two samples.
+        let counter =
+            sample.stated(Field::ThermalViolation).zip(counted.filter(|before| before.0 < now));
+        let was_hot = counter.is_some_and(|(seconds, before)| {
+            (seconds - before.1) * SECOND as f64 >= 0.25 * (now - before.0) as f64
+        });
+        if [Field::ThrottleReasons, Field::SmClock, Field::ThermalViolation]
+            .iter()
+            .all(|&field| sample.stated(field).is_none())
+        {
+            return None;
+        }
+        let throttle = self.held_back(was_hot);
+        let before = std::mem::replace(&mut self.throttle, throttle);
+        throttle
+            .filter(|_| before != throttle)
+            .inspect(|&reason| self.throttle_events[reason as usize] += 1)
+    }
+
+    fn held_back(&mut self, was_hot: bool) -> Option<Throttle> {
+        let clock = self.get(Field::SmClock).filter(|_| self.is_busy());
+        self.best_clock_mhz = self.best_clock_mhz.max(clock.unwrap_or(0.0));
+        // Many cards never reach their highest clock under load, but none works at half of it.
+        let best = self.best_clock_mhz.max(CLOCK_FELL * self.get(Field::MaxSmClock).unwrap_or(0.0));
+        let (fell, has) = (clock.is_some_and(|clock| clock < CLOCK_FELL * best), |bits| {
+            self.has_reason(bits) == Some(true)
+        });
+        match () {
+            _ if was_hot || has(throttle::THERMAL) => Some(Throttle::Thermal),
+            _ if has(throttle::POWER_BRAKE) || (fell && has(throttle::SW_POWER_CAP)) => {
+                Some(Throttle::Power)
+            }
+            _ if has(throttle::HW_SLOWDOWN)
+                || (fell && self.get(Field::ThrottleReasons).is_none()) =>
+            {
+                Some(Throttle::Unknown)
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        self.busy().is_none_or(|busy| busy >= BUSY)
+    }
+
+    pub(crate) fn add_call(&mut self, model: &Name, site: &Site, on_gpu: (i64, i64), weight: f64) {
+        let user = self.users.entry(model.clone()).or_insert_with(|| User {
+            pod: None,
+            last_ns: 0,
+            weight,
+            on_gpu: VecDeque::new(),
+        });
+        (user.last_ns, user.weight) = (user.last_ns.max(on_gpu.1), weight);
+        user.pod.clone_from(&site.pod);
+        user.on_gpu.push_back(on_gpu);
+        while user.on_gpu.len() > MAX_KEPT || user.on_gpu[0].1 < on_gpu.1 - 4 * SPLIT_NS {
+            user.on_gpu.pop_front();
+        }
+        self.users.retain(|_, user| user.last_ns >= on_gpu.1 - LEFT_NS);
+    }
+
+    /// The models whose calls run on it.
+    pub fn models(&self) -> impl Iterator<Item = &Name> {
+        let is_here = |user: &User| {
+            self.pods.is_empty()
+                || user.pod.as_ref().is_none_or(|pod| self.pods.iter().any(|held| **held == **pod))
+        };
+        let newest = self.newest_ns.unwrap_or(0);
+        self.users
+            .iter()
+            .filter(move |(_, user)| user.last_ns >= newest - LEFT_NS || is_here(user))
+            .map(|(model, _)| model)
+    }
+
+    /// Its recent utilisation, oldest first.
+    pub fn utilisation(&self) -> impl DoubleEndedIterator<Item = f64> {
+        self.utilisation.iter().map(|sample| sample.1)
+    }
+
+    /// Each model's part of the last minute's utilisation, and the remainder. A GPU with one model
+    /// is all that model's. Traces come `late_ns` after the samples.
+    pub(crate) fn split(&self, late_ns: i64) -> Option<(Vec<(&Name, f64)>, f64)> {
+        let (&(first, _), &(newest, latest)) =
+            (self.utilisation.front()?, self.utilisation.back()?);
+        let last_call = self.users.values().map(|user| user.last_ns).max().unwrap_or(0);
+        let end = last_call.clamp(newest - late_ns.min(2 * SPLIT_NS), newest);
+        let samples =
+            self.utilisation.iter().filter(|sample| (end - SPLIT_NS..=end).contains(&sample.0));
+        let util =
+            gpublame_telemetry::stats::mean(samples.map(|sample| sample.1)).unwrap_or(latest);
+        let models: Vec<&Name> = self.models().collect();
+        if let ([only], true) = (&models[..], self.pods.len() <= 1) {
+            return Some((vec![(only, util)], 0.0));
+        }
+        let traced = |model: &Name| {
+            let user = &self.users[model];
+            let first_call = self
+                .users
+                .values()
+                .filter_map(|user| user.on_gpu.front())
+                .map(|call| call.0)
+                .min()
+                .unwrap_or(first);
+            let kept_from = if user.on_gpu.len() == MAX_KEPT {
+                user.on_gpu[0].0
+            } else {
+                first.min(first_call)
+            };
+            100.0
+                * user.weight
+                * user
+                    .on_gpu
+                    .iter()
+                    .copied()
+                    .collect::<Stretches>()
+                    .share_of((end - SPLIT_NS).max(kept_from), end)
+        };
+        let parts: Vec<(&Name, f64)> =
+            models.into_iter().map(|model| (model, traced(model))).collect();
+        let sum: f64 = parts.iter().map(|part| part.1).sum();
+        let scale = if sum > util { util / sum } else { 1.0 };
+        Some((
+            parts.into_iter().map(|(model, pct)| (model, pct * scale)).collect(),
+            (util - sum).max(0.0),
+        ))
+    }
+
+    /// `host/index`, or else its name.
+    pub fn label(&self, name: &str) -> String {
+        self.identity.label().unwrap_or_else(|| name.into())
+    }
+
+    /// Its models, pods and node.
+    pub fn subject(&self, name: &str) -> Subject {
+        let joined = |mut names: Vec<&str>| {
+            names.sort_unstable();
+            names.dedup();
+            (!names.is_empty()).then(|| names[..names.len().min(8)].join(","))
+        };
+        let traced_pods =
+            || joined(self.users.values().filter_map(|user| user.pod.as_deref()).collect());
+        Subject {
+            gpu: Some(name.into()),
+            model: joined(self.models().map(|model| &**model).collect()),
+            pod: joined(self.pods.iter().map(String::as_str).collect()).or_else(traced_pods),
+            node: self.identity.id.host.clone(),
+            source: None,
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! The alerts about one GPU. They follow the samples' own times.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use gpublame_telemetry::text::{count, millis};
+use gpublame_telemetry::time::{MINUTE, SECOND, ms};
+use gpublame_telemetry::{Field, GpuSample, Values};
+
+use crate::firing::{Board, Finding, Latch};
+use crate::leak::{History, Leak};
+use crate::trailing::{Above, Trailing};
+use crate::{Gpu, Kind, Throttle};
+
+/// An alert that fires goes on until its value is this far back past the threshold.
+const MARGIN: f64 = 2.0;
+/// The most processes of one GPU whose memory is followed, and pods that are remembered.
+const MAX_OWNERS: usize = 32;
+/// A process that has not been seen for this long has ended.
+const ENDED_NS: i64 = 2 * MINUTE;
+
+#[derive(Debug, Default)]
+pub struct GpuAlerts {
+    pub latches: [Latch; Kind::ALL.len()],
+    first_ns: Option<i64>,
+    /// The newest time of each field that has been judged.
+    judged: [i64; Field::ALL.len()],
+    /// For utilisation, memory and temperature.
+    above: [Above; 3],
+    utilisation: Trailing,
+    throttled: Trailing,
+    memory: History,
+    by_process: BTreeMap<u32, History>,
+    pods: VecDeque<String>,
+    running_out_since: Option<i64>,
+    xid: f64,
+    xid_since: Option<i64>,
+}
+
+/// What a sample is judged with.
+struct Case<'a> {
+    name: &'a str,
+    gpu: &'a Gpu,
+    now: i64,
+}
+
+impl Case<'_> {
+    fn finding(&self, value: f64, sentence: String) -> Finding {
+        Finding {
+            subject: self.gpu.subject(self.name),
+            value,
+            summary: format!("{} {sentence}.", self.gpu.label(self.name)),
+            ..Finding::default()
+        }
+    }
+}
+
+impl GpuAlerts {
+    /// Ends all but the alert about silence, since nothing is known of the time that follows.
+    pub fn interrupt(&mut self, board: &mut Board, last_ns: i64) {
+        let others = Kind::ALL.into_iter().filter(|&kind| kind != Kind::TelemetryGone);
+        others.for_each(|kind| self.latches[kind as usize].end(board, last_ns));
+        (self.above, self.utilisation, self.throttled) = Default::default();
+    }
+
+    /// `gpu` has taken the sample already.
+    pub fn add(&mut self, board: &mut Board, name: &str, gpu: &Gpu, sample: &GpuSample) {
+        let (case, now) = (Case { name, gpu, now: sample.time_ns }, sample.time_ns);
+        let first_ns = *self.first_ns.get_or_insert(now);
+        let mut is_new = |field: Field, value: Option<f64>| {
+            value
+                .filter(|_| self.judged[field as usize] < now)
+                .inspect(|_| self.judged[field as usize] = now)
+        };
+        let (util, temp, xid) = (
+            is_new(Field::Util, sample.get(Field::Util)),
+            is_new(Field::Temp, sample.get(Field::Temp)),
+            is_new(Field::Xid, sample.get(Field::Xid)),
+        );
+        let used = is_new(Field::VramUsed, sample.get(Field::VramUsed));
+        let says_throttle = is_new(
+            Field::SmClock,
+            [Field::ThrottleReasons, Field::SmClock, Field::ThermalViolation]
+                .iter()
+                .find_map(|&field| sample.get(field)),
+        );
+
+        if let Some(util) = util {
+            self.above(board, &case, (Kind::GpuUtilHigh, 0), util, |pct| {
+                format!("is {pct:.0}% busy")
+            });
+            self.idle(board, &case, util);
+        }
+        if let Some(pct) = used.and(gpu.fullness()).map(|share| 100.0 * share) {
+            self.above(board, &case, (Kind::VramUsage, 1), pct, |pct| {
+                format!("has {pct:.0}% of its memory in use")
+            });
+        }
+        if let Some(temp) = temp {
+            self.above(board, &case, (Kind::Temperature, 2), temp, |temp| {
+                format!("is at {temp:.0} °C")
+            });
+        }
+        if let Some(used) = used {
+            self.leaks(board, &case, sample, used);
+        }
+        if says_throttle.is_some() {
+            self.throttling(board, &case);
+        }
+        // The gauge keeps its last code for good, so one that is there from the start is old.
+        if let Some(code) = xid
+            && std::mem::replace(&mut self.xid, code) != code
+            && code > 0.0
+            && now - first_ns >= SECOND / 2
+        {
+            self.xid_since = Some(now);
+            self.latches[Kind::Xid as usize].end(board, now);
+        }
+        let began =
+            self.xid_since.filter(|since| now - since <= board.rules.of(Kind::Xid).duration_ns);
+        self.latches[Kind::Xid as usize].set(board, Kind::Xid, now, began, || {
+            case.finding(self.xid, format!("reported XID {}", self.xid))
+        });
+    }
+
+    fn above(
+        &mut self,
+        board: &mut Board,
+        case: &Case,
+        (kind, slot): (Kind, usize),
+        value: f64,
+        state: fn(f64) -> String,
+    ) {
+        let (rule, latch) = (board.rules.of(kind), &mut self.latches[kind as usize]);
+        let (threshold, duration_ns) = if latch.is_firing() {
+            (rule.threshold - MARGIN, 0)
+        } else {
+            (rule.threshold, rule.duration_ns)
+        };
+        let began = self.above[slot]
+            .add(case.now, value, threshold)
+            .filter(|began| case.now - began >= duration_ns);
+        latch.set(board, kind, case.now, began, || {
+            let lasted = if duration_ns > 0 {
+                format!(" for {}", millis(ms(duration_ns)))
+            } else {
+                String::new()
+            };
+            case.finding(value, format!("{}, above {threshold}{lasted}", state(value)))
+        });
+    }
+
+    fn idle(&mut self, board: &mut Board, case: &Case, util: f64) {
+        let (rule, latch) =
+            (board.rules.of(Kind::GpuUtilLow), &mut self.latches[Kind::GpuUtilLow as usize]);
+        self.utilisation.add(case.now, util, 1.0, rule.duration_ns);
+        let (mean, threshold) = (
+            self.utilisation.mean().unwrap_or(util),
+            rule.threshold + if latch.is_firing() { MARGIN } else { 0.0 },
+        );
+        let began = (self.utilisation.covers(case.now, rule.duration_ns) && mean < threshold)
+            .then_some(case.now - rule.duration_ns);
+        latch.set(board, Kind::GpuUtilLow, case.now, began, || {
+            case.finding(mean, format!("was {mean:.0}% busy over {}", millis(ms(rule.duration_ns))))
+        });
+    }
+
+    fn throttling(&mut self, board: &mut Board, case: &Case) {
+        let (gpu, rule) = (case.gpu, board.rules.of(Kind::SilentThrottling));
+        self.throttled.add(
+            case.now,
+            if gpu.throttle.is_some() { 100.0 } else { 0.0 },
+            f64::from(gpu.is_busy()),
+            rule.duration_ns,
+        );
+        // One sample under load among idle ones is no share of anything.
+        let pct = self
+            .throttled
+            .mean()
+            .filter(|_| self.throttled.weight() >= 2.0 || rule.duration_ns == 0)
+            .unwrap_or(0.0);
+        let began = self
+            .throttled
+            .first_positive()
+            .filter(|_| pct > rule.threshold && self.throttled.covers(case.now, rule.duration_ns));
+        self.latches[Kind::SilentThrottling as usize].set(
+            board,
+            Kind::SilentThrottling,
+            case.now,
+            began,
+            || {
+                let why = match gpu.throttle {
+                    Some(Throttle::Thermal) => " for heat",
+                    Some(Throttle::Power) => " for power",
+                    _ => "",
+                };
+                let clock = gpu
+                    .get(Field::SmClock)
+                    .map(|mhz| format!(", and runs at {mhz:.0} MHz"))
+                    .unwrap_or_default();
+                case.finding(
+                    pct,
+                    format!("was held back{why} for {pct:.0}% of its busy time{clock}"),
+                )
+            },
+        );
+    }
+
+    fn leaks(&mut self, board: &mut Board, case: &Case, sample: &GpuSample, used: f64) {
+        let (now, rule, fullness) =
+            (case.now, board.rules.of(Kind::VramLeak), case.gpu.fullness().unwrap_or(0.0));
+        let mut has_newcomer = false;
+        for pod in &sample.pods {
+            if !self.pods.contains(pod) {
+                has_newcomer = true;
+                self.pods.push_front(pod.clone());
+                self.pods.truncate(MAX_OWNERS);
+            }
+        }
+        self.by_process.retain(|_, history| history.last_seen() >= now - ENDED_NS);
+        for process in &sample.processes {
+            has_newcomer |= !self.by_process.contains_key(&process.pid);
+            if self.by_process.len() < MAX_OWNERS || self.by_process.contains_key(&process.pid) {
+                self.by_process.entry(process.pid).or_default().add(
+                    now,
+                    process.vram_used_mib,
+                    fullness,
+                    rule,
+                );
+            }
+        }
+        // Workloads that arrive one by one make a staircase, and no leak.
+        if has_newcomer && self.memory.leak.is_none() {
+            self.memory = History::default();
+        }
+        self.memory.add(now, used, fullness, rule);
+
+        let of_process = sample
+            .processes
+            .iter()
+            .filter_map(|process| Some((self.by_process.get(&process.pid)?.leak?, Some(process))));
+        let leak = of_process
+            .max_by(|a, b| a.0.mib_per_hour.total_cmp(&b.0.mib_per_hour))
+            .or(self.memory.leak.map(|leak| (leak, None)));
+        let seconds = |leak: Leak| {
+            case.gpu.get(Field::VramFree).map(|free| (3600.0 * free / leak.mib_per_hour).round())
+        };
+        let finding = || {
+            let Some((leak, process)) = leak else { return Finding::default() };
+            let process = process.map(|process| {
+                format!("{} (pid {})", process.name.as_deref().unwrap_or("a process"), process.pid)
+            });
+            let whose = process
+                .clone()
+                .or(case.gpu.subject(case.name).pod)
+                .map(|owner| format!(" to {owner}"))
+                .unwrap_or_default();
+            let full = seconds(leak)
+                .map(|seconds| format!(", and will be full in {}", millis(seconds * 1e3)))
+                .unwrap_or_default();
+            let sentence = format!(
+                "loses {} MiB an hour{whose}{full}",
+                count(leak.mib_per_hour.round() as u64)
+            );
+            Finding {
+                mib_per_hour: Some(leak.mib_per_hour.round()),
+                seconds_until_full: seconds(leak),
+                process,
+                ..case.finding(leak.grown_mib, sentence)
+            }
+        };
+        self.latches[Kind::VramLeak as usize].set(
+            board,
+            Kind::VramLeak,
+            now,
+            leak.map(|(leak, _)| leak.began),
+            finding,
+        );
+
+        let rule = board.rules.of(Kind::VramExhaustion);
+        let minutes = leak
+            .and_then(|(leak, _)| seconds(leak))
+            .map(|seconds| seconds / 60.0)
+            .filter(|&minutes| minutes <= rule.threshold);
+        self.running_out_since = minutes.map(|_| self.running_out_since.unwrap_or(now));
+        let began = self.running_out_since.filter(|since| now - since >= rule.duration_ns);
+        self.latches[Kind::VramExhaustion as usize].set(
+            board,
+            Kind::VramExhaustion,
+            now,
+            began,
+            || Finding { value: minutes.unwrap_or(0.0), ..finding() },
+        );
+    }
+}

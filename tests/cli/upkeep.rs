@@ -1,0 +1,101 @@
+//! `compact`, `purge` and `reduce`, and stores that are damaged or old.
+
+use std::fs;
+
+use crate::blame::{samples, with_a_slow_quarter_hour};
+use crate::receiver::start;
+use crate::support::*;
+
+#[test]
+fn compaction_changes_no_answer_and_retention_is_off_unless_set() {
+    let sandbox = with_a_slow_quarter_hour();
+    sandbox.run("import input").ok();
+    let before = sandbox.json("analyze");
+    sandbox.run("compact").says(0, &["Merged 4 files into 2"]);
+    assert_eq!((sandbox.json("analyze"), sandbox.files("store/spans").len()), (before, 2));
+    sandbox.run("compact --retention 36500d").says(0, &["Deleted 0 files"]);
+    sandbox.run("compact --retention 1h").says(0, &["Deleted 2 files"]);
+    assert_eq!((sandbox.count("spans"), sandbox.files("store/reduced").len()), (0, 0));
+}
+
+#[test]
+fn a_damaged_file_is_named_and_the_rest_is_answered_before_and_after_it_is_set_aside() {
+    let sandbox = with_a_slow_quarter_hour();
+    sandbox.run("analyze").ok();
+    let file = sandbox.files("store/spans").remove(0);
+    fs::write(&file, &fs::read(&file).unwrap()[..300]).unwrap();
+    let name = file.file_name().unwrap().to_str().unwrap();
+    for command in ["analyze", "analyze", "alerts", "compact", "analyze"] {
+        sandbox.run(command).says(
+            0,
+            &[name, if command == "compact" { "set aside" } else { "The answer is partial" }],
+        );
+    }
+    assert_eq!(
+        (sandbox.json("analyze")["breaches"].as_u64(), sandbox.files("store/damaged").len()),
+        (Some(15), 1)
+    );
+    sandbox.run("purge --trace 1").says(1, &[name, "cannot be searched"]);
+}
+
+#[test]
+fn purge_removes_a_trace_from_files_cache_and_a_running_receivers_log() {
+    let (sandbox, served) = start("flush_interval = \"2s\"");
+    sandbox.import(lines(&crate::blame::steady(|_| 4000)), "").ok();
+    sandbox.run("explain c8").ok();
+    served.post("/v1/traces", span(200, 9, 1, "late", 4_000_000, 9).request());
+    sandbox.run("purge --trace c8").says(0, &["Removed 5 spans"]);
+    assert_eq!(sandbox.files("store/reduced").len(), 0);
+    sandbox.run("explain c8").says(1, &["is not in the store"]);
+    assert_eq!((sandbox.count("spans"), sandbox.count("breaches")), (4 * 299, 299));
+
+    sandbox.import(samples(0, "ocr-0", false), "").ok();
+    sandbox.run("purge --since 2026-03-10T09:10:00Z --until 2026-03-11").ok();
+    assert_eq!((sandbox.count("verifications"), sandbox.count("gpu_samples")), (29, 60));
+    sandbox.run("purge --since 2026-03-10").says(2, &["--until"]);
+}
+
+#[test]
+fn shards_in_any_order_give_the_answer_of_one_machine_and_leave_it_nothing_to_compute() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .run("simulate --verifications 1500 --duration 5h --gpu-interval 15 --start 2026-03-10")
+        .ok();
+    let alone = sandbox.json("analyze --no-cache");
+    assert_eq!(sandbox.files("store/reduced").len(), 0);
+    [2, 0, 1]
+        .into_iter()
+        .for_each(|shard| drop(sandbox.run(&format!("reduce --shard {shard}/3")).ok()));
+    let state = || {
+        sandbox
+            .files("store/reduced")
+            .into_iter()
+            .map(|file| file.metadata().unwrap().modified().unwrap())
+            .collect::<Vec<_>>()
+    };
+    let before = state();
+    assert_eq!((sandbox.json("analyze"), state()), (alone, before));
+    sandbox.run("reduce --shard 3/3").says(2, &["I from 0"]);
+}
+
+#[test]
+fn a_kept_hour_follows_late_spans_another_budget_and_roots_that_a_far_hour_reveals() {
+    let sandbox =
+        Sandbox::with(&[span(1, 1, 0, "verify", 0, 9000), span(2, 1, 0, "GET /healthz", 0, 9000)]);
+    let breaches =
+        |flags: &str| sandbox.json(&format!("analyze {flags}"))["breaches"].as_u64().unwrap();
+    assert_eq!((breaches(""), breaches("--budget 10s"), breaches("")), (2, 0, 2));
+    let next_day = 86_400_000;
+    sandbox
+        .import(
+            lines(&[
+                span(3, 1, 0, "verify", next_day, 900),
+                span(3, 2, 1, "infer", next_day, 800).model("ocr"),
+            ]),
+            "",
+        )
+        .ok();
+    assert_eq!((breaches(""), breaches("--no-cache")), (1, 1));
+    sandbox.import(lines(&[span(4, 1, 0, "verify", 5, 9000)]), "").ok();
+    assert_eq!(breaches(""), 2);
+}

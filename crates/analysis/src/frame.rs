@@ -13,6 +13,21 @@ use crate::Result;
 pub struct Frame(pub(crate) DataFrame);
 
 impl Frame {
+    /// A frame of JSON values. A column is of numbers where all that it holds are, and otherwise of text.
+    pub fn of_values(names: &[&str], rows: &[Vec<Value>]) -> Result<Frame> {
+        let mut columns = Columns::of(rows);
+        for (at, name) in names.iter().enumerate() {
+            columns = match rows.iter().all(|row| row[at].is_null() || row[at].is_number()) {
+                true => columns.real(name, |row| row[at].as_f64()),
+                false => columns.optional_text(name, |row| {
+                    (!row[at].is_null())
+                        .then(|| row[at].as_str().map_or_else(|| row[at].to_string(), String::from))
+                }),
+            };
+        }
+        columns.frame()
+    }
+
     /// The names of the columns.
     pub fn columns(&self) -> Vec<&str> {
         self.0.get_column_names().into_iter().map(|name| name.as_str()).collect()

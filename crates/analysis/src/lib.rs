@@ -11,9 +11,11 @@ pub mod findings;
 mod frame;
 mod gpu;
 
+pub mod plan;
 mod reduce;
 mod roots;
 mod scan;
+mod shard;
 mod sql;
 
 mod survey;
@@ -25,6 +27,7 @@ pub use blame::{Cause, Confidence};
 pub use explain::{Explanation, PathPart, Waterfall, WaterfallSpan, explain};
 pub use frame::Frame;
 pub use gpublame_trace::{End, Query};
+pub use shard::Shard;
 pub use sql::TABLES;
 pub use survey::{Scope, Survey};
 
@@ -40,6 +43,12 @@ pub enum Error {
     Sql(String),
     #[error("{0}")]
     NoSuchTrace(String),
+    /// The window has too little to plan from.
+    #[error("{0}")]
+    NoPlan(String),
+    /// The question names what the store does not have.
+    #[error("{0}")]
+    Question(String),
 }
 
 impl From<polars::error::PolarsError> for Error {

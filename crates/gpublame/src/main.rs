@@ -1,5 +1,8 @@
 //! The command line: parse, resolve, call, print.
 
+// The build for GPU nodes keeps every flag and setting, so that it can say where to find their commands.
+#![cfg_attr(not(feature = "analysis"), allow(dead_code))]
+
 mod cli;
 mod commands;
 mod config;
@@ -9,6 +12,9 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A failure with an exit code of its own. Any other exits 1.
 #[derive(Debug)]

@@ -5,9 +5,11 @@
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, ContentArrangement, Table};
-use gpublame_analysis::Frame;
+
 use gpublame_telemetry::text::printable;
 use serde::Serialize;
 use serde_json::Value;
@@ -85,8 +87,63 @@ fn plain(value: Value) -> Option<String> {
     }
 }
 
-/// A whole frame, for people.
-pub fn page_of(frame: &Frame) -> Page {
+/// A result that is rows.
+pub trait Rows {
+    fn columns(&self) -> Vec<&str>;
+    fn rows(&self) -> impl Iterator<Item = Vec<Value>>;
+    fn write_parquet(self, out: &mut dyn Write) -> Result<()>;
+}
+
+#[cfg(feature = "analysis")]
+impl Rows for gpublame_analysis::Frame {
+    fn columns(&self) -> Vec<&str> {
+        self.columns()
+    }
+
+    fn rows(&self) -> impl Iterator<Item = Vec<Value>> {
+        self.rows()
+    }
+
+    fn write_parquet(self, out: &mut dyn Write) -> Result<()> {
+        Ok(self.write_parquet(out)?)
+    }
+}
+
+/// Some fields of a list of objects.
+pub struct Listing(&'static [&'static str], Vec<Vec<Value>>);
+
+impl Listing {
+    pub fn of(columns: &'static [&'static str], objects: &[impl Serialize]) -> Result<Listing> {
+        let row = |object| {
+            serde_json::to_value(object)
+                .map(|object| columns.iter().map(|column| object[column].clone()).collect())
+        };
+        Ok(Listing(columns, objects.iter().map(row).collect::<Result<_, _>>()?))
+    }
+}
+
+impl Rows for Listing {
+    fn columns(&self) -> Vec<&str> {
+        self.0.into()
+    }
+
+    fn rows(&self) -> impl Iterator<Item = Vec<Value>> {
+        self.1.iter().cloned()
+    }
+
+    #[cfg(feature = "analysis")]
+    fn write_parquet(self, out: &mut dyn Write) -> Result<()> {
+        Ok(gpublame_analysis::Frame::of_values(self.0, &self.1)?.write_parquet(out)?)
+    }
+
+    #[cfg(not(feature = "analysis"))]
+    fn write_parquet(self, _out: &mut dyn Write) -> Result<()> {
+        Err(crate::commands::not_in_this_build("--format parquet"))
+    }
+}
+
+/// All rows, for people.
+pub fn page_of(frame: &impl Rows) -> Page {
     let mut page = Page::default();
     page.table(
         &frame.columns(),
@@ -107,27 +164,28 @@ fn csv_line(cells: impl Iterator<Item = Value>) -> Result<Vec<u8>> {
     Ok(line.into_inner()?)
 }
 
-impl Output {
-    fn write(&self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-        let to = |out: &mut dyn Write| {
-            let mut out = BufWriter::new(out);
-            write(&mut out)?;
-            Ok(out.flush()?)
-        };
-        match &self.out {
-            Some(path) => File::create(path)
-                .map_err(Into::into)
-                .and_then(|mut file| to(&mut file))
-                .with_context(|| format!("cannot write {}", path.display())),
-            None => to(&mut io::stdout().lock()),
-        }
+/// Writes to a file, or else to standard output.
+pub fn write(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let to = |out: &mut dyn Write| {
+        let mut out = BufWriter::new(out);
+        write(&mut out)?;
+        Ok(out.flush()?)
+    };
+    match path {
+        Some(path) => File::create(path)
+            .map_err(Into::into)
+            .and_then(|mut file| to(&mut file))
+            .with_context(|| format!("cannot write {}", path.display())),
+        None => to(&mut io::stdout().lock()),
     }
+}
 
+impl Output {
     /// Prints a result that is rows. As JSON it is a list of objects.
-    pub fn rows(&self, frame: Frame, page: impl FnOnce(&Frame) -> Page) -> Result<()> {
+    pub fn rows<R: Rows>(&self, frame: R, page: impl FnOnce(&R) -> Page) -> Result<()> {
         let columns: Vec<String> = frame.columns().into_iter().map(String::from).collect();
         let object = |row: Vec<Value>| Value::Object(columns.iter().cloned().zip(row).collect());
-        self.write(|out| {
+        write(self.out.as_deref(), |out| {
             match self.format {
                 Format::Table => out.write_all(page(&frame).0.as_bytes())?,
                 Format::Jsonl => {
@@ -156,7 +214,7 @@ impl Output {
     pub fn object(
         &self,
         object: &impl Serialize,
-        table: Frame,
+        table: impl Rows,
         page: impl FnOnce() -> Page,
     ) -> Result<()> {
         let text = match self.format {
@@ -164,6 +222,6 @@ impl Output {
             Format::Jsonl => serde_json::to_string(object)?,
             _ => return self.rows(table, |_| page()),
         };
-        self.write(|out| Ok(writeln!(out, "{text}")?))
+        write(self.out.as_deref(), |out| Ok(writeln!(out, "{text}")?))
     }
 }

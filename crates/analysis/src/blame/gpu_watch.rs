@@ -214,6 +214,11 @@ impl<'a> Watch<'a> {
         median(peers.take(8).filter_map(|name| self.normal(name).clock_mhz))
     }
 
+    /// How its utilisation answers to traced work while nothing is wrong with it.
+    pub fn usual_response(&self, gpu: &str) -> Option<Response> {
+        self.normal(gpu).response
+    }
+
     /// Whether far more work runs on the GPU than traces show, as when they are sampled.
     pub fn is_mostly_untraced(&self, gpu: &str) -> bool {
         self.normal(gpu)

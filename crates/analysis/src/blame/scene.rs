@@ -23,7 +23,7 @@ pub struct Scene<'a> {
     pub(super) baseline: Baseline,
     /// By call, as in `work`.
     pub usual: Usuals,
-    pub(super) episodes: Vec<Episode>,
+    pub episodes: Vec<Episode>,
     pub(super) findings: Vec<OnceCell<Finding>>,
     pub watch: Watch<'a>,
     pub roots: &'a Roots,

@@ -205,6 +205,7 @@ pub struct CauseCount {
 #[allow(missing_docs)]
 pub struct Replica {
     pub process: String,
+    pub service: String,
     /// The GPUs that it may have run on, and their names as `host/index`.
     pub gpus: Vec<String>,
     pub gpu_labels: Vec<String>,
@@ -290,8 +291,7 @@ impl Survey<'_> {
     /// Each hour's sums. Choosing the roots takes a look at every hour, so the hours are first summed
     /// with the roots that their neighbours suggest, and again only where that turns out wrong.
     pub(crate) fn tallies(&self, hours: &[i64]) -> Result<Vec<Tally>> {
-        let mut tallies: Vec<Option<Tally>> =
-            hours.par_iter().map(|&hour| self.shelf.kept(&self.tally_key(hour)?)).collect();
+        let mut tallies = self.kept_tallies(hours);
         self.fill(hours, &mut tallies)?;
         let roots = &self.overview()?.roots;
         for (&hour, tally) in hours.iter().zip(&mut tallies) {
@@ -300,6 +300,10 @@ impl Survey<'_> {
         }
         self.fill(hours, &mut tallies)?;
         Ok(tallies.into_iter().flatten().collect())
+    }
+
+    pub(crate) fn kept_tallies(&self, hours: &[i64]) -> Vec<Option<Tally>> {
+        hours.par_iter().map(|&hour| self.shelf.kept(&self.tally_key(hour)?)).collect()
     }
 
     /// Only a whole hour's sums are kept.

@@ -316,6 +316,7 @@ impl Tally {
             model.replicas.entry((replica.site.process(), gpus.clone())).or_insert_with(|| {
                 Replica {
                     process: replica.site.process(),
+                    service: replica.site.service.to_string(),
                     gpus: gpus.iter().map(ToString::to_string).collect(),
                     gpu_labels: gpus.iter().map(|gpu| scene.roster.label(gpu)).collect(),
                     card: replica.card.as_deref().map(String::from),

@@ -63,12 +63,14 @@ pub struct Served {
     /// Its fair share of that: what it would have taken with no other traced call on the GPU.
     pub alone_ms: f64,
     pub batch: u32,
+    /// The traced calls in its batch, itself included.
+    pub mates: u16,
     pub wait_measured: bool,
     /// Spans tell GPU work from host work.
     pub split: bool,
     pub error: bool,
     /// See [`gpublame_trace::tree::CallFacts::gap_ns`].
-    gap_ns: i64,
+    pub gap_ns: i64,
 }
 
 #[derive(Debug, Default)]
@@ -208,6 +210,7 @@ impl Served {
             gpu_ms: ms(gpu_ns),
             alone_ms: ms(gpu_ns),
             batch: call.batch.unwrap_or(0),
+            mates: 1,
             wait_measured: call.phases.wait_ns.is_some(),
             split: call.phases.gpu.is_some(),
             error: call.error,

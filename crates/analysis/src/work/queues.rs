@@ -37,6 +37,7 @@ pub fn reconstruct(replica: &mut Replica, served: &mut [Served]) {
     for batch in &batches {
         for &call in *batch {
             served[call].batch = served[call].batch.max(batch.len() as u32);
+            served[call].mates = batch.len().try_into().unwrap_or(u16::MAX);
         }
     }
     if replica.calls.iter().any(|&call| !served[call].wait_measured) {

@@ -85,7 +85,7 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
     }
 }
 
-fn headers(flags: &[String]) -> Result<Vec<String>> {
+pub fn headers(flags: &[String]) -> Result<Vec<String>> {
     let mut headers = Vec::new();
     for flag in flags {
         match flag.strip_prefix('@') {

@@ -1,36 +1,106 @@
 //! `serve`: the receiver, from replaying the log to flushing it.
 
-use std::future::Future;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use gpublame_ingest::Options;
-use gpublame_ingest::receiver::Receiver;
+use gpublame_ingest::receiver::{Intake, Limits, Receiver, Tls};
+use gpublame_ingest::remote::{Follower, Server};
+use gpublame_ingest::scrape::Scraper;
 use gpublame_store::{Store, Writer};
 use gpublame_telemetry::door::Door;
 use gpublame_telemetry::text::counted;
-use tokio::signal::unix::{SignalKind, signal};
+use gpublame_watch::Watch;
+use gpublame_watch::notify::Outbox;
 
+use super::live::Live;
+use crate::Exit;
 use crate::cli::Serve;
 use crate::config::Config;
 use crate::output::{note, warn};
 
+/// Whom the receiver serves, and how far.
+pub struct Terms {
+    pub limits: Limits,
+    pub token: Option<String>,
+    pub tls: Option<Tls>,
+}
+
 pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
-    receive(store, config, flags, |grpc, http| {
-        // Installed before the addresses are told, so that no signal can come too early.
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let store =
+        match &flags.log_dir {
+            Some(folder) => store.clone().with_log_folder(folder.clone()),
+            None if store.is_remote() => return Err(Exit::Usage(
+                "a store in a bucket needs --log-dir: a local folder that outlives this process"
+                    .into(),
+            )
+            .into()),
+            None => store.clone(),
+        };
+    let usage = |flag: &'static str| move |cause: String| Exit::Usage(format!("{flag}: {cause}"));
+    let scraper =
+        Scraper::new(&flags.scrape, config.serve.scrape_timeout()).map_err(Exit::Usage)?;
+    let headers = super::import::headers(&flags.header)?;
+    let prometheus = flags
+        .prometheus
+        .as_ref()
+        .map(|url| Server::new(url, &headers))
+        .transpose()
+        .map_err(usage("--prometheus"))?;
+    let alertmanager = flags
+        .alertmanager
+        .as_ref()
+        .or(config.alerts.alertmanager.as_ref())
+        .map(|url| Outbox::alertmanager(url).map_err(usage("--alertmanager")));
+    let webhook = flags
+        .webhook
+        .as_ref()
+        .or(config.alerts.webhook.as_ref())
+        .map(|url| Outbox::webhook(url).map_err(usage("--webhook")));
+    let outboxes: Vec<Outbox> =
+        alertmanager.into_iter().chain(webhook).collect::<Result<_, _>>()?;
+    let tls = flags
+        .tls_cert
+        .as_ref()
+        .zip(flags.tls_key.as_ref())
+        .map(|(certificate, key)| Tls::load(certificate, key))
+        .transpose()
+        .map_err(|cause| anyhow!(cause))?;
+    let terms = Terms {
+        limits: config.serve.limits(),
+        token: super::token(flags.token_file.as_deref())?,
+        tls,
+    };
+    let (has_token, has_tls) = (terms.token.is_some(), terms.tls.is_some());
+    // Where that fails, connections wait for a free descriptor.
+    let _ = rlimit::increase_nofile_limit(terms.limits.connections as u64 + 8192);
+
+    receive(&store, config, flags, terms, |grpc, http, (live, intake)| {
+        // Before the addresses are told, so that no signal can come too early.
+        let stop = super::stop_signal()?;
         note(format!(
             "Receiving OTLP into {}: gRPC on {grpc}, HTTP on {http}",
             store.root().display()
         ));
-        Ok(async move {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
+        match (grpc.ip().is_loopback() && http.ip().is_loopback(), has_token, has_tls) {
+            (false, false, _) => {
+                warn("Anyone who reaches these ports can write to the store; see --token-file.")
             }
-        })
+            (false, true, false) => {
+                warn("The token crosses the network in the clear; see --tls-cert.")
+            }
+            _ => {}
+        }
+        live.alert(outboxes);
+        live.poll(
+            intake,
+            (!flags.scrape.is_empty()).then_some(scraper),
+            prometheus.map(Follower::new),
+            config.serve.scrape_interval(flags.scrape_interval),
+        );
+        Ok(stop)
     })?;
     note("Stopped. Everything that was acknowledged is in Parquet.");
     Ok(())
@@ -41,30 +111,49 @@ pub fn receive<F>(
     store: &Store,
     config: &Config,
     flags: &Serve,
-    started: impl FnOnce(SocketAddr, SocketAddr) -> Result<F>,
+    terms: Terms,
+    started: impl FnOnce(SocketAddr, SocketAddr, (&Arc<Live>, &Arc<Intake>)) -> Result<F>,
 ) -> Result<()>
 where
     F: Future<Output = ()> + Send + 'static,
 {
     let runtime = tokio::runtime::Runtime::new()?;
     let receiver = runtime.block_on(Receiver::bind(&flags.grpc, &flags.http))?;
-    let writer = Arc::new(Writer::start(store, config.flush_policy(store), |error| {
-        warn(error.to_string())
-    })?);
+    let writer = Arc::new(Writer::start(store, config.serve.flush_policy(store), now_and_then())?);
     if writer.replayed() > 0 {
         note(format!("Recovered {} from the log.", counted(writer.replayed(), "row")));
     }
+    let mut query = config.default_query();
+    query.budget_ns = flags.budget.unwrap_or(query.budget_ns);
+    let live = Arc::new(Live::new(
+        Watch::new(&query, &config.alerts, config.serve.settle_ns()),
+        writer.clone(),
+    ));
     let options = Options { door: Door::new(&config.attributes), ..Default::default() };
+    let intake =
+        Arc::new(Intake::new(writer.clone(), options, terms.limits, terms.token, live.clone()));
     let served = runtime.block_on(async {
         let (grpc, http) = receiver.addresses()?;
-        anyhow::Ok(
-            receiver.run(writer.clone(), options, config.limits(), started(grpc, http)?).await?,
-        )
+        let stop = started(grpc, http, (&live, &intake))?;
+        receiver.run(intake, terms.tls, stop).await;
+        Ok(())
     });
-    // This waits for the requests that are being stored, and so for the last users of the writer.
-    drop(runtime);
-    let writer = Arc::into_inner(writer)
-        .context("a request outlived the receiver; its rows are safe in the log")?;
-    writer.close().context("the last rows stay in the log, where queries see them")?;
+    runtime.shutdown_background();
+    writer.close().context("the last rows stay in the log, and the next start flushes them")?;
     served
+}
+
+/// Warns of the store's errors, of which a full disk gives one for each request.
+fn now_and_then() -> impl Fn(&gpublame_store::Error) {
+    const PAUSE: Duration = Duration::from_secs(30);
+    let last = Mutex::new(None::<Instant>);
+    move |error| {
+        let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+        if matches!(error, gpublame_store::Error::Damaged { .. })
+            || last.is_none_or(|last| last.elapsed() >= PAUSE)
+        {
+            *last = Some(Instant::now());
+            warn(error.to_string());
+        }
+    }
 }

@@ -1,12 +1,13 @@
 //! The config file, and how it and the flags resolve into a query. A flag wins.
 
+mod mistakes;
+mod tables;
+
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use gpublame_ingest::receiver::Limits;
-use gpublame_store::FlushPolicy;
+use anyhow::{Context, Result, anyhow, bail};
+
 use gpublame_telemetry::conventions::{AttributeSettings, Mapping, Meaning};
 use gpublame_telemetry::time::{Time, Window, parse_duration, parse_instant, parse_zone};
 use gpublame_trace::{End, Query};
@@ -15,7 +16,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::Exit;
-use crate::cli::{self, QueryFlags};
+use crate::cli::{QueryFlags, values};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -32,7 +33,10 @@ pub struct Config {
     pub attributes: AttributeSettings,
     spans: BTreeMap<String, Meaning>,
     services: BTreeMap<String, Meaning>,
-    serve: Serve,
+    pub serve: tables::Serve,
+    pub store: tables::Store,
+    pub alerts: gpublame_watch::Rules,
+    pub prices: BTreeMap<String, f64>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -50,13 +54,8 @@ enum Ends {
     LastSpan,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Serve {
-    max_request_mib: Option<std::num::NonZeroU16>,
-    #[serde(deserialize_with = "duration")]
-    flush_interval: Option<i64>,
-}
+/// Every setting, commented out, with its default and its reason.
+pub const TEMPLATE: &str = include_str!("template.toml");
 
 /// Reads a setting with its flag's parser, so that the two accept the same, and an error points at the line.
 fn parsed<'de, D: Deserializer<'de>, T, E: std::fmt::Display>(
@@ -75,11 +74,11 @@ fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<i64>, D::Error>
 }
 
 fn objective<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
-    parsed(from, cli::objective)
+    parsed(from, values::objective)
 }
 
 fn sample_rate<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
-    parsed(from, cli::sample_rate)
+    parsed(from, values::sample_rate)
 }
 
 fn zone<'de, D: Deserializer<'de>>(from: D) -> Result<Option<TimeZone>, D::Error> {
@@ -115,7 +114,8 @@ impl Config {
         let Some(path) = path else { return Ok(Config::default()) };
         let text = gpublame_ingest::file::read_text(path)
             .with_context(|| format!("cannot read {}", path.display()))?;
-        let config: Config = toml::from_str(&text).with_context(|| path.display().to_string())?;
+        let config: Config = toml::from_str(&text)
+            .map_err(|error| anyhow!("{}{}", path.display(), mistakes::explain(&error, &text)))?;
         if config.verification.ends.is_some() && config.verification.end_span.is_some() {
             bail!("{}: [verification] has both `ends` and `end_span`; keep one", path.display());
         }
@@ -125,6 +125,11 @@ impl Config {
                 "{}: [services.{name:?}] has `phase`, which only a span can be; put it under [spans.\"NAME\"]",
                 path.display()
             );
+        }
+        if let Some((card, _)) =
+            config.prices.iter().find(|(_, price)| !(0.0..1e9).contains(*price))
+        {
+            bail!("{}: the price of {card:?} must be a number from 0 up", path.display());
         }
         Ok(config)
     }
@@ -171,27 +176,5 @@ impl Config {
             cache: !flags.no_cache,
             ..config
         })
-    }
-
-    pub fn limits(&self) -> Limits {
-        let standard = Limits::default();
-        Limits {
-            request_bytes: self
-                .serve
-                .max_request_mib
-                .map_or(standard.request_bytes, |mib| usize::from(mib.get()) << 20),
-            ..standard
-        }
-    }
-
-    pub fn flush_policy(&self, store: &gpublame_store::Store) -> FlushPolicy {
-        let standard = FlushPolicy::standard(store);
-        FlushPolicy {
-            interval: self
-                .serve
-                .flush_interval
-                .map_or(standard.interval, |ns| Duration::from_nanos(ns as u64)),
-            ..standard
-        }
     }
 }

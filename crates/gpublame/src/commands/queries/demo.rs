@@ -9,12 +9,13 @@ use flate2::read::GzDecoder;
 use gpublame_store::Store;
 
 use crate::cli::Serve;
+use crate::commands::serve::Terms;
 use crate::config::Config;
 use crate::output::note;
 
 const SAMPLE: [(&str, &[u8]); 2] = [
-    ("/v1/traces", include_bytes!("../../../../sample-data/traces.jsonl.gz")),
-    ("/v1/metrics", include_bytes!("../../../../sample-data/gpu.jsonl.gz")),
+    ("/v1/traces", include_bytes!("../../../../../sample-data/traces.jsonl.gz")),
+    ("/v1/metrics", include_bytes!("../../../../../sample-data/gpu.jsonl.gz")),
 ];
 
 pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
@@ -29,12 +30,24 @@ pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
     )?;
 
     let (done, sent) = std::sync::mpsc::channel();
-    let any_port = Serve { grpc: "127.0.0.1:0".into(), http: "127.0.0.1:0".into() };
-    super::serve::receive(&store, config, &any_port, |_, http| {
-        note(format!("Sending an hour of a simulated cluster over OTLP to {http}"));
-        let sender = tokio::task::spawn_blocking(move || done.send(send(http)));
-        Ok(async { drop(sender.await) })
-    })?;
+    let any_port =
+        Serve { grpc: "127.0.0.1:0".into(), http: "127.0.0.1:0".into(), ..Default::default() };
+    let limits = gpublame_ingest::receiver::Limits {
+        age_ns: i64::MAX,
+        ahead_ns: i64::MAX,
+        ..Default::default()
+    };
+    crate::commands::serve::receive(
+        &store,
+        config,
+        &any_port,
+        Terms { limits, token: None, tls: None },
+        |_, http, _| {
+            note(format!("Sending an hour of a simulated cluster over OTLP to {http}"));
+            let sender = tokio::task::spawn_blocking(move || done.send(send(http)));
+            Ok(async { drop(sender.await) })
+        },
+    )?;
     sent.recv()?.context("cannot send the sample")?;
 
     let query = config.default_query();

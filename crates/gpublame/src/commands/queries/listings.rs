@@ -40,6 +40,7 @@ pub fn breaches(findings: &Findings, zone: &TimeZone) -> Page {
 
 pub fn gpus(survey: &Survey, output: &Output) -> Result<()> {
     let gpus = survey.gpus(&survey.findings()?)?;
+    super::tell_scope(survey.scope()?);
     survey.damage().iter().for_each(warn);
     if gpus.is_empty() {
         note(survey.scope()?.nothing_found("GPU samples"));

@@ -1,0 +1,175 @@
+//! A trace as its model calls and the fixed delays between them.
+//!
+//! One trace cannot show whether a span waited for a sibling or only happened to start after it.
+//! Many can: it waited if it nearly always starts after it.
+
+use gpublame_telemetry::time::ms;
+use gpublame_trace::tree::path::leeway_ns;
+use rustc_hash::FxHashMap;
+
+use crate::blame::Scene;
+use crate::reduce::{Hour, Node, Trace};
+
+/// The most traces that the order of siblings is learnt from, and the most earlier siblings and calls that one depends on.
+const MAX_TRACES: usize = 3000;
+const MAX_TERMS: usize = 64;
+const NEARLY_ALWAYS: f64 = 0.9;
+
+/// `to` begins no sooner than `ms` after `from` has ended. Calls count from 1, and 0 is the
+/// trace's start as `from` and its end as `to`.
+#[derive(Debug, Clone, Copy)]
+pub struct Edge {
+    pub from: u32,
+    pub to: u32,
+    pub ms: f32,
+}
+
+/// An instant: the latest of some calls' ends, each with a delay.
+#[derive(Clone, Default)]
+struct Instant(Vec<(u32, f64)>);
+
+impl Instant {
+    fn plus(mut self, ms: f64) -> Instant {
+        self.0.iter_mut().for_each(|term| term.1 += ms);
+        self
+    }
+
+    fn at_least(&mut self, other: &Instant) {
+        for &(from, ms) in &other.0 {
+            match self.0.iter_mut().find(|term| term.0 == from) {
+                Some(term) => term.1 = term.1.max(ms),
+                None => self.0.push((from, ms)),
+            }
+        }
+        self.0.drain(..self.0.len().saturating_sub(MAX_TERMS));
+    }
+}
+
+fn children(nodes: &[Node]) -> Vec<Vec<usize>> {
+    let mut children = vec![Vec::new(); nodes.len()];
+    (1..nodes.len()).for_each(|at| children[nodes[at].parent as usize].push(at));
+    children.iter_mut().for_each(|list| list.sort_by_key(|&child| nodes[child].start_ns()));
+    children
+}
+
+fn is_before(earlier: &Node, later: &Node) -> bool {
+    earlier.start_ns() < later.start_ns()
+        && earlier.end_ns() - leeway_ns(earlier.duration_ns(), earlier.remote || later.remote)
+            <= later.start_ns()
+}
+
+/// Which kinds of span wait for which.
+pub struct Order {
+    /// For each step, the first with its stage and operation.
+    kinds: Vec<usize>,
+    /// How often one came before the other, of how often they were siblings.
+    counts: FxHashMap<(usize, usize), (f64, f64)>,
+}
+
+impl Order {
+    pub fn of(hour: &Hour) -> Order {
+        let mut first = FxHashMap::default();
+        let kinds = hour
+            .steps
+            .iter()
+            .enumerate()
+            .map(|(at, step)| *first.entry((&step.stage, &step.operation)).or_insert(at))
+            .collect();
+        let mut order = Order { kinds, counts: FxHashMap::default() };
+        for trace in hour.traces.iter().step_by(hour.traces.len() / MAX_TRACES + 1) {
+            let nodes = hour.nodes_of(trace);
+            for list in children(nodes) {
+                let some = || list.iter().take(MAX_TERMS).map(|&at| &nodes[at]);
+                for (a, b) in some().flat_map(|a| some().map(move |b| (a, b))) {
+                    let counts = order.counts.entry(order.pair(a, b)).or_default();
+                    *counts = (counts.0 + f64::from(is_before(a, b)), counts.1 + 1.0);
+                }
+            }
+        }
+        order
+    }
+
+    fn pair(&self, a: &Node, b: &Node) -> (usize, usize) {
+        (self.kinds[a.step as usize], self.kinds[b.step as usize])
+    }
+
+    /// A span that begins just as another ends has waited for it, whatever others of their kinds do.
+    fn waits(&self, later: &Node, earlier: &Node) -> bool {
+        let (a, b) = self.pair(earlier, later);
+        let is_usual = a == b
+            || self.counts.get(&(a, b)).is_none_or(|(before, all)| *before >= NEARLY_ALWAYS * all);
+        is_before(earlier, later)
+            && (is_usual || later.start_ns() - earlier.end_ns() <= earlier.duration_ns() / 100)
+    }
+}
+
+/// The edges, by `from`, and for each of the trace's calls when it was sent, by the root's clock.
+pub fn compile(scene: &Scene, order: &Order, trace: &Trace) -> (Vec<Edge>, Vec<i64>) {
+    let (nodes, served) = (scene.hour.nodes_of(trace), |call: usize| {
+        scene.work.place(call).map(|at| &scene.work.served[at])
+    });
+    let mut sent: Vec<Option<i64>> = vec![None; trace.calls.len()];
+    let (children, mut edges) = (children(nodes), Vec::new());
+    let (mut starts, mut ends) =
+        (vec![Instant::default(); nodes.len()], vec![Instant::default(); nodes.len()]);
+    starts[0] = Instant(vec![(0, 0.0)]);
+    // Each node, with how many of its children have been gone through.
+    let mut pending = vec![(0, 0)];
+    while let Some((at, done)) = pending.pop() {
+        let node = &nodes[at];
+        if let Some((call, own)) = node
+            .call()
+            .and_then(|call| Some((call - trace.calls.start, served(call)?)))
+            .filter(|(call, _)| sent[*call].is_none())
+        {
+            sent[call] = Some(trace.start_ns + node.start_ns() - (own.unseen_ms * 1e6) as i64);
+            // A queue in front of its span lies within the delays before and after it.
+            let begins = starts[at].clone().plus(-own.unseen_ms);
+            let early = begins.0.iter().map(|term| -term.1).fold(0.0, f64::max);
+            edges.extend(begins.0.iter().map(|&(from, ms)| Edge {
+                from,
+                to: call as u32 + 1,
+                ms: (ms + early) as f32,
+            }));
+            ends[at] = if node.cut_short {
+                starts[at].clone().plus(ms(node.duration_ns()))
+            } else {
+                Instant(vec![(call as u32 + 1, -early)])
+            };
+            continue;
+        }
+        let next = children[at].get(done).copied();
+        let earlier = children[at][done.saturating_sub(MAX_TERMS)..done]
+            .iter()
+            .filter(|&&sibling| next.is_none_or(|next| order.waits(&nodes[next], &nodes[sibling])));
+        let (mut ready, mut was_ready) = (Instant::default(), None);
+        for &sibling in earlier {
+            ready.at_least(&ends[sibling]);
+            was_ready = was_ready.max(Some(nodes[sibling].end_ns()));
+        }
+        let (ready, was_ready) = was_ready
+            .map_or_else(|| (starts[at].clone(), node.start_ns()), |was_ready| (ready, was_ready));
+        match next {
+            Some(child) => {
+                starts[child] = ready.plus(ms(nodes[child].start_ns() - was_ready));
+                pending.extend([(at, done + 1), (child, 0)]);
+            }
+            None => ends[at] = ready.plus(ms(node.end_ns() - was_ready)),
+        }
+    }
+    edges.extend(ends[0].0.iter().map(|&(from, ms)| Edge { from, to: 0, ms: ms as f32 }));
+    // A call that nobody waited for still takes up its replica.
+    let sent = (1..)
+        .zip(trace.calls.clone())
+        .zip(sent)
+        .map(|((to, call), sent)| {
+            sent.unwrap_or_else(|| {
+                let after_ns = served(call).map_or(0, |own| own.arrival_ns - trace.start_ns).max(0);
+                edges.push(Edge { from: 0, to, ms: ms(after_ns) as f32 });
+                trace.start_ns + after_ns
+            })
+        })
+        .collect();
+    edges.sort_by_key(|edge| edge.from);
+    (edges, sent)
+}

@@ -1,0 +1,197 @@
+//! One cluster under one load, and the figures that come of it.
+
+use gpublame_telemetry::time::ms;
+use rand::SeedableRng;
+use rand::rngs::Xoshiro256PlusPlus as Random;
+use rayon::prelude::*;
+
+use super::cluster::{Cluster, Template};
+use super::engine::{self, Durations, Outcome, Rules};
+use super::traffic::Traffic;
+use super::{Figures, Interval, Predicted};
+
+/// The arrivals of a prediction, and of each of the runs behind its interval.
+const LONG_RUN: usize = 240_000;
+const RESAMPLED_RUN: usize = 20_000;
+/// The least and the greatest of nine hold a tenth of them four times in five.
+const RESAMPLINGS: u64 = 9;
+/// A queue this many budgets long is not going to drain.
+const HOPELESS: f64 = 15.0;
+
+/// What all trials of a plan share.
+pub struct Bench<'a> {
+    pub templates: &'a [Template],
+    pub with_incidents: bool,
+    pub budget_ms: f64,
+    /// The budget, or the usual duration if that is longer.
+    pub scale_ms: f64,
+}
+
+/// The duration at each share. It reorders `durations`.
+pub fn percentiles<const N: usize>(
+    durations: &mut Durations,
+    shares: [f64; N],
+) -> [Option<f64>; N] {
+    durations.sort_unstable_by_key(|duration| duration.0.max(0.0).to_bits());
+    let whole: f64 = durations.iter().map(|duration| f64::from(duration.1)).sum();
+    shares.map(|share| {
+        let mut left = share * whole;
+        durations
+            .iter()
+            .find(|duration| {
+                left -= f64::from(duration.1);
+                left <= 0.0
+            })
+            .map(|duration| f64::from(duration.0).round())
+    })
+}
+
+impl Bench<'_> {
+    pub fn breach_rate(&self, durations: &Durations) -> f64 {
+        let (over, all) = durations.iter().fold((0.0, 1e-9), |(over, all), &(ms, weight)| {
+            (
+                over + f64::from(weight) * f64::from(f64::from(ms) > self.budget_ms),
+                all + f64::from(weight),
+            )
+        });
+        (1e5 * over / all).round() / 1e5
+    }
+
+    pub fn figures(&self, durations: &mut Durations) -> Figures {
+        let [p50_ms, p95_ms, p99_ms] = percentiles(durations, [0.5, 0.95, 0.99]);
+        Figures { p50_ms, p95_ms, p99_ms, breach_rate: p50_ms.map(|_| self.breach_rate(durations)) }
+    }
+
+    pub fn longest_wait_ms(&self) -> f64 {
+        HOPELESS * self.scale_ms
+    }
+
+    /// The same seed gives every cluster the same arrivals, so two differ by more than chance.
+    pub fn run(
+        &self,
+        cluster: &Cluster,
+        traffic: &Traffic,
+        load: f64,
+        count: usize,
+        seed: u64,
+    ) -> Outcome {
+        let mut random = Random::seed_from_u64(seed);
+        let rules = Rules {
+            cluster,
+            templates: self.templates,
+            with_incidents: self.with_incidents,
+            longest_wait_ms: self.longest_wait_ms(),
+        };
+        let mut outcome = engine::run(&rules, &traffic.draw(load, count, &mut random), &mut random);
+        outcome.overloaded = outcome.overloaded.or_else(|| self.backlog(cluster, traffic, load));
+        outcome
+    }
+
+    /// The milliseconds of a model's replicas, in full batches, that an arrival takes on average.
+    pub fn demand_ms(&self, cluster: &Cluster, at: usize) -> f64 {
+        let (pool, some) =
+            (&cluster.pools[at], self.templates.iter().step_by(self.templates.len() / 5000 + 1));
+        let sum = |part: usize| {
+            some.clone()
+                .flat_map(|template| &template.jobs)
+                .filter(|job| job.pool == at)
+                .map(|job| f64::from(job.ms[part]))
+                .sum::<f64>()
+        };
+        let [host, gpu] = [0, 1].map(|part| {
+            sum(part) / some.len() as f64 * pool.growth[part][pool.max_batch() - 1]
+                / pool.max_batch() as f64
+                / pool.speed
+        });
+        let gpu = gpu * pool.servers.len() as f64
+            / pool.servers.iter().map(|server| server.slowness.recip()).sum::<f64>();
+        ((host + gpu) / pool.lanes as f64).max(gpu * pool.interference)
+    }
+
+    /// A model whose work would pile up even if it came smoothly. A shortened run may not show that.
+    fn backlog(&self, cluster: &Cluster, traffic: &Traffic, load: f64) -> Option<usize> {
+        let profile = traffic.profile();
+        (0..cluster.pools.len()).find(|&at| {
+            let busy = load * self.demand_ms(cluster, at) / cluster.pools[at].servers.len() as f64;
+            let growths = || profile.iter().map(|(length, rate)| length * (rate * busy - 1.0));
+            growths().sum::<f64>() > 0.0
+                || growths()
+                    .scan(0.0, |backlog: &mut f64, growth| {
+                        *backlog = (*backlog + growth).max(0.0);
+                        Some(*backlog)
+                    })
+                    .any(|backlog| backlog > self.longest_wait_ms())
+        })
+    }
+
+    pub fn predict(&self, cluster: &Cluster, traffic: &Traffic, load: f64) -> (Predicted, Outcome) {
+        let other = |seed: u64| {
+            let mut outcome = self.run(
+                cluster,
+                &traffic.resampled(&mut Random::seed_from_u64(seed)),
+                load,
+                RESAMPLED_RUN,
+                seed,
+            );
+            outcome
+                .overloaded
+                .is_none()
+                .then(|| self.figures(&mut outcome.durations))
+                .unwrap_or_default()
+        };
+        let long = || {
+            let mut outcome = self.run(cluster, traffic, load, LONG_RUN, 0);
+            (outcome.overloaded.is_none().then(|| self.figures(&mut outcome.durations)), outcome)
+        };
+        let ((figures, outcome), others) = rayon::join(long, || {
+            (1..=RESAMPLINGS).into_par_iter().map(other).collect::<Vec<Figures>>()
+        });
+        let interval = figures.map(|figures| {
+            let range = |figure: fn(&Figures) -> Option<f64>| {
+                let all = || others.iter().chain([&figures]).map(figure);
+                [
+                    all().flatten().reduce(f64::min),
+                    all().try_fold(0.0, |most: f64, other| Some(most.max(other?))),
+                ]
+            };
+            Interval {
+                p50_ms: range(|f| f.p50_ms),
+                p95_ms: range(|f| f.p95_ms),
+                p99_ms: range(|f| f.p99_ms),
+                breach_rate: range(|f| f.breach_rate),
+            }
+        });
+        (
+            Predicted {
+                overloaded: figures.is_none(),
+                figures: figures.unwrap_or_default(),
+                interval,
+            },
+            outcome,
+        )
+    }
+}
+
+impl Outcome {
+    pub fn wait_ms(&self, pool: usize) -> f64 {
+        self.pools[pool].wait_ms / self.pools[pool].calls.max(1e-9)
+    }
+
+    /// The model that calls wait longest for.
+    pub fn bottleneck(&self) -> usize {
+        self.overloaded
+            .or((0..self.pools.len())
+                .max_by(|&a, &b| self.pools[a].wait_ms.total_cmp(&self.pools[b].wait_ms)))
+            .unwrap_or(0)
+    }
+
+    /// The share of the time in which a model's replicas work, and in which they are on their GPUs.
+    pub fn utilisation(&self, cluster: &Cluster, at: usize) -> (f64, f64) {
+        let (pool, sums) = (&cluster.pools[at], &self.pools[at]);
+        let time = self.length_ms.max(ms(1)) * pool.servers.len() as f64;
+        (
+            (sums.busy_ms / pool.lanes as f64).max(sums.gpu_ms * pool.interference) / time,
+            (sums.gpu_ms / time).min(1.0),
+        )
+    }
+}

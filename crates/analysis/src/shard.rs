@@ -1,0 +1,69 @@
+//! Computes hours ahead of a query, alone or as one of many machines.
+//!
+//! The machines need no word with one another. What one needs of another's hours it reads from the
+//! store, or computes itself if it is not there yet, with the same result.
+
+use std::str::FromStr;
+
+use gpublame_store::Table;
+use gpublame_telemetry::time::Window;
+use rayon::prelude::*;
+
+use crate::{Result, Survey};
+
+/// One of some equal shares of a window's hours: `I/N`, with `I` from 0.
+#[derive(Debug, Clone, Copy)]
+pub struct Shard {
+    index: usize,
+    count: usize,
+}
+
+impl Shard {
+    /// All the hours.
+    pub const WHOLE: Shard = Shard { index: 0, count: 1 };
+
+    /// Hours that follow one another, since neighbours share most of their work.
+    fn of(self, hours: &[i64]) -> &[i64] {
+        &hours[hours.len() * self.index / self.count..hours.len() * (self.index + 1) / self.count]
+    }
+}
+
+impl FromStr for Shard {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Shard, Self::Err> {
+        let numbers = text.split_once('/').and_then(|(index, count)| {
+            index.trim().parse::<u32>().ok().zip(count.trim().parse::<u32>().ok())
+        });
+        let (index, count) = numbers
+            .filter(|(index, count)| index < count)
+            .ok_or("--shard is I/N, with I from 0 and below N, such as 0/4")?;
+        Ok(Shard { index: index as usize, count: count as usize })
+    }
+}
+
+impl Survey<'_> {
+    /// Computes and keeps a share of the window's hours, and gives their number.
+    pub fn reduce(&mut self, shard: Shard) -> Result<usize> {
+        let all = self.hours(Table::Spans);
+        let own = shard.of(&all);
+        // First what the neighbours need, so that they find it there.
+        for wave in self.waves(own) {
+            wave.par_iter().try_for_each(|&hour| {
+                self.shelf.profile(hour, None).and(self.shelf.may_hold(hour, None)).map(drop)
+            })?;
+        }
+        let whole: Vec<i64> = own
+            .iter()
+            .copied()
+            .filter(|&hour| self.query.window.intersect(Window::hour(hour)) == Window::hour(hour))
+            .collect();
+        if shard.count == 1 {
+            self.tallies(&whole)?;
+        } else {
+            // Choosing the roots would take every hour. The query that merges checks those that were assumed.
+            self.fill(&whole, &mut self.kept_tallies(&whole))?;
+        }
+        self.shelf.unkept.take().map_or(Ok(own.len()), |error| Err(error.into()))
+    }
+}

@@ -1,0 +1,243 @@
+//! Every command and flag. Scripts depend on these names.
+
+mod collect;
+mod export;
+mod plan;
+mod query;
+mod simulate;
+pub mod values;
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use gpublame_telemetry::TraceId;
+use gpublame_telemetry::time::{parse_duration, parse_zone};
+use jiff::tz::TimeZone;
+
+pub use collect::*;
+pub use export::*;
+pub use plan::*;
+pub use query::*;
+pub use simulate::*;
+use values::trace_id;
+
+/// Which model, on which GPU, made this verification slow, and what to do about it
+#[derive(Debug, Parser)]
+#[command(
+    name = "gpublame",
+    version,
+    max_term_width = 110,
+    after_help = "Start with:\n  gpublame demo"
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// The store: a folder, or s3://BUCKET/PREFIX [default: ./gpublame-data]
+    #[arg(
+        long,
+        global = true,
+        env = "GPUBLAME_STORE",
+        value_name = "PATH|URL",
+        help_heading = "Everywhere"
+    )]
+    pub store: Option<PathBuf>,
+    /// A TOML file of settings
+    #[arg(
+        long,
+        global = true,
+        env = "GPUBLAME_CONFIG",
+        value_name = "FILE",
+        help_heading = "Everywhere"
+    )]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Send the bundled, simulated sample through a real OTLP connection, and report on it
+    #[command(after_help = "Example:\n  gpublame demo --out demo")]
+    Demo {
+        /// Where the report goes, and the store unless --store names one
+        #[arg(long, value_name = "DIR", default_value = "gpublame-demo")]
+        out: PathBuf,
+    },
+    /// Receive traces and GPU metrics over OTLP, scrape dcgm-exporter, alert, and serve /metrics
+    #[command(
+        after_help = "Example:\n  gpublame serve --grpc 0.0.0.0:4317 --http 0.0.0.0:4318 --scrape http://dcgm-exporter:9400/metrics"
+    )]
+    Serve(Serve),
+    /// Store traces and GPU samples from files, or from Prometheus, Jaeger or Tempo
+    #[command(
+        after_help = "Examples:\n  gpublame import traces.jsonl.gz\n  gpublame import --host gpu-node-1 --tz UTC smi.csv\n  \
+                            gpublame import --jaeger http://localhost:16686 --prometheus http://localhost:9090 --since -7d"
+    )]
+    Import(Import),
+    /// Sample this host's GPUs through NVML, and send them over OTLP
+    #[command(after_help = "Example:\n  gpublame agent --endpoint http://gpublame:4318")]
+    Agent(Agent),
+    /// Show the GPUs now: from NVML, from --scrape, or from the store if one is named or there is no driver
+    #[command(after_help = "Example:\n  gpublame status --watch")]
+    Status(Status),
+    /// Give the verdict, the ranking of models, and the incidents
+    #[command(
+        after_help = "Example:\n  gpublame analyze --since yesterday --until today --max-breach-rate 1%"
+    )]
+    Analyze {
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        gate: Gate,
+    },
+    /// List each breach with its blame
+    #[command(
+        after_help = "Example:\n  gpublame breaches --since -2h --model paddleocr --format csv"
+    )]
+    Breaches {
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        gate: Gate,
+    },
+    /// Show one trace: its waterfall, its critical path, and the evidence
+    #[command(after_help = "Example:\n  gpublame explain 4bf92f3577b34da6a3ce929d0e0e4736")]
+    Explain {
+        /// The trace's id, in hex
+        #[arg(value_parser = trace_id)]
+        trace_id: TraceId,
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// List each GPU over the window
+    #[command(after_help = "Example:\n  gpublame gpus --since -1d")]
+    Gpus {
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// List each firing of an alert in the window
+    #[command(after_help = "Example:\n  gpublame alerts --since -1d")]
+    Alerts {
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Predict latency at another load or with other replicas; with no flag, give the headroom
+    #[command(
+        after_help = "Examples:\n  gpublame plan --since -1d\n  gpublame plan --load 3 --replicas paddleocr=6\n  gpublame plan --load 3 --target-breach-rate 1% --spare"
+    )]
+    Plan(Plan),
+    /// Write the window's report: index.html, a page for each model, and report.json
+    #[command(
+        after_help = "Example:\n  gpublame report --since yesterday --until today --out report"
+    )]
+    Report {
+        /// The report's folder
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        gate: Gate,
+    },
+    /// Say what the telemetry lacks, and how to add it
+    #[command(after_help = "Example:\n  gpublame doctor --since -1h")]
+    Doctor {
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Run SQL over spans, gpu_samples, gpu_owners, verifications, calls and breaches
+    #[command(
+        after_help = "Example:\n  gpublame sql \"select model, avg(wait_ms) from calls group by model\""
+    )]
+    Sql {
+        /// The query, in polars' dialect
+        #[arg(value_name = "QUERY")]
+        sql: String,
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Fill a store with a day of simulated traffic and faults
+    #[command(after_help = "Example:\n  gpublame simulate --verifications 50000 --seed 7")]
+    Simulate(Simulate),
+    /// Compute the window's hours ahead of a query
+    #[command(after_help = "Example:\n  gpublame reduce --since -7d --shard 0/4")]
+    Reduce {
+        /// Only the Ith of N shares of the hours, counted from 0
+        #[arg(long, value_name = "I/N")]
+        shard: Option<String>,
+        #[command(flatten)]
+        query: QueryFlags,
+    },
+    /// Merge small files, set damaged ones aside, and apply retention
+    #[command(after_help = "Example:\n  gpublame compact --retention 30d")]
+    Compact(Retention),
+    /// Remove traces or a stretch of time from all of the store, for good
+    #[command(
+        after_help = "Examples:\n  gpublame purge --trace 4bf92f3577b34da6a3ce929d0e0e4736\n  gpublame purge --since 2026-03-10 --until 2026-03-11"
+    )]
+    Purge(Purge),
+    /// Write dashboards, Prometheus rules, autoscaling manifests, or dcgm-exporter's counters
+    #[command(subcommand, after_help = "Example:\n  gpublame export rules")]
+    Export(Export),
+    /// Print every setting with its default and its reason, and check the one that --config names
+    #[command(after_help = "Example:\n  gpublame config > gpublame.toml")]
+    Config,
+    /// Write shell completions and man pages
+    #[command(hide = true, after_help = "Example:\n  gpublame manuals --out share")]
+    Manuals {
+        /// Their folder
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Retention {
+    /// Delete the hours that are older than this [default: keep everything]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub retention: Option<i64>,
+}
+
+#[derive(Debug, Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub struct Purge {
+    /// A trace's id, in hex; repeatable
+    #[arg(long, visible_alias = "trace-id", value_name = "ID", value_parser = trace_id, group = "what", value_delimiter = ',')]
+    pub trace: Vec<TraceId>,
+    /// The start of the time to remove, spans and GPU samples alike
+    #[arg(
+        long,
+        value_name = "TIME",
+        allow_hyphen_values = true,
+        group = "what",
+        requires = "until"
+    )]
+    pub since: Option<String>,
+    /// Its end, which is not in it
+    #[arg(
+        long,
+        value_name = "TIME",
+        allow_hyphen_values = true,
+        requires = "since",
+        conflicts_with = "trace"
+    )]
+    pub until: Option<String>,
+    /// The zone of times with no offset [default: UTC]
+    #[arg(long, value_name = "ZONE", value_parser = parse_zone, allow_hyphen_values = true)]
+    pub tz: Option<TimeZone>,
+    /// A receiver's log folder, if that is not in the store
+    #[arg(long, value_name = "DIR", env = "GPUBLAME_LOG_DIR")]
+    pub log_dir: Option<PathBuf>,
+}

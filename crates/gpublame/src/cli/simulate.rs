@@ -1,0 +1,68 @@
+//! The flags of `simulate`.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use gpublame_telemetry::time::parse_duration;
+
+use super::values::sample_rate;
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum Style {
+    /// A span for each phase, and the GPU's UUID
+    Sdk,
+    /// Triton's spans and events; only the pod is known
+    Triton,
+    /// One span a call, with host and index
+    Bare,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum Fields {
+    /// All that blame can use
+    All,
+    /// No throttle reasons and no limits
+    DcgmDefaults,
+    /// No clock either
+    Basic,
+}
+
+#[derive(Debug, Args)]
+pub struct Simulate {
+    /// How many verifications arrive, up to 20 million
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=20_000_000))]
+    pub verifications: u32,
+    /// The same seed and start give the same data
+    #[arg(long, value_name = "S", default_value_t = 1)]
+    pub seed: u64,
+    /// When the traffic starts, in UTC
+    #[arg(long, value_name = "TIME", default_value = "yesterday", allow_hyphen_values = true)]
+    pub start: String,
+    /// For how long it arrives, up to 31 days. Each fault needs ten minutes
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
+    pub duration: i64,
+    /// Inject no fault
+    #[arg(long)]
+    pub healthy: bool,
+    /// Run face match on the GPUs of OCR
+    #[arg(long)]
+    pub shared_gpus: bool,
+    /// How the workers are traced
+    #[arg(long, value_enum, default_value = "sdk")]
+    pub style: Style,
+    /// The share of traces that is kept
+    #[arg(long, value_name = "SHARE", default_value = "1", value_parser = sample_rate)]
+    pub sample_rate: f64,
+    /// The fields of the GPU samples
+    #[arg(long, value_enum, default_value = "all")]
+    pub gpu_fields: Fields,
+    /// Seconds between GPU samples
+    #[arg(long, value_name = "SECONDS", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    pub gpu_interval: u32,
+    /// Write OTLP JSON lines to this folder instead of filling the store
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Write the faults, and the cause of each breach of 8 s, to this JSON file
+    #[arg(long, value_name = "FILE")]
+    pub truth: Option<PathBuf>,
+}

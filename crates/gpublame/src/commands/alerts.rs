@@ -1,0 +1,93 @@
+//! `alerts`: the firings of a window.
+
+use anyhow::Result;
+use gpublame_store::{Store, Table};
+use gpublame_telemetry::time::Time;
+use gpublame_trace::Query;
+use gpublame_watch::Firing;
+
+use crate::cli::Output;
+use crate::config::Config;
+use crate::output::{Listing, Page, cell, note, warn};
+
+const COLUMNS: &[&str] = &[
+    "alert",
+    "severity",
+    "gpu",
+    "model",
+    "pod",
+    "node",
+    "source",
+    "start",
+    "fired",
+    "end",
+    "action",
+    "value",
+    "mib_per_hour",
+    "seconds_until_full",
+    "process",
+    "summary",
+    "command",
+];
+
+pub fn run(store: &Store, config: &Config, query: &Query, output: &Output) -> Result<()> {
+    let snapshot = store.snapshot()?;
+    let firings = gpublame_watch::alerts(&snapshot, query, &config.alerts)?;
+    let ranges = || Table::ALL.into_iter().filter_map(|table| snapshot.range(table));
+    match ranges().map(|range| range.since).min().zip(ranges().map(|range| range.until).max()) {
+        None => note("The store is empty. Fill it with `gpublame import` or `gpublame serve`."),
+        Some((since, until)) if since >= query.window.until || until <= query.window.since => {
+            note(format!(
+                "There is no data in this window. The store holds data from {:.0} to {:.0}.",
+                Time(since),
+                Time(until - 1)
+            ));
+        }
+        Some((since, until)) => {
+            note(format!(
+                "Window: {:.3} to {:.3}",
+                Time(since.max(query.window.since)),
+                Time(until.min(query.window.until))
+            ));
+            if !snapshot.has(Table::GpuSamples, query.window) {
+                warn(
+                    "There are no GPU samples in this window, so only the breach rate is watched.",
+                );
+            }
+            if firings.is_empty() {
+                note("No alert fired.");
+            }
+        }
+    }
+    snapshot
+        .damage(query.window)
+        .iter()
+        .for_each(|damage| warn(format!("The answer is partial: {damage}.")));
+    output.rows(Listing::of(COLUMNS, &firings)?, |_| page(&firings, query))
+}
+
+fn page(firings: &[Firing], query: &Query) -> Page {
+    let clock = |time: Time| time.format(&query.zone, "%Y-%m-%d %H:%M:%S");
+    let row = |firing: &Firing| {
+        let subject = &firing.finding.subject;
+        vec![
+            clock(firing.start),
+            firing.end.map_or("still firing".into(), clock),
+            firing.alert.name().into(),
+            firing.severity.name().into(),
+            cell(subject.model.as_ref()),
+            cell(subject.pod.as_ref()),
+            firing.action.into(),
+            firing.finding.summary.clone(),
+        ]
+    };
+    let mut page = Page::default();
+    if let Some(last) = firings.last() {
+        page.table(
+            &["Start", "End", "Alert", "Severity", "Model", "Pod", "Action", "What"],
+            firings.iter().map(row),
+        );
+        page.heading(format!("More on the last: {}", last.command));
+    }
+    page
+}

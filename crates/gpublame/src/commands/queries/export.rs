@@ -1,0 +1,142 @@
+//! `export`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use gpublame_analysis::plan::ModelPlan;
+use gpublame_analysis::{Query, Survey};
+use gpublame_report::export::{self, Autoscaling, Workload};
+use gpublame_store::Store;
+use gpublame_telemetry::text::list;
+use gpublame_telemetry::time::MILLISECOND;
+
+use crate::Exit;
+use crate::cli::{Export, Hpa};
+use crate::config::Config;
+use crate::output::{self, note, warn};
+
+fn print(out: Option<&Path>, text: &str) -> Result<()> {
+    output::write(out, |out| Ok(out.write_all(text.as_bytes())?))
+}
+
+pub fn run(store: &Store, config: &Config, export: Export) -> Result<()> {
+    match export {
+        Export::Rules { out } => print(out.as_deref(), &export::prometheus_rules(&config.alerts)),
+        Export::Dcgm { version, interval, out } => print(
+            out.as_deref(),
+            &export::dcgm_counters(&version, interval / MILLISECOND).map_err(Exit::Usage)?,
+        ),
+        Export::Hpa(flags) => hpa(store, config, flags),
+        Export::Grafana { out, query } => grafana(store, &config.query(query)?, out.as_deref()),
+    }
+}
+
+fn grafana(store: &Store, query: &Query, out: Option<&Path>) -> Result<()> {
+    let mut models = match &query.model {
+        Some(model) => vec![model.clone()],
+        None => Survey::open(store, query)?
+            .findings()?
+            .models
+            .into_iter()
+            .map(|model| model.model)
+            .collect(),
+    };
+    models.sort();
+    if models.is_empty() {
+        note("The store shows no model, so there is one dashboard on which to choose it.");
+    }
+    let dashboards = export::dashboards(&models);
+    let Some(folder) = out else {
+        return print(
+            None,
+            &format!(
+                "{:#}\n",
+                dashboards
+                    .into_iter()
+                    .map(|(_, dashboard)| dashboard)
+                    .collect::<serde_json::Value>()
+            ),
+        );
+    };
+    std::fs::create_dir_all(folder)
+        .with_context(|| format!("cannot create {}", folder.display()))?;
+    for (name, dashboard) in dashboards {
+        print(Some(&folder.join(&name)), &format!("{dashboard:#}\n"))?;
+        note(format!("Wrote {}", folder.join(name).display()));
+    }
+    Ok(())
+}
+
+fn hpa(store: &Store, config: &Config, flags: Hpa) -> Result<()> {
+    if flags.min > flags.max {
+        return Err(Exit::Usage("--min must not be above --max".into()).into());
+    }
+    let query = config.query(flags.query)?;
+    // A Deployment that serves several models gets the lowest of their targets.
+    let mut targets: BTreeMap<String, u32> = BTreeMap::new();
+    if flags.deployment.is_empty() || flags.from_plan {
+        let survey = Survey::open(store, &query)?;
+        let plan = flags.from_plan.then(|| survey.plan(&Default::default())).transpose()?;
+        plan.iter().flat_map(|plan| &plan.warnings).for_each(warn);
+        if plan.as_ref().is_some_and(|plan| !plan.back_test.holds) {
+            bail!("a plan whose back-test misses gives no target");
+        }
+        let target = |model: ModelPlan| {
+            Some((model.model, model.breaks_at_gpu_util_pct?.clamp(1.0, 95.0) as u32))
+        };
+        let planned: Option<BTreeMap<String, u32>> =
+            plan.map(|plan| plan.models.into_iter().filter_map(target).collect());
+        for model in survey.findings()?.models {
+            let Some(target) = planned
+                .as_ref()
+                .map_or(Some(flags.target), |planned| planned.get(&model.model).copied())
+            else {
+                continue;
+            };
+            for name in
+                model.replicas.iter().map(|replica| export::kubernetes_name(&replica.service))
+            {
+                targets.entry(name).and_modify(|own| *own = target.min(*own)).or_insert(target);
+            }
+        }
+    }
+    let lowest = targets.values().copied().min();
+    if flags.from_plan && lowest.is_none() {
+        bail!(
+            "no model has a utilisation at which the budget starts to break; see `gpublame plan`"
+        );
+    }
+    if !flags.deployment.is_empty() {
+        targets = flags
+            .deployment
+            .iter()
+            .map(|name| {
+                (name.clone(), targets.get(name).copied().or(lowest).unwrap_or(flags.target))
+            })
+            .collect();
+    } else {
+        if targets.is_empty() {
+            targets.insert(
+                export::kubernetes_name(query.model.as_deref().unwrap_or_default()),
+                flags.target,
+            );
+        }
+        warn(format!(
+            "The Deployment is taken to be called {}; if it is not, give --deployment.",
+            list(&Vec::from_iter(targets.keys()))
+        ));
+    }
+    let autoscaling = Autoscaling {
+        workloads: targets
+            .into_iter()
+            .map(|(deployment, target_pct)| Workload { deployment, target_pct })
+            .collect(),
+        namespace: flags.namespace,
+        min_replicas: flags.min,
+        max_replicas: flags.max,
+        honor_labels: flags.honor_labels,
+        keda: flags.keda,
+    };
+    print(flags.out.as_deref(), &autoscaling.manifests())
+}

@@ -1,0 +1,175 @@
+//! The commands that need polars.
+
+mod analyze;
+pub mod demo;
+mod doctor;
+mod explain;
+mod export;
+mod listings;
+mod plan;
+mod simulate;
+
+use std::path::Path;
+
+use anyhow::Result;
+use gpublame_analysis::findings::{Findings, RootsChosen};
+use gpublame_analysis::{Query, Scope, Shard, Survey};
+use gpublame_store::Store;
+use gpublame_telemetry::text::{counted, list, percent};
+
+use crate::Exit;
+use crate::cli::{Command, Gate};
+use crate::config::Config;
+use crate::output::{self, Page, note, warn};
+
+/// The most roots that are named on standard error.
+const ROOTS_SHOWN: usize = 8;
+
+pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
+    match command {
+        Command::Plan(flags) => plan::run(store, config, flags),
+        Command::Export(export) => export::run(store, config, export),
+        Command::Reduce { shard, query } => {
+            let shard = shard
+                .map_or(Ok(Shard::WHOLE), |text| text.parse())
+                .map_err(|cause| Exit::Usage(cause.into()))?;
+            let query = config.query(query)?;
+            if !query.cache {
+                return Err(Exit::Usage(
+                    "`reduce` fills the cache, so it does not take --no-cache".into(),
+                )
+                .into());
+            }
+            let mut survey = Survey::open(store, &query)?;
+            note(format!("Reduced {}.", counted(survey.reduce(shard)?, "hour")));
+            survey.damage().iter().for_each(warn);
+            Ok(())
+        }
+        Command::Simulate(flags) => simulate::run(store, config, &flags),
+        Command::Analyze { query, output, gate } => {
+            let query = config.query(query)?;
+            let findings = findings(store, &query)?;
+            gate.after(
+                &findings,
+                output.object(&findings, findings.incidents_table()?, || {
+                    analyze::page(&findings, &query.zone)
+                }),
+            )
+        }
+        Command::Breaches { query, output, gate } => {
+            let query = config.query(query)?;
+            let findings = findings(store, &query)?;
+            note(&findings.verdict);
+            gate.after(
+                &findings,
+                output.rows(findings.breaches_table()?, |_| {
+                    listings::breaches(&findings, &query.zone)
+                }),
+            )
+        }
+        Command::Explain { trace_id, query, output } => {
+            let explanation = gpublame_analysis::explain(store, &config.query(query)?, trace_id)?;
+            explanation.warnings.iter().for_each(warn);
+            output.object(&explanation, explanation.waterfall.path_table()?, || {
+                explain::page(&explanation)
+            })
+        }
+        Command::Gpus { query, output } => {
+            let query = config.query(query)?;
+            listings::gpus(&Survey::open(store, &query)?, &output)
+        }
+        Command::Report { out, query, gate } => {
+            let findings = report(store, &config.query(query)?, &out, &command_line())?;
+            gate.after(
+                &findings,
+                Page::default().line(&findings.verdict).print().map_err(Into::into),
+            )
+        }
+        Command::Doctor { query, output } => {
+            let query = config.query(query)?;
+            let checkup = Survey::open(store, &query)?.checkup()?;
+            tell_scope(&checkup.scope);
+            output.object(&checkup, checkup.advice_table()?, || doctor::page(&checkup))
+        }
+        Command::Sql { sql, query, output } => {
+            let query = config.query(query)?;
+            let survey = Survey::open(store, &query)?;
+            let frame = survey.sql(&sql)?;
+            survey.damage().iter().for_each(warn);
+            if frame.height() == 0 || !store.exists()? {
+                note(survey.scope()?.nothing_found("such rows"));
+            }
+            output.rows(frame, output::page_of)
+        }
+        other => unreachable!("{other:?} needs no polars"),
+    }
+}
+
+/// Says what a query came to cover.
+fn tell_scope(scope: &Scope) {
+    if let Some((since, until)) = scope.since.zip(scope.until) {
+        note(format!("Window: {since:.3} to {until:.3}"));
+    }
+    let mut roots: Vec<String> =
+        scope.roots.iter().take(ROOTS_SHOWN).map(|root| format!("`{root}`")).collect();
+    roots.extend(
+        (scope.roots.len() > ROOTS_SHOWN)
+            .then(|| format!("{} more", scope.roots.len() - ROOTS_SHOWN)),
+    );
+    match scope.roots_chosen {
+        _ if roots.is_empty() => {}
+        RootsChosen::EveryRoot => {
+            note(format!("Verifications: every root, which is {}", list(&roots)))
+        }
+        _ => note(format!("Verifications: roots named {}", list(&roots))),
+    }
+}
+
+fn findings(store: &Store, query: &Query) -> Result<Findings> {
+    let findings = Survey::open(store, query)?.findings()?;
+    tell_scope(&findings.scope);
+    findings.warnings.iter().for_each(warn);
+    Ok(findings)
+}
+
+fn report(store: &Store, query: &Query, out: &Path, command: &str) -> Result<Findings> {
+    let report = Survey::open(store, query)?.report()?;
+    tell_scope(&report.findings.scope);
+    report.findings.warnings.iter().for_each(warn);
+    let index = gpublame_report::write(
+        &report,
+        &gpublame_report::Context { zone: &query.zone, command },
+        out,
+    )?;
+    note(format!("Wrote {}", index.display()));
+    Ok(report.findings)
+}
+
+/// This run's command, as it would be typed.
+fn command_line() -> String {
+    let arguments =
+        std::env::args_os().skip(1).map(|argument| shell_word(&argument.to_string_lossy()));
+    ["gpublame".to_owned()].into_iter().chain(arguments).collect::<Vec<_>>().join(" ")
+}
+
+fn shell_word(text: &str) -> String {
+    let is_plain = !text.is_empty()
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=+%,@".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+impl Gate {
+    /// A missed gate outranks the trouble of printing, so that `| head` cannot open it.
+    fn after(&self, findings: &Findings, printed: Result<()>) -> Result<()> {
+        match (self.max_breach_rate, findings.counts.breach_rate) {
+            (Some(_), None) => Err(Exit::Gate("there is no verification to measure".into()).into()),
+            (Some(most), Some(rate)) if rate > most => Err(Exit::Gate(format!(
+                "the breach rate is {}, above {}",
+                percent(rate),
+                percent(most)
+            ))
+            .into()),
+            _ => printed,
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The config's tables for the receiver and the store.
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
+
+use gpublame_ingest::receiver::Limits;
+use gpublame_store::{Compaction, FlushPolicy};
+use gpublame_telemetry::time::{SECOND, Time};
+use serde::Deserialize;
+
+use super::duration;
+use crate::cli::Retention;
+
+fn or(ns: Option<i64>, standard: Duration) -> Duration {
+    ns.map_or(standard, |ns| Duration::from_nanos(ns as u64))
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Serve {
+    max_request_mib: Option<NonZeroU16>,
+    max_connections: Option<NonZeroU16>,
+    max_log_mib: Option<NonZeroU32>,
+    #[serde(deserialize_with = "duration")]
+    client_timeout: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    pub max_age: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    max_ahead: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    flush_interval: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    scrape_interval: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    scrape_timeout: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    settle: Option<i64>,
+}
+
+impl Serve {
+    pub fn limits(&self) -> Limits {
+        let standard = Limits::default();
+        Limits {
+            request_bytes: self
+                .max_request_mib
+                .map_or(standard.request_bytes, |mib| usize::from(mib.get()) << 20),
+            connections: self
+                .max_connections
+                .map_or(standard.connections, |most| most.get().into()),
+            client_time: or(self.client_timeout, standard.client_time),
+            age_ns: self.max_age.unwrap_or(standard.age_ns),
+            ahead_ns: self.max_ahead.unwrap_or(standard.ahead_ns),
+        }
+    }
+
+    pub fn flush_policy(&self, store: &gpublame_store::Store) -> FlushPolicy {
+        let standard = FlushPolicy::standard(store);
+        let log_bytes =
+            self.max_log_mib.map_or(standard.log_bytes, |mib| u64::from(mib.get()) << 20);
+        FlushPolicy { interval: or(self.flush_interval, standard.interval), log_bytes, ..standard }
+    }
+
+    pub fn scrape_interval(&self, flag: Option<i64>) -> Duration {
+        or(flag.or(self.scrape_interval).map(|ns| ns.max(SECOND / 10)), Duration::from_secs(5))
+    }
+
+    pub fn scrape_timeout(&self) -> Duration {
+        or(self.scrape_timeout, Duration::from_secs(4))
+    }
+
+    pub fn settle_ns(&self) -> i64 {
+        self.settle.unwrap_or(gpublame_watch::SETTLE_NS)
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Store {
+    #[serde(deserialize_with = "duration")]
+    retention: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    grace: Option<i64>,
+}
+
+impl Store {
+    pub fn compaction(&self, store: &gpublame_store::Store, flag: &Retention) -> Compaction {
+        let expired_before = flag.retention.or(self.retention).map(|ns| Time::now().0 - ns);
+        Compaction { expired_before, grace: or(self.grace, Compaction::standard(store).grace) }
+    }
+}

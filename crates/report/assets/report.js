@@ -16,11 +16,15 @@
   const day = clock({ dateStyle: "short" });
   const minute = clock({ timeStyle: "short" });
   const second = clock({ timeStyle: "medium" });
-  const ticks = (_plot, values, _axis, _space, step) =>
-    values.map(step >= 86400 ? day : step >= 60 ? minute : second);
+  const isDaily = data.step >= 86400;
+  const isLong = data.step * data.buckets > 90000;
+  // Where the charts span several days, a time of day says which at midnight.
+  const dayOrMinute = (time) => (isLong && minute(time) === "00:00" ? day(time) : minute(time));
+  const ticks = (_plot, values, _axis, _space, step) => values.map(step >= 86400 ? day : step >= 60 ? dayOrMinute : second);
 
   function figure(value, unit) {
     if (value == null) return "–";
+    unit = unit.trim();
     const short = (number) => Number(number.toPrecision(number >= 1000 ? 4 : 3)).toLocaleString("en");
     if (unit === "ms" && value >= 1000) return `${short(value / 1000)} s`;
     return short(value) + (unit === "" || unit === "%" ? unit : ` ${unit}`);
@@ -85,6 +89,7 @@
       stroke: colour(`--line-${n % 8}`),
       dash: dashes[n % dashes.length],
       width: 1.5,
+      show: label !== chart.hidden,
       value: (_plot, value) => figure(value, chart.unit),
       // A value between two gaps has no line, so it gets a dot.
       points: {
@@ -103,10 +108,10 @@
       legend: { markers: { dash: (_plot, n) => ["solid", "dashed", "dotted", "dashed"][(n - 1) % 4] } },
       scales: { y: { range: range(chart) } },
       axes: [
-        { ...axis, size: 28, space: 80, values: ticks },
+        { ...axis, size: 28, space: 90, values: ticks, ...(isDaily && { incrs: [1, 2, 7, 14, 28, 91].map((days) => days * 86400) }) },
         { ...axis, size: 74, values: (_plot, values) => values.map((value) => figure(value, chart.unit)) },
       ],
-      series: [{ label: "time", value: (_plot, time) => (time == null ? "–" : `${day(time)} ${second(time)}`) }, ...chart.series.map(line)],
+      series: [{ label: "time", value: (_plot, time) => (time == null ? "–" : isDaily ? day(time) : `${day(time)} ${second(time)}`) }, ...chart.series.map(line)],
       hooks: { drawAxes: [drawIncidents], draw: [drawBudget(chart.budget_ms)], setScale: [zoomTogether] },
     };
   }
@@ -119,14 +124,17 @@
 
   function scatter(chart, box) {
     const [[xLabel, xs], [, ys]] = chart.series;
-    const points = xs.map((x, at) => [x, ys[at]]).filter(([x, y]) => x != null && y != null).sort((a, b) => a[0] - b[0]);
-    const all = options({ ...chart, series: [chart.series[1]] }, box);
+    const observed = xs.map((x, at) => [x, ys[at], null]).filter(([x, y]) => x != null && y != null);
+    const predicted = (chart.curve ?? []).map(([x, y]) => [x, null, y]);
+    const points = [...observed, ...predicted].sort((a, b) => a[0] - b[0]);
+    const all = options({ ...chart, series: [chart.series[1], ["predicted, at a steady load"]] }, box);
+    Object.assign(all.series[2], { spanGaps: true, width: 2, points: { show: false }, show: predicted.length > 0 });
     all.scales.x = { time: false, range: (_plot, _min, max) => [0, 1.05 * max || 1] };
     all.axes[0].values = (_plot, values) => values.map((value) => figure(value, ""));
     all.series[0] = { label: xLabel, value: (_plot, value) => figure(value, "") };
     Object.assign(all.series[1], { paths: () => null, points: { show: true, size: 5, fill: colour("--line-0") } });
     Object.assign(all, { cursor: { y: false, drag: { x: false } }, hooks: { draw: all.hooks.draw } });
-    return new uPlot(all, [points.map(([x]) => x), points.map(([, y]) => y)], box);
+    return new uPlot(all, [0, 1, 2].map((at) => points.map((point) => point[at])), box);
   }
 
   data.charts.forEach((chart, n) => plots.push((chart.shape === "scatter" ? scatter : overTime)(chart, boxes[n])));

@@ -6,14 +6,20 @@
 mod charts;
 pub mod export;
 mod pages;
+mod sections;
+pub mod trend;
 mod views;
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use askama::Template;
-use gpublame_analysis::findings::Report;
+use gpublame_analysis::findings::{Change, Report};
+use gpublame_analysis::plan::Plan;
+use gpublame_telemetry::TraceId;
+use gpublame_watch::Firing;
 use jiff::tz::TimeZone;
+use serde::Serialize;
 
 /// What a report says of how it was made.
 #[derive(Debug, Clone, Copy)]
@@ -22,6 +28,32 @@ pub struct Context<'a> {
     pub zone: &'a TimeZone,
     /// The command that made it.
     pub command: &'a str,
+    /// The address of a trace in the user's own viewer, with `{trace_id}` in it.
+    pub trace_url: Option<&'a str>,
+    /// A trend page lies in the folder above.
+    pub has_trend: bool,
+}
+
+/// All that the pages show, and what `report.json` holds.
+#[derive(Debug, Serialize)]
+pub struct Document {
+    /// The findings, with charts and waterfalls.
+    #[serde(flatten)]
+    pub report: Report,
+    /// How the capacity stands.
+    pub capacity: Option<Plan>,
+    /// Why that cannot be told.
+    pub no_capacity: Option<String>,
+    /// The firings in the window.
+    pub alerts: Vec<Firing>,
+    /// The change since the period before, if that was asked for.
+    pub change: Option<Change>,
+}
+
+impl Context<'_> {
+    fn link(&self, id: &TraceId) -> Option<String> {
+        self.trace_url.map(|url| url.replace("{trace_id}", &id.to_string()))
+    }
 }
 
 /// A report could not be written.
@@ -32,34 +64,50 @@ pub struct Error {
     cause: io::Error,
 }
 
+const STYLE: &str =
+    concat!(include_str!("../assets/uplot/uPlot.min.css"), include_str!("../assets/report.css"));
+const SCRIPT: &str = concat!(
+    "/* uPlot. ",
+    include_str!("../assets/uplot/LICENSE"),
+    "*/\n",
+    include_str!("../assets/uplot/uPlot.iife.min.js"),
+    include_str!("../assets/report.js")
+);
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// Marks the pages that may be removed once their model is gone.
 const GENERATOR: &str = r#"<meta name="generator" content="gpublame">"#;
 
+/// Writes a file that appears whole, and gives its path.
+fn publish(folder: &Path, name: &str, text: io::Result<String>) -> Result<PathBuf, Error> {
+    let (path, temporary) =
+        (folder.join(name), folder.join(format!(".{name}.{}.tmp", std::process::id())));
+    let written = fs::create_dir_all(folder).and(text).and_then(|text| fs::write(&temporary, text));
+    let renamed = written
+        .and_then(|()| fs::File::open(&temporary)?.sync_all())
+        .and_then(|()| fs::rename(&temporary, &path));
+    renamed.map(|()| path.clone()).map_err(|cause| {
+        let _ = fs::remove_file(&temporary);
+        Error { path, cause }
+    })
+}
+
 /// Writes `index.html`, a page for each model and `report.json`, and gives the index's path.
 /// Each file appears whole, and the index last.
-pub fn write(report: &Report, context: &Context, folder: &Path) -> Result<PathBuf, Error> {
-    let put = |name: &str, text: io::Result<String>| {
-        let (path, temporary) =
-            (folder.join(name), folder.join(format!(".{name}.{}.tmp", std::process::id())));
-        let written =
-            fs::create_dir_all(folder).and(text).and_then(|text| fs::write(&temporary, text));
-        written
-            .and_then(|()| fs::rename(&temporary, &path))
-            .map(|()| path.clone())
-            .map_err(|cause| Error { path, cause })
-    };
+pub fn write(document: &Document, context: &Context, folder: &Path) -> Result<PathBuf, Error> {
+    let put = |name: &str, text| publish(folder, name, text);
     let mut current = Vec::new();
-    for model in &report.findings.models {
-        let page = pages::ModelPage::new(report, context, model).render();
+    for model in &document.report.findings.models {
+        let page = pages::ModelPage::new(document, context, model).render();
         current.push(put(&page_name(&model.model), page.map_err(io::Error::other))?);
     }
     put(
         "report.json",
-        serde_json::to_string(report).map(|json| json + "\n").map_err(io::Error::other),
+        serde_json::to_string(document).map(|json| json + "\n").map_err(io::Error::other),
     )?;
     let index = put(
         "index.html",
-        pages::IndexPage::new(report, context).render().map_err(io::Error::other),
+        pages::IndexPage::new(document, context).render().map_err(io::Error::other),
     )?;
 
     for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {

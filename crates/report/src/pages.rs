@@ -1,13 +1,14 @@
 //! The index and a model's page.
 
 use askama::Template;
-use gpublame_analysis::findings::{Findings, GpuSummary, Model, Report};
+use gpublame_analysis::findings::{Findings, GpuSummary, Model};
 use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
 use gpublame_telemetry::time::Time;
 
 use crate::charts::{self, Chart, GPUS_SHOWN};
+use crate::sections::{self, Capacity};
 use crate::views::{Budget, Incidents, Table, Tile, WaterfallView, or_dash, percentiles};
-use crate::{Context, page_name};
+use crate::{Context, Document, page_name};
 
 const WATERFALLS_SHOWN: usize = 4;
 const GROUPS_SHOWN: usize = 50;
@@ -26,6 +27,9 @@ pub struct Common<'a> {
     chart_data: String,
     chart_note: String,
     gpus: Table,
+    capacity: Capacity,
+    alerts: (Table, String),
+    change: Option<(Table, String)>,
     waterfalls: Vec<WaterfallView<'a>>,
     /// Each model's name and page.
     links: Vec<(&'a str, String)>,
@@ -33,19 +37,6 @@ pub struct Common<'a> {
 }
 
 impl Common<'_> {
-    const STYLE: &'static str = concat!(
-        include_str!("../assets/uplot/uPlot.min.css"),
-        include_str!("../assets/report.css")
-    );
-    const SCRIPT: &'static str = concat!(
-        "/* uPlot. ",
-        include_str!("../assets/uplot/LICENSE"),
-        "*/\n",
-        include_str!("../assets/uplot/uPlot.iife.min.js"),
-        include_str!("../assets/report.js")
-    );
-    const VERSION: &'static str = env!("CARGO_PKG_VERSION");
-
     fn page_of(&self, model: &str) -> String {
         page_name(model)
     }
@@ -89,12 +80,13 @@ fn gpu_table(gpus: &[&GpuSummary]) -> Table {
 }
 
 fn common<'a>(
-    report: &'a Report,
+    document: &'a Document,
     context: &Context<'a>,
     model: Option<&'a Model>,
     verdict: String,
     tiles: Vec<Tile>,
 ) -> Common<'a> {
+    let report = &document.report;
     let (findings, name) = (&report.findings, model.map(|model| model.model.as_str()));
     let mut gpus: Vec<&GpuSummary> = report
         .gpus
@@ -107,7 +99,14 @@ fn common<'a>(
             .charts
             .models
             .get(name)
-            .map(|own| charts::of_model(report, own, &gpus))
+            .map(|own| {
+                charts::of_model(
+                    report,
+                    own,
+                    &gpus,
+                    sections::plan_of(document, name).map(|plan| &plan.curve[..]),
+                )
+            })
             .unwrap_or_default(),
         None => charts::of_index(report, &gpus),
     };
@@ -123,6 +122,15 @@ fn common<'a>(
         }
         _ => String::new(),
     };
+    let has_allocator = gpus
+        .iter()
+        .filter_map(|gpu| report.charts.gpus.get(&gpu.gpu))
+        .any(|gpu| gpu.fragmented_max_pct.iter().any(Option::is_some));
+    let unseen = if name.is_some() && !has_allocator {
+        " Fragmentation is unknown: the driver cannot see it, and the worker exports no allocator statistics."
+    } else {
+        ""
+    };
     Common {
         findings,
         context: *context,
@@ -133,14 +141,17 @@ fn common<'a>(
             .map_or("No data".into(), |(since, until)| format!("{since} to {until} {zone}")),
         tiles,
         budget: Budget::of(findings, name),
-        chart_data: charts::json(report, context, &charts, &incidents),
+        chart_data: charts::Data::of(report, context, &charts, &incidents).json(),
         chart_note: format!(
-            "A step is {}. Numbered bands are the incidents below.{shown}",
+            "A step is {}. Numbered bands are the incidents below.{shown}{unseen}",
             millis(report.charts.step_s as f64 * 1e3).replace(".0 ", " ")
         ),
         incidents,
         charts,
         gpus: gpu_table(&gpus),
+        capacity: Capacity::of(document, name),
+        alerts: sections::alerts(document, context, name),
+        change: sections::change(document, context, name),
         waterfalls: worst
             .take(WATERFALLS_SHOWN)
             .map(|worst| WaterfallView::of(worst, findings, context))
@@ -172,8 +183,8 @@ pub struct IndexPage<'a> {
 }
 
 impl<'a> IndexPage<'a> {
-    pub fn new(report: &'a Report, context: &Context<'a>) -> Self {
-        let findings = &report.findings;
+    pub fn new(document: &'a Document, context: &Context<'a>) -> Self {
+        let findings = &document.report.findings;
         let (counts, objective) = (&findings.counts, &findings.objective);
         let trouble =
             format!("{} failed · {} unfinished", count(counts.failed), count(findings.unfinished));
@@ -263,7 +274,7 @@ impl<'a> IndexPage<'a> {
             groups,
         );
         IndexPage {
-            page: common(report, context, None, findings.verdict.clone(), tiles),
+            page: common(document, context, None, findings.verdict.clone(), tiles),
             ranking,
             groups,
         }
@@ -302,7 +313,8 @@ fn model_verdict(findings: &Findings, model: &Model) -> String {
 }
 
 impl<'a> ModelPage<'a> {
-    pub fn new(report: &'a Report, context: &Context<'a>, model: &'a Model) -> Self {
+    pub fn new(document: &'a Document, context: &Context<'a>, model: &'a Model) -> Self {
+        let report = &document.report;
         let coverage = if model.gpu_coverage > 0.0 {
             "of calls have a GPU sample"
         } else {
@@ -323,6 +335,9 @@ impl<'a> ModelPage<'a> {
                 )
             },
             Tile::latency("Latency of a call, p95", model.latency),
+            sections::pattern(
+                report.charts.models.get(&model.model).and_then(|charts| charts.pattern.as_ref()),
+            ),
             Tile::new("GPU evidence", percent(model.gpu_coverage), coverage.into()),
         ];
 
@@ -345,6 +360,7 @@ impl<'a> ModelPage<'a> {
                     row.title.into(),
                     or_dash(row.within_budget.map(figure)),
                     or_dash(row.breaching.map(figure)),
+                    sections::correlation(row.correlation),
                 ]
             });
         let replicas = model.replicas.iter().map(|replica| {
@@ -364,14 +380,19 @@ impl<'a> ModelPage<'a> {
         });
         ModelPage {
             page: common(
-                report,
+                document,
                 context,
                 Some(model),
                 model_verdict(&report.findings, model),
                 tiles,
             ),
             comparison: Table::new(
-                &["Mean of a call", "Within the budget", "Breaching"],
+                &[
+                    "Mean of a call",
+                    "Within the budget",
+                    "Breaching",
+                    "Moves with a call's duration",
+                ],
                 1,
                 comparisons,
             ),

@@ -79,6 +79,7 @@ pub struct IncidentView<'a> {
     pub incident: &'a Incident,
     pub when: String,
     pub size: String,
+    pub link: Option<String>,
 }
 
 /// The largest incidents, in the order of time.
@@ -95,6 +96,7 @@ impl<'a> Incidents<'a> {
         let view = |(number, incident): (usize, &'a Incident)| IncidentView {
             number,
             incident,
+            link: context.link(&incident.worst_trace_id),
             when: stretch(
                 incident.start,
                 incident.end,
@@ -203,6 +205,7 @@ pub struct WaterfallView<'a> {
     pub budget_pct: f64,
     pub spans: Vec<SpanView<'a>>,
     pub hidden: usize,
+    pub link: Option<String>,
 }
 
 impl<'a> WaterfallView<'a> {
@@ -238,6 +241,7 @@ impl<'a> WaterfallView<'a> {
                 breach.cause.title()
             ),
             budget_pct: place(findings.budget_ms),
+            link: context.link(&breach.trace_id),
             hidden: waterfall.spans.len() - spans.len(),
             spans,
         }

@@ -53,6 +53,17 @@ pub struct Firing {
     pub command: String,
 }
 
+impl Firing {
+    /// Whether it names this model.
+    pub fn is_about(&self, model: &str) -> bool {
+        self.finding
+            .subject
+            .model
+            .as_ref()
+            .is_some_and(|models| models == model || models.split(',').any(|own| own == model))
+    }
+}
+
 /// The rules, and the firings that have begun or ended and have not been told yet.
 pub struct Board {
     pub rules: Rules,

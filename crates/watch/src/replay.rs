@@ -123,17 +123,8 @@ pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<F
         news.extend(watch.firing().cloned());
         note(&watch, news);
     }
-    let is_of_model = |firing: &Firing| {
-        query.model.as_ref().is_none_or(|model| {
-            firing
-                .finding
-                .subject
-                .model
-                .iter()
-                .flat_map(|models| models.split(','))
-                .any(|own| own == model)
-        })
-    };
+    let is_of_model =
+        |firing: &Firing| query.model.as_ref().is_none_or(|model| firing.is_about(model));
     Ok(all
         .into_values()
         .filter(|firing| firing.end.is_none_or(|end| end.0 >= window.since) && is_of_model(firing))

@@ -12,6 +12,7 @@ use polars::prelude::*;
 use serde::Serialize;
 
 use super::tables;
+use super::traits::{Comparer, Comparison, Pattern};
 use crate::blame::Scene;
 use crate::frame::{reals, texts};
 use crate::survey::Overview;
@@ -49,6 +50,7 @@ pub struct Percentiles {
     pub p50_ms: Line,
     pub p95_ms: Line,
     pub p99_ms: Line,
+    pub max_ms: Line,
 }
 
 /// A model's lines. Wait and work are means.
@@ -56,21 +58,13 @@ pub struct Percentiles {
 #[allow(missing_docs)]
 pub struct ModelCharts {
     pub calls_a_second: Line,
+    /// The same in the busiest minute of each bucket. It is empty where a bucket is no longer than that.
+    pub peak_calls_a_second: Line,
+    pub pattern: Option<Pattern>,
     pub latency: Percentiles,
     pub wait_ms: Line,
     pub work_ms: Line,
     pub comparisons: Vec<Comparison>,
-}
-
-/// The mean of a column of the table `calls`, in verifications within the budget and in breaches.
-#[derive(Debug, Clone, Serialize)]
-#[allow(missing_docs)]
-pub struct Comparison {
-    pub column: &'static str,
-    pub title: &'static str,
-    pub unit: &'static str,
-    pub within_budget: Option<f64>,
-    pub breaching: Option<f64>,
 }
 
 /// A GPU's lines.
@@ -78,6 +72,9 @@ pub struct Comparison {
 #[allow(missing_docs)]
 pub struct GpuCharts {
     pub util_mean_pct: Line,
+    /// As [`ModelCharts::peak_calls_a_second`].
+    pub util_peak_pct: Line,
+    pub fragmented_max_pct: Line,
     pub vram_max_pct: Line,
     pub temp_max_c: Line,
     pub busy_clock_min_mhz: Line,
@@ -85,22 +82,10 @@ pub struct GpuCharts {
     pub throttled_pct: Line,
 }
 
-/// Columns, with their titles and units.
-const COMPARED: [(&str, &str, &str); 7] = [
-    ("wait_ms", "Wait", "ms"),
-    ("work_ms", "Work", "ms"),
-    ("util_pct", "GPU utilisation", "%"),
-    ("vram_used_mib", "GPU memory in use", "MiB"),
-    ("temp_c", "Temperature", "°C"),
-    ("power_w", "Power", "W"),
-    ("sm_clock_mhz", "Clock", "MHz"),
-];
-
 pub struct Builder<'a> {
     survey: &'a Survey<'a>,
     charts: Charts,
-    /// For each model and compared column: the sum and the count, within the budget and breaching.
-    sums: BTreeMap<String, [[(f64, f64); 2]; COMPARED.len()]>,
+    comparer: Comparer,
 }
 
 /// Adds to each call the last sample of its GPU before it ended, if there is a recent one.
@@ -135,8 +120,10 @@ fn join(calls: DataFrame, samples: DataFrame) -> Result<LazyFrame> {
     ))
 }
 
-fn percentiles() -> [Expr; 3] {
-    [("p50", 0.5), ("p95", 0.95), ("p99", 0.99)].map(|(name, share)| {
+const PERCENTILES: [(&str, f64); 4] = [("p50", 0.5), ("p95", 0.95), ("p99", 0.99), ("max", 1.0)];
+
+fn percentiles() -> [Expr; 4] {
+    PERCENTILES.map(|(name, share)| {
         col("duration_ms").quantile(lit(share), QuantileMethod::Linear).alias(name)
     })
 }
@@ -146,7 +133,8 @@ impl Percentiles {
         match name {
             "p50" => &mut self.p50_ms,
             "p95" => &mut self.p95_ms,
-            _ => &mut self.p99_ms,
+            "p99" => &mut self.p99_ms,
+            _ => &mut self.max_ms,
         }
     }
 }
@@ -173,7 +161,7 @@ impl<'a> Builder<'a> {
         Builder {
             survey,
             charts: Charts { start: Time(first * step), step_s, buckets, ..Default::default() },
-            sums: BTreeMap::new(),
+            comparer: Comparer::default(),
         }
     }
 
@@ -243,38 +231,38 @@ impl<'a> Builder<'a> {
         self.draw(&by_model, "rate", |charts, name| &mut model(charts, name).calls_a_second)?;
         self.draw(&by_model, "wait_ms", |charts, name| &mut model(charts, name).wait_ms)?;
         self.draw(&by_model, "work_ms", |charts, name| &mut model(charts, name).work_ms)?;
-        for percentile in ["p50", "p95", "p99"] {
+        if let Some(peaks) = self.busiest_minutes(
+            calls.clone().lazy(),
+            "model",
+            "trace_start",
+            col("weight").sum() / lit(60.0),
+        )? {
+            self.draw(&peaks, "peak", |charts, name| &mut model(charts, name).peak_calls_a_second)?;
+        }
+        for (percentile, _) in PERCENTILES {
             self.draw(&frame, percentile, |charts, _| charts.latency.line(percentile))?;
             self.draw(&by_model, percentile, |charts, name| {
                 model(charts, name).latency.line(percentile)
             })?;
         }
-        self.compare(with_samples(scene, calls)?)
+        self.comparer.add(&with_samples(scene, calls)?.filter(col("in_verification")).collect()?)
     }
 
-    fn compare(&mut self, calls: LazyFrame) -> Result<()> {
-        let figures: Vec<Expr> = COMPARED
-            .iter()
-            .flat_map(|&(name, ..)| {
-                [col(name).sum(), col(name).count().alias(format!("{name} count"))]
-            })
-            .collect();
-        let frame = calls
-            .filter(col("in_verification"))
-            .group_by(["model", "breach"])
-            .agg(figures)
-            .collect()?;
-        for (at, (name, ..)) in COMPARED.iter().enumerate() {
-            let keys = texts(&frame, "model")?.zip(frame.column("breach")?.bool()?.iter());
-            for ((model, breach), (sum, count)) in keys
-                .zip(reals(&frame, name)?.into_iter().zip(reals(&frame, &format!("{name} count"))?))
-            {
-                let side = &mut self.sums.entry(model.unwrap_or_default().into()).or_default()[at]
-                    [usize::from(breach == Some(true))];
-                *side = (side.0 + sum.unwrap_or(0.0), side.1 + count.unwrap_or(0.0));
-            }
-        }
-        Ok(())
+    /// The highest figure of any minute in each bucket, where buckets are longer.
+    fn busiest_minutes(
+        &self,
+        rows: LazyFrame,
+        name: &str,
+        time: &str,
+        figure: Expr,
+    ) -> Result<Option<DataFrame>> {
+        let minute =
+            (col(time).cast(DataType::Int64).floor_div(lit(MINUTE)) * lit(MINUTE)).alias("minute");
+        let minutes =
+            || rows.with_column(minute).group_by([name, "minute"]).agg([figure.alias("peak")]);
+        (self.charts.step_s > 60)
+            .then(|| self.by_bucket(minutes(), col(name), "minute", vec![col("peak").max()]))
+            .transpose()
     }
 
     pub fn finish(mut self) -> Result<Charts> {
@@ -288,13 +276,28 @@ impl<'a> Builder<'a> {
                 col("util_pct").mean(),
                 (col("vram_used_mib") * lit(100.0) / col("vram_total_mib")).max(),
                 col("temp_c").max(),
+                col("allocator_fragmented_mib").max(),
+                col("vram_total_mib").max(),
                 col("sm_clock_mhz").filter(col("util_pct").gt_eq(lit(50.0))).min(),
                 (is_hot.cast(DataType::Float64).mean() * lit(100.0)).alias("hot"),
             ];
-            let frame = self.by_bucket(samples, col("gpu"), "time", figures)?;
+            let peaks =
+                self.busiest_minutes(samples.clone(), "gpu", "time", col("util_pct").mean())?;
+            let fragmented = col("allocator_fragmented_mib") * lit(100.0) / col("vram_total_mib");
+            let frame = self
+                .by_bucket(samples, col("gpu"), "time", figures)?
+                .lazy()
+                .with_column(fragmented)
+                .collect()?;
             fn gpu<'c>(charts: &'c mut Charts, name: &str) -> &'c mut GpuCharts {
                 charts.gpus.entry(name.into()).or_default()
             }
+            peaks.iter().try_for_each(|peaks| {
+                self.draw(peaks, "peak", |charts, name| &mut gpu(charts, name).util_peak_pct)
+            })?;
+            self.draw(&frame, "allocator_fragmented_mib", |charts, name| {
+                &mut gpu(charts, name).fragmented_max_pct
+            })?;
             self.draw(&frame, "util_pct", |charts, name| &mut gpu(charts, name).util_mean_pct)?;
             self.draw(&frame, "vram_used_mib", |charts, name| &mut gpu(charts, name).vram_max_pct)?;
             self.draw(&frame, "temp_c", |charts, name| &mut gpu(charts, name).temp_max_c)?;
@@ -303,19 +306,9 @@ impl<'a> Builder<'a> {
             })?;
             self.draw(&frame, "hot", |charts, name| &mut gpu(charts, name).throttled_pct)?;
         }
-        for (model, sums) in self.sums {
-            let mean = |(sum, count): (f64, f64)| {
-                (count > 0.0).then(|| (10.0 * sum / count).round() / 10.0)
-            };
-            let compare = |((column, title, unit), [within, breaching]): (_, [_; 2])| Comparison {
-                column,
-                title,
-                unit,
-                within_budget: mean(within),
-                breaching: mean(breaching),
-            };
-            self.charts.models.entry(model).or_default().comparisons =
-                COMPARED.into_iter().zip(sums).map(compare).collect();
+        for (name, model) in &mut self.charts.models {
+            model.comparisons = self.comparer.of(name);
+            model.pattern = Pattern::of(model, self.charts.step_s);
         }
         Ok(self.charts)
     }

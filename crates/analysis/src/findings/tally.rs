@@ -8,6 +8,7 @@ use gpublame_telemetry::time::{Time, ms};
 use serde::{Deserialize, Serialize};
 
 use super::*;
+use crate::Survey;
 use crate::blame::Scene;
 use crate::reduce::{Name, Trace};
 use crate::roots::{Role, Roots};

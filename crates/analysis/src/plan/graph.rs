@@ -58,6 +58,25 @@ fn is_before(earlier: &Node, later: &Node) -> bool {
             <= later.start_ns()
 }
 
+/// When a call came to its queue. A clock that is off by less than the hop has not been corrected,
+/// so the call is taken to lie in the middle of its hop.
+fn by_callers_clock(hour: &Hour, nodes: &[Node], call: usize, unseen_ns: i64) -> i64 {
+    let entry =
+        std::iter::successors(Some(call), |&at| (at > 0).then(|| nodes[at].parent as usize))
+            .map(|at| &nodes[at])
+            .find(|node| node.remote);
+    match entry
+        .map(|entry| (&nodes[entry.parent as usize], entry))
+        .filter(|(caller, entry)| hour.step(caller).is_hop && !entry.cut_short)
+    {
+        Some((caller, entry)) => {
+            caller.start_ns() + (caller.own_ns() - unseen_ns).max(0) / 2 + nodes[call].start_ns()
+                - entry.start_ns()
+        }
+        None => nodes[call].start_ns() - unseen_ns,
+    }
+}
+
 /// Which kinds of span wait for which.
 pub struct Order {
     /// For each step, the first with its stage and operation.
@@ -122,7 +141,10 @@ pub fn compile(scene: &Scene, order: &Order, trace: &Trace) -> (Vec<Edge>, Vec<i
             .and_then(|call| Some((call - trace.calls.start, served(call)?)))
             .filter(|(call, _)| sent[*call].is_none())
         {
-            sent[call] = Some(trace.start_ns + node.start_ns() - (own.unseen_ms * 1e6) as i64);
+            sent[call] = Some(
+                trace.start_ns
+                    + by_callers_clock(scene.hour, nodes, at, (own.unseen_ms * 1e6) as i64),
+            );
             // A queue in front of its span lies within the delays before and after it.
             let begins = starts[at].clone().plus(-own.unseen_ms);
             let early = begins.0.iter().map(|term| -term.1).fold(0.0, f64::max);

@@ -16,7 +16,7 @@ const LEAST_CALLS: usize = 10;
 /// The lanes of a replica that runs calls side by side and was never seen to queue one.
 const UNLIMITED: usize = 64;
 const MAX_BATCH: usize = 256;
-/// A replica has stopped when it has had no call for this many of its usual gaps, and for two minutes.
+/// A replica has stopped when it has had no call for this many of its usual gaps, and for half a minute.
 const GAPS_OF_ABSENCE: f64 = 25.0;
 /// A replica this much off its kind of card has a speed of its own.
 const OWN_SPEED: f64 = 0.1;
@@ -136,7 +136,7 @@ impl Measured<'_> {
         // It is absent only if the others had calls meanwhile.
         let place = |time: i64| self.calls.partition_point(|call| call.sent_ns < time);
         let is_absent = |from: i64, to: i64| {
-            to - from > absence.max(2 * MINUTE)
+            to - from > absence.max(MINUTE / 2)
                 && place(to) - place(from) > 8 * self.replicas.len().min(12)
         };
         let stretch = |times: &[i64]| {

@@ -12,14 +12,15 @@ use super::graph::{self, Edge, Order};
 use crate::blame::Scene;
 use crate::reduce::{Name, Site};
 use crate::roots::Role;
-use crate::work::episodes::Symptom;
+use crate::work::episodes::{Episode, Symptom};
 use crate::work::{Served, weight};
 use crate::{Cause, Result, Survey};
 
 /// Hours are read call by call while they hold no more traces than this. Of the others only the counts are.
 const MAX_TRACES: usize = 100_000;
-/// An episode is an incident from this many calls and this slowdown. Less is everyday variation.
-const INCIDENT: (usize, f64) = (8, 1.3);
+/// An episode is an incident from this slowdown, and this many standard errors. Less is the tail of
+/// everyday variation, and leaving that out would flatter the model.
+const INCIDENT: (f64, f64) = (1.2, 6.0);
 /// A minute is an incident outside the models when so many of its verifications, and such a share, breach for that.
 const SICK_MINUTE: (usize, f64) = (3, 0.1);
 
@@ -159,13 +160,17 @@ impl Observed {
         let (work, hour, order) = (&scene.work, scene.hour, Order::of(scene.hour));
         let mut places = vec![None; work.replicas.len()];
         let mut slowed = vec![[1.0; 2]; work.served.len()];
-        let incidents = || {
-            scene.episodes.iter().filter(|episode| {
-                episode.symptom != Symptom::Version
-                    && episode.calls.len() >= INCIDENT.0
-                    && episode.ratio >= INCIDENT.1
-            })
+        let is_incident = |episode: &&Episode| {
+            let usual =
+                scene.usual[work.replicas[episode.replica].calls[episode.calls.start]].as_ref();
+            let spread = usual.map_or(1.0, |usual| {
+                if episode.symptom == Symptom::Gpu { usual.alone.spread } else { usual.host.spread }
+            });
+            let is_clear = episode.calls.len() >= 5
+                && episode.ratio.ln() * (episode.calls.len() as f64).sqrt() >= INCIDENT.1 * spread;
+            episode.symptom != Symptom::Version && episode.ratio >= INCIDENT.0 && is_clear
         };
+        let incidents = || scene.episodes.iter().filter(is_incident);
         for episode in incidents() {
             work.replicas[episode.replica].calls[episode.calls.clone()].iter().for_each(|&call| {
                 slowed[call][usize::from(episode.symptom == Symptom::Gpu)] = episode.ratio

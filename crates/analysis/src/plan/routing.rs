@@ -61,7 +61,8 @@ impl Routing {
             (vec![0usize; replicas], BinaryHeap::new(), vec![None; replicas]);
         // Of each choice between unequal replicas: whether it took a least busy one, and the odds of that by chance.
         let (mut choices, mut against_turn, mut unevenness) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut waited, mut overtaken, mut latest_start) = (0, 0, (0, usize::MAX));
+        // With one queue, no call waits beside an idle replica, and none begins before an older one.
+        let (mut waited, mut out_of_order, mut latest_start) = (0, 0, (0, usize::MAX));
         for (turn, call) in calls.iter().enumerate() {
             let (own, now, all) = (call.served.replica, call.sent_ns, serving(call.sent_ns));
             while let Some(&Reverse((end, replica))) = ending.peek()
@@ -85,16 +86,20 @@ impl Routing {
                     ((turn - last) as f64 - count).powi(2) / (count * (count - 1.0))
                 }));
             }
-            (last_turn[own], open[own]) = (Some(turn), open[own] + 1);
-            ending.push(Reverse((now + call.served.end_ns - call.served.arrival_ns, own as u32)));
             let (start, leeway) = (
                 now + call.served.start_ns - call.served.arrival_ns,
                 (call.served.work_ms() * 1e5) as i64,
             );
-            if start - now > leeway && latest_start.0 > now {
-                waited += 1;
-                overtaken += usize::from(own != latest_start.1 && start + leeway < latest_start.0);
-            }
+            let (has_waited, has_overtaken) =
+                (start - now > leeway, own != latest_start.1 && start + leeway < latest_start.0);
+            waited += usize::from(has_waited);
+            out_of_order += usize::from(
+                has_overtaken
+                    || (has_waited && all.iter().any(|&other| open[other] == 0 && other != own)),
+            );
+            (last_turn[own], open[own]) = (Some(turn), open[own] + 1);
+            ending.push(Reverse((now + call.served.end_ns - call.served.arrival_ns, own as u32)));
+
             latest_start = latest_start.max((start, own));
         }
         if unevenness.len() < LEAST_CHOICES {
@@ -105,13 +110,15 @@ impl Routing {
         let skill = mean(choices.iter().map(|choice| choice.0))
             .filter(|_| choices.len() >= LEAST_CHOICES)
             .map_or(0.0, |least| (least - by_chance) / (1.0 - by_chance));
-        let heeds_load = against_turn.len() >= LEAST_CHOICES / 2 && mean(against_turn) > Some(0.5);
-        Some(match () {
-            _ if mean(unevenness) < Some(0.35) && !heeds_load => Routing::InTurn,
-            _ if skill > 0.65 && waited >= LEAST_CHOICES && overtaken * 50 <= waited => {
-                Routing::SharedQueue
-            }
-            _ if skill > 0.8 => Routing::LeastBusy,
+        let heeds_load = against_turn.len() >= 4 && mean(against_turn.iter().copied()) > Some(0.5);
+let keeps_turns = against_turn.len() >= 4 && !heeds_load;
+let is_one_queue = waited >= LEAST_CHOICES && (out_of_order as f64) < 0.07 * waited as f64;
+// A replica that was away for a moment makes one very long gap, which must not outweigh the rest.
+let is_even = mean(unevenness.into_iter().map(|term| term.min(4.0))) < Some(0.3);
+Some(match () {
+_ if is_even && (keeps_turns || !(heeds_load || is_one_queue)) => Routing::InTurn,
+_ if is_one_queue => Routing::SharedQueue,
+_ if skill > 0.8 => Routing::LeastBusy,
             _ if skill > 0.3 => Routing::TwoChoices,
             _ => Routing::Random,
         })

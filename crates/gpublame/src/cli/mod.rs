@@ -142,11 +142,19 @@ pub enum Command {
         /// The report's folder
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
+        /// Show the change since the period before, or with --compare=7d, since the same window that long before
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        compare: Option<Option<i64>>,
         #[command(flatten)]
         query: QueryFlags,
         #[command(flatten)]
         gate: Gate,
     },
+    /// Report yesterday and any missed day, keep the trend page, compact, and apply retention
+    #[command(
+        after_help = "Example:\n  gpublame nightly --out reports --tz Europe/Berlin --max-breach-rate 1%"
+    )]
+    Nightly(Nightly),
     /// Say what the telemetry lacks, and how to add it
     #[command(after_help = "Example:\n  gpublame doctor --since -1h")]
     Doctor {
@@ -201,6 +209,26 @@ pub enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
+}
+
+#[derive(Debug, Args)]
+#[command(mut_arg("since", |flag| flag.hide(true).conflicts_with("out")), mut_arg("until", |flag| flag.hide(true).conflicts_with("out")))]
+pub struct Nightly {
+    /// The folder of the trend page, with a folder for each day
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Take this day for yesterday, and report it anew
+    #[arg(long, value_name = "DATE")]
+    pub date: Option<jiff::civil::Date>,
+    /// Post the day's verdict to this webhook, once
+    #[arg(long, value_name = "URL", env = "GPUBLAME_NIGHTLY_WEBHOOK", hide_env_values = true)]
+    pub webhook: Option<String>,
+    #[command(flatten)]
+    pub retention: Retention,
+    #[command(flatten)]
+    pub query: QueryFlags,
+    #[command(flatten)]
+    pub gate: Gate,
 }
 
 #[derive(Debug, Args)]

@@ -37,6 +37,7 @@ pub struct Config {
     pub store: tables::Store,
     pub alerts: gpublame_watch::Rules,
     pub prices: BTreeMap<String, f64>,
+    pub report: tables::Report,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -1,4 +1,4 @@
-//! The config's tables for the receiver and the store.
+//! The config's tables for the receiver, the store and reports.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
@@ -6,9 +6,9 @@ use std::time::Duration;
 use gpublame_ingest::receiver::Limits;
 use gpublame_store::{Compaction, FlushPolicy};
 use gpublame_telemetry::time::{SECOND, Time};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
-use super::duration;
+use super::{duration, parsed};
 use crate::cli::Retention;
 
 fn or(ns: Option<i64>, standard: Duration) -> Duration {
@@ -87,4 +87,31 @@ impl Store {
         let expired_before = flag.retention.or(self.retention).map(|ns| Time::now().0 - ns);
         Compaction { expired_before, grace: or(self.grace, Compaction::standard(store).grace) }
     }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Report {
+    #[serde(deserialize_with = "trace_url")]
+    pub trace_url: Option<String>,
+    pub webhook: Option<String>,
+}
+
+/// It goes into pages that are passed around, so it may neither run a script nor hold a password.
+fn trace_url<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    parsed(from, |text| {
+        let is_plain = reqwest::Url::parse(text).is_ok_and(|url| {
+            ["http", "https"].contains(&url.scheme())
+                && url.username().is_empty()
+                && url.password().is_none()
+        });
+        let template = if text.contains("{trace_id}") {
+            text.to_owned()
+        } else {
+            format!("{}/trace/{{trace_id}}", text.trim_end_matches('/'))
+        };
+        is_plain
+            .then_some(template)
+            .ok_or("expected an http or https address with no user or password")
+    })
 }

@@ -51,9 +51,9 @@ pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
     sent.recv()?.context("cannot send the sample")?;
 
     let query = config.default_query();
-    let findings = super::report(&store, &query, out, "gpublame demo")?;
+    let findings = super::report::run(&store, config, &query, None, out, "gpublame demo")?;
     super::analyze::page(&findings, &query.zone).print()?;
-    let store = super::shell_word(&store.root().to_string_lossy());
+    let store = super::report::shell_word(&store.root().to_string_lossy());
     note("");
     note(format!(
         "The data is simulated. Open {}, or go on with: gpublame breaches --store {store}",

@@ -6,10 +6,10 @@ mod doctor;
 mod explain;
 mod export;
 mod listings;
+mod nightly;
 mod plan;
+mod report;
 mod simulate;
-
-use std::path::Path;
 
 use anyhow::Result;
 use gpublame_analysis::findings::{Findings, RootsChosen};
@@ -50,7 +50,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
             let query = config.query(query)?;
             let findings = findings(store, &query)?;
             gate.after(
-                &findings,
+                findings.counts.breach_rate,
                 output.object(&findings, findings.incidents_table()?, || {
                     analyze::page(&findings, &query.zone)
                 }),
@@ -61,7 +61,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
             let findings = findings(store, &query)?;
             note(&findings.verdict);
             gate.after(
-                &findings,
+                findings.counts.breach_rate,
                 output.rows(findings.breaches_table()?, |_| {
                     listings::breaches(&findings, &query.zone)
                 }),
@@ -78,13 +78,21 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
             let query = config.query(query)?;
             listings::gpus(&Survey::open(store, &query)?, &output)
         }
-        Command::Report { out, query, gate } => {
-            let findings = report(store, &config.query(query)?, &out, &command_line())?;
+        Command::Report { out, compare, query, gate } => {
+            let findings = report::run(
+                store,
+                config,
+                &config.query(query)?,
+                compare,
+                &out,
+                &report::command_line(),
+            )?;
             gate.after(
-                &findings,
+                findings.counts.breach_rate,
                 Page::default().line(&findings.verdict).print().map_err(Into::into),
             )
         }
+        Command::Nightly(flags) => nightly::run(store, config, flags),
         Command::Doctor { query, output } => {
             let query = config.query(query)?;
             let checkup = Survey::open(store, &query)?.checkup()?;
@@ -132,36 +140,10 @@ fn findings(store: &Store, query: &Query) -> Result<Findings> {
     Ok(findings)
 }
 
-fn report(store: &Store, query: &Query, out: &Path, command: &str) -> Result<Findings> {
-    let report = Survey::open(store, query)?.report()?;
-    tell_scope(&report.findings.scope);
-    report.findings.warnings.iter().for_each(warn);
-    let index = gpublame_report::write(
-        &report,
-        &gpublame_report::Context { zone: &query.zone, command },
-        out,
-    )?;
-    note(format!("Wrote {}", index.display()));
-    Ok(report.findings)
-}
-
-/// This run's command, as it would be typed.
-fn command_line() -> String {
-    let arguments =
-        std::env::args_os().skip(1).map(|argument| shell_word(&argument.to_string_lossy()));
-    ["gpublame".to_owned()].into_iter().chain(arguments).collect::<Vec<_>>().join(" ")
-}
-
-fn shell_word(text: &str) -> String {
-    let is_plain = !text.is_empty()
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=+%,@".contains(c));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
 impl Gate {
     /// A missed gate outranks the trouble of printing, so that `| head` cannot open it.
-    fn after(&self, findings: &Findings, printed: Result<()>) -> Result<()> {
-        match (self.max_breach_rate, findings.counts.breach_rate) {
+    fn after(&self, breach_rate: Option<f64>, printed: Result<()>) -> Result<()> {
+        match (self.max_breach_rate, breach_rate) {
             (Some(_), None) => Err(Exit::Gate("there is no verification to measure".into()).into()),
             (Some(most), Some(rate)) if rate > most => Err(Exit::Gate(format!(
                 "the breach rate is {}, above {}",

@@ -31,18 +31,39 @@ pub fn fraction(part: usize, whole: usize) -> f64 {
     if whole == 0 { 0.0 } else { part as f64 / whole as f64 }
 }
 
-/// Stretches of time, sorted and without overlaps.
+/// Sorts a list in which nothing lies far from its place, as with times of arrival. Any other list is sorted too.
+pub fn sort_nearly_sorted<T: Ord + Copy>(list: &mut [T]) {
+    let mut moves_left = 8 * list.len();
+    for at in 1..list.len() {
+        let (value, mut place) = (list[at], at);
+        while place > 0 && list[place - 1] > value {
+            list[place] = list[place - 1];
+            place -= 1;
+        }
+        list[place] = value;
+        let Some(left) = moves_left.checked_sub(at - place) else { return list.sort_unstable() };
+        moves_left = left;
+    }
+}
+
+/// Stretches of time, sorted and without overlaps. Each has the length of all those before it.
 #[derive(Debug, Default)]
-pub struct Stretches(Vec<(i64, i64)>);
+pub struct Stretches(Vec<(i64, i64, i64)>);
 
 impl FromIterator<(i64, i64)> for Stretches {
     fn from_iter<I: IntoIterator<Item = (i64, i64)>>(stretches: I) -> Self {
-        let mut list: Vec<_> = stretches.into_iter().filter(|(start, end)| start < end).collect();
-        list.sort_unstable();
+        let stretches = stretches.into_iter();
+        let mut list = Vec::with_capacity(stretches.size_hint().0);
+        list.extend(
+            stretches.filter(|(start, end)| start < end).map(|(start, end)| (start, end, 0)),
+        );
+        sort_nearly_sorted(&mut list);
         list.dedup_by(|next, kept| {
             let overlaps = next.0 <= kept.1;
             if overlaps {
-                kept.1 = kept.1.max(next.1);
+                kept.1 = kept.1.max(next.1)
+            } else {
+                next.2 = kept.2 + (kept.1 - kept.0)
             }
             overlaps
         });
@@ -53,9 +74,26 @@ impl FromIterator<(i64, i64)> for Stretches {
 impl Stretches {
     /// How much of the time from `start` to `end` they cover.
     pub fn within(&self, start: i64, end: i64) -> i64 {
-        let first = self.0.partition_point(|stretch| stretch.1 <= start);
-        let inside = self.0[first..].iter().take_while(|stretch| stretch.0 < end);
-        inside.map(|stretch| stretch.1.min(end) - stretch.0.max(start)).sum::<i64>().max(0)
+        let begun =
+            |list: &[(i64, i64, i64)], time: i64| list.partition_point(|stretch| stretch.0 < time);
+        let before = |count: usize, time: i64| {
+            count
+                .checked_sub(1)
+                .map_or(0, |last| self.0[last].2 + (self.0[last].1.min(time) - self.0[last].0))
+        };
+        let first = begun(&self.0, start);
+        // Most questions are about a moment, whose end is near its start.
+        let near = self
+            .0
+            .get(first..first + 4)
+            .filter(|near| near[3].0 >= end)
+            .unwrap_or(&self.0[first..]);
+        (before(first + begun(near, end), end) - before(first, start)).max(0)
+    }
+
+    /// Whether an instant lies in one.
+    pub fn contains(&self, time: i64) -> bool {
+        self.within(time, time + 1) > 0
     }
 
     /// The same, as a share.
@@ -78,6 +116,17 @@ mod tests {
     #[test]
     fn overlapping_stretches_count_once() {
         let stretches: Stretches = [(5, 9), (0, 6), (20, 30)].into_iter().collect();
-        assert_eq!(stretches.within(2, 25), 12);
+        assert_eq!(
+            [(2, 25), (10, 15), (25, 22), (-9, 99)]
+                .map(|(start, end)| stretches.within(start, end)),
+            [12, 0, 0, 19]
+        );
+    }
+
+    #[test]
+    fn a_list_far_from_sorted_is_sorted_too() {
+        let mut list = Vec::from_iter((0..100).rev());
+        sort_nearly_sorted(&mut list);
+        assert!(list.is_sorted());
     }
 }

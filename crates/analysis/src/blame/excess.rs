@@ -51,8 +51,8 @@ pub struct Ranked {
     pub score_ms: f64,
 }
 
-pub struct Excesses<'a> {
-    scene: &'a Scene<'a>,
+pub struct Excesses<'a, 's> {
+    scene: &'a Scene<'s>,
     nodes: &'a [Node],
     group: &'a Option<Name>,
     /// For each node, by start.
@@ -67,8 +67,8 @@ fn shadows(leaf: &Node, other: &Node) -> bool {
     leaf.call().is_none() && !leaf.remote && !other.remote && apart <= other.duration_ns() / 50
 }
 
-impl<'a> Excesses<'a> {
-    pub fn of(scene: &'a Scene<'a>, trace: &Trace, group: &'a Option<Name>) -> Self {
+impl<'a, 's> Excesses<'a, 's> {
+    pub fn of(scene: &'a Scene<'s>, trace: &Trace, group: &'a Option<Name>) -> Self {
         let nodes = scene.hour.nodes_of(trace);
         let mut children = vec![Vec::new(); nodes.len()];
         let mut on_path: Vec<bool> = nodes.iter().map(|node| node.path_ns() > 0).collect();
@@ -242,7 +242,7 @@ impl<'a> Excesses<'a> {
     }
 
     /// A stage's excesses on the critical path, or all of them if none is on it.
-    pub fn in_stage<'s>(&'s self, stage: &'s Name) -> impl Iterator<Item = &'s Excess> {
+    pub fn in_stage<'n>(&'n self, stage: &'n Name) -> impl Iterator<Item = &'n Excess> {
         let own = move || self.list.iter().filter(move |excess| self.stage(excess) == stage);
         let any_on_path = own().any(|excess| excess.on_path);
         own().filter(move |excess| excess.on_path || !any_on_path)

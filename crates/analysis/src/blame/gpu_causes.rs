@@ -48,33 +48,33 @@ pub struct Slowdown<'a> {
 }
 
 /// One GPU's samples over one stretch.
-struct Evidence<'a> {
-    watch: &'a Watch<'a>,
+struct Evidence<'a, 'w> {
+    watch: &'a Watch<'w>,
     gpu: &'a Name,
     label: String,
     normal: &'a Normal,
-    samples: &'a [Reading],
-    busy: Vec<&'a Reading>,
+    samples: Vec<Reading>,
+    busy: Vec<Reading>,
 }
 
 /// A cause, the clause that gives its evidence, and the next step.
 type Verdict = (Cause, Confidence, String, String);
 
-impl<'a> Watch<'a> {
-    fn evidence(&'a self, gpu: &'a Name, (start, end): (i64, i64)) -> Evidence<'a> {
+impl<'w> Watch<'w> {
+    fn evidence<'a>(&'a self, gpu: &'a Name, (start, end): (i64, i64)) -> Evidence<'a, 'w> {
         let samples = self.readings(gpu).between(start, end);
         Evidence {
             watch: self,
             gpu,
             label: self.roster.label(gpu),
             normal: self.normal(gpu),
+            busy: at_work(&samples),
             samples,
-            busy: at_work(samples.iter()),
         }
     }
 
     /// Where no sample falls in a short stretch, those on both sides of it stand in.
-    fn evidence_near(&'a self, gpu: &'a Name, (start, end): (i64, i64)) -> Evidence<'a> {
+    fn evidence_near<'a>(&'a self, gpu: &'a Name, (start, end): (i64, i64)) -> Evidence<'a, 'w> {
         let every = self.readings(gpu).every_ns.min(MINUTE);
         let inside = self.evidence(gpu, (start, end));
         if inside.samples.is_empty() && end - start < 2 * every {
@@ -84,7 +84,7 @@ impl<'a> Watch<'a> {
         }
     }
 
-    pub(super) fn judge(&'a self, gpu: &'a Name, slow: &Slowdown) -> Finding {
+    pub(super) fn judge(&self, gpu: &Name, slow: &Slowdown) -> Finding {
         let evidence = self.evidence_near(gpu, slow.during);
         let expected =
             ((slow.during.1 - slow.during.0) / self.readings(gpu).every_ns.max(1)).max(1);
@@ -108,21 +108,23 @@ impl<'a> Watch<'a> {
     }
 
     /// The GPU's clock was far below that of its kind, for a reason that it gives.
-    pub(super) fn held_back(&'a self, gpu: &'a Name, during: (i64, i64)) -> Option<Finding> {
+    pub(super) fn held_back(&self, gpu: &Name, during: (i64, i64)) -> Option<Finding> {
         let evidence = self.evidence_near(gpu, during);
         let (hot, capped) = (
             evidence.reason(throttle::THERMAL, Field::ThermalViolation),
             evidence.reason(throttle::POWER, Field::PowerViolation),
         );
+        if hot < Some(MOSTLY) && capped < Some(MOSTLY) {
+            return None;
+        }
         // Many cards never reach their highest clock under load, for power, and that is their usual.
         let highest = evidence.median(Field::MaxSmClock).filter(|_| hot >= Some(MOSTLY));
         let usual = [evidence.normal.clock_mhz, self.peers_clock(gpu), highest]
             .into_iter()
             .flatten()
             .reduce(f64::max)?;
-        let clock = evidence.median(Field::SmClock).filter(|&clock| {
-            clock < CLOCK_FELL_FAR * usual && (hot >= Some(MOSTLY) || capped >= Some(MOSTLY))
-        })?;
+        let clock =
+            evidence.median(Field::SmClock).filter(|&clock| clock < CLOCK_FELL_FAR * usual)?;
         let clause = format!("{} ran at {clock:.0} of {usual:.0} MHz", evidence.label);
         let (cause, confidence, clause, next_step) = evidence.why_held_back(clause, true);
         Some(Finding {
@@ -131,7 +133,7 @@ impl<'a> Watch<'a> {
         })
     }
 
-    pub(super) fn ran_out_of_memory(&'a self, gpu: &'a Name, time_ns: i64) -> Option<Finding> {
+    pub(super) fn ran_out_of_memory(&self, gpu: &Name, time_ns: i64) -> Option<Finding> {
         let (cause, confidence, clause, next_step) =
             self.evidence_near(gpu, (time_ns - SECOND, time_ns)).full()?;
         Some(Finding {
@@ -141,7 +143,7 @@ impl<'a> Watch<'a> {
     }
 }
 
-impl Evidence<'_> {
+impl Evidence<'_, '_> {
     fn median(&self, field: Field) -> Option<f64> {
         median(self.busy.iter().filter_map(|sample| sample.get(field)))
     }
@@ -308,8 +310,7 @@ impl Evidence<'_> {
 
     /// Slow GPU work keeps the GPU as busy as ever for each second of it. Slow host work does not.
     fn idle(&self, slow: &Slowdown) -> Option<Verdict> {
-        let (now, usual) =
-            (self.watch.response(self.gpu, self.samples.iter())?, self.normal.response?);
+        let (now, usual) = (self.watch.response(self.gpu, &self.samples)?, self.normal.response?);
         let partial = slow.sampled || self.watch.is_mostly_untraced(self.gpu);
         let (now_level, usual_level) = if partial {
             (now.during_calls, usual.during_calls)
@@ -440,8 +441,8 @@ impl Evidence<'_> {
         };
         let (before, after) = slow.at_most;
         [
-            step(early, readings.between(before - reach, before)),
-            step(late, readings.between(after, after + reach)),
+            step(early, &readings.between(before - reach, before)),
+            step(late, &readings.between(after, after + reach)),
         ]
     }
 
@@ -522,7 +523,7 @@ impl Evidence<'_> {
 
     /// An XID stays in the gauge for good, so only a code that was not there before is an event.
     fn new_xid(&self, since: i64) -> Option<u32> {
-        let before = self.watch.readings(self.gpu).between(i64::MIN, since).last()?.get(Field::Xid);
+        let before = self.watch.readings(self.gpu).last_before(since)?.get(Field::Xid);
         let now = self
             .samples
             .last()?

@@ -1,7 +1,9 @@
 //! Each GPU's samples beside the traced work on it, and what is normal for it.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
 
 use gpublame_telemetry::time::{MINUTE, SECOND};
 use gpublame_telemetry::{Field, Values, throttle};
@@ -16,6 +18,8 @@ use gpublame_telemetry::stats::{Stretches, mean, median, quantile, share};
 pub const BUSY: f64 = 0.5;
 /// Fewer samples than this do not show what is normal.
 const LEAST_SAMPLES: usize = 5;
+/// More than this show it no better.
+const MOST_SAMPLES: usize = 600;
 /// From this ratio of utilisation to traced work, untraced work is the rule and proves nothing.
 const MOSTLY_UNTRACED: f64 = 1.5;
 
@@ -46,19 +50,36 @@ pub struct Response {
     pub support: f64,
 }
 
+impl Response {
+    /// Each sample's utilisation, and its traced share.
+    fn of(samples: impl Iterator<Item = (f64, f64)>) -> Option<Response> {
+        let (mut busy, mut traced, mut both, mut squared) = (0.0, 0.0, 0.0, 0.0);
+        for (util, share) in samples {
+            (busy, traced, both, squared) =
+                (busy + util, traced + share, both + util * share, squared + share * share);
+        }
+        (traced > 0.0).then(|| Response {
+            overall: busy / traced,
+            during_calls: both / squared,
+            support: traced,
+        })
+    }
+}
+
 #[derive(Default)]
-struct Gpu {
+struct Gpu<'a> {
     traced: Stretches,
     slow: Stretches,
-    readings: OnceCell<Readings>,
+    sampled: OnceCell<Stretches>,
+    readings: OnceCell<Readings<'a>>,
     normal: OnceCell<Normal>,
 }
 
 pub struct Watch<'a> {
     fleets: Vec<&'a Fleet>,
     pub(super) roster: &'a Roster,
-    gpus: BTreeMap<Name, Gpu>,
-    nothing: Gpu,
+    gpus: FxHashMap<Name, Gpu<'a>>,
+    nothing: Gpu<'a>,
     /// The pods that traces come from.
     pub(super) traced_pods: BTreeSet<Name>,
 }
@@ -89,13 +110,13 @@ impl<'a> Watch<'a> {
         Watch { gpus: gpus.collect(), fleets, roster, nothing: Gpu::default(), traced_pods }
     }
 
-    fn gpu(&self, name: &str) -> &Gpu {
+    fn gpu(&self, name: &str) -> &Gpu<'a> {
         self.gpus.get(name).unwrap_or(&self.nothing)
     }
 
-    pub fn readings(&self, gpu: &str) -> &Readings {
+    pub fn readings(&self, gpu: &str) -> &Readings<'a> {
         self.gpu(gpu).readings.get_or_init(|| {
-            Readings::of(self.fleets.iter().filter_map(|fleet| fleet.gpus.get(gpu)))
+            Readings::of(self.fleets.iter().filter_map(|&fleet| fleet.gpus.get(gpu)))
         })
     }
 
@@ -103,11 +124,15 @@ impl<'a> Watch<'a> {
         &self.fleets
     }
 
-    /// Whether the GPU has a sample within a minute of that time.
-    pub fn has_sample_near(&self, gpu: &str, time_ns: i64) -> bool {
-        self.fleets.iter().filter_map(|fleet| fleet.gpus.get(gpu)).any(|series| {
-            let next = series.times.partition_point(|&time| time < time_ns - MINUTE);
-            series.times.get(next).is_some_and(|&time| time <= time_ns + MINUTE)
+    /// The times within a minute of one of the GPU's samples.
+    pub fn sampled(&self, gpu: &str) -> &Stretches {
+        self.gpu(gpu).sampled.get_or_init(|| {
+            let runs = self
+                .fleets
+                .iter()
+                .filter_map(|fleet| fleet.gpus.get(gpu))
+                .flat_map(|series| series.times.chunk_by(|a, b| b - a <= 2 * MINUTE));
+            runs.map(|times| (times[0] - MINUTE, times[times.len() - 1] + MINUTE + 1)).collect()
         })
     }
 
@@ -125,48 +150,42 @@ impl<'a> Watch<'a> {
         mean(self.readings(gpu).between(start, end).iter().filter_map(Reading::busy))
     }
 
-    pub(super) fn response<'r>(
-        &self,
-        gpu: &str,
-        samples: impl Iterator<Item = &'r Reading>,
-    ) -> Option<Response> {
-        let (mut busy, mut traced, mut both, mut squared) = (0.0, 0.0, 0.0, 0.0);
-        for (util, share) in
-            samples.filter_map(|sample| Some((sample.busy()?, self.traced_share(gpu, sample))))
-        {
-            (busy, traced, both, squared) =
-                (busy + util, traced + share, both + util * share, squared + share * share);
-        }
-        (traced > 0.0).then(|| Response {
-            overall: busy / traced,
-            during_calls: both / squared,
-            support: traced,
-        })
+    pub(super) fn response(&self, gpu: &str, samples: &[Reading]) -> Option<Response> {
+        Response::of(
+            samples
+                .iter()
+                .filter_map(|sample| Some((sample.busy()?, self.traced_share(gpu, sample)))),
+        )
     }
 
     pub(super) fn normal(&self, gpu: &str) -> &Normal {
         self.gpu(gpu).normal.get_or_init(|| {
-            let is_calm = |sample: &&Reading| {
-                self.gpu(gpu).slow.within(sample.time_ns - SECOND, sample.time_ns + 1) == 0
-            };
-            let calm: Vec<&Reading> = self.readings(gpu).all().iter().filter(is_calm).collect();
+            let own = self.gpu(gpu);
+            let mut calm = self.readings(gpu).spread(i64::MIN, i64::MAX, MOST_SAMPLES);
+            calm.retain(|sample| own.slow.within(sample.time_ns - SECOND, sample.time_ns + 1) == 0);
             if calm.len() < LEAST_SAMPLES {
                 return Normal::default();
             }
-            let busy = at_work(calm.iter().copied());
+            let busy = at_work(&calm);
             let mut clocks: Vec<f64> =
                 busy.iter().filter_map(|sample| sample.get(Field::SmClock)).collect();
             // Samples from before the first traced call, or after the last, have no calls to answer to.
-            let is_traced = |sample: &&&Reading| {
-                self.traced(gpu)
-                    .within(sample.time_ns - 300 * SECOND, sample.time_ns + 300 * SECOND)
-                    > 0
+            let answer = |sample: &Reading| {
+                let share = own.traced.share_of(sample.time_ns - SECOND, sample.time_ns);
+                let is_traced = share > 0.0
+                    || own
+                        .traced
+                        .within(sample.time_ns - 300 * SECOND, sample.time_ns + 300 * SECOND)
+                        > 0;
+                sample.busy().filter(|_| is_traced).map(|busy| (busy, share))
             };
-            let traced = || calm.iter().filter(is_traced).copied();
+            let traced: Vec<(f64, f64)> = calm.iter().filter_map(answer).collect();
             let level = |range: std::ops::RangeInclusive<f64>| {
-                let within =
-                    traced().filter(|sample| range.contains(&self.traced_share(gpu, sample)));
-                let levels: Vec<f64> = within.filter_map(Reading::busy).collect();
+                let levels: Vec<f64> = traced
+                    .iter()
+                    .filter(|(_, share)| range.contains(share))
+                    .map(|(busy, _)| *busy)
+                    .collect();
                 mean(levels.iter().copied()).filter(|_| levels.len() >= 2 * LEAST_SAMPLES)
             };
             let follows_calls =
@@ -197,7 +216,7 @@ impl<'a> Watch<'a> {
                     busy.iter().filter_map(|sample| sample.has_reason(throttle::POWER)),
                 )
                 .unwrap_or(0.0),
-                response: self.response(gpu, traced()),
+                response: Response::of(traced.iter().copied()),
                 follows_calls,
             }
         })
@@ -207,11 +226,13 @@ impl<'a> Watch<'a> {
     pub(super) fn peers_clock(&self, gpu: &str) -> Option<f64> {
         let card =
             |name: &str| self.roster.gpus.get(name).and_then(|entry| entry.identity.card.as_ref());
-        let peers = self
+        let mut peers: Vec<&Name> = self
             .gpus
             .keys()
-            .filter(|name| ***name != *gpu && card(name).is_some() && card(name) == card(gpu));
-        median(peers.take(8).filter_map(|name| self.normal(name).clock_mhz))
+            .filter(|name| ***name != *gpu && card(name).is_some() && card(name) == card(gpu))
+            .collect();
+        peers.sort_unstable();
+        median(peers.into_iter().take(8).filter_map(|name| self.normal(name).clock_mhz))
     }
 
     /// How its utilisation answers to traced work while nothing is wrong with it.
@@ -234,11 +255,12 @@ impl<'a> Watch<'a> {
 
 /// The samples taken while the GPU was at work. A small model never makes it very busy, so failing
 /// those, any with some work count. Without utilisation, all do.
-pub fn at_work<'r>(samples: impl Iterator<Item = &'r Reading> + Clone) -> Vec<&'r Reading> {
+pub fn at_work(samples: &[Reading]) -> Vec<Reading> {
     let from = |least: f64| {
         samples
-            .clone()
+            .iter()
             .filter(|sample| sample.busy().is_none_or(|busy| busy >= least))
+            .copied()
             .collect::<Vec<_>>()
     };
     Some(from(BUSY)).filter(|busy| !busy.is_empty()).unwrap_or_else(|| from(0.05))

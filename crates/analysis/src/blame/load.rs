@@ -116,7 +116,8 @@ impl Scene<'_> {
             .as_ref()
             .map_or(0.0, |gpu| self.watch.traced(gpu).share_of(call.arrival_ns, call.start_ns));
         let accounted = !waited
-            || replica.busy.share_of(call.arrival_ns, call.start_ns).max(on_gpu) >= ACCOUNTED;
+            || replica.busy(&self.work.served).share_of(call.arrival_ns, call.start_ns).max(on_gpu)
+                >= ACCOUNTED;
         let sampled =
             call.weight > 1.0 || gpu.as_ref().is_some_and(|gpu| self.watch.is_mostly_untraced(gpu));
         let idle = gpu

@@ -193,7 +193,7 @@ impl Notes {
                         .join
                         .gpus
                         .iter()
-                        .any(|gpu| scene.watch.has_sample_near(gpu, call.start_ns)),
+                        .any(|gpu| scene.watch.sampled(gpu).contains(call.start_ns)),
                 );
                 if let Some(gpu) = replica.join.gpu() {
                     service.gpu += 1;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::time::{Time, ms};
 
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::*;
@@ -229,7 +230,7 @@ impl Tally {
         let mut steps: Vec<StageSums> =
             scene.hour.steps.iter().map(|_| StageSums::default()).collect();
         let mut calls = vec![Vec::new(); scene.work.replicas.len()];
-        let mut label_sets = BTreeSet::new();
+        let (mut label_sets, mut on_the_way) = (FxHashSet::default(), FxHashSet::default());
         for (trace, role) in scene.selected() {
             self.doubts.traces += 1;
             self.doubts.odd_spans += trace.flaws.odd;
@@ -239,12 +240,20 @@ impl Tally {
             match role {
                 Role::Verification => {
                     label_sets.extend(&scene.hour.label_sets[trace.labels.clone()][..2]);
+                    on_the_way.extend(
+                        scene.hour.calls[trace.calls.clone()]
+                            .iter()
+                            .map(|call| (call.step, call.site)),
+                    );
                     self.add_verification(scene, trace, &mut steps);
                 }
                 Role::Unfinished => self.unfinished += 1,
                 Role::Odd => self.doubts.odd_roots += 1,
                 Role::Other => self.doubts.loose_calls += trace.calls.len(),
             }
+        }
+        for (step, site) in on_the_way.into_iter() {
+            steps[step as usize].models.extend(scene.hour.site(site).model.clone());
         }
         for (step, sums) in scene.hour.steps.iter().zip(steps).filter(|(_, sums)| sums.seen > 0.0) {
             self.stages.entry(step.stage.clone()).or_default().merge(sums);
@@ -292,10 +301,6 @@ impl Tally {
                 stage.on_path[side][4] += ms(node.path_ns());
                 continue;
             };
-            let model = &scene.work.replicas[call.replica].model;
-            if !stage.models.iter().any(|known| Name::ptr_eq(known, model) || known == model) {
-                stage.models.push(model.clone());
-            }
             let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
             let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
             let scale = ms(node.path_ns()) / phases.iter().sum::<f64>().max(1e-9);
@@ -324,10 +329,11 @@ impl Tally {
                     ..Default::default()
                 }
             });
+        let sampled: Vec<_> = gpus.iter().map(|gpu| scene.watch.sampled(gpu)).collect();
         for call in calls.iter().map(|&call| &scene.work.served[call]) {
             model.durations.push(ms(call.end_ns - call.arrival_ns) as f32);
             model.with_samples +=
-                usize::from(gpus.iter().any(|gpu| scene.watch.has_sample_near(gpu, call.start_ns)));
+                usize::from(sampled.iter().any(|times| times.contains(call.start_ns)));
             sums.calls += 1;
             sums.errors += usize::from(call.error);
             sums.wait_ms += call.wait_ms;

@@ -50,6 +50,7 @@ impl Run<'_> {
 }
 
 impl Series {
+    #[inline]
     pub fn get(&self, row: usize, field: Field) -> Option<f64> {
         Row(self, row).get(field)
     }

@@ -1,74 +1,125 @@
-//! One GPU's samples over a few hours, lined up so that its fields can be compared.
+//! One GPU's samples over a few hours, lined up on demand so that its fields can be compared.
 
+use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::SECOND;
 use gpublame_telemetry::{Field, Values};
 
 use super::Series;
-use gpublame_telemetry::stats::median;
 
 /// Fields come from different files and moments. One this near to a sample counts as part of it.
 const NEAR_NS: i64 = 30 * SECOND;
+/// The most gaps that the usual one is taken from.
+const MAX_GAPS: usize = 100;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Reading {
     pub time_ns: i64,
-    values: [f64; Field::ALL.len()],
+    values: [f32; Field::ALL.len()],
+    /// Seven digits are too few for them.
+    counters: [f64; 2],
 }
 
 impl Values for Reading {
+    #[inline]
     fn stated(&self, field: Field) -> Option<f64> {
-        Some(self.values[field as usize]).filter(|value| !value.is_nan())
+        let value = match field {
+            Field::ThermalViolation => self.counters[0],
+            Field::PowerViolation => self.counters[1],
+            _ => self.values[field as usize].into(),
+        };
+        Some(value).filter(|value| !value.is_nan())
     }
 }
 
+/// The moments with a utilisation, or all if none has one.
 #[derive(Debug, Default)]
-pub struct Readings {
-    rows: Vec<Reading>,
+pub struct Readings<'a> {
+    /// In order, each with the fields that it has.
+    hours: Vec<(&'a Series, Vec<Field>)>,
+    has_utilisation: bool,
     /// The usual time between two.
     pub every_ns: i64,
 }
 
-impl Readings {
-    /// `hours` are in order. The moments with a utilisation are kept, or all if none has one.
-    pub fn of<'a>(hours: impl Iterator<Item = &'a Series>) -> Readings {
-        let mut all: Vec<Reading> = Vec::new();
-        for series in hours {
-            let read = |(row, &time_ns)| Reading {
-                time_ns,
-                values: Field::ALL.map(|field| series.get(row, field).unwrap_or(f64::NAN)),
-            };
-            all.extend(series.times.iter().enumerate().map(read));
+impl<'a> Readings<'a> {
+    pub fn of(hours: impl Iterator<Item = &'a Series>) -> Readings<'a> {
+        let hours: Vec<_> = hours
+            .map(|series| {
+                (series, Field::ALL.into_iter().filter(|&field| series.has(field)).collect())
+            })
+            .collect();
+        let mut readings = Readings {
+            has_utilisation: hours.iter().any(|(series, _)| series.has(Field::Util)),
+            hours,
+            every_ns: NEAR_NS,
+        };
+        let mut gaps = Vec::new();
+        for (series, _) in &readings.hours {
+            let times: Vec<i64> = (0..series.times.len())
+                .filter(|&row| readings.counts(series, row))
+                .take(MAX_GAPS)
+                .map(|row| series.times[row])
+                .collect();
+            gaps.extend(times.windows(2).map(|pair| (pair[1] - pair[0]) as f64));
         }
-        let mut rows: Vec<Reading> =
-            all.iter().filter(|row| row.busy().is_some()).copied().collect();
-        if rows.is_empty() {
-            rows.clone_from(&all);
-        }
-        for field in Field::ALL {
-            let known: Vec<&Reading> = all.iter().filter(|row| row.get(field).is_some()).collect();
-            for row in rows.iter_mut().filter(|row| !known.is_empty() && row.get(field).is_none()) {
-                let after = known.partition_point(|other| other.time_ns < row.time_ns);
-                let beside = known[after.saturating_sub(1)..known.len().min(after + 1)].iter();
-                let nearest = beside
-                    .map(|other| ((other.time_ns - row.time_ns).abs(), other))
-                    .min_by_key(|near| near.0);
-                if let Some((_, other)) = nearest.filter(|near| near.0 <= NEAR_NS) {
-                    row.values[field as usize] = other.values[field as usize];
-                }
-            }
-        }
-        let every_ns =
-            median(rows.windows(2).map(|pair| (pair[1].time_ns - pair[0].time_ns) as f64));
-        Readings { rows, every_ns: every_ns.map_or(NEAR_NS, |ns| ns as i64) }
+        readings.every_ns = median(gaps).map_or(NEAR_NS, |ns| ns as i64);
+        readings
     }
 
-    pub fn all(&self) -> &[Reading] {
-        &self.rows
+    fn counts(&self, series: &Series, row: usize) -> bool {
+        !self.has_utilisation || series.get(row, Field::Util).is_some()
+    }
+
+    fn reading((series, fields): &(&Series, Vec<Field>), row: usize) -> Reading {
+        let mut reading = Reading {
+            time_ns: series.times[row],
+            values: [f32::NAN; Field::ALL.len()],
+            counters: [f64::NAN; 2],
+        };
+        for &field in fields {
+            let nearest = || {
+                let known = series
+                    .between(reading.time_ns - NEAR_NS, reading.time_ns + NEAR_NS)
+                    .filter_map(|other| Some((series.times[other], series.get(other, field)?)));
+                known.min_by_key(|(time, _)| (time - reading.time_ns).abs()).map(|(_, value)| value)
+            };
+            match (field, series.get(row, field).or_else(nearest).unwrap_or(f64::NAN)) {
+                (Field::ThermalViolation, value) => reading.counters[0] = value,
+                (Field::PowerViolation, value) => reading.counters[1] = value,
+                (_, value) => reading.values[field as usize] = value as f32,
+            }
+        }
+        reading
     }
 
     /// Those from `start` to `end`, both included.
-    pub fn between(&self, start: i64, end: i64) -> &[Reading] {
-        let first = self.rows.partition_point(|row| row.time_ns < start);
-        &self.rows[first..self.rows.partition_point(|row| row.time_ns <= end).max(first)]
+    pub fn between(&self, start: i64, end: i64) -> Vec<Reading> {
+        self.spread(start, end, usize::MAX)
+    }
+
+    /// The same, thinned evenly to about `most`.
+    pub fn spread(&self, start: i64, end: i64, most: usize) -> Vec<Reading> {
+        let rows: usize =
+            self.hours.iter().map(|(series, _)| series.between(start, end).len()).sum();
+        let mut readings = Vec::with_capacity(rows.min(most.saturating_add(self.hours.len())));
+        // An odd step does not fall in with a load that comes every so many seconds.
+        let step = rows.div_ceil(most) | 1;
+        for hour in &self.hours {
+            let all = hour.0.between(start, end);
+            let firsts = all.clone().step_by(step).filter_map(|first| {
+                (first..all.end.min(first + step)).find(|&row| self.counts(hour.0, row))
+            });
+            readings.extend(firsts.map(|row| Readings::reading(hour, row)));
+        }
+        readings
+    }
+
+    pub fn last_before(&self, time_ns: i64) -> Option<Reading> {
+        self.hours.iter().rev().find_map(|hour| {
+            Some(Readings::reading(
+                hour,
+                hour.0.between(i64::MIN, time_ns).rfind(|&row| self.counts(hour.0, row))?,
+            ))
+        })
     }
 }

@@ -258,7 +258,7 @@ impl Observed {
                     (gpu.busy + response.overall * response.support, gpu.traced + response.support);
             }
             let own = Window::hour(scene.number).intersect(scene.query.window);
-            let samples = scene.watch.readings(name).between(own.since, own.until);
+            let samples = scene.watch.readings(name).spread(own.since, own.until, 100);
             let used = median(
                 samples.iter().filter_map(|sample| sample.get(gpublame_telemetry::Field::VramUsed)),
             );

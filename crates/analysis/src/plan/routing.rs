@@ -111,14 +111,14 @@ impl Routing {
             .filter(|_| choices.len() >= LEAST_CHOICES)
             .map_or(0.0, |least| (least - by_chance) / (1.0 - by_chance));
         let heeds_load = against_turn.len() >= 4 && mean(against_turn.iter().copied()) > Some(0.5);
-let keeps_turns = against_turn.len() >= 4 && !heeds_load;
-let is_one_queue = waited >= LEAST_CHOICES && (out_of_order as f64) < 0.07 * waited as f64;
-// A replica that was away for a moment makes one very long gap, which must not outweigh the rest.
-let is_even = mean(unevenness.into_iter().map(|term| term.min(4.0))) < Some(0.3);
-Some(match () {
-_ if is_even && (keeps_turns || !(heeds_load || is_one_queue)) => Routing::InTurn,
-_ if is_one_queue => Routing::SharedQueue,
-_ if skill > 0.8 => Routing::LeastBusy,
+        let keeps_turns = against_turn.len() >= 4 && !heeds_load;
+        let is_one_queue = waited >= LEAST_CHOICES && (out_of_order as f64) < 0.07 * waited as f64;
+        // A replica that was away for a moment makes one very long gap, which must not outweigh the rest.
+        let is_even = mean(unevenness.into_iter().map(|term| term.min(4.0))) < Some(0.3);
+        Some(match () {
+            _ if is_even && (keeps_turns || !(heeds_load || is_one_queue)) => Routing::InTurn,
+            _ if is_one_queue => Routing::SharedQueue,
+            _ if skill > 0.8 => Routing::LeastBusy,
             _ if skill > 0.3 => Routing::TwoChoices,
             _ => Routing::Random,
         })

@@ -56,22 +56,22 @@ struct Comparison {
     place: usize,
     actual: f64,
     usual: f64,
-    /// What the rest of its work usually takes, where the ratio is that of all its work.
-    rest: f64,
     spread: f64,
-}
-
-impl Comparison {
-    fn log_ratio(&self) -> f64 {
-        ((self.actual + self.rest).max(1e-3) / (self.usual + self.rest).max(1e-3)).ln()
-    }
+    log_ratio: f64,
 }
 
 /// The episodes of every replica. `usual` is by call.
 pub fn find(work: &Work, usual: &Usuals) -> Vec<Episode> {
     let mut episodes = Vec::new();
     for (at, replica) in work.replicas.iter().enumerate() {
-        for symptom in [Symptom::Gpu, Symptom::Host, Symptom::Version] {
+        let has_slower_version = replica
+            .calls
+            .iter()
+            .any(|&call| usual[call].as_ref().is_some_and(|usual| usual.before.is_some()));
+        for symptom in [Symptom::Gpu, Symptom::Host]
+            .into_iter()
+            .chain(has_slower_version.then_some(Symptom::Version))
+        {
             let compare = |(place, &call): (usize, &usize)| {
                 let (call, usual) = (&work.served[call], usual[call].as_ref()?);
                 let (actual, usual, rest, spread) = match symptom {
@@ -91,16 +91,18 @@ pub fn find(work: &Work, usual: &Usuals) -> Vec<Episode> {
                     ),
                 };
                 let stopped_early = call.error && actual < usual;
-                (!stopped_early).then_some(Comparison {
+                // `rest` is what the rest of its work usually takes, where the ratio is that of all its work.
+                let ratio: f64 = (actual + rest).max(1e-3) / (usual + rest).max(1e-3);
+                (!stopped_early).then(|| Comparison {
                     place,
                     actual,
                     usual,
-                    rest,
                     spread: spread.max(LEAST_SPREAD),
+                    log_ratio: (ratio as f32).ln().into(),
                 })
             };
-            let mut comparisons: Vec<Comparison> =
-                replica.calls.iter().enumerate().filter_map(compare).collect();
+            let mut comparisons = Vec::with_capacity(replica.calls.len());
+            comparisons.extend(replica.calls.iter().enumerate().filter_map(compare));
             // A batch is one observation, however many calls it holds.
             let left_gpu =
                 |comparison: &Comparison| work.served[replica.calls[comparison.place]].on_gpu.1;
@@ -127,8 +129,7 @@ fn slow_stretches(all: &[Comparison]) -> Vec<&[Comparison]> {
         let (mut score, mut peak, mut end) = (0.0, 0.0, first);
         for (at, call) in all.iter().enumerate().skip(first) {
             let threshold = LEAST_RATIO.ln().max(call.spread / 2.0);
-            score +=
-                ((call.log_ratio() - threshold) / call.spread).clamp(-MOST_WEIGHT, MOST_WEIGHT);
+            score += ((call.log_ratio - threshold) / call.spread).clamp(-MOST_WEIGHT, MOST_WEIGHT);
             if score > peak {
                 (peak, end) = (score, at + 1);
             }
@@ -136,20 +137,24 @@ fn slow_stretches(all: &[Comparison]) -> Vec<&[Comparison]> {
                 break;
             }
         }
+        if end == first {
+            first += 1;
+            continue;
+        }
         let stretch = trimmed(&all[first..end]);
-        let evidence: f64 = stretch.iter().map(|call| call.log_ratio() / call.spread).sum();
+        let evidence: f64 = stretch.iter().map(|call| call.log_ratio / call.spread).sum();
         if !stretch.is_empty() && evidence >= SIGNIFICANCE * (stretch.len() as f64).sqrt() {
             found.push(stretch);
         }
-        first = end.max(first + 1);
+        first = end;
     }
     found
 }
 
 /// Drops the calls at both ends that are nearer to the usual than to the stretch's own level.
 fn trimmed(stretch: &[Comparison]) -> &[Comparison] {
-    let half = median(stretch.iter().map(Comparison::log_ratio)).unwrap_or(0.0) / 2.0;
-    let belongs = |call: &Comparison| call.log_ratio() >= half;
+    let half = median(stretch.iter().map(|call| call.log_ratio)).unwrap_or(0.0) / 2.0;
+    let belongs = |call: &Comparison| call.log_ratio >= half;
     match stretch.iter().position(belongs).zip(stretch.iter().rposition(belongs)) {
         Some((first, last)) => &stretch[first..=last],
         None => &[],

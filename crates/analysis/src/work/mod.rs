@@ -6,6 +6,7 @@ pub mod baseline;
 pub mod episodes;
 mod queues;
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
@@ -28,8 +29,9 @@ pub struct Replica {
     pub card: Option<Name>,
     /// Its calls, in the order in which it began them.
     pub calls: Vec<usize>,
-    /// When it was working.
-    pub busy: Stretches,
+    busy: OnceCell<Stretches>,
+    /// Two of its batches were on the GPU at once.
+    overlaps: bool,
 }
 
 /// What many calls to one replica have in common.
@@ -112,8 +114,10 @@ impl Work {
                 .map(|trace| trace.calls.len())
                 .sum::<usize>()
         };
-        work.served.reserve_exact(hours.iter().enumerate().map(wanted).sum());
-        for (slot, hour) in hours.iter().enumerate() {
+        let mut found = Vec::with_capacity(hours.iter().enumerate().map(wanted).sum());
+        let mut in_order: Vec<(usize, &&Hour)> = hours.iter().enumerate().collect();
+        in_order.sort_by_key(|(_, hour)| hour.traces.first().map(|trace| trace.start_ns));
+        for (slot, hour) in in_order {
             let is_timeless: Vec<bool> = hour
                 .sites
                 .iter()
@@ -144,7 +148,8 @@ impl Work {
                                 join,
                                 card,
                                 calls: vec![],
-                                busy: Stretches::default(),
+                                busy: OnceCell::new(),
+                                overlaps: false,
                             });
                             work.replicas.len() - 1
                         })
@@ -160,15 +165,26 @@ impl Work {
                             });
                             work.kinds.len() as u32 - 1
                         });
-                    if slot == 0 {
-                        work.places[at] = Some(work.served.len() as u32);
-                    }
-                    work.replicas[replica].calls.push(work.served.len());
-                    work.served.push(Served::new(call, replica, kind, weight));
+                    found.push((call, kind, weight, (slot == 0).then_some(at as u32)));
                 }
             }
         }
-        for replica in &mut work.replicas {
+        // A replica's calls stand side by side, because all that follows goes through them replica by replica.
+        let mut own: Vec<Vec<u32>> = vec![Vec::new(); work.replicas.len()];
+        found
+            .iter()
+            .enumerate()
+            .for_each(|(at, call)| own[work.kinds[call.1 as usize].replica].push(at as u32));
+        work.served.reserve_exact(found.len());
+        for (at, (replica, own)) in work.replicas.iter_mut().zip(own).enumerate() {
+            let first = work.served.len();
+            for (call, kind, weight, place) in own.into_iter().map(|at| found[at as usize]) {
+                if let Some(place) = place {
+                    work.places[place as usize] = Some(work.served.len() as u32);
+                }
+                work.served.push(Served::new(call, at, kind, weight));
+            }
+            replica.calls.extend(first..work.served.len());
             queues::reconstruct(replica, &mut work.served);
         }
         queues::share_gpus(&work.replicas, &mut work.served);
@@ -189,6 +205,15 @@ impl Work {
         replica: &'a Replica,
     ) -> impl DoubleEndedIterator<Item = &'a Served> + Clone {
         replica.calls.iter().map(|&call| &self.served[call])
+    }
+}
+
+impl Replica {
+    /// When it was working.
+    pub fn busy(&self, served: &[Served]) -> &Stretches {
+        self.busy.get_or_init(|| {
+            self.calls.iter().map(|&call| (served[call].start_ns, served[call].end_ns)).collect()
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use gpublame_telemetry::time::{MILLISECOND, ms};
 
 use super::{Replica, Served};
 use crate::reduce::Name;
-use gpublame_telemetry::stats::{fraction, quantile};
+use gpublame_telemetry::stats::{fraction, quantile, sort_nearly_sorted};
 
 /// The most calls at once that a replica is tried for. One that takes more has no queue to infer.
 const MAX_CONCURRENCY: usize = 16;
@@ -25,9 +25,17 @@ fn together(a: &Served, b: &Served) -> bool {
     near(a.on_gpu.1, b.on_gpu.1) && (near(a.on_gpu.0, b.on_gpu.0) || !(a.split || a.wait_measured))
 }
 
+fn sort_by<K: Ord + Copy>(calls: &mut [usize], key: impl Fn(usize) -> K) {
+    let mut keyed: Vec<(K, usize)> = calls.iter().map(|&call| (key(call), call)).collect();
+    sort_nearly_sorted(&mut keyed);
+    calls.iter_mut().zip(keyed).for_each(|(place, (_, call))| *place = call);
+}
+
 fn batches<'a>(calls: &'a mut [usize], served: &[Served]) -> Vec<&'a [usize]> {
-    calls.sort_by_key(|&call| (served[call].on_gpu.1, served[call].arrival_ns));
-    calls.chunk_by(|&a, &b| together(&served[a], &served[b])).collect()
+    sort_by(calls, |call| (served[call].on_gpu.1, served[call].arrival_ns));
+    let mut batches = Vec::with_capacity(calls.len());
+    batches.extend(calls.chunk_by(|&a, &b| together(&served[a], &served[b])));
+    batches
 }
 
 /// Finds a replica's batches and waits.
@@ -62,20 +70,23 @@ pub fn reconstruct(replica: &mut Replica, served: &mut [Served]) {
             }
         }
     }
-    replica
-        .calls
-        .sort_by_key(|&call| (served[call].start_ns, served[call].arrival_ns, served[call].end_ns));
-    replica.busy =
-        replica.calls.iter().map(|&call| (served[call].start_ns, served[call].end_ns)).collect();
+    batches.sort_by_key(|batch| served[batch[0]].on_gpu.1);
+    replica.overlaps =
+        batches.windows(2).any(|pair| served[pair[1][0]].on_gpu.0 < served[pair[0][0]].on_gpu.1);
+    sort_by(&mut calls, |call| {
+        (served[call].start_ns, served[call].arrival_ns, served[call].end_ns)
+    });
+    replica.calls = calls;
 
     // A server that takes one request at a time leaves the others in its socket's backlog, or in
     // a broker, where its spans cannot see them.
     for &call in &replica.calls {
-        let call = &mut served[call];
-        let earlier = call.arrival_ns - call.gap_ns;
-        if ms(call.gap_ns) > 0.1 * call.work_ms()
-            && replica.busy.share_of(earlier, call.arrival_ns) >= BUSY_GAP
+        let Served { arrival_ns, gap_ns, .. } = served[call];
+        let earlier = arrival_ns - gap_ns;
+        if ms(gap_ns) > 0.1 * served[call].work_ms()
+            && replica.busy(served).share_of(earlier, arrival_ns) >= BUSY_GAP
         {
+            let call = &mut served[call];
             (call.arrival_ns, call.unseen_ms) = (earlier, ms(call.gap_ns));
             call.wait_ms += call.unseen_ms;
         }
@@ -118,7 +129,7 @@ pub fn share_gpus(replicas: &[Replica], served: &mut [Served]) {
             devices.entry(replica.join.gpu().ok_or(at)).or_default().push(replica);
         }
     }
-    for users in devices.into_values() {
+    for users in devices.into_values().filter(|users| users.len() > 1 || users[0].overlaps) {
         let mut edges: Vec<(i64, i32)> = Vec::new();
         for replica in &users {
             let mut calls = replica.calls.clone();

@@ -1,9 +1,10 @@
-//! Stored spans, gathered trace by trace. They stay in their columns until a trace is asked for.
+//! Stored spans, gathered trace by trace. A row group is decoded when its first trace is reached and
+//! freed after its last, so it is mostly still in the processor's cache.
 
 use std::ops::Range;
 
-use gpublame_store::Snapshot;
-use gpublame_telemetry::columns::SpanColumns;
+use gpublame_store::{PackedSpans, Snapshot};
+use gpublame_telemetry::columns::{SpanColumns, SpanHeads};
 use gpublame_telemetry::conventions::Mapping;
 use gpublame_telemetry::time::Window;
 use gpublame_telemetry::{Text, TraceId};
@@ -13,10 +14,11 @@ use rustc_hash::FxHashMap;
 use crate::Result;
 
 struct Group {
-    columns: SpanColumns,
-    /// For each [`Text`], the place in the vocabulary of each value in its dictionary.
-    places: [Vec<u32>; 5],
+    packed: Option<PackedSpans>,
+    /// With, for each [`Text`], the place in the vocabulary of each value in its dictionary.
+    columns: Option<(SpanColumns, [Vec<u32>; 5])>,
     window: Window,
+    runs_left: usize,
 }
 
 /// Rows of one trace that stand together.
@@ -28,7 +30,7 @@ struct Run {
 
 pub struct Spans<'a> {
     snapshot: &'a Snapshot,
-    pub vocabulary: Vocabulary,
+    vocabulary: Vocabulary,
     groups: Vec<Group>,
     places: FxHashMap<TraceId, u32>,
     /// Each trace's earliest start, and its id.
@@ -58,7 +60,8 @@ impl<'a> Spans<'a> {
                 spans.traces.push((i64::MAX, id));
                 spans.complete(window)?;
             }
-            None => snapshot.spans(window, None, |columns| spans.add(columns, window, true))?,
+            None => snapshot
+                .spans(window, None, |heads, packed| spans.add(&heads, packed, window, true))?,
         }
         Ok(spans)
     }
@@ -66,19 +69,26 @@ impl<'a> Spans<'a> {
     /// Adds what a window holds of the traces so far.
     pub fn complete(&mut self, window: Window) -> Result<()> {
         let mut groups = Vec::new();
-        self.snapshot.spans(window, Some(&|id| self.places.contains_key(&id)), |columns| {
-            groups.push(columns)
-        })?;
-        groups.into_iter().for_each(|columns| self.add(columns, window, false));
+        self.snapshot.spans(
+            window,
+            Some(&|id| self.places.contains_key(&id)),
+            |heads, packed| groups.push((heads, packed)),
+        )?;
+        groups.into_iter().for_each(|(heads, packed)| self.add(&heads, packed, window, false));
         Ok(())
     }
 
-    fn add(&mut self, columns: SpanColumns, window: Window, with_new_traces: bool) {
-        for (id, rows) in columns.trace_ids.runs() {
-            let Some(&first) = columns.starts()[rows.clone()]
-                .iter()
-                .filter(|&&start| window.contains(start))
-                .min()
+    fn add(
+        &mut self,
+        heads: &SpanHeads,
+        packed: PackedSpans,
+        window: Window,
+        with_new_traces: bool,
+    ) {
+        let runs_before = self.runs.len();
+        for (id, rows) in heads.trace_ids.runs() {
+            let Some(&first) =
+                heads.starts()[rows.clone()].iter().filter(|&&start| window.contains(start)).min()
             else {
                 continue;
             };
@@ -98,16 +108,8 @@ impl<'a> Spans<'a> {
                 rows: rows.start as u32..rows.end as u32,
             });
         }
-        let texts =
-            [Text::Name, Text::Service, Text::Attributes, Text::Resource, Text::DroppedKeys];
-        let places = texts.map(|text| {
-            columns
-                .dictionary(text)
-                .iter()
-                .map(|value| self.vocabulary.place(text, value))
-                .collect()
-        });
-        self.groups.push(Group { columns, places, window });
+        let runs_left = self.runs.len() - runs_before;
+        self.groups.push(Group { packed: Some(packed), columns: None, window, runs_left });
     }
 
     /// How many rows there are, repeats included.
@@ -115,31 +117,44 @@ impl<'a> Spans<'a> {
         self.runs.iter().map(|run| run.rows.len()).sum()
     }
 
-    /// Visits each trace's rows, in the order of their earliest starts. Columns are freed on the way.
+    pub fn trace_count(&self) -> usize {
+        self.traces.len()
+    }
+
+    /// Visits each trace's rows, in the order of their earliest starts.
     pub fn for_each_trace(mut self, mut visit: impl FnMut(&[SpanRow], &Vocabulary)) -> Vocabulary {
-        self.runs.sort_by_cached_key(|run| self.traces[run.trace as usize]);
-        let mut groups: Vec<(usize, Option<Group>)> =
-            self.groups.into_iter().map(|group| (0, Some(group))).collect();
-        self.runs.iter().for_each(|run| groups[run.group as usize].0 += 1);
+        self.runs.sort_by_key(|run| self.traces[run.trace as usize]);
         let mut rows = Vec::new();
         for runs in self.runs.chunk_by(|a, b| a.trace == b.trace) {
             rows.clear();
             for run in runs {
-                let (runs_left, slot) = &mut groups[run.group as usize];
-                let Some(Group { columns, places, window }) = slot else { continue };
-                let inside = run
-                    .rows
-                    .clone()
-                    .map(|row| row as usize)
-                    .filter(|&row| window.contains(columns.starts()[row]));
+                let group = &mut self.groups[run.group as usize];
+                if let Some(columns) =
+                    group.packed.take().and_then(|packed| self.snapshot.unpack(packed))
+                {
+                    let places = places(&columns, &mut self.vocabulary);
+                    group.columns = Some((columns, places));
+                }
+                let Some((columns, places)) = &group.columns else { continue };
+                let id = self.traces[run.trace as usize].1;
+                let inside = (run.rows.start as usize..run.rows.end as usize)
+                    .filter(|&row| group.window.contains(columns.starts()[row]));
                 rows.extend(
-                    inside.map(|row| columns.span(row, |text, key| places[text as usize][key])),
+                    inside.map(|row| columns.span(row, id, |text, key| places[text as usize][key])),
                 );
-                *runs_left -= 1;
-                slot.take_if(|_| *runs_left == 0);
+                group.runs_left -= 1;
+                group.columns.take_if(|_| group.runs_left == 0);
             }
-            visit(&rows, &self.vocabulary);
+            if !rows.is_empty() {
+                visit(&rows, &self.vocabulary);
+            }
         }
         self.vocabulary
     }
+}
+
+fn places(columns: &SpanColumns, vocabulary: &mut Vocabulary) -> [Vec<u32>; 5] {
+    [Text::Name, Text::Service, Text::Attributes, Text::Resource, Text::DroppedKeys].map(|text| {
+        columns.dictionary(text).iter().map(|value| vocabulary.place(text, value)).collect()
+    })
 }

@@ -8,6 +8,7 @@ use std::sync::{Mutex, PoisonError};
 
 use gpublame_store::Table;
 use gpublame_telemetry::time::Window;
+use rayon::iter::Either;
 use rayon::prelude::*;
 
 use crate::blame::{Scene, Setting};
@@ -122,17 +123,32 @@ impl Survey<'_> {
                 || (is_beside(wave, hour) && !loaded.traces.contains_key(&hour))
         };
         let missing: Vec<i64> = around.into_iter().filter(is_missing).collect();
-        let loaded = Mutex::new(loaded);
+        let unsampled: BTreeSet<i64> = wave
+            .iter()
+            .flat_map(|now| now - 1..=now + 1)
+            .filter(|hour| !loaded.fleets.contains_key(hour))
+            .collect();
+        let shared = Mutex::new(&mut *loaded);
         let load = |&hour: &i64| {
             let traces = is_beside(all, hour).then(|| self.shelf.traces(hour)).transpose()?;
-            let fleet = traces.as_ref().map(|_| self.shelf.fleet(hour)).transpose()?;
+
             let profile = self.shelf.profile(hour, traces.as_ref())?;
-            let mut loaded = loaded.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut loaded = shared.lock().unwrap_or_else(PoisonError::into_inner);
             loaded.profiles.insert(hour, profile);
             loaded.traces.extend(traces.map(|traces| (hour, traces)));
-            loaded.fleets.extend(fleet.map(|fleet| (hour, fleet)));
+
+            Result::Ok(())
+        };
+        let sample = |&hour: &i64| {
+            let fleet = self.shelf.fleet(hour)?;
+            shared.lock().unwrap_or_else(PoisonError::into_inner).fleets.insert(hour, fleet);
             Ok(())
         };
-        self.waves(&missing).try_for_each(|some| some.par_iter().try_for_each(load))
+        let mut waves: Vec<&[i64]> = self.waves(&missing).collect();
+        let last = waves.pop().unwrap_or_default();
+        waves.into_iter().try_for_each(|some| some.par_iter().try_for_each(load))?;
+        // The samples are small tasks, and fill the time of a thread whose hour is done first.
+        let tasks = last.iter().map(Either::Left).chain(unsampled.iter().map(Either::Right));
+        tasks.par_bridge().try_for_each(|task| task.either(load, sample))
     }
 }

@@ -34,7 +34,7 @@ pub use compact::{Compacted, Compaction};
 pub use error::Error;
 pub use layout::Table;
 pub use purge::{Purge, Purged};
-pub use snapshot::Snapshot;
+pub use snapshot::{PackedSpans, Snapshot};
 pub use writer::{FlushPolicy, Refusal, Writer};
 
 use disk::Disk;

@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema};
 use bytes::{Buf, Bytes};
-use gpublame_telemetry::columns::{SampleColumns, SpanColumns, TraceIds};
+use gpublame_telemetry::columns::{SampleColumns, SpanColumns, SpanHeads, TraceIds};
 use gpublame_telemetry::time::Window;
-use gpublame_telemetry::{Batch, TraceId};
+use gpublame_telemetry::{Batch, Span, TraceId};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
@@ -236,15 +236,16 @@ impl Part {
             (0..groups.len()).filter(|&number| meets(self.covers(&groups[number]))).collect();
         if let Some(is_wanted) = wanted.traces {
             for group in opened.fetch(&std::mem::take(&mut numbers), &|name| name == "trace_id")? {
-                let ids =
-                    TraceIds::of(&self.decode(&group)?).map_err(|cause| self.damaged(cause))?;
+                let ids = TraceIds::of(&self.decode(&group, |_| true)?)
+                    .map_err(|cause| self.damaged(cause))?;
                 numbers.extend(ids.runs().any(|(id, _)| is_wanted(id)).then_some(group.number));
             }
         }
         opened.fetch(&numbers, wanted.columns.unwrap_or(&|_| true))
     }
 
-    fn decode(&self, group: &Group) -> Result<RecordBatch> {
+    fn decode(&self, group: &Group, is_wanted: impl Fn(&str) -> bool) -> Result<RecordBatch> {
+        let schema = group.metadata.parquet_schema();
         let rows = group.metadata.metadata().row_group(group.number).num_rows();
         let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(
             group.pieces.clone(),
@@ -252,8 +253,12 @@ impl Part {
         )
         .with_row_groups(vec![group.number])
         .with_projection(ProjectionMask::leaves(
-            group.metadata.parquet_schema(),
-            group.columns.iter().copied(),
+            schema,
+            group
+                .columns
+                .iter()
+                .copied()
+                .filter(|&column| is_wanted(schema.columns()[column].name())),
         ))
         .with_batch_size(rows.clamp(1, 1 << 20) as usize)
         .build();
@@ -267,12 +272,22 @@ impl Part {
             .ok_or_else(|| self.damaged("a row group lacks rows"))
     }
 
-    pub fn spans(&self, group: &Group) -> Result<SpanColumns> {
-        SpanColumns::of(&self.decode(group)?).map_err(|cause| self.damaged(cause))
+    pub fn heads(&self, group: &Group) -> Result<SpanHeads> {
+        let batch = self.decode(group, |name| SpanHeads::COLUMNS.contains(&name))?;
+        SpanHeads::of(&batch).map_err(|cause| self.damaged(cause))
+    }
+
+    pub fn span_columns(&self, group: &Group) -> Result<SpanColumns> {
+        SpanColumns::of(&self.decode(group, |name| name != "trace_id")?)
+            .map_err(|cause| self.damaged(cause))
+    }
+
+    pub fn spans(&self, group: &Group) -> Result<Vec<Span>> {
+        Ok(self.span_columns(group)?.spans(&self.heads(group)?.trace_ids).collect())
     }
 
     pub fn samples(&self, group: &Group) -> Result<SampleColumns> {
-        SampleColumns::of(&self.decode(group)?).map_err(|cause| self.damaged(cause))
+        SampleColumns::of(&self.decode(group, |_| true)?).map_err(|cause| self.damaged(cause))
     }
 
     /// All of its rows.
@@ -280,7 +295,7 @@ impl Part {
         let mut rows = Batch::default();
         for group in self.fetch(Wanted::ALL)? {
             match self.table {
-                Table::Spans => rows.spans.extend(self.spans(&group)?.spans()),
+                Table::Spans => rows.spans.extend(self.spans(&group)?),
                 Table::GpuSamples => rows.samples.extend(self.samples(&group)?.samples()),
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gpublame_telemetry::columns::{SampleColumns, SpanColumns};
+use gpublame_telemetry::columns::{SampleColumns, SpanColumns, SpanHeads};
 use gpublame_telemetry::time::{Window, plausible};
 use gpublame_telemetry::{Batch, TraceId};
 use xxhash_rust::xxh3::Xxh3;
@@ -28,6 +28,12 @@ pub struct Snapshot {
     lost: BTreeSet<(Option<i64>, String)>,
     /// The parts that turned out to be damaged.
     damage: Mutex<BTreeSet<(Option<i64>, String)>>,
+}
+
+/// Spans that are fetched and still compressed. Decoded, they take four times the room.
+pub struct PackedSpans {
+    part: Part,
+    group: Group,
 }
 
 pub(crate) fn list(
@@ -163,11 +169,25 @@ impl Snapshot {
         &self,
         window: Window,
         traces: Option<&(dyn Fn(TraceId) -> bool + Sync)>,
-        mut visit: impl FnMut(SpanColumns),
+        mut visit: impl FnMut(SpanHeads, PackedSpans),
     ) -> Result<()> {
         self.read(Table::Spans, Wanted { window, columns: None, traces }, |part, group| {
-            part.spans(group).map(&mut visit)
+            visit(part.heads(&group)?, PackedSpans { part: part.clone(), group });
+            Ok(())
         })
+    }
+
+    /// Decodes what [`Snapshot::spans`] gave. None if it turns out to be damaged.
+    pub fn unpack(&self, PackedSpans { part, group }: PackedSpans) -> Option<SpanColumns> {
+        let hour = layout::hour_of_key(&part.object.key);
+        part.span_columns(&group).inspect_err(|error| self.note_damage(hour, error)).ok()
+    }
+
+    fn note_damage(&self, hour: Option<i64>, error: &Error) {
+        self.damage
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert((hour, error.to_string()));
     }
 
     /// Reads the samples in a window, perhaps only who held which GPU. Others come with them.
@@ -183,7 +203,7 @@ impl Snapshot {
         self.read(
             Table::GpuSamples,
             Wanted { window, columns: Some(&is_wanted), traces: None },
-            |part, group| part.samples(group).map(&mut visit),
+            |part, group| part.samples(&group).map(&mut visit),
         )
     }
 
@@ -191,8 +211,11 @@ impl Snapshot {
     pub fn rows(&self, tables: &[Table], window: Window) -> Result<Batch> {
         let mut rows = Batch::default();
         if tables.contains(&Table::Spans) {
-            self.spans(window, None, |columns| {
-                rows.spans.extend(columns.spans().filter(|span| window.contains(span.start_ns)))
+            self.read(Table::Spans, Wanted { window, ..Wanted::ALL }, |part, group| {
+                rows.spans.extend(
+                    part.spans(&group)?.into_iter().filter(|span| window.contains(span.start_ns)),
+                );
+                Ok(())
             })?;
         }
         if tables.contains(&Table::GpuSamples) {
@@ -208,7 +231,7 @@ impl Snapshot {
         &self,
         table: Table,
         wanted: Wanted,
-        mut visit: impl FnMut(&Part, &Group) -> Result<()>,
+        mut visit: impl FnMut(&Part, Group) -> Result<()>,
     ) -> Result<()> {
         self.within(table, wanted.window).try_for_each(|(hour, parts)| {
             self.visit(
@@ -216,7 +239,7 @@ impl Snapshot {
                 hour,
                 parts,
                 |part| part.fetch(wanted),
-                |part, groups| groups.iter().try_for_each(|group| visit(part, group)),
+                |part, groups| groups.into_iter().try_for_each(|group| visit(part, group)),
             )
         })
     }
@@ -247,12 +270,7 @@ impl Snapshot {
                     done.insert(part.object.key.clone());
                     match fetched.and_then(|fetched| visit(part, fetched)) {
                         Err(error) if error.is_not_found() => gone = Some(error),
-                        Err(error @ Error::Damaged { .. }) => {
-                            self.damage
-                                .lock()
-                                .unwrap_or_else(PoisonError::into_inner)
-                                .insert((Some(hour), error.to_string()));
-                        }
+                        Err(error @ Error::Damaged { .. }) => self.note_damage(Some(hour), &error),
                         other => other?,
                     }
                 }

@@ -105,11 +105,32 @@ impl TraceIds {
     }
 }
 
-/// Some rows of the table `spans`.
+/// The trace and the start of some rows of the table `spans`, which is enough to put them in order.
 #[derive(Debug)]
-pub struct SpanColumns {
+pub struct SpanHeads {
     /// The spans of one trace mostly stand together.
     pub trace_ids: TraceIds,
+    starts: TimestampNanosecondArray,
+}
+
+impl SpanHeads {
+    /// The columns that it needs.
+    pub const COLUMNS: [&str; 2] = ["trace_id", "start"];
+
+    /// Takes the columns.
+    pub fn of(batch: &RecordBatch) -> Result<SpanHeads, BadColumn> {
+        Ok(SpanHeads { trace_ids: TraceIds::of(batch)?, starts: required(batch, "start")? })
+    }
+
+    /// Each row's start.
+    pub fn starts(&self) -> &[i64] {
+        self.starts.values()
+    }
+}
+
+/// Some rows of the table `spans`, but for their trace ids.
+#[derive(Debug)]
+pub struct SpanColumns {
     span_ids: FixedSizeBinaryArray,
     parents: Option<FixedSizeBinaryArray>,
     /// In the order of [`Text`].
@@ -135,7 +156,6 @@ impl SpanColumns {
         let kinds = texts("kind")?;
         let known = kinds.values.iter().map(|name| Kind::from_name(name)).collect();
         Ok(SpanColumns {
-            trace_ids: TraceIds::of(batch)?,
             span_ids: ids(required(batch, "span_id")?, "span_id", 8)?,
             parents: optional(batch, "parent_span_id")?
                 .map(|column| ids(column, "parent_span_id", 8))
@@ -170,7 +190,12 @@ impl SpanColumns {
 
     /// A row. `convert` is given each text's place in its dictionary.
     #[inline]
-    pub fn span<T>(&self, row: usize, mut convert: impl FnMut(Text, usize) -> T) -> Span<T> {
+    pub fn span<T>(
+        &self,
+        row: usize,
+        trace_id: TraceId,
+        mut convert: impl FnMut(Text, usize) -> T,
+    ) -> Span<T> {
         let id = |column: &FixedSizeBinaryArray| {
             SpanId(u64::from_be_bytes(column.value_data().as_chunks().0[row]))
         };
@@ -180,19 +205,17 @@ impl SpanColumns {
             .as_ref()
             .map(|columns| columns.each_ref().map(|column| integer(column, row)));
         Span {
-            trace_id: TraceId(u128::from_be_bytes(
-                self.trace_ids.0.value_data().as_chunks().0[row],
-            )),
+            trace_id,
             span_id: id(&self.span_ids),
             parent: self.parents.as_ref().filter(|column| column.is_valid(row)).map(id),
-            follows: self.follows.value(row),
+            follows: self.follows.values().value(row),
             name: text(Text::Name),
             service: text(Text::Service),
             kind: self.kinds.1[self.kinds.0.key(row)],
             start_ns: self.starts.value(row),
             duration_ns: self.durations.value(row),
-            odd: self.odd.value(row),
-            error: self.error.value(row),
+            odd: self.odd.values().value(row),
+            error: self.error.values().value(row),
             weight: self
                 .weights
                 .as_ref()
@@ -206,9 +229,9 @@ impl SpanColumns {
     }
 
     /// Every row.
-    pub fn spans(&self) -> impl Iterator<Item = Span> {
-        (0..self.starts.len())
-            .map(|row| self.span(row, |text, key| self.dictionary(text)[key].clone()))
+    pub fn spans(&self, ids: &TraceIds) -> impl Iterator<Item = Span> {
+        let rows = ids.runs().flat_map(|(id, rows)| rows.map(move |row| (row, id)));
+        rows.map(|(row, id)| self.span(row, id, |text, key| self.dictionary(text)[key].clone()))
     }
 }
 

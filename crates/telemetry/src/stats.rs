@@ -32,16 +32,16 @@ pub fn fraction(part: usize, whole: usize) -> f64 {
 }
 
 /// Sorts a list in which nothing lies far from its place, as with times of arrival. Any other list is sorted too.
-pub fn sort_nearly_sorted<T: Ord + Copy>(list: &mut [T]) {
+pub fn sort_nearly_sorted<T: Copy, K: Ord>(list: &mut [T], key: impl Fn(&T) -> K) {
     let mut moves_left = 8 * list.len();
     for at in 1..list.len() {
         let (value, mut place) = (list[at], at);
-        while place > 0 && list[place - 1] > value {
+        while place > 0 && key(&list[place - 1]) > key(&value) {
             list[place] = list[place - 1];
             place -= 1;
         }
         list[place] = value;
-        let Some(left) = moves_left.checked_sub(at - place) else { return list.sort_unstable() };
+        let Some(left) = moves_left.checked_sub(at - place) else { return list.sort_by_key(key) };
         moves_left = left;
     }
 }
@@ -57,7 +57,7 @@ impl FromIterator<(i64, i64)> for Stretches {
         list.extend(
             stretches.filter(|(start, end)| start < end).map(|(start, end)| (start, end, 0)),
         );
-        sort_nearly_sorted(&mut list);
+        sort_nearly_sorted(&mut list, |stretch| stretch.0);
         list.dedup_by(|next, kept| {
             let overlaps = next.0 <= kept.1;
             if overlaps {
@@ -126,7 +126,7 @@ mod tests {
     #[test]
     fn a_list_far_from_sorted_is_sorted_too() {
         let mut list = Vec::from_iter((0..100).rev());
-        sort_nearly_sorted(&mut list);
+        sort_nearly_sorted(&mut list, |&value| value);
         assert!(list.is_sorted());
     }
 }

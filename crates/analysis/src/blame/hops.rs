@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::text::{millis, percent};
-use gpublame_telemetry::time::{MINUTE, ms};
+use gpublame_telemetry::time::{MINUTE, Window, ms};
 
 use super::Scene;
 use super::excess::{Excess, Why};
-use crate::reduce::{Hour, Node, Operation, Site, Trace};
-use gpublame_telemetry::stats::share;
+use crate::reduce::{Hour, Node, Operation, Site, Trace, in_order};
+use gpublame_telemetry::stats::{fraction, sort_nearly_sorted};
 
 /// Hops this near in time are compared.
 const NEAR_NS: i64 = MINUTE;
@@ -26,7 +26,10 @@ const SHARED: f64 = 0.25;
 type Process = (crate::reduce::Name, Option<crate::reduce::Name>);
 
 /// Every hop of each process, in either direction: when, with whom, and its excess.
-pub struct Hops(BTreeMap<Process, Vec<(i64, Process, f64)>>);
+pub struct Hops {
+    places: BTreeMap<Process, u32>,
+    lists: Vec<Vec<(i64, u32, f32)>>,
+}
 
 pub struct SlowHop {
     pub end: Operation,
@@ -49,28 +52,39 @@ fn hops_in<'a>(hour: &'a Hour, trace: &Trace) -> impl Iterator<Item = (&'a Node,
 
 impl Hops {
     fn of(scene: &Scene) -> Hops {
-        let mut all: BTreeMap<Process, Vec<_>> = BTreeMap::new();
-        for hour in &scene.hours {
+        let (mut places, mut lists) = (BTreeMap::new(), Vec::new());
+        let ends = scene.hour.traces.iter().map(|trace| trace.start_ns + trace.duration_ns);
+        let reach =
+            Window { since: Window::hour(scene.number).since, until: ends.max().unwrap_or(0) }
+                .widened(NEAR_NS);
+        for hour in in_order(&scene.hours).map(|(_, hour)| hour) {
             let usual: Vec<f64> = hour
                 .steps
                 .iter()
                 .map(|step| scene.baseline.own(step, &None).map_or(0.0, |usual| usual.ms))
                 .collect();
-            for trace in &hour.traces {
+            let place = |site| {
+                let next = places.len() as u32;
+                *places.entry(process(site)).or_insert(next)
+            };
+            let processes: Vec<u32> = hour.sites.iter().map(place).collect();
+            lists.resize(places.len(), Vec::new());
+            let is_near = |trace: &&Trace| {
+                trace.start_ns <= reach.until && trace.start_ns + trace.duration_ns >= reach.since
+            };
+            for trace in hour.traces.iter().filter(is_near) {
                 for (caller, callee) in hops_in(hour, trace) {
-                    let (time, excess) = (
-                        trace.start_ns + caller.start_ns(),
-                        ms(caller.own_ns()) - usual[caller.step as usize],
-                    );
-                    let (caller, callee) =
-                        (process(hour.site(caller.site)), process(hour.site(callee.site)));
-                    all.entry(caller.clone()).or_default().push((time, callee.clone(), excess));
-                    all.entry(callee).or_default().push((time, caller, excess));
+                    let time = trace.start_ns + caller.start_ns();
+                    let excess = (ms(caller.own_ns()) - usual[caller.step as usize]) as f32;
+                    let [caller, callee] =
+                        [caller, callee].map(|node| processes[node.site as usize]);
+                    lists[caller as usize].push((time, callee, excess));
+                    lists[callee as usize].push((time, caller, excess));
                 }
             }
         }
-        all.values_mut().for_each(|hops| hops.sort_by_key(|hop| hop.0));
-        Hops(all)
+        lists.iter_mut().for_each(|hops| sort_nearly_sorted(hops, |hop| hop.0));
+        Hops { places, lists }
     }
 
     /// The share of a process's hops that were slow: those with `peer`, or those with anyone else.
@@ -81,13 +95,18 @@ impl Hops {
         with_peer: bool,
         (time, slow_ms): (i64, f64),
     ) -> Option<f64> {
-        let hops = self.0.get(end)?;
-        let middle = hops.partition_point(|hop| hop.0 < time);
-        let near =
-            hops[middle.saturating_sub(MAX_COMPARED)..hops.len().min(middle + MAX_COMPARED)].iter();
-        let near =
-            near.filter(|hop| (hop.0 - time).abs() <= NEAR_NS && (hop.1 == *peer) == with_peer);
-        share(near.map(|hop| hop.2 >= slow_ms))
+        let (hops, peer) = (&self.lists[*self.places.get(end)? as usize], self.places.get(peer)?);
+        let before = |time: i64| hops.partition_point(|hop| hop.0 < time);
+        let middle = before(time);
+        let first = before(time - NEAR_NS).max(middle.saturating_sub(MAX_COMPARED));
+        let near = &hops[first..before(time + NEAR_NS + 1).min(middle + MAX_COMPARED)];
+        let (mut all, mut slow) = (0, 0);
+        for hop in near {
+            let counts = (hop.1 == *peer) == with_peer;
+            all += usize::from(counts);
+            slow += usize::from(counts & (f64::from(hop.2) >= slow_ms));
+        }
+        (all > 0).then(|| fraction(slow, all))
     }
 }
 

@@ -8,7 +8,7 @@ use gpublame_telemetry::time::{MINUTE, SECOND};
 use super::{Cause, Confidence, Finding, Scene};
 use crate::work::episodes::{Episode, Symptom};
 use crate::work::{Replica, Served, Work};
-use gpublame_telemetry::stats::median;
+use gpublame_telemetry::stats::{median, sort_nearly_sorted};
 
 /// A wait is accounted for if traced work filled this much of it.
 const ACCOUNTED: f64 = 0.6;
@@ -38,7 +38,7 @@ impl Traffic {
         for replica in &work.replicas {
             let mut arrivals: Vec<(i64, f64)> =
                 work.calls_of(replica).map(|call| (call.arrival_ns, call.weight)).collect();
-            arrivals.sort_by_key(|arrival| arrival.0);
+            sort_nearly_sorted(&mut arrivals, |arrival| arrival.0);
             // Stretches of equal numbers of calls, each counted by its length, give the rate that
             // held most of the time, however thin the traffic.
             let stretch = (arrivals.len() / 40).max(10);

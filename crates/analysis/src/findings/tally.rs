@@ -102,6 +102,31 @@ impl StageSums {
     }
 }
 
+/// How a call divides into waiting, host work, GPU work, and work that is not divided.
+struct CallShares {
+    replica: u32,
+    place: u32,
+    phases: [f32; 4],
+}
+
+impl CallShares {
+    /// For each call of the hour. They lie far apart in memory, which costs least in one tight loop.
+    fn of_each(scene: &Scene) -> Vec<Option<CallShares>> {
+        let of = |place: usize| {
+            let call = &scene.work.served[place];
+            let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
+            let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
+            let scale = 1.0 / phases.iter().sum::<f64>().max(1e-9);
+            CallShares {
+                replica: call.replica as u32,
+                place: place as u32,
+                phases: phases.map(|phase| (phase * scale) as f32),
+            }
+        };
+        (0..scene.hour.calls.len()).map(|call| scene.work.place(call).map(of)).collect()
+    }
+}
+
 /// What the warnings are about.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Doubts {
@@ -230,12 +255,13 @@ impl Tally {
         let mut steps: Vec<StageSums> =
             scene.hour.steps.iter().map(|_| StageSums::default()).collect();
         let mut calls = vec![Vec::new(); scene.work.replicas.len()];
+        let shares = CallShares::of_each(scene);
         let (mut label_sets, mut on_the_way) = (FxHashSet::default(), FxHashSet::default());
         for (trace, role) in scene.selected() {
             self.doubts.traces += 1;
             self.doubts.odd_spans += trace.flaws.odd;
-            for call in trace.calls.clone().filter_map(|call| scene.work.place(call)) {
-                calls[scene.work.served[call].replica].push(call);
+            for own in shares[trace.calls.clone()].iter().flatten() {
+                calls[own.replica as usize].push(own.place as usize);
             }
             match role {
                 Role::Verification => {
@@ -245,7 +271,7 @@ impl Tally {
                             .iter()
                             .map(|call| (call.step, call.site)),
                     );
-                    self.add_verification(scene, trace, &mut steps);
+                    self.add_verification(scene, trace, &shares, &mut steps);
                 }
                 Role::Unfinished => self.unfinished += 1,
                 Role::Odd => self.doubts.odd_roots += 1,
@@ -271,7 +297,13 @@ impl Tally {
             .for_each(|(replica, calls)| self.add_calls(scene, replica, calls));
     }
 
-    fn add_verification(&mut self, scene: &Scene, trace: &Trace, steps: &mut [StageSums]) {
+    fn add_verification(
+        &mut self,
+        scene: &Scene,
+        trace: &Trace,
+        shares: &[Option<CallShares>],
+        steps: &mut [StageSums],
+    ) {
         let query = scene.query;
         let (weight, too_long) = (weight(trace, query), trace.duration_ns > query.budget_ns);
         let breach = too_long
@@ -293,21 +325,14 @@ impl Tally {
             let stage = &mut steps[node.step as usize];
             stage.starts_ms += ms(node.start_ns());
             stage.seen += 1.0;
-            let Some(call) = node
-                .call()
-                .and_then(|call| scene.work.place(call))
-                .map(|call| &scene.work.served[call])
-            else {
-                stage.on_path[side][4] += ms(node.path_ns());
-                continue;
-            };
-            let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
-            let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
-            let scale = ms(node.path_ns()) / phases.iter().sum::<f64>().max(1e-9);
-            stage.on_path[side]
-                .iter_mut()
-                .zip(phases)
-                .for_each(|(sum, phase)| *sum += phase * scale);
+            let (sums, path_ms) = (&mut stage.on_path[side], ms(node.path_ns()));
+            match node.call().and_then(|call| shares[call].as_ref()) {
+                Some(call) => sums
+                    .iter_mut()
+                    .zip(call.phases)
+                    .for_each(|(sum, share)| *sum += f64::from(share) * path_ms),
+                None => sums[4] += path_ms,
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use gpublame_store::Snapshot;
 use gpublame_telemetry::conventions::Fact;
-use gpublame_telemetry::stats::median;
+use gpublame_telemetry::stats::quantile;
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::{SiteKey, Tree, Vocabulary, Word};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -40,7 +40,7 @@ struct Builder {
     steps: Table<(Word, OperationKey, bool, bool)>,
     sites: Table<SiteKey>,
     /// The site of each process's spans that are no part of a call.
-    process_sites: FxHashMap<u32, u32>,
+    process_sites: Vec<Option<u32>>,
     /// Traces that are a lone span, and a call only if its site serves others.
     doubtful: Vec<usize>,
     roots: FxHashMap<OperationKey, RootCounts>,
@@ -48,7 +48,7 @@ struct Builder {
     /// For each set of attributes: its spans, and the last trace that had it.
     sets: Vec<(usize, usize)>,
     spans_by_dropped: FxHashMap<Word, usize>,
-    skews: FxHashMap<Word, Vec<f64>>,
+    skews: FxHashMap<Word, Vec<f32>>,
     /// For each branch of the tree at hand: its place among the nodes, and the call that it is a part of.
     places: Vec<(u32, Option<u32>)>,
 }
@@ -58,9 +58,9 @@ pub fn build(snapshot: &Snapshot, number: i64, query: &Query) -> Result<Hour> {
     let mut spans = Spans::read(snapshot, &query.mapping, hour, None)?;
     spans.complete(Window { since: reach.since, until: hour.since })?;
     spans.complete(Window { since: hour.until, until: reach.until })?;
-    let mut builder =
-        Builder { sets: vec![(0, usize::MAX); spans.vocabulary.sets.len()], ..Default::default() };
+    let mut builder = Builder::default();
     builder.hour.nodes.reserve_exact(spans.len());
+    builder.hour.traces.reserve_exact(spans.trace_count());
     let vocabulary = spans.for_each_trace(|rows, vocabulary| {
         let tree = Tree::grow(rows, vocabulary, &query.end);
         if hour.contains(tree.root().row.start_ns) {
@@ -83,6 +83,11 @@ impl Builder {
         };
         let mut staged = false;
         self.places.clear();
+        self.sets.resize(vocabulary.sets.len(), (0, usize::MAX));
+        self.process_sites.resize(vocabulary.sets.len(), None);
+        for alike in tree.branches.chunk_by(|a, b| a.row.dropped_keys == b.row.dropped_keys) {
+            *self.spans_by_dropped.entry(alike[0].row.dropped_keys).or_default() += alike.len();
+        }
         for (at, branch) in tree.branches.iter().enumerate() {
             let (parent, above) = branch.parent.map_or((0, None), |parent| self.places[parent]);
             let call = if branch.is_call && !branch.row.odd {
@@ -98,7 +103,7 @@ impl Builder {
                     self.hour.label_sets.push(set);
                 }
             }
-            *self.spans_by_dropped.entry(branch.row.dropped_keys).or_default() += 1;
+
             flaws.odd += usize::from(branch.row.odd);
             flaws.orphans += usize::from(branch.adopted);
             staged = staged || vocabulary.of_span(branch.row, Fact::Stage).is_some();
@@ -174,10 +179,8 @@ impl Builder {
             (&tree.branches[at], tree.root().start_ns, self.step(tree, at));
         let site = match call.filter(|_| !tree.is_remote(at) || branch.is_call) {
             Some(call) => self.hour.calls[call as usize].site,
-            None => *self
-                .process_sites
-                .entry(branch.row.resource)
-                .or_insert_with(|| self.sites.place(tree.site(at, &[], vocabulary))),
+            None => *self.process_sites[branch.row.resource as usize]
+                .get_or_insert_with(|| self.sites.place(tree.site(at, &[], vocabulary))),
         };
         self.hour.nodes.push(Node {
             parent,
@@ -232,7 +235,7 @@ impl Builder {
             self.skews
                 .entry(vocabulary.stated(row, Fact::Host).unwrap_or(row.service))
                 .or_default()
-                .push(ms(ahead));
+                .push(ms(ahead) as f32);
         }
     }
 
@@ -249,7 +252,6 @@ impl Builder {
             }
         }
         hour.calls.shrink_to_fit();
-        hour.traces.shrink_to_fit();
 
         let (outline, operation) =
             (&mut hour.outline, |(service, name)| vocabulary.operation(service, name));
@@ -272,7 +274,9 @@ impl Builder {
         outline.skew_ms = self
             .skews
             .into_iter()
-            .filter_map(|(host, skews)| Some((vocabulary.name(host).clone(), median(skews)?)))
+            .filter_map(|(host, mut skews)| {
+                Some((vocabulary.name(host).clone(), quantile(&mut skews, 0.5)?))
+            })
             .collect();
         let step = |(stage, key, is_leaf, is_hop)| Step {
             stage: vocabulary.name(stage).clone(),

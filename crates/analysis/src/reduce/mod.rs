@@ -193,6 +193,13 @@ impl Hour {
     }
 }
 
+/// Hours in the order of time, each with its place among those given.
+pub fn in_order<'a>(hours: &[&'a Hour]) -> impl Iterator<Item = (usize, &'a Hour)> + use<'a> {
+    let mut hours: Vec<_> = hours.iter().copied().enumerate().collect();
+    hours.sort_by_key(|(_, hour)| hour.traces.first().map(|trace| trace.start_ns));
+    hours.into_iter()
+}
+
 impl Node {
     pub fn start_ns(&self) -> i64 {
         self.times_ns[0] as i64

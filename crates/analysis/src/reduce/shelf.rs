@@ -156,7 +156,7 @@ impl<'a> Shelf<'a> {
             marks.lock().unwrap_or_else(PoisonError::into_inner).push(mark(id));
             false
         };
-        self.snapshot.spans(Window::hour(hour), Some(&note), drop)?;
+        self.snapshot.spans(Window::hour(hour), Some(&note), |_, _| {})?;
         let mut marks = marks.into_inner().unwrap_or_else(PoisonError::into_inner);
         marks.sort_unstable();
         self.keep_bytes(&key, || Some(marks.concat()));

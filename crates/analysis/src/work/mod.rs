@@ -15,7 +15,7 @@ use gpublame_telemetry::time::{MINUTE, Window, ms};
 
 use crate::Query;
 use crate::gpu::{Join, Roster};
-use crate::reduce::{Call, Hour, Name, Site, Trace};
+use crate::reduce::{Call, Hour, Name, Site, Trace, in_order};
 use gpublame_telemetry::stats::Stretches;
 use gpublame_trace::values;
 
@@ -45,7 +45,7 @@ pub struct CallKind {
 }
 
 /// A call. Instants are by its host's clock.
-#[derive(Debug, Clone)]
+#[derive(Debug, Default, Clone)]
 pub struct Served {
     pub replica: usize,
     /// Its place among the work's kinds.
@@ -115,9 +115,7 @@ impl Work {
                 .sum::<usize>()
         };
         let mut found = Vec::with_capacity(hours.iter().enumerate().map(wanted).sum());
-        let mut in_order: Vec<(usize, &&Hour)> = hours.iter().enumerate().collect();
-        in_order.sort_by_key(|(_, hour)| hour.traces.first().map(|trace| trace.start_ns));
-        for (slot, hour) in in_order {
+        for (slot, hour) in in_order(hours) {
             let is_timeless: Vec<bool> = hour
                 .sites
                 .iter()
@@ -170,23 +168,22 @@ impl Work {
             }
         }
         // A replica's calls stand side by side, because all that follows goes through them replica by replica.
-        let mut own: Vec<Vec<u32>> = vec![Vec::new(); work.replicas.len()];
-        found
-            .iter()
-            .enumerate()
-            .for_each(|(at, call)| own[work.kinds[call.1 as usize].replica].push(at as u32));
-        work.served.reserve_exact(found.len());
-        for (at, (replica, own)) in work.replicas.iter_mut().zip(own).enumerate() {
-            let first = work.served.len();
-            for (call, kind, weight, place) in own.into_iter().map(|at| found[at as usize]) {
-                if let Some(place) = place {
-                    work.places[place as usize] = Some(work.served.len() as u32);
-                }
-                work.served.push(Served::new(call, at, kind, weight));
-            }
-            replica.calls.extend(first..work.served.len());
-            queues::reconstruct(replica, &mut work.served);
+        let mut next = vec![0; work.replicas.len() + 1];
+        found.iter().for_each(|call| next[work.kinds[call.1 as usize].replica + 1] += 1);
+        for (at, replica) in work.replicas.iter_mut().enumerate() {
+            next[at + 1] += next[at];
+            replica.calls.extend(next[at]..next[at + 1]);
         }
+        work.served.resize(found.len(), Served::default());
+        for (call, kind, weight, own) in found {
+            let replica = work.kinds[kind as usize].replica;
+            if let Some(own) = own {
+                work.places[own as usize] = Some(next[replica] as u32);
+            }
+            work.served[next[replica]] = Served::new(call, replica, kind, weight);
+            next[replica] += 1;
+        }
+        work.replicas.iter_mut().for_each(|replica| queues::reconstruct(replica, &mut work.served));
         queues::share_gpus(&work.replicas, &mut work.served);
         work
     }

@@ -27,7 +27,7 @@ fn together(a: &Served, b: &Served) -> bool {
 
 fn sort_by<K: Ord + Copy>(calls: &mut [usize], key: impl Fn(usize) -> K) {
     let mut keyed: Vec<(K, usize)> = calls.iter().map(|&call| (key(call), call)).collect();
-    sort_nearly_sorted(&mut keyed);
+    sort_nearly_sorted(&mut keyed, |&pair| pair);
     calls.iter_mut().zip(keyed).for_each(|(place, (_, call))| *place = call);
 }
 

@@ -6,7 +6,8 @@ use gpublame_telemetry::conventions::Fact;
 use gpublame_telemetry::time::SECOND;
 
 use gpublame_telemetry::SpanId;
-use smallvec::SmallVec;
+use gpublame_telemetry::stats::sort_nearly_sorted;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Branch, Places, Tree};
 use crate::SpanRow;
@@ -51,20 +52,38 @@ pub fn distinct<'a>(
     (sorted, conflicts.len())
 }
 
+/// The rows in the order of their starts and ids, and the place of each id. None if an id repeats.
+fn index<'a>(
+    rows: impl Iterator<Item = &'a SpanRow>,
+) -> Option<(Vec<&'a SpanRow>, FxHashMap<SpanId, u32>)> {
+    let mut rows: Vec<&SpanRow> = rows.collect();
+    sort_nearly_sorted(&mut rows, |row| (row.start_ns, row.span_id));
+    let mut places = FxHashMap::with_capacity_and_hasher(2 * rows.len(), FxBuildHasher);
+    places.extend(rows.iter().map(|row| row.span_id).zip(0..));
+    (places.len() == rows.len()).then_some((rows, places))
+}
+
 pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
-    let (sorted, conflicts) = distinct(rows, vocabulary);
-    let mut children: Vec<SmallVec<[u32; 4]>> = sorted.iter().map(|_| SmallVec::new()).collect();
-    let mut tops = Places::<2>::new();
-    for (at, (_, row)) in sorted.iter().enumerate() {
-        match row.parent.and_then(|parent| sorted.binary_search_by_key(&parent, |(id, _)| *id).ok())
-        {
-            Some(parent) if parent != at => children[parent].push(at as u32),
+    let mut conflicts = 0;
+    let without_repeats = || {
+        let different;
+        (different, conflicts) = distinct(rows, vocabulary);
+        index(different.into_iter().map(|(_, row)| row))
+    };
+    let (rows, places) = index(rows.iter()).or_else(without_repeats).unwrap_or_default();
+    let (mut ties, mut tops) = (vec![Ties::default(); rows.len()], Places::<2>::new());
+    for (at, row) in rows.iter().enumerate() {
+        match row.parent.and_then(|parent| places.get(&parent)).map(|&parent| parent as usize) {
+            Some(parent) if parent != at => {
+                ties[at].sibling_before = ties[parent].last_child.replace(at as u32)
+            }
             _ => tops.push(at),
         }
     }
-    let rows: Vec<&SpanRow> = sorted.into_iter().map(|(_, row)| row).collect();
+    tops.sort_unstable_by_key(|&top| rows[top].span_id);
     let rank = |&at: &usize| {
-        (rows[at].parent.is_none(), !rows[at].odd, rows[at].duration_ns, Reverse(rows[at].start_ns))
+        let row = rows[at];
+        (row.parent.is_none(), !row.odd, row.duration_ns, Reverse(row.start_ns), row.span_id)
     };
     // With no top at all, the spans form a cycle, and the longest stands in for the root.
     let root = tops
@@ -80,7 +99,7 @@ pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
         finished: true,
         conflicts,
     };
-    let mut linker = Linker { rows: &rows, children, placed: vec![false; rows.len()] };
+    let mut linker = Linker { rows: &rows, ties };
     linker.attach(&mut tree, root, None);
     for (searches, orphan) in tops.into_iter().filter(|&top| top != root).enumerate() {
         let host = if searches < MAX_SEARCHES { best_fit(&tree, rows[orphan]) } else { None };
@@ -101,7 +120,7 @@ pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
         }
     }
     tree.strays
-        .extend(rows.iter().zip(linker.placed).filter(|(_, placed)| !placed).map(|(row, _)| *row));
+        .extend(rows.iter().zip(linker.ties).filter(|(_, ties)| !ties.placed).map(|(row, _)| *row));
     tree
 }
 
@@ -120,10 +139,16 @@ fn best_fit(tree: &Tree, orphan: &SpanRow) -> Option<usize> {
     leaves.min_by_key(|(_, branch)| branch.row.duration_ns).map(|(at, _)| at)
 }
 
+#[derive(Clone, Default)]
+struct Ties {
+    last_child: Option<u32>,
+    sibling_before: Option<u32>,
+    placed: bool,
+}
+
 struct Linker<'a, 'r> {
     rows: &'r [&'a SpanRow],
-    children: Vec<SmallVec<[u32; 4]>>,
-    placed: Vec<bool>,
+    ties: Vec<Ties>,
 }
 
 impl<'a> Linker<'a, '_> {
@@ -132,7 +157,7 @@ impl<'a> Linker<'a, '_> {
         let mut pending = Vec::with_capacity(16);
         pending.push((top, under));
         while let Some((at, parent)) = pending.pop() {
-            if std::mem::replace(&mut self.placed[at], true) {
+            if std::mem::replace(&mut self.ties[at].placed, true) {
                 continue;
             }
             let (row, place) = (self.rows[at], tree.branches.len());
@@ -163,10 +188,11 @@ impl<'a> Linker<'a, '_> {
                 path_ns: 0,
                 inferred: false,
             });
-            self.children[at].sort_unstable_by_key(|&child| {
-                Reverse((self.rows[child as usize].start_ns, child))
-            });
-            pending.extend(self.children[at].iter().map(|&child| (child as usize, Some(place))));
+            let mut next = self.ties[at].last_child;
+            while let Some(child) = next.map(|child| child as usize) {
+                pending.push((child, Some(place)));
+                next = self.ties[child].sibling_before;
+            }
         }
     }
 }

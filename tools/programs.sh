@@ -5,8 +5,9 @@ set -euo pipefail
 folder=$1
 
 debian=()
-for program in prometheus promtool chromium openssl; do
-  command -v $program >/dev/null || debian+=("${program/promtool/prometheus}")
+# Each is a package, or a program and its package.
+for entry in prometheus promtool:prometheus prometheus-alertmanager chromium openssl curl systemd-analyze:systemd npm; do
+  command -v "${entry%:*}" >/dev/null || debian+=("${entry#*:}")
 done
 if ((${#debian[@]})); then
   if command -v apt-get >/dev/null && ((EUID == 0)); then
@@ -25,4 +26,9 @@ if [[ ! -e $folder/ready ]]; then
   else
     echo "Some tests will be skipped. To run them, install micromamba, which fetches programs from conda-forge." >&2
   fi
+fi
+
+if command -v npm >/dev/null; then
+  cd "$(dirname "$0")/../tests/e2e/javascript"
+  [[ node_modules -nt package.json ]] || npm install --silent --no-package-lock --ignore-scripts --no-audit --no-fund
 fi

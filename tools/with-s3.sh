@@ -2,6 +2,10 @@
 # Runs a command beside a real S3 server on loopback, SeaweedFS: with-s3.sh COMMAND...
 # The command gets the AWS variables, and an empty bucket in TEST_BUCKET.
 set -euo pipefail
+if ! command -v weed >/dev/null; then
+  echo "SeaweedFS is missing, so the tests on a bucket are skipped; see tools/programs.sh." >&2
+  exec "$@"
+fi
 folder=$(mktemp -d)
 read -r -a port < <(python3 -c '
 import socket

@@ -18,10 +18,12 @@ BINARY = os.environ.get("GPUBLAME", str(ROOT / "target/debug/gpublame"))
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
 
 
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing; see tools/programs.sh")
+
+
 def program(name):
-    if path := shutil.which(name):
-        return path
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; see tools/programs.sh")
+    return shutil.which(name) or missing(name)
 
 
 def free_port():
@@ -34,16 +36,16 @@ def fetch(url, body=None, headers=None):
         return answer.read().decode()
 
 
-def eventually(check):
+def eventually(check, what="it"):
     """The first true result. The limit only ends a hang."""
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 90
     while True:
         try:
             if result := check():
                 return result
         except OSError as error:
             result = error
-        assert time.monotonic() < deadline, f"it never happened; last: {result}"
+        assert time.monotonic() < deadline, f"{what} never happened; last: {result}"
         time.sleep(0.2)
 
 

@@ -1,9 +1,11 @@
-"""The official Python SDK's exporters, against `serve`."""
+"""The official Python and JavaScript exporters, against `serve`."""
 
+import subprocess
 import time
 
 import grpc
 import pytest
+from conftest import ROOT, missing, program
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.grpc.metric_exporter import OTLPMetricExporter as GrpcMetrics
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcSpans
@@ -60,3 +62,15 @@ def test_traces_and_metrics_arrive_and_are_joined(sandbox, protocol, packed):
     assert [(row["model"], row["gpu"]) for row in sandbox.json("breaches")] == [("ocr", "GPU-a")]
     assert sandbox.json("sql", "select gpu, util_pct from gpu_samples") == [{"gpu": "GPU-a", "util_pct": 75}]
     assert "Mira" not in sandbox.run("sql", "select * from spans")
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "proto", "http"])
+def test_the_javascript_exporters(sandbox, protocol):
+    folder = ROOT / "tests/e2e/javascript"
+    if not (folder / "node_modules").exists():
+        missing("the JavaScript SDK")
+    server = sandbox.serve()
+    url = f"http://{server.grpc}" if protocol == "grpc" else f"http://{server.http}/v1/traces"
+    subprocess.run([program("node"), folder / "send.mjs", protocol, url], check=True)
+    assert sandbox.count("spans") == 60
+    assert [(row["model"], row["duration_ms"]) for row in sandbox.json("breaches")] == [("ocr", 9000)]

@@ -103,6 +103,7 @@
     return {
       width: box.clientWidth,
       height: chart.budget_ms ? 210 : 140,
+      padding: [null, 36, null, null],
       tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), data.zone),
       cursor: { sync: { key: "time", setSeries: false }, y: false },
       legend: { markers: { dash: (_plot, n) => ["solid", "dashed", "dotted", "dashed"][(n - 1) % 4] } },

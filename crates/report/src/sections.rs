@@ -94,13 +94,18 @@ pub fn alerts(document: &Document, context: &Context, model: Option<&str>) -> (T
         .collect();
     all.sort_by_key(|firing| std::cmp::Reverse(firing.severity as u8));
     let row = |firing: &&Firing| {
+        let began_before = scope.since.is_some_and(|since| firing.start <= since);
         let when = stretch(
             firing.start,
             firing.end.or(scope.until).unwrap_or(firing.start),
             context.zone,
             scope.since.zip(scope.until),
         );
-        let when = when + if firing.end.is_none() { " and on" } else { "" };
+        let when = match firing.end {
+            None if began_before => "throughout".into(),
+            None => when + " and on",
+            Some(_) => when,
+        };
         vec![
             firing.severity.name().into(),
             firing.alert.name().into(),

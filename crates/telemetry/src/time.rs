@@ -122,10 +122,11 @@ impl Window {
     }
 }
 
-/// `09:12 to 09:16`, with the date where the window `within` has more than one.
+/// `09:12 to 09:16`, with the date where the window `within` has more than one, or another.
 pub fn stretch(start: Time, end: Time, zone: &TimeZone, within: Option<(Time, Time)>) -> String {
     let date = |time: Time| time.format(zone, "%Y-%m-%d");
-    let one_day = within.is_some_and(|(since, until)| date(since) == date(Time(until.0 - 1)));
+    let one_day = within
+        .is_some_and(|(since, until)| [start, Time(until.0 - 1)].map(date) == [since; 2].map(date));
     let clock = if end.0 - start.0 < 2 * MINUTE { "%H:%M:%S" } else { "%H:%M" };
     let dated = |time: Time, with_date: bool| match with_date {
         true => format!("{} {}", date(time), time.format(zone, clock)),

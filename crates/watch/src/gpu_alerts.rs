@@ -154,7 +154,7 @@ impl GpuAlerts {
             (board.rules.of(Kind::GpuUtilLow), &mut self.latches[Kind::GpuUtilLow as usize]);
         self.utilisation.add(case.now, util, 1.0, rule.duration_ns);
         let (mean, threshold) = (
-            self.utilisation.mean().unwrap_or(util),
+            self.utilisation.mean().unwrap_or(util).max(0.0),
             rule.threshold + if latch.is_firing() { MARGIN } else { 0.0 },
         );
         let began = (self.utilisation.covers(case.now, rule.duration_ns) && mean < threshold)

@@ -145,7 +145,7 @@ fn of_calls(advice: &mut List, checkup: &Checkup, notes: &Notes) {
         "Check that the samples cover the same time and name the same hosts (`gpublame gpus`), and that `import` was given the right --tz and --host.",
     );
     advice.add(
-        services(&|service| service.mostly_untraced).map(|services| format!("Traces account for little of the work on the GPUs of {services}.")),
+        services(&|service| service.untraced > 0).map(|services| format!("Traces account for little of the work on the GPUs of {services}.")),
         "If traces are sampled, give the share that is kept: --sample-rate 0.1, or `sample_rate = 0.1` in the config.",
     );
     advice.add(

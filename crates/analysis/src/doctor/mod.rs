@@ -121,7 +121,8 @@ struct Service {
     loose: usize,
     /// Its GPUs' utilisation does not follow its calls, or is far more than they account for.
     misjoined: bool,
-    mostly_untraced: bool,
+    /// Its calls on GPUs with much more work than traces show, less its other calls with a GPU.
+    untraced: i64,
 }
 
 /// A kind of span outside all calls, which may be a call that nothing names.
@@ -198,8 +199,12 @@ impl Notes {
                 if let Some(gpu) = replica.join.gpu() {
                     service.gpu += 1;
                     service.misjoined |= scene.watch.follows_the_calls(gpu) == Some(false);
-                    service.mostly_untraced |=
-                        call.weight == 1.0 && scene.watch.is_mostly_untraced(gpu);
+                    service.untraced += if call.weight == 1.0 && scene.watch.is_mostly_untraced(gpu)
+                    {
+                        1
+                    } else {
+                        -1
+                    };
                 }
             }
         }

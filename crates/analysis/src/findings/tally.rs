@@ -137,13 +137,18 @@ pub struct Doubts {
     pub sampled: usize,
     pub weights: Option<(f64, f64)>,
     pub environments: BTreeSet<(String, String)>,
-    pub mostly_untraced: BTreeSet<Name>,
+    /// For each GPU: its calls in hours that were mostly untraced, less those in other hours.
+    untraced: BTreeMap<Name, i64>,
     pub breaches_of_others: usize,
     /// Calls in traces that are a model server's own.
     pub loose_calls: usize,
 }
 
 impl Doubts {
+    pub fn mostly_untraced(&self) -> impl Iterator<Item = &Name> {
+        self.untraced.iter().filter(|(_, calls)| **calls > 0).map(|(gpu, _)| gpu)
+    }
+
     fn add_weights(&mut self, (least, most): (f64, f64)) {
         self.weights = Some(
             self.weights.map_or((least, most), |known| (known.0.min(least), known.1.max(most))),
@@ -157,7 +162,10 @@ impl Doubts {
         self.sampled += other.sampled;
         other.weights.into_iter().for_each(|weights| self.add_weights(weights));
         self.environments.extend(other.environments);
-        self.mostly_untraced.extend(other.mostly_untraced);
+        other
+            .untraced
+            .into_iter()
+            .for_each(|(gpu, calls)| *self.untraced.entry(gpu).or_default() += calls);
         self.breaches_of_others += other.breaches_of_others;
         self.loose_calls += other.loose_calls;
     }
@@ -366,13 +374,10 @@ impl Tally {
             sums.batch += f64::from(call.batch);
         }
         let is_weighted = calls.iter().any(|&call| scene.work.served[call].weight > 1.0);
-        self.doubts.mostly_untraced.extend(
-            replica
-                .join
-                .gpu()
-                .filter(|gpu| !is_weighted && scene.watch.is_mostly_untraced(gpu))
-                .cloned(),
-        );
+        if let Some(gpu) = replica.join.gpu() {
+            let sign = if !is_weighted && scene.watch.is_mostly_untraced(gpu) { 1 } else { -1 };
+            *self.doubts.untraced.entry(gpu.clone()).or_default() += sign * calls.len() as i64;
+        }
     }
 
     pub fn finish(mut self, survey: &Survey, overview: &Overview) -> Findings {

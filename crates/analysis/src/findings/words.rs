@@ -216,7 +216,7 @@ pub fn warnings(
         );
     }
     let untraced: Vec<String> =
-        doubts.mostly_untraced.iter().take(3).map(|gpu| survey.roster.label(gpu)).collect();
+        doubts.mostly_untraced().take(3).map(|gpu| survey.roster.label(gpu)).collect();
     warn(
         !untraced.is_empty(),
         format!(

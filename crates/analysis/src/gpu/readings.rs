@@ -10,6 +10,8 @@ use super::Series;
 const NEAR_NS: i64 = 30 * SECOND;
 /// The most gaps that the usual one is taken from.
 const MAX_GAPS: usize = 100;
+/// Thinning keeps this many together, so that a call that falls just beside one sample is in the next.
+const IN_A_ROW: usize = 9;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Reading {
@@ -101,15 +103,17 @@ impl<'a> Readings<'a> {
     pub fn spread(&self, start: i64, end: i64, most: usize) -> Vec<Reading> {
         let rows: usize =
             self.hours.iter().map(|(series, _)| series.between(start, end).len()).sum();
-        let mut readings = Vec::with_capacity(rows.min(most.saturating_add(self.hours.len())));
+        let mut readings =
+            Vec::with_capacity(rows.min(most.saturating_add(IN_A_ROW * self.hours.len())));
         // An odd step does not fall in with a load that comes every so many seconds.
         let step = rows.div_ceil(most) | 1;
         for hour in &self.hours {
             let all = hour.0.between(start, end);
-            let firsts = all.clone().step_by(step).filter_map(|first| {
-                (first..all.end.min(first + step)).find(|&row| self.counts(hour.0, row))
-            });
-            readings.extend(firsts.map(|row| Readings::reading(hour, row)));
+            for first in all.clone().step_by(step * IN_A_ROW) {
+                let some = (first..all.end.min(first + step * IN_A_ROW))
+                    .filter(|&row| self.counts(hour.0, row));
+                readings.extend(some.take(IN_A_ROW).map(|row| Readings::reading(hour, row)));
+            }
         }
         readings
     }

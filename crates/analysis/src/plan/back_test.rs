@@ -38,7 +38,8 @@ impl Replay<'_> {
         )
     }
 
-    fn play(&self, cluster: &Cluster) -> Outcome {
+    /// Also gives how many times over the window was played.
+    fn play(&self, cluster: &Cluster) -> (Outcome, usize) {
         let (window, mut random) = (self.window(), Random::seed_from_u64(0));
         let own: Vec<_> = self
             .observed
@@ -56,12 +57,13 @@ impl Replay<'_> {
                 weight: 1.0,
             })
         };
+        let rounds = if self.is_sampled { 1 } else { (ARRIVALS / own.len().max(1)).clamp(1, 20) };
         let arrivals: Vec<Arrival> = match self.is_sampled {
             // The traces that were left out took up the replicas too.
             true => self.traffic.within(window).draw(1.0, 2 * ARRIVALS + 1, &mut random),
-            false => (0..(ARRIVALS / own.len().max(1)).clamp(1, 20)).flat_map(round).collect(),
+            false => (0..rounds).flat_map(round).collect(),
         };
-        engine::run(
+        let outcome = engine::run(
             &Rules {
                 cluster,
                 templates: self.bench.templates,
@@ -70,7 +72,8 @@ impl Replay<'_> {
             },
             &arrivals,
             &mut random,
-        )
+        );
+        (outcome, rounds)
     }
 
     /// Each model's calls as they were: their durations, and their mean wait.
@@ -112,7 +115,7 @@ impl Replay<'_> {
             .filter(|_| !unknown.is_empty())
         {
             unknown.iter().for_each(|&at| cluster.pools[at].routing = routing);
-            let outcome = self.play(cluster);
+            let (outcome, _) = self.play(cluster);
             for &at in &unknown {
                 let miss = (outcome.wait_ms(at) - observed[at].1).abs();
                 if miss < best[at].0 {
@@ -124,15 +127,29 @@ impl Replay<'_> {
     }
 
     pub fn test(&self, cluster: &Cluster) -> BackTest {
-        let (window, bench, mut outcome) = (self.window(), self.bench, self.play(cluster));
-        let is_near = |observed: f64, replayed: f64, share: f64| {
-            (observed - replayed).abs()
+        let (window, bench, (mut outcome, rounds)) =
+            (self.window(), self.bench, self.play(cluster));
+        // With random routing the window itself was one draw, so it is enough to lie among the rounds.
+        let agrees = |observed: &[(f32, f32)],
+                      replayed: &[(f32, f32)],
+                      figure: fn(Durations) -> Option<f64>,
+                      share: f64| {
+            let Some((observed, whole)) = figure(observed.into()).zip(figure(replayed.into()))
+            else {
+                return observed.is_empty();
+            };
+            let each: Vec<f64> = replayed
+                .chunks(replayed.len().div_ceil(rounds))
+                .filter_map(|round| figure(round.into()))
+                .collect();
+            (observed - whole).abs()
                 <= (share * observed).max(TRIFLE * bench.budget_ms.min(bench.scale_ms))
+                || (each.iter().any(|&own| own <= observed)
+                    && each.iter().any(|&own| own >= observed))
         };
         let test = |(at, (mut durations, wait_ms)): (usize, (Durations, f64))| {
-            let mean_of = |durations: &Durations| {
-                mean(durations.iter().map(|duration| f64::from(duration.0))).unwrap_or(0.0)
-            };
+            let mean_of =
+                |durations: Durations| mean(durations.iter().map(|duration| f64::from(duration.0)));
             let (pool, own) = (&cluster.pools[at], &mut outcome.pools[at]);
             let moments = || {
                 pool.servers
@@ -148,7 +165,7 @@ impl Replay<'_> {
             };
             ModelTest {
                 model: pool.model.to_string(),
-                holds: is_near(mean_of(&durations), mean_of(&own.durations), TOLERANCE.1),
+                holds: agrees(&durations, &own.durations, mean_of, TOLERANCE.1),
                 replicas: [counts().min().unwrap_or(0), counts().max().unwrap_or(0)],
                 observed_wait_ms: wait_ms.round(),
                 replayed_wait_ms: (own.wait_ms / own.calls.max(1e-9)).round(),
@@ -160,17 +177,14 @@ impl Replay<'_> {
             self.as_observed(cluster).into_iter().enumerate().map(test).collect();
         let verifications =
             self.observed.traces.iter().filter(|trace| window.contains(trace.start_ns));
-        let observed = bench.figures(
-            &mut verifications
-                .filter_map(|trace| Some((trace.duration_ms? as f32, trace.weight as f32)))
-                .collect(),
-        );
-        let replayed = bench.figures(&mut outcome.durations);
+        let mut durations: Durations = verifications
+            .filter_map(|trace| Some((trace.duration_ms? as f32, trace.weight as f32)))
+            .collect();
+        let p95 = |mut durations: Durations| percentiles(&mut durations, [0.95])[0];
         let holds = outcome.overloaded.is_none()
-            && observed
-                .p95_ms
-                .zip(replayed.p95_ms)
-                .is_some_and(|(observed, replayed)| is_near(observed, replayed, TOLERANCE.0));
+            && agrees(&durations, &outcome.durations, p95, TOLERANCE.0);
+        let (observed, replayed) =
+            (bench.figures(&mut durations), bench.figures(&mut outcome.durations));
         BackTest {
             holds: holds && models.iter().all(|model| model.holds),
             since: Time(window.since),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpublame_telemetry::stats::Stretches;
 use gpublame_telemetry::time::Window;
 
 use super::Routing;
@@ -12,6 +13,8 @@ use crate::reduce::Name;
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Job {
     pub pool: usize,
+    /// The place in its pool of the replica that served it.
+    pub server: usize,
     /// Host work and GPU work.
     pub ms: [f32; 2],
     /// What an incident made of each.
@@ -67,6 +70,14 @@ impl Server {
 }
 
 impl Pool {
+    pub fn incidents(&self) -> Stretches {
+        self.servers
+            .iter()
+            .flat_map(|server| &server.incidents)
+            .map(|(during, _)| (during.since, during.until))
+            .collect()
+    }
+
     pub fn max_batch(&self) -> usize {
         self.growth[1].len()
     }

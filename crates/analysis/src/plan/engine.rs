@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
+use gpublame_telemetry::stats::Stretches;
 use rand::RngExt;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
 use super::Routing;
-use super::cluster::{Cluster, Template};
+use super::cluster::{Cluster, Job, Pool, Template};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Arrival {
@@ -140,6 +141,8 @@ struct Engine<'a> {
     servers: Vec<Server>,
     /// Each pool's first server, and its last turn.
     pools: Vec<(usize, usize)>,
+    /// When any of each pool's servers was slow.
+    incidents: Vec<Stretches>,
     queues: Vec<VecDeque<Waiting>>,
     devices: Vec<Device>,
     outcome: Outcome,
@@ -183,6 +186,7 @@ pub fn run(rules: &Rules, arrivals: &[Arrival], random: &mut Random) -> Outcome 
         batches: Slab::default(),
         servers,
         pools,
+        incidents: rules.cluster.pools.iter().map(Pool::incidents).collect(),
         queues,
         devices,
         outcome,
@@ -256,7 +260,7 @@ impl<'a> Engine<'a> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Sent { flight, job } => {
-                let server = self.choose(self.arrival(flight).1.jobs[job as usize].pool, flight);
+                let server = self.choose(&self.arrival(flight).1.jobs[job as usize], flight);
                 self.queues[self.servers[server].queue].push_back(Waiting {
                     flight,
                     job,
@@ -283,7 +287,8 @@ impl<'a> Engine<'a> {
             .device
     }
 
-    fn choose(&mut self, at: usize, flight: u32) -> usize {
+    fn choose(&mut self, job: &Job, flight: u32) -> usize {
+        let at = job.pool;
         let (pool, (first, turn), real_ns) =
             (&self.rules.cluster.pools[at], self.pools[at], self.real_ns(flight));
         let count = pool.servers.len();
@@ -307,6 +312,8 @@ impl<'a> Engine<'a> {
         };
         let place = match pool.routing {
             Routing::InTurn => serving_from(turn + 1).next(),
+            // A sick replica is at its limit, where the luck of the draw would drown all else.
+            Routing::Random if self.incidents[at].contains(real_ns) => Some(job.server),
             Routing::Random => any(None),
             Routing::TwoChoices => any(None)
                 .map(|one| any(Some(one)).filter(|&other| load(other) < load(one)).unwrap_or(one)),
@@ -419,7 +426,7 @@ mod tests {
     use rand::SeedableRng;
     use rand_distr::{Distribution, Exp1};
 
-    use super::super::cluster::{Job, Pool, Server};
+    use super::super::cluster::Server;
     use super::super::graph::Edge;
     use super::*;
 

@@ -153,7 +153,8 @@ pub fn compile(scene: &Scene, order: &Order, trace: &Trace) -> (Vec<Edge>, Vec<i
                 to: call as u32 + 1,
                 ms: (ms + early) as f32,
             }));
-            ends[at] = if node.cut_short {
+            // A caller that gave up on a queue would have had its answer from a shorter one.
+            ends[at] = if node.cut_short && own.wait_ms < own.work_ms() {
                 starts[at].clone().plus(ms(node.duration_ns()))
             } else {
                 Instant(vec![(call as u32 + 1, -early)])

@@ -286,6 +286,11 @@ pub fn infer(observed: &Observed, is_sampled: bool) -> (Cluster, Vec<Template>) 
                 ((host + turnaround).max(0.0), gpu + (host + turnaround).min(0.0));
             jobs[at] = Job {
                 pool: cluster.pools.len(),
+                server: measured
+                    .replicas
+                    .iter()
+                    .position(|&at| at == call.served.replica)
+                    .unwrap_or(0),
                 ms: [host_ms, gpu_ms].map(|ms| ms as f32),
                 slowed: call.slowed.map(|ratio| ratio as f32),
                 beside_ms: (least_wait_ms - turnaround) as f32,

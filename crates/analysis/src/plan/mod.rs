@@ -254,10 +254,7 @@ impl Planner<'_> {
         outcome: &mut Outcome,
     ) -> ModelPlan {
         let (pool, is_stable) = (&cluster.pools[at], outcome.overloaded.is_none());
-        let needed = || {
-            self.load * self.peak.arrivals_a_ms() * self.bench.demand_ms(cluster, at)
-                / pool.servers.len() as f64
-        };
+        let needed = || self.load * self.peak.mean_rate(self.bench.demand_ms(cluster, at));
         ModelPlan {
             model: pool.model.to_string(),
             replicas: pool.servers.len(),

@@ -280,6 +280,11 @@ impl Observed {
         })
     }
 
+    pub fn met_incident(&self, trace: &Trace) -> bool {
+        self.sick_minutes.contains(&(trace.start_ns / MINUTE))
+            || self.calls[trace.calls.clone()].iter().any(|call| call.slowed != [1.0; 2])
+    }
+
     pub fn verifications(&self) -> impl Iterator<Item = &Trace> {
         self.traces.iter().filter(|trace| trace.duration_ms.is_some())
     }

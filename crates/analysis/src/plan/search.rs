@@ -36,8 +36,7 @@ impl Search<'_> {
 
     /// The share of a model's capacity that the peak takes.
     fn pressure(&self, cluster: &Cluster, pool: usize) -> f64 {
-        self.peak.arrivals_a_ms() * self.bench.demand_ms(cluster, pool)
-            / cluster.pools[pool].servers.len() as f64
+        self.peak.mean_rate(self.bench.demand_ms(cluster, pool))
     }
 
     /// The highest load that holds, with its outcome, and the outcome just past it.

@@ -20,6 +20,8 @@ use super::observe::Observed;
 const MAX_CELLS: usize = 1500;
 /// What a change must add to the log-likelihood. Chance gives one in about a tenth of all windows.
 const CHANGE_COST: f64 = 6.0;
+/// The most arrivals of a stream that its mean is taken from.
+const MAX_AVERAGED: usize = 2000;
 /// The peak is the busiest stretch of this length.
 const PEAK_NS: i64 = 10 * MINUTE;
 /// A long window is shortened to fit a run, but no piece of it below this.
@@ -160,10 +162,7 @@ impl Traffic {
                 members.push(Default::default());
                 members.len() - 1
             });
-            members[kind][usize::from(
-                !with_incidents && observed.sick_minutes.contains(&(trace.start_ns / MINUTE)),
-            )]
-            .push(at);
+            members[kind][usize::from(!with_incidents && observed.met_incident(trace))].push(at);
             arrivals.entry(stream).or_default().push((trace.start_ns, trace.weight * scale, kind));
         }
         // Two imports of different days have no quiet day between them.
@@ -199,7 +198,13 @@ impl Traffic {
 
     /// Arrivals of all kinds a millisecond.
     pub fn arrivals_a_ms(&self) -> f64 {
-        self.profile().iter().map(|(length, rate)| length * rate).sum::<f64>() / self.length_ms()
+        self.mean_rate(|_| 1.0)
+    }
+
+    /// The mean of [`Traffic::profile`].
+    pub fn mean_rate(&self, amount: impl Fn(usize) -> f64) -> f64 {
+        self.profile(amount).iter().map(|(length, rate)| length * rate).sum::<f64>()
+            / self.length_ms()
     }
 
     /// Verifications a second.
@@ -277,11 +282,12 @@ impl Traffic {
     }
 
     /// The stretches in which no rate changes, each with the block of every stream that has one.
-    fn pieces(&self) -> Vec<(Window, Vec<(&Stream, &Block)>)> {
+    fn pieces(&self) -> Vec<(Window, Vec<(usize, &Block)>)> {
         let blocks = || {
             self.streams
                 .iter()
-                .flat_map(|stream| stream.blocks.iter().map(move |block| (stream, block)))
+                .enumerate()
+                .flat_map(|(at, stream)| stream.blocks.iter().map(move |block| (at, block)))
         };
         let mut edges: Vec<i64> = blocks()
             .map(|(_, block)| block.window)
@@ -305,13 +311,22 @@ impl Traffic {
             .collect()
     }
 
-    /// Each stretch's length in milliseconds, and its arrivals a millisecond.
-    pub fn profile(&self) -> Vec<(f64, f64)> {
+    /// Each stretch's length in milliseconds, and how much arrives in one, given the amount that each template brings.
+    pub fn profile(&self, amount: impl Fn(usize) -> f64) -> Vec<(f64, f64)> {
+        let usual =
+            |stream: &Stream| {
+                let some =
+                    stream.kinds.iter().enumerate().step_by(stream.kinds.len() / MAX_AVERAGED + 1);
+                mean(some.map(|(at, &kind)| {
+                    amount(self.templates[kind][at % self.templates[kind].len()])
+                }))
+                .unwrap_or(0.0)
+            };
+        let usual: Vec<f64> = self.streams.iter().map(usual).collect();
+        let rate = |&(stream, block): &(usize, &Block)| usual[stream] * block.rate;
         self.pieces()
             .iter()
-            .map(|(window, blocks)| {
-                (ms(window.length()), blocks.iter().map(|(_, block)| block.rate).sum())
-            })
+            .map(|(window, blocks)| (ms(window.length()), blocks.iter().map(rate).sum()))
             .collect()
     }
 
@@ -332,7 +347,7 @@ impl Traffic {
         for (window, blocks) in std::iter::repeat_n(&pieces, rounds).flatten() {
             let (whole, first) = (ms(window.length()), arrivals.len());
             let length = (whole * kept).max(shortest).min(whole);
-            for (stream, block) in blocks {
+            for (stream, block) in blocks.iter().map(|&(at, block)| (&self.streams[at], block)) {
                 let Ok(gaps) = Gamma::new(stream.shape, 1.0 / (stream.shape * block.rate * load))
                 else {
                     continue;

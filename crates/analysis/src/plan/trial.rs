@@ -87,33 +87,29 @@ impl Bench<'_> {
         outcome
     }
 
-    /// The milliseconds of a model's replicas, in full batches, that an arrival takes on average.
-    pub fn demand_ms(&self, cluster: &Cluster, at: usize) -> f64 {
-        let (pool, some) =
-            (&cluster.pools[at], self.templates.iter().step_by(self.templates.len() / 5000 + 1));
-        let sum = |part: usize| {
-            some.clone()
-                .flat_map(|template| &template.jobs)
-                .filter(|job| job.pool == at)
-                .map(|job| f64::from(job.ms[part]))
-                .sum::<f64>()
-        };
-        let [host, gpu] = [0, 1].map(|part| {
-            sum(part) / some.len() as f64 * pool.growth[part][pool.max_batch() - 1]
+    /// The milliseconds of each of a model's replicas, in full batches, that a template takes.
+    pub fn demand_ms(&self, cluster: &Cluster, at: usize) -> impl Fn(usize) -> f64 {
+        let pool = &cluster.pools[at];
+        let speed = pool.servers.iter().map(|server| server.slowness.recip()).sum::<f64>();
+        let scale = [(0, pool.servers.len() as f64), (1, speed)].map(|(part, replicas)| {
+            pool.growth[part][pool.max_batch() - 1]
                 / pool.max_batch() as f64
                 / pool.speed
+                / replicas
         });
-        let gpu = gpu * pool.servers.len() as f64
-            / pool.servers.iter().map(|server| server.slowness.recip()).sum::<f64>();
-        ((host + gpu) / pool.lanes as f64).max(gpu * pool.interference)
+        move |template| {
+            let jobs = || self.templates[template].jobs.iter().filter(|job| job.pool == at);
+            let [host, gpu] = [0, 1]
+                .map(|part| scale[part] * jobs().map(|job| f64::from(job.ms[part])).sum::<f64>());
+            ((host + gpu) / pool.lanes as f64).max(gpu * pool.interference)
+        }
     }
 
     /// A model whose work would pile up even if it came smoothly. A shortened run may not show that.
     fn backlog(&self, cluster: &Cluster, traffic: &Traffic, load: f64) -> Option<usize> {
-        let profile = traffic.profile();
         (0..cluster.pools.len()).find(|&at| {
-            let busy = load * self.demand_ms(cluster, at) / cluster.pools[at].servers.len() as f64;
-            let growths = || profile.iter().map(|(length, rate)| length * (rate * busy - 1.0));
+            let profile = traffic.profile(self.demand_ms(cluster, at));
+            let growths = || profile.iter().map(|(length, busy)| length * (load * busy - 1.0));
             growths().sum::<f64>() > 0.0
                 || growths()
                     .scan(0.0, |backlog: &mut f64, growth| {

@@ -1,0 +1,21 @@
+# Merge this into an OpenTelemetry Collector's config: otelcol --config yours.yaml --config collector.yaml
+#
+# It adds a second pipeline on your `otlp` receiver, so gpublame gets its copy before any sampling
+# processor. A tail sampler keeps the slow traces, which would raise the breach rate, spoil the
+# baseline and hide the load.
+processors:
+  batch/gpublame:
+    send_batch_max_size: 8192
+
+exporters:
+  otlp/gpublame:
+    endpoint: gpublame:4317
+    tls: {insecure: true}
+    # headers: {authorization: "Bearer ${env:GPUBLAME_TOKEN}"}
+
+service:
+  pipelines:
+    traces/gpublame:
+      receivers: [otlp]
+      processors: [batch/gpublame]
+      exporters: [otlp/gpublame]

@@ -1,0 +1,56 @@
+# One GPU host, with the NVIDIA Container Toolkit: docker compose up --build
+# Every port is published on loopback alone. Grafana is on port 3000.
+name: gpublame
+
+x-gpublame: &gpublame
+  image: gpublame
+  build: {context: ../.., dockerfile: deploy/Dockerfile}
+
+x-after-exports: &after-exports
+  restart: unless-stopped
+  depends_on: {exports: {condition: service_completed_successfully}}
+
+services:
+  gpublame:
+    <<: *gpublame
+    command: [serve, --grpc=0.0.0.0:4317, --http=0.0.0.0:4318, "--scrape=http://dcgm-exporter:9400/metrics"]
+    restart: unless-stopped
+    stop_grace_period: 1m
+    ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
+    volumes: ["data:/data"]
+
+  # Writes the files that the three below read.
+  exports:
+    <<: *gpublame
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        gpublame export dcgm --version 3.3.5 --out counters.csv
+        gpublame export rules --out rules.yml
+        gpublame export grafana --out dashboards
+    volumes: ["exports:/data"]
+
+  dcgm-exporter:
+    <<: *after-exports
+    image: nvidia/dcgm-exporter:3.3.5-3.4.1-ubuntu22.04
+    command: [-f, /exports/counters.csv, -c, "5000"]
+    cap_add: [SYS_ADMIN] # The PROF counters need it.
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}}
+    volumes: ["exports:/exports:ro"]
+
+  prometheus:
+    <<: *after-exports
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./prometheus.yml:/etc/prometheus/prometheus.yml:ro", "exports:/exports:ro", "prometheus:/prometheus"]
+
+  grafana:
+    <<: *after-exports
+    image: grafana/grafana:12.1.0
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./grafana-datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro
+      - ./grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/gpublame.yml:ro
+      - exports:/exports:ro
+
+volumes: {data: {}, exports: {}, prometheus: {}}

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: gpublame, type: file, options: {path: /exports/dashboards}}

@@ -1,0 +1,31 @@
+# Computes the last week's hours in four shares. It waits until it is started:
+#   kubectl patch job gpublame-reduce -p '{"spec": {"suspend": false}}'
+apiVersion: batch/v1
+kind: Job
+metadata: {name: gpublame-reduce}
+spec:
+  suspend: true
+  completionMode: Indexed
+  completions: 4 # The N of --shard.
+  parallelism: 4
+  ttlSecondsAfterFinished: 3600
+  template:
+    spec:
+      restartPolicy: Never
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+      automountServiceAccountToken: false
+      affinity:
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - {topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app.kubernetes.io/name: gpublame}}}
+      containers:
+        - name: reduce
+          image: gpublame
+          args: [reduce, --since=-7d, "--shard=$(JOB_COMPLETION_INDEX)/4"]
+          envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame, optional: true}}]
+          resources: {requests: {cpu: "1", memory: 1Gi}, limits: {memory: 3Gi}}
+          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+          volumeMounts: [{name: data, mountPath: /data}, {name: config, mountPath: /etc/gpublame}]
+      volumes:
+        - {name: data, persistentVolumeClaim: {claimName: data-gpublame-0}}
+        - {name: config, configMap: {name: gpublame-config}}

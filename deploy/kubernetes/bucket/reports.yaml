@@ -1,0 +1,4 @@
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: gpublame-reports}
+spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 5Gi}}}

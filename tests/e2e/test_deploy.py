@@ -1,0 +1,95 @@
+"""The files in deploy/ and the exported manifests, each checked by the program that would read it."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from conftest import BINARY, ROOT, Sandbox, eventually, free_port, program
+
+DEPLOY = ROOT / "deploy"
+
+
+def check(*command, **how):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **how)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    """Talks to a real kube-apiserver, which has no node and so runs nothing."""
+    with Sandbox(tmp_path_factory.mktemp("kubernetes")) as box:
+        client, peer, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
+        urls = [f"--listen-client-urls={client}", f"--advertise-client-urls={client}", f"--listen-peer-urls={peer}"]
+        box.start(program("etcd"), "--unsafe-no-fsync", *urls)
+        check(program("openssl"), "genrsa", "-out", box.folder / "key.pem", 2048)
+        (box.folder / "tokens.csv").write_text("not-a-secret,tester,1,system:masters\n")
+        box.start(
+            program("kube-apiserver"),
+            f"--etcd-servers={client}",
+            f"--secure-port={port}",
+            *["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"],
+            *["--cert-dir=certificates", "--token-auth-file=tokens.csv", "--service-cluster-ip-range=10.0.0.0/24"],
+            *["--service-account-key-file=key.pem", "--service-account-signing-key-file=key.pem"],
+            "--service-account-issuer=tests",
+        )
+        access = [f"--server=https://127.0.0.1:{port}", "--token=not-a-secret", "--insecure-skip-tls-verify"]
+        command = [program("kubectl"), "--kubeconfig=/dev/null", f"--cache-dir={box.folder}", *access]
+        eventually(lambda: not subprocess.run([*command, "get", "namespace/default"], capture_output=True).returncode)
+        yield lambda *arguments, **how: check(*command, *arguments, **how)
+
+
+APPLY = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=json"]
+
+
+@pytest.mark.parametrize("variant", ["base", "bucket"])
+def test_kubernetes_accepts_the_deployment_and_gpublame_its_flags(kubectl, sandbox, variant):
+    objects = json.loads(kubectl(*APPLY, "--kustomize", DEPLOY / "kubernetes" / variant))["items"]
+    specs = {item["kind"]: item.get("spec") for item in objects}
+    specs["CronJob"] = specs["CronJob"]["jobTemplate"]["spec"]
+    for kind in ("StatefulSet", "DaemonSet", "CronJob", "Job"):
+        (container,) = specs[kind]["template"]["spec"]["containers"]
+        sandbox.run(*container["args"], "--help")
+    assert specs["Job"]["template"]["spec"]["containers"][0]["args"][-1].endswith(f"/{specs['Job']['completions']}")
+    sandbox.run("config", "--config", DEPLOY / "kubernetes/base/gpublame.toml")
+
+
+def test_kubernetes_accepts_the_autoscalers(kubectl, sample):
+    def targets(*flags):
+        objects = json.loads(kubectl(*APPLY, "--filename=-", input=sample.run("export", "hpa", *flags)))["items"]
+        metrics = [item["spec"]["metrics"][0]["pods"] for item in objects if item["apiVersion"] == "autoscaling/v2"]
+        assert {metric["metric"]["name"] for metric in metrics} == {"DCGM_FI_DEV_GPU_UTIL"}
+        return [int(metric["target"]["averageValue"]) for metric in metrics]
+
+    assert targets() == [75, 75, 75]
+    planned = [model["breaks_at_gpu_util_pct"] for model in sample.json("plan")["models"]]
+    assert sorted(targets("--from-plan")) == sorted(min(int(pct), 95) for pct in planned if pct)
+
+
+def test_compose_is_valid_and_its_exports_feed_prometheus(sandbox):
+    services = json.loads(check(program("docker-compose"), "config", "--format=json", cwd=DEPLOY / "compose"))
+    services = services["services"]
+    assert {"gpublame", "dcgm-exporter", "prometheus", "grafana"} <= services.keys()
+    sandbox.run(*services["gpublame"]["command"], "--help")
+    for line in services["exports"]["command"][0].splitlines():
+        sandbox.run(*line.split()[1:])
+    config = (DEPLOY / "compose/prometheus.yml").read_text().replace("/exports", str(sandbox.folder))
+    (sandbox.folder / "prometheus.yml").write_text(config)
+    assert "10 rules found" in check(program("promtool"), "check", "config", sandbox.folder / "prometheus.yml")
+
+
+def test_systemd_accepts_the_units(tmp_path):
+    shutil.copytree(DEPLOY / "systemd", tmp_path, dirs_exist_ok=True)
+    units = list(tmp_path.iterdir())
+    for unit in units:
+        unit.write_text(unit.read_text().replace("/usr/local/bin/gpublame", BINARY))
+    done = subprocess.run([program("systemd-analyze"), "verify", *units], capture_output=True, text=True)
+    assert done.returncode == 0 and "gpublame" not in done.stderr, done.stderr
+
+
+def test_the_collectors_pipeline_names_only_what_the_snippet_defines():
+    config = yaml.safe_load((DEPLOY / "collector.yaml").read_text())
+    (pipeline,) = config["service"]["pipelines"].values()
+    assert [pipeline[kind] for kind in ("processors", "exporters")] == [[*config["processors"]], [*config["exporters"]]]

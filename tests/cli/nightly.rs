@@ -113,7 +113,8 @@ fn the_trend_gives_the_date_on_which_growth_uses_up_the_headroom() {
     let sandbox = Sandbox::with(&(0..8).flat_map(day).collect::<Vec<_>>());
     sandbox.run("nightly --out out --date 2026-03-17").ok();
     let trend = read(&sandbox, "trend");
-    let date = trend["outlook"]["headroom_used_up_on"].as_str().unwrap_or_else(|| panic!("{trend}"));
+    let date =
+        trend["outlook"]["headroom_used_up_on"].as_str().unwrap_or_else(|| panic!("{trend}"));
     assert!(("2026-03-30"..="2026-04-01").contains(&date), "{date}");
 }
 

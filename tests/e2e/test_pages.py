@@ -41,7 +41,7 @@ def visit(browser):
 
 @pytest.fixture(scope="module")
 def pages(sample):
-    sample.run("nightly", "--date=2026-03-10", "--out=pages")
+    sample.run("nightly", "--date=2026-03-11", "--out=pages")
     return sample.folder / "pages"
 
 

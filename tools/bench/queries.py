@@ -1,0 +1,90 @@
+"""Queries on simulated days of a million verifications, beside a DuckDB query that does far less."""
+
+import json
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+import duckdb
+from measure import ROUNDS, Bench, show
+
+# Each breach goes to its longest call, and each call gets its GPU's last sample.
+PEER = """
+with roots as (select trace_id, duration_ms > 8000 as is_late from spans where parent_span_id is null),
+ranked as (
+    select model, gpu, start, duration_ms, is_late, max(duration_ms) over (partition by trace_id) as worst_ms
+    from spans join roots using (trace_id) where model is not null
+)
+select model, count(*), count_if(is_late and duration_ms = worst_ms), quantile_cont(duration_ms, [0.5, 0.95, 0.99]),
+       avg(if(is_late, util_pct, null)), avg(if(is_late, null, util_pct)), max(temp_c), max(vram_used_mib)
+from ranked asof left join gpu_samples on ranked.gpu = gpu_samples.gpu and ranked.start >= gpu_samples.time
+group by all
+"""
+
+
+def simulate(day: int) -> list[str]:
+    return ["simulate", "--verifications=1000000", f"--seed={day}", f"--start=2026-03-{day:02}T00:00:00Z"]
+
+
+def peer_seconds(bench: Bench, day: Path) -> float:
+    """It reads the tables as `sql` shows them, free of repeats."""
+    with duckdb.connect() as connection:
+        connection.execute("set enable_progress_bar = false")
+        for table in ("spans", "gpu_samples"):
+            export = ["sql", f"select * from {table}", "--store", day, "--format=parquet"]
+            connection.read_parquet(str(bench.make(f"{table}.parquet", "--out", export))).create_view(table)
+        began = time.perf_counter()
+        connection.execute(PEER).fetchall()
+        return time.perf_counter() - began
+
+
+def beside_peer(bench: Bench, day: Path, works: dict[str, Sequence[object]], rounds: int = ROUNDS) -> None:
+    """In turns, so that a machine whose speed drifts slows both alike."""
+    turns = [(peer_seconds(bench, day), [bench.run(*work) for work in works.values()]) for _ in range(rounds)]
+    peer = median(turn[0] for turn in turns)
+    for at, name in enumerate(works):
+        runs = [turn[1][at] for turn in turns]
+        seconds, mib = median(run.seconds for run in runs), max(run.peak_mib for run in runs)
+        show(name, f"{seconds:.2f} s, {mib:.0f} MiB", f"{seconds / peer:.2f} times DuckDB's {peer:.1f} s")
+
+
+def size_mb(folder: Path) -> float:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+
+
+def one_day(bench: Bench) -> None:
+    day = bench.make("day", "--store", simulate(1))
+    shutil.rmtree(day / "reduced", ignore_errors=True)
+    reduce = bench.run("reduce", "--store", day)
+    show("reduce, a day", f"{reduce.seconds:.1f} s, {reduce.cpu_seconds:.1f} s of CPU")
+    for part in ("spans", "gpu_samples", "reduced"):
+        show(f"A day's {part}/", f"{size_mb(day / part):.0f} MB")
+    peak = ["--store", day, "--since=2026-03-01T14:00:00Z", "--until=2026-03-01T15:00:00Z"]
+    works: dict[str, Sequence[object]] = {
+        "analyze --no-cache, a day": ["analyze", "--no-cache", "--store", day],
+        "analyze, a reduced day": ["analyze", "--store", day],
+        "plan --load 1.2, the busiest hour": ["plan", "--load=1.2", *peak],
+        "plan --load 1.2, a day": ["plan", "--load=1.2", "--store", day],
+        "plan --load 3 --target-breach-rate 1%, a day": ["plan", "--load=3", "--target-breach-rate=1%", "--store", day],
+        "plan, a day": ["plan", "--store", day],
+    }
+    beside_peer(bench, day, works)
+    report = bench.run("report", "--store", day, "--out", bench.folder / "report")
+    show("report, a reduced day", f"{report.seconds:.1f} s, {report.peak_mib:.0f} MiB")
+
+
+def ten_days(bench: Bench) -> None:
+    day = bench.make("day", "--store", simulate(1))
+    days = bench.make("ten-days", "--store", *map(simulate, range(1, 11)))
+    beside_peer(bench, day, {"analyze --no-cache, ten days": ["analyze", "--no-cache", "--store", days]}, rounds=1)
+    bench.run("reduce", "--store", days)
+    bench.run("breaches", "--store", days, "--since=2026-03-05", "--format=json", "--out", bench.folder / "breaches")
+    breach = next(row for row in json.loads((bench.folder / "breaches").read_text()) if row["start"][11:13] >= "12")
+    window = ["--since=2026-03-05T14:00:00Z", "--until=2026-03-05T14:15:00Z"]
+    works: dict[str, Sequence[object]] = {
+        "analyze, 15 minutes at the peak, of ten reduced days": ["analyze", *window, "--store", days],
+        "explain, in ten reduced days": ["explain", breach["trace_id"], "--store", days],
+    }
+    beside_peer(bench, day, works)

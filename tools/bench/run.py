@@ -1,0 +1,34 @@
+"""Prints each figure beside its peer: run.py GPUBLAME FOLDER [PART...]"""
+
+import argparse
+import os
+from pathlib import Path
+
+import queries
+import receiver
+from measure import Bench
+
+PARTS = {
+    "day": queries.one_day,
+    "ten-days": queries.ten_days,
+    "receiver": receiver.throughput,
+    "overload": receiver.overload,
+    "agent": receiver.agent,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("folder", type=Path, help="for the simulated inputs, some 15 GB")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    print(f"{os.cpu_count()} cores. All data is simulated.")
+    for part in arguments.parts or PARTS:
+        PARTS[part](Bench(arguments.binary, arguments.folder))
+
+
+if __name__ == "__main__":
+    main()

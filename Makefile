@@ -1,11 +1,14 @@
-# Each target sets up what it needs under target/. All but accuracy share one debug build.
+# Each target sets up what it needs under target/. Those that measure or ship use the release build,
+# and the others share one debug build.
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 BIN := $(TARGET)/debug/gpublame
 FAST := $(TARGET)/release/gpublame
 VENV := $(TARGET)/venv
 PYTHON := $(VENV)/bin/python
+NODE_BUILD := --locked --package gpublame --no-default-features
+export PATH := $(PATH):$(TARGET)/programs/bin:$(TARGET)/crates/bin
 
-.PHONY: demo build release test lint programs example accuracy sample-data reports uplot
+.PHONY: demo build release test lint programs example notebooks dist accuracy bench kills fuzz sample-data reports uplot
 
 demo: build
 	$(BIN) demo
@@ -16,13 +19,18 @@ build:
 release:
 	cargo build --workspace --locked --release
 
+# The tests that need a bucket are the ignored ones.
 test: build $(VENV)/ready programs
-	cargo test --workspace --locked
-	GPUBLAME=$(BIN) PATH="$$PATH:$(TARGET)/programs/bin" $(PYTHON) -m pytest
+	GPUBLAME=$(BIN) tools/with-s3.sh sh -ec \
+		'cargo test --workspace --locked -- $${TEST_BUCKET:+--include-ignored}; $(PYTHON) -m pytest'
 
 lint: $(VENV)/ready
 	cargo fmt --all --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --workspace --locked --all-targets -- -D warnings
+	cargo clippy $(NODE_BUILD) -- -D warnings
+	cp Cargo.lock fuzz/
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
@@ -40,11 +48,49 @@ $(TARGET)/example-venv/ready: examples/kyc-pipeline/requirements.txt
 	$(@D)/bin/pip install --quiet -r $<
 	touch $@
 
+$(TARGET)/crates/bin/otlp2parquet:
+	cargo install otlp2parquet --version 0.12.0 --locked --root $(TARGET)/crates
+
+$(TARGET)/crates/bin/cargo-fuzz:
+	cargo install cargo-fuzz --locked --debug --root $(TARGET)/crates
+
 example: build $(TARGET)/example-venv/ready
 	$(TARGET)/example-venv/bin/python examples/kyc-pipeline/run.py $(BIN) $(TARGET)/example
 
+notebooks: build $(VENV)/ready
+	test -n "$$GPUBLAME_STORE" || $(BIN) demo --out $(TARGET)/sample >/dev/null
+	PATH="$(dir $(BIN)):$$PATH" GPUBLAME_STORE="$${GPUBLAME_STORE:-$(TARGET)/sample/store}" $(VENV)/bin/marimo edit notebooks
+
+dist: NAME = gpublame-$(lastword $(shell $(FAST) --version))-$(shell uname -m)-linux
+dist: FOLDER = $(TARGET)/dist/$(NAME)
+dist: release
+	rm -rf $(FOLDER)
+	install -D $(FAST) $(FOLDER)/bin/gpublame
+	$(FAST) manuals --out $(FOLDER)/share
+	cp -r LICENSE README.md docs deploy $(FOLDER)
+	cargo build $(NODE_BUILD) --release --target-dir $(TARGET)/node
+	install $(TARGET)/node/release/gpublame $(FOLDER)/bin/gpublame-node
+	tar -czf $(FOLDER).tar.gz -C $(TARGET)/dist $(NAME)
+
 accuracy: release
 	python3 tools/accuracy.py $(FAST)
+	python3 tools/plan_error.py $(FAST)
+
+bench: release $(VENV)/ready $(TARGET)/crates/bin/otlp2parquet
+	$(PYTHON) tools/bench/bench.py $(FAST) $(TARGET)/bench $(PARTS)
+
+kills: release
+	python3 tools/kills.py $(FAST) --kills 200
+
+# No parser has unsafe code, so no sanitizer is needed, and stable Rust will do.
+SECONDS_EACH := 300
+fuzz: $(TARGET)/crates/bin/cargo-fuzz
+	cp Cargo.lock fuzz/
+	for name in file request store text; do \
+		mkdir -p $(TARGET)/corpus/$$name && \
+		cargo fuzz run --sanitizer none --target-dir $(TARGET)/fuzz $$name $(TARGET)/corpus/$$name fuzz/seeds \
+			tests/stores -- -max_len=16384 -max_total_time=$(SECONDS_EACH) -timeout=10 || exit; \
+	done
 
 sample-data: build
 	$(BIN) simulate --verifications 2700 --seed 1 --start 2026-03-10T09:00:00Z --duration 1h \

@@ -18,7 +18,9 @@ class Process:
         self.log, self.peak_mib, self.seconds, self.cpu_seconds = log, 0.0, 0.0, 0.0
         self.began = time.perf_counter()
         with log.open("w") as file:
-            self.child = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=os.environ | (env or {}))
+            self.child = subprocess.Popen(
+                list(map(str, command)), stdout=file, stderr=file, env=os.environ | (env or {})
+            )
         threading.Thread(target=self.watch, daemon=True).start()
 
     def mib(self, field: str) -> float:

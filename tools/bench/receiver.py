@@ -168,7 +168,11 @@ def overload(bench: Bench, minutes: int = 10) -> None:
             time.sleep(1)
             levels[second // 60] = max(levels[second // 60], server.mib("VmRSS"))
     answers = [answer for done in floods for answer in done.result()]
-    show("serve: overload", f"{server.stop().peak_mib:.0f} MiB at most", f"{answers.count(False) / len(answers):.0%} refused")
+    show(
+        "serve: overload",
+        f"{server.stop().peak_mib:.0f} MiB at most",
+        f"{answers.count(False) / len(answers):.0%} refused",
+    )
     show("serve: overload, MiB in each minute", " ".join(f"{level:.0f}" for level in levels))
     shutil.rmtree(bench.folder / "received")
 

@@ -14,6 +14,7 @@ mod rows;
 pub mod scrape;
 mod traces;
 
+pub use otlp::{Signal, read_request};
 pub use rows::{Options, Rows, Tally};
 
 /// Why some input could not be read, and where in it.

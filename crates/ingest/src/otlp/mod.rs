@@ -4,14 +4,14 @@
 //! could become three hundred.
 
 pub mod json;
-pub mod json_request;
+mod json_request;
 pub mod protobuf;
 mod wire;
 
 use gpublame_telemetry::Attributes;
 
-use crate::Rows;
 use crate::gpu::series::{self, Labels};
+use crate::{Rows, Unreadable};
 
 /// The flag of a point that marks its series as stale.
 const NO_RECORDED_VALUE: i64 = 1;
@@ -22,6 +22,31 @@ const OVERSIZED: &str = "more than 16 MiB or 20,000 values";
 
 /// Is called after each span and point, and may take the rows so far.
 pub type Between<'a, E> = &'a mut dyn FnMut(&mut Rows) -> Result<(), E>;
+
+/// What a request holds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Signal {
+    /// Spans.
+    Traces,
+    /// Points, of which those about GPUs are kept.
+    Metrics,
+}
+
+/// Reads the plain body of an export request.
+pub fn read_request<E: From<Unreadable>>(
+    signal: Signal,
+    is_json: bool,
+    body: &[u8],
+    rows: &mut Rows,
+    between: Between<E>,
+) -> Result<(), E> {
+    match signal {
+        _ if body.is_empty() => Ok(()),
+        _ if is_json => json_request::read(body, signal == Signal::Traces, rows, between),
+        Signal::Traces => protobuf::traces(body, rows, between),
+        Signal::Metrics => protobuf::metrics(body, rows, between),
+    }
+}
 
 /// A point of a gauge or a sum.
 struct Point {

@@ -14,10 +14,11 @@ use http_body_util::{BodyExt, Full};
 use prost::Message;
 use tonic::Status;
 
+use super::Intake;
 use super::failure::Failure;
 use super::http::header;
 use super::intake::Wrapping;
-use super::{Intake, Signal};
+use crate::Signal;
 
 const GRPC: &str = "application/grpc";
 

@@ -13,9 +13,10 @@ use prost::Message;
 use serde_json::json;
 use tonic::Code;
 
+use super::Intake;
 use super::failure::{Failure, RETRY_AFTER};
 use super::intake::Wrapping;
-use super::{Intake, Signal};
+use crate::Signal;
 
 const JSON: &str = "application/json";
 const PROTOBUF: &str = "application/x-protobuf";

@@ -18,9 +18,8 @@ use tokio::sync::Semaphore;
 use super::body::Budget;
 use super::failure::Failure;
 use super::sieve::Sieve;
-use super::{Limits, Observer, Signal};
-use crate::otlp::{json_request, protobuf};
-use crate::{Options, Rows, Tally};
+use super::{Limits, Observer};
+use crate::{Options, Rows, Signal, Tally, read_request};
 
 /// The memory for decoded rows, in KiB, and the least and the most that one request gets of it.
 /// A request with more rows than its part holds is stored in several steps.
@@ -182,14 +181,7 @@ impl Intake {
             |rows: &mut Rows| self.append(&sieve.sift(rows.take())).map_err(Failure::from);
         let between =
             &mut |rows: &mut Rows| if rows.waiting_bytes() > room { store(rows) } else { Ok(()) };
-        match signal {
-            _ if body.is_empty() => {}
-            _ if wrapping.is_json => {
-                json_request::read(body, signal == Signal::Traces, &mut rows, between)?
-            }
-            Signal::Traces => protobuf::traces(body, &mut rows, between)?,
-            Signal::Metrics => protobuf::metrics(body, &mut rows, between)?,
-        }
+        read_request(signal, wrapping.is_json, body, &mut rows, between)?;
         store(&mut rows)?;
         sieve.tally.add(rows.tally());
         Ok(sieve.tally)

@@ -65,12 +65,6 @@ pub trait Observer: Send + Sync {
     fn metrics(&self) -> (&'static str, String);
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Signal {
-    Traces,
-    Metrics,
-}
-
 /// A receiver that holds its two ports.
 #[derive(Debug)]
 pub struct Receiver {

@@ -1,4 +1,4 @@
-"""Prints each figure beside its peer: run.py GPUBLAME FOLDER [PART...]"""
+"""Prints each figure beside its peer: bench.py GPUBLAME FOLDER [PART...]"""
 
 import argparse
 import os

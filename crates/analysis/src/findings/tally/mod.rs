@@ -1,6 +1,7 @@
-//! Sums the hours of a window up into [`Findings`].
+//! The sums of an hour, which add up to those of a window.
 
-use std::cmp::Reverse;
+mod finish;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::time::{Time, ms};
@@ -9,13 +10,10 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::*;
-use crate::Survey;
 use crate::blame::Scene;
 use crate::reduce::{Name, Trace};
 use crate::roots::{Role, Roots};
-use crate::survey::Overview;
 use crate::work::weight;
-use gpublame_telemetry::stats::{fraction, quantile};
 use gpublame_trace::values;
 
 /// The most values of an attribute that are counted apart. The rest are counted together.
@@ -48,27 +46,11 @@ impl Counter {
         (self.weight, self.breach_weight) =
             (self.weight + other.weight, self.breach_weight + other.breach_weight);
     }
-
-    fn finish(mut self) -> Counts {
-        Counts {
-            verifications: self.durations.len(),
-            breaches: self.breaches,
-            failed: self.failed,
-            breach_rate: (self.weight > 0.0).then(|| self.breach_weight / self.weight),
-            estimated_verifications: self.weight.round(),
-            latency: latency(&mut self.durations),
-        }
-    }
 }
 
 /// Milliseconds, to the microsecond.
 pub fn rounded(ms: f64) -> f64 {
     (ms * 1e3).round() / 1e3
-}
-
-fn latency(durations: &mut [f32]) -> Latency {
-    let mut at = |share| quantile(durations, share).map(rounded);
-    Latency { p50_ms: at(0.5), p95_ms: at(0.95), p99_ms: at(0.99) }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -377,105 +359,6 @@ impl Tally {
         if let Some(gpu) = replica.join.gpu() {
             let sign = if !is_weighted && scene.watch.is_mostly_untraced(gpu) { 1 } else { -1 };
             *self.doubts.untraced.entry(gpu.clone()).or_default() += sign * calls.len() as i64;
-        }
-    }
-
-    pub fn finish(mut self, survey: &Survey, overview: &Overview) -> Findings {
-        let query = survey.query;
-        self.breaches.sort_by_key(|breach| (breach.start, breach.trace_id));
-        let counts = self.all.finish();
-        let breaches = self.breaches;
-
-        let mut models: Vec<Model> =
-            self.models.into_iter().map(|(name, sums)| sums.finish(&name, &breaches)).collect();
-        models.sort_by(|a, b| {
-            b.breaches
-                .cmp(&a.breaches)
-                .then(b.latency.p95_ms.unwrap_or(0.0).total_cmp(&a.latency.p95_ms.unwrap_or(0.0)))
-        });
-        let mut stages: Vec<(Name, StageSums)> = self.stages.into_iter().collect();
-        stages.sort_by(|a, b| (a.1.starts_ms / a.1.seen).total_cmp(&(b.1.starts_ms / b.1.seen)));
-        let stage = |(name, sums): (Name, StageSums)| {
-            let [within_budget, breaching] = [0, 1].map(|side| {
-                let [wait_ms, host_ms, gpu_ms, work_ms, other_ms] =
-                    sums.on_path[side].map(|sum| rounded(sum / self.sides[side].max(1.0)));
-                PathTime { wait_ms, host_ms, gpu_ms, work_ms, other_ms }
-            });
-            let breaches = breaches.iter().filter(|breach| breach.stage == *name).count();
-            Stage {
-                stage: name.to_string(),
-                models: sums.models.iter().map(ToString::to_string).collect(),
-                breaches,
-                within_budget,
-                breaching,
-            }
-        };
-        let mut groups: Vec<Group> = self
-            .groups
-            .into_iter()
-            .map(|(value, counter)| Group { value, counts: counter.finish() })
-            .collect();
-        groups.sort_by_key(|group| Reverse((group.counts.breaches, group.counts.verifications)));
-
-        let allowed = 1.0 - query.objective;
-        let mut findings = Findings {
-            schema: SCHEMA,
-            verdict: String::new(),
-            scope: overview.scope.clone(),
-            budget_ms: ms(query.budget_ns),
-            unfinished: self.unfinished,
-            objective: Objective {
-                target: query.objective,
-                met: counts.breach_rate.map(|rate| rate <= allowed + 1e-12),
-                allowed_breaches: rounded(allowed * counts.verifications as f64),
-                error_budget_left: counts
-                    .breach_rate
-                    .filter(|_| allowed > 0.0)
-                    .map(|rate| rounded(1.0 - rate / allowed)),
-            },
-            counts,
-            warnings: vec![],
-            models,
-            stages: stages.into_iter().map(stage).collect(),
-            incidents: super::incidents::gather(&breaches, &survey.roster, ms(query.budget_ns)),
-            by: query.by.clone(),
-            groups,
-            breach_list: breaches,
-        };
-        findings.verdict = super::words::verdict(&findings, survey, overview, &self.doubts);
-        findings.warnings = super::words::warnings(&findings, survey, overview, &self.doubts);
-        findings
-    }
-}
-
-impl ModelSums {
-    fn finish(mut self, name: &str, breaches: &[Breach]) -> Model {
-        let mut causes: BTreeMap<Cause, usize> = BTreeMap::new();
-        for breach in breaches.iter().filter(|breach| breach.model.as_deref() == Some(name)) {
-            *causes.entry(breach.cause).or_default() += 1;
-        }
-        let own = causes.values().sum();
-        let mut causes: Vec<CauseCount> =
-            causes.into_iter().map(|(cause, breaches)| CauseCount { cause, breaches }).collect();
-        causes.sort_by_key(|cause| Reverse(cause.breaches));
-        let means = |sums: Replica| {
-            let mean = |sum: f64| rounded(sum / sums.calls as f64);
-            Replica {
-                wait_ms: mean(sums.wait_ms),
-                work_ms: mean(sums.work_ms),
-                batch: mean(sums.batch),
-                ..sums
-            }
-        };
-        Model {
-            model: name.into(),
-            breaches: own,
-            share: fraction(own, breaches.len()),
-            causes,
-            calls: self.durations.len(),
-            gpu_coverage: fraction(self.with_samples, self.durations.len()),
-            latency: latency(&mut self.durations),
-            replicas: self.replicas.into_values().map(means).collect(),
         }
     }
 }

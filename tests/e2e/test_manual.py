@@ -21,7 +21,7 @@ def blocks(page, language):
 def demo(tmp_path_factory):
     with Sandbox(tmp_path_factory.mktemp("demo")) as made:
         made.run("demo")
-        yield made.folder / "store"
+        yield made.folder / "gpublame-demo/store"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -129,11 +129,10 @@ impl Bench<'_> {
                 RESAMPLED_RUN,
                 seed,
             );
-            outcome
-                .overloaded
-                .is_none()
-                .then(|| self.figures(&mut outcome.durations))
-                .unwrap_or_default()
+            match outcome.overloaded {
+                None => self.figures(&mut outcome.durations),
+                Some(_) => Default::default(),
+            }
         };
         let long = || {
             let mut outcome = self.run(cluster, traffic, load, LONG_RUN, 0);

@@ -12,7 +12,7 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use rustc_hash::FxHashMap;
 
-use crate::{Error, FORMAT, Result, Table};
+use crate::{Error, FORMAT, Result, Table, footer};
 
 /// The footer's entries: the format, each column chunk's CRC-32, and the files that this one replaces.
 pub const FORMAT_KEY: &str = "gpublame.format";
@@ -121,7 +121,9 @@ fn write<T>(
     ] {
         writer.append_key_value_metadata(KeyValue::new(key.into(), value));
     }
-    Ok(writer.into_inner()?.into())
+    let mut file = writer.into_inner()?;
+    footer::seal(&mut file);
+    Ok(file.into())
 }
 
 fn properties(table: Table) -> WriterProperties {

@@ -15,6 +15,7 @@ mod disk;
 mod encode;
 mod error;
 mod folder;
+mod footer;
 mod layout;
 mod log;
 mod objects;

@@ -21,7 +21,7 @@ use parquet::file::statistics::Statistics;
 
 use crate::encode::{CHECKSUMS_KEY, FORMAT_KEY, REPLACES_KEY};
 use crate::objects::{Object, Objects};
-use crate::{Error, Result, Table, layout};
+use crate::{Error, Result, Table, footer, layout};
 
 /// So much of a file's end is fetched at first. It mostly holds the footer.
 const TAIL: u64 = 64 << 10;
@@ -152,14 +152,17 @@ impl Part {
     }
 
     fn open(&self) -> Result<Opened<'_>> {
-        let (mut tail, mut reader) = (self.last(TAIL)?, ParquetMetaDataReader::new());
-        let mut parsed = reader.try_parse_sized(&tail.1, self.object.size);
-        if let Err(ParquetError::NeedMoreData(bytes)) = parsed {
-            tail = self.last(bytes as u64)?;
-            parsed = reader.try_parse_sized(&tail.1, self.object.size);
+        let mut tail = self.last(TAIL)?;
+        let length = footer::length(&tail.1).unwrap_or(0) as u64;
+        if (TAIL..=self.object.size).contains(&length) {
+            tail = self.last(length)?;
         }
-        let footer =
-            Arc::new(parsed.and_then(|()| reader.finish()).map_err(|cause| self.damaged(cause))?);
+        let footer = footer::checked(&tail.1).ok_or_else(|| {
+            self.damaged("its footer fails its checksum, or gpublame did not write it")
+        })?;
+        let footer = Arc::new(
+            ParquetMetaDataReader::decode_metadata(footer).map_err(|cause| self.damaged(cause))?,
+        );
         let entry = |key: &str| {
             footer
                 .file_metadata()
@@ -172,7 +175,7 @@ impl Part {
         let format = entry(FORMAT_KEY).and_then(|text| text.parse().ok());
         Error::refuse_newer(
             &self.path(),
-            format.ok_or_else(|| self.damaged("gpublame did not write it"))?,
+            format.ok_or_else(|| self.damaged("it names no format"))?,
         )?;
 
         let covers = footer.row_groups().iter().map(|group| self.covers(group));

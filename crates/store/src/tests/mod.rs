@@ -1,4 +1,5 @@
 mod crashes;
+mod files;
 mod logs;
 mod suite;
 

@@ -118,6 +118,14 @@ fn empty_lists_fractions_and_nulls_are_valid_attributes() {
 }
 
 #[test]
+fn a_whole_number_may_be_written_with_a_point() {
+    let sandbox = Sandbox::new();
+    let root = two()[0].clone().set("kind", 2.0).set("status", json!({"code": 2.0}));
+    sandbox.import(root.request(), "").ok();
+    assert_eq!(sandbox.sql("select kind, error from spans"), ["server,true"]);
+}
+
+#[test]
 fn tempos_json_has_other_keys_base64_ids_and_named_kinds() {
     let span =
         two()[0].clone().set("spanId", "AQIDBAUG//4=").set("traceId", "AAAAAAAAAAAAAAAAAAAAKg==");

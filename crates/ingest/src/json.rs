@@ -92,11 +92,21 @@ impl<'de> Deserialize<'de> for Number {
     }
 }
 
+/// A double as JSON. A whole one is written as an integer, since some SDKs have only doubles.
+pub fn double(x: f64) -> Value {
+    match serde_json::Number::from_f64(x) {
+        Some(_) if x.fract() == 0.0 && x.abs() < 1e15 => (x as i64).into(),
+        Some(number) => number.into(),
+        None => x.to_string().into(),
+    }
+}
+
 /// An attribute's value as text.
 pub fn text(value: Value) -> String {
     match value {
         Value::String(text) => text,
         Value::Null => String::new(),
+        Value::Number(x) if x.is_f64() => x.as_f64().map_or(Value::Null, double).to_string(),
         other => other.to_string(),
     }
 }

@@ -231,15 +231,6 @@ fn attributes(list: List<KeyValue>) -> Attributes {
     list.0.into_iter().map(|pair| (pair.key.0, json::text(pair.value.0.plain()))).collect()
 }
 
-/// A double as JSON. A whole one is written as an integer, since some SDKs have only doubles.
-pub fn double(x: f64) -> Value {
-    match serde_json::Number::from_f64(x) {
-        Some(_) if x.fract() == 0.0 && x.abs() < 1e15 => (x as i64).into(),
-        Some(number) => number.into(),
-        None => x.to_string().into(),
-    }
-}
-
 impl AnyValue {
     /// serde_json refuses text nested more than 128 deep, which bounds the recursion.
     fn plain(self) -> Value {
@@ -254,7 +245,7 @@ impl AnyValue {
         } else if self.int_value != Number::Missing {
             self.int_value.scaled(1).into()
         } else {
-            self.double_value.real().map_or(self.string_value, double)
+            self.double_value.real().map_or(self.string_value, json::double)
         }
     }
 }

@@ -201,7 +201,7 @@ fn plain(value: Option<AnyValue>) -> Value {
         Some(any_value::Value::StringValue(text)) => text.into(),
         Some(any_value::Value::BoolValue(flag)) => flag.into(),
         Some(any_value::Value::IntValue(n)) => n.into(),
-        Some(any_value::Value::DoubleValue(x)) => super::json::double(x),
+        Some(any_value::Value::DoubleValue(x)) => json::double(x),
         Some(any_value::Value::BytesValue(bytes)) => {
             base64::engine::general_purpose::STANDARD.encode(bytes).into()
         }

@@ -3,6 +3,7 @@
 // The build for GPU nodes keeps every flag and setting, so that it can say where to find their commands.
 #![cfg_attr(not(feature = "analysis"), allow(dead_code))]
 
+mod allocator;
 mod cli;
 mod commands;
 mod config;
@@ -12,9 +13,6 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A failure with an exit code of its own. Any other exits 1.
 #[derive(Debug)]
@@ -35,7 +33,11 @@ impl std::fmt::Display for Exit {
 impl std::error::Error for Exit {}
 
 fn main() -> ExitCode {
-    let Err(error) = commands::run(cli::Cli::parse()) else { return ExitCode::SUCCESS };
+    let cli = cli::Cli::parse();
+    if matches!(cli.command, cli::Command::Serve(_) | cli::Command::Agent(_)) {
+        allocator::restart_frugal();
+    }
+    let Err(error) = commands::run(cli) else { return ExitCode::SUCCESS };
     if error
         .downcast_ref::<std::io::Error>()
         .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)

@@ -15,9 +15,14 @@ from accuracy import Row, Store
 
 SCENARIO = ["--healthy", "--start=2026-03-10T09:00:00Z", "--duration=1h"]
 VERIFICATIONS = 6000
-LOADS = [0.5, 2, 3]
 FIGURES = ["p50_ms", "p95_ms", "p99_ms"]
-CLUSTERS = {"A GPU for each replica": [], "Two models share GPUs": ["--shared-gpus"]}
+# The simulator's flags, and the loads that are asked about. A plan gives each added replica a GPU
+# of its own, so a cluster that shares them is only asked to shrink or stay.
+CLUSTERS = {
+    "One kind of card": (["--same-cards"], [0.5, 2, 3]),
+    "Two models share GPUs": (["--shared-gpus"], [0.5, 0.9, 1]),
+    "Other cards than planned": ([], [0.5, 2, 3]),
+}
 
 
 def ask(store: Store, *arguments: str) -> Any:
@@ -41,14 +46,12 @@ def main() -> None:
 
     print("| Cluster | Questions | P50 | P95 | P99 | Breach rate, in points | P95 within its interval |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for title, flags in CLUSTERS.items():
+    for title, (flags, loads) in CLUSTERS.items():
         trials: list[tuple[Row, Row]] = []
         for seed in range(1, options.seeds + 1):
             with tempfile.TemporaryDirectory() as folder:
                 seen = Store(options.binary, Path(folder))
                 seen.run("simulate", *SCENARIO, *flags, f"--verifications={VERIFICATIONS}", f"--seed={seed}")
-                # Added replicas get GPUs of their own in a plan, so a shared cluster is only asked to shrink or stay.
-                loads = [0.5, 0.9, 1] if flags else LOADS
                 trials += [trial(seen, load, [*flags, f"--seed={1000 + seed}"]) for load in loads]
         errors = [[100 * abs(plan[name] / real[name] - 1) for plan, real in trials] for name in FIGURES]
         cells = [f"{median(own):.1f}% ({max(own):.1f}%)" for own in errors]

@@ -107,16 +107,18 @@ pub struct Cluster {
     /// How far each node's clock is ahead of the gateway's, in seconds.
     pub skew_s: Vec<f64>,
     seed: u64,
+    same_cards: bool,
 }
 
 impl Cluster {
     pub fn sized_for(scenario: &Scenario) -> Cluster {
-        let mut cluster = Cluster { seed: scenario.seed, ..Default::default() };
+        let mut cluster =
+            Cluster { seed: scenario.seed, same_cards: scenario.same_cards, ..Default::default() };
         let peak = workload::peak_rate(scenario);
         for (at, model) in MODELS.iter().enumerate() {
             let shares = scenario.shared_gpus;
             let guest_s = if shares && at == OCR { MODELS[FACE].gpu_s } else { 0.0 };
-            let mean_slowness = (2.0 * A10.slowness + T4.slowness) / 3.0;
+            let mean_slowness = (0..3).map(|at| cluster.card(at).slowness).sum::<f64>() / 3.0;
             let needed = peak * (model.host_s + (model.gpu_s + guest_s) * mean_slowness) / PEAK_USE;
             if shares && at == FACE {
                 let hosts: Vec<usize> =
@@ -132,7 +134,12 @@ impl Cluster {
         cluster
     }
 
-    /// Adds a GPU. Two make a node, and every third is of the slower kind.
+    /// Every third GPU is of the slower kind.
+    fn card(&self, gpu: usize) -> &'static Card {
+        if gpu % 3 == 2 && !self.same_cards { &T4 } else { &A10 }
+    }
+
+    /// Adds a GPU. Two make a node.
     pub fn add_gpu(&mut self) -> usize {
         let at = self.gpus.len();
         let mut random = stream(self.seed, 0x100 + at as u64);
@@ -147,7 +154,7 @@ impl Cluster {
         );
         // Some runtimes take nearly all memory on purpose, and it does no harm.
         let resident = if at % 4 == 1 { 0.92 } else { random.random_range(0.25..0.5) };
-        let card = if at % 3 == 2 { &T4 } else { &A10 };
+        let card = self.card(at);
         self.gpus.push(Gpu { uuid, node: at / 2, index: at as u32 % 2, card, resident });
         if at.is_multiple_of(2) {
             self.skew_s.push(random.random_range(-0.3..0.3));

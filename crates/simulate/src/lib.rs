@@ -39,6 +39,8 @@ pub struct Scenario {
     pub faults: Vec<FaultKind>,
     /// Face match runs on the GPUs of OCR instead of its own.
     pub shared_gpus: bool,
+    /// All GPUs are of the faster kind.
+    pub same_cards: bool,
 }
 
 impl Scenario {
@@ -51,6 +53,7 @@ impl Scenario {
             duration_ns: DAY,
             faults: FaultKind::ALL.into(),
             shared_gpus: false,
+            same_cards: false,
         }
     }
 

@@ -47,6 +47,9 @@ pub struct Simulate {
     /// Run face match on the GPUs of OCR
     #[arg(long)]
     pub shared_gpus: bool,
+    /// Use one kind of card, and not two
+    #[arg(long)]
+    pub same_cards: bool,
     /// How the workers are traced
     #[arg(long, value_enum, default_value = "sdk")]
     pub style: Style,

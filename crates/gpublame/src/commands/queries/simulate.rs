@@ -34,6 +34,7 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
     let mut scenario = Scenario {
         duration_ns: flags.duration,
         shared_gpus: flags.shared_gpus,
+        same_cards: flags.same_cards,
         ..Scenario::day(flags.verifications as usize, flags.seed, start_ns)
     };
     scenario.faults.retain(|_| !flags.healthy);

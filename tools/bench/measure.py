@@ -69,4 +69,4 @@ class Bench:
 
 
 def show(work: str, ours: str, peer: str = "") -> None:
-    print(f"{work:<52}{ours:<30}{peer}", flush=True)
+    print(f"{work:<54}{ours:<30}{peer}", flush=True)

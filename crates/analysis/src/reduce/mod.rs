@@ -4,6 +4,7 @@
 //! holds only a few at a time, so its memory does not grow with its window.
 
 mod build;
+mod long_list;
 mod shelf;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -30,10 +31,14 @@ pub struct Hour {
     pub sites: Vec<Site>,
     pub labels: Vec<Labels>,
     /// The places in `labels` that each trace has.
+    #[serde(deserialize_with = "long_list::read")]
     pub label_sets: Vec<u32>,
     /// In the order of their earliest spans.
+    #[serde(deserialize_with = "long_list::read")]
     pub traces: Vec<Trace>,
+    #[serde(deserialize_with = "long_list::read")]
     pub nodes: Vec<Node>,
+    #[serde(deserialize_with = "long_list::read")]
     pub calls: Vec<Call>,
     pub outline: Outline,
 }

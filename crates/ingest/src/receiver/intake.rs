@@ -22,9 +22,10 @@ use super::{Limits, Observer};
 use crate::{Options, Rows, Signal, Tally, read_request};
 
 /// The memory for decoded rows, in KiB, and the least and the most that one request gets of it.
-/// A request with more rows than its part holds is stored in several steps.
+/// A request with more rows than its part holds is stored in several steps. The least is what a
+/// request's thread and compressor take, however small it is.
 const DECODING_KIB: usize = 24 << 10;
-const PART_KIB: (usize, usize) = (128, 6 << 10);
+const PART_KIB: (usize, usize) = (2 << 10, 6 << 10);
 /// A request that waits longer than this for its part is told to come again, before its client gives up.
 const QUEUE_TIME: Duration = Duration::from_secs(2);
 

@@ -19,7 +19,7 @@ export NO_PROXY=127.0.0.1,localhost${NO_PROXY:+,$NO_PROXY}
   -master.port="${port[0]}" -master.port.grpc="${port[1]}" -volume.port="${port[2]}" -volume.port.grpc="${port[3]}" \
   -filer.port="${port[4]}" -filer.port.grpc="${port[5]}" -s3 -s3.port="${port[6]}" -s3.port.grpc="${port[7]}" \
   -s3.port.iceberg=0 >log 2>&1) &
-trap 'kill -KILL $!; wait $! 2>/dev/null; rm -rf "$folder"' EXIT
+trap 'set +e; kill -KILL $!; wait $! 2>/dev/null; rm -rf "$folder"' EXIT
 
 put() {
   curl --silent --noproxy '*' --max-time 5 --output /dev/null --write-out '%{http_code}' --request PUT \

@@ -26,6 +26,8 @@ struct Run {
     trace: u32,
     group: u32,
     rows: Range<u32>,
+    /// Some of them start outside the group's window.
+    is_cut: bool,
 }
 
 pub struct Spans<'a> {
@@ -85,13 +87,14 @@ impl<'a> Spans<'a> {
         window: Window,
         with_new_traces: bool,
     ) {
-        let runs_before = self.runs.len();
+        let (runs_before, starts) = (self.runs.len(), heads.starts());
         for (id, rows) in heads.trace_ids.runs() {
-            let Some(&first) =
-                heads.starts()[rows.clone()].iter().filter(|&&start| window.contains(start)).min()
-            else {
+            let inside = starts[rows.clone()].iter().filter(|&&start| window.contains(start));
+            let (count, first) =
+                inside.fold((0, i64::MAX), |(count, first), &start| (count + 1, first.min(start)));
+            if count == 0 {
                 continue;
-            };
+            }
             let trace = match self.places.get(&id) {
                 Some(&trace) => trace,
                 None if with_new_traces => {
@@ -106,6 +109,7 @@ impl<'a> Spans<'a> {
                 trace,
                 group: self.groups.len() as u32,
                 rows: rows.start as u32..rows.end as u32,
+                is_cut: count < rows.len(),
             });
         }
         let runs_left = self.runs.len() - runs_before;
@@ -137,11 +141,17 @@ impl<'a> Spans<'a> {
                 }
                 let Some((columns, places)) = &group.columns else { continue };
                 let id = self.traces[run.trace as usize].1;
-                let inside = (run.rows.start as usize..run.rows.end as usize)
-                    .filter(|&row| group.window.contains(columns.starts()[row]));
-                rows.extend(
-                    inside.map(|row| columns.span(row, id, |text, key| places[text as usize][key])),
+                let places = places.each_ref().map(Vec::as_slice);
+                let all = columns.run(
+                    run.rows.start as usize..run.rows.end as usize,
+                    id,
+                    |text, key| places[text as usize][key],
                 );
+                if run.is_cut {
+                    rows.extend(all.filter(|row| group.window.contains(row.start_ns)));
+                } else {
+                    rows.extend(all);
+                }
                 group.runs_left -= 1;
                 group.columns.take_if(|_| group.runs_left == 0);
             }

@@ -142,18 +142,25 @@ fn properties(table: Table) -> WriterProperties {
                 properties.set_column_statistics_enabled(column.into(), EnabledStatistics::None);
         }
     }
-    // Ids are PLAIN: polars cannot decode the delta encoding of fixed-size binary.
+    // Ids are never delta-encoded: polars cannot decode that for fixed-size binary.
     let encodings = [
-        ("trace_id", Encoding::PLAIN),
         ("span_id", Encoding::PLAIN),
-        ("parent_span_id", Encoding::PLAIN),
-        ("duration_ns", Encoding::PLAIN),
+        ("duration_ns", Encoding::DELTA_BINARY_PACKED),
         (time, Encoding::DELTA_BINARY_PACKED),
     ];
     for (column, encoding) in encodings {
         properties = properties
             .set_column_dictionary_enabled(column.into(), false)
             .set_column_encoding(column.into(), encoding);
+    }
+    if table == Table::Spans {
+        for column in ["trace_id", "parent_span_id"] {
+            properties = properties.set_column_encoding(column.into(), Encoding::PLAIN);
+        }
+        // Encoded, these are nearly random. zstd would gain little, and slow every query.
+        for column in ["trace_id", "span_id", "parent_span_id", "duration_ns", time] {
+            properties = properties.set_column_compression(column.into(), Compression::UNCOMPRESSED);
+        }
     }
     properties.build()
 }

@@ -194,10 +194,20 @@ impl Part {
 
         let checksums = entry(CHECKSUMS_KEY).unwrap_or_default().to_owned();
         let with_dictionaries = |plain: ArrowReaderMetadata| {
-            let dictionary = DataType::Dictionary(DataType::Int32.into(), DataType::Utf8.into());
-            let fields = plain.schema().fields().iter().map(|field| match field.data_type() {
-                DataType::Utf8 => Field::new(field.name(), dictionary.clone(), field.is_nullable()),
-                _ => Field::clone(field),
+            // Ids that were written plainly would have to be hashed to make a dictionary.
+            let has_dictionary = |column: usize| {
+                let mut chunks = footer.row_groups().iter().map(|group| group.columns().get(column));
+                chunks.all(|chunk| chunk.is_some_and(|c| c.dictionary_page_offset().is_some()))
+            };
+            let fields = plain.schema().fields().iter().enumerate().map(|(column, field)| {
+                let values = field.data_type().clone();
+                let is_id = matches!(values, DataType::FixedSizeBinary(_));
+                if values == DataType::Utf8 || (is_id && has_dictionary(column)) {
+                    let dictionary = DataType::Dictionary(DataType::Int32.into(), values.into());
+                    Field::new(field.name(), dictionary, field.is_nullable())
+                } else {
+                    Field::clone(field)
+                }
             });
             let schema = Schema::new(fields.collect::<Vec<_>>());
             ArrowReaderMetadata::try_new(

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use arrow_array::types::Int32Type;
 use arrow_array::{
-    Array, BooleanArray, DictionaryArray, FixedSizeBinaryArray, Float64Array, Int64Array,
-    RecordBatch, StringArray, TimestampNanosecondArray,
+    Array, BooleanArray, DictionaryArray, FixedSizeBinaryArray, Float64Array, Int32Array,
+    Int64Array, RecordBatch, StringArray, TimestampNanosecondArray,
 };
 
 use crate::schema::POD_SEPARATOR;
-use crate::{Field, GpuId, GpuSample, Kind, Mark, Span, SpanId, Text, TraceId};
+use crate::{Field, GpuId, GpuSample, Kind, Mark, Marks, Span, SpanId, Text, TraceId};
 
 /// A file lacks a column, or has it in another type.
 #[derive(Debug, thiserror::Error)]
@@ -35,6 +35,7 @@ fn required<A: Array + Clone + 'static>(
     optional(batch, name)?.ok_or(BadColumn(name))
 }
 
+#[inline]
 fn integer(column: &Option<Int64Array>, row: usize) -> Option<i64> {
     column.as_ref().filter(|column| column.is_valid(row)).map(|column| column.value(row))
 }
@@ -45,6 +46,36 @@ fn ids(
     bytes: i32,
 ) -> Result<FixedSizeBinaryArray, BadColumn> {
     if column.value_length() == bytes { Ok(column) } else { Err(BadColumn(name)) }
+}
+
+/// A column of ids in which neighbours repeat. A file holds it as a dictionary, or plainly.
+#[derive(Debug)]
+struct RepeatedIds<const BYTES: usize> {
+    keys: Int32Array,
+    values: FixedSizeBinaryArray,
+}
+
+impl<const BYTES: usize> RepeatedIds<BYTES> {
+    fn optional(batch: &RecordBatch, name: &'static str) -> Result<Option<Self>, BadColumn> {
+        if let Ok(Some(column)) = optional::<DictionaryArray<Int32Type>>(batch, name) {
+            let values = column.values().as_any().downcast_ref().cloned().ok_or(BadColumn(name))?;
+            let values = ids(values, name, BYTES as i32)?;
+            return Ok(Some(RepeatedIds { keys: column.keys().clone(), values }));
+        }
+        let Some(column) = optional(batch, name)? else { return Ok(None) };
+        let values = ids(column, name, BYTES as i32)?;
+        let mut keys = Vec::with_capacity(values.len());
+        for run in values.value_data().as_chunks::<BYTES>().0.chunk_by(|a, b| a == b) {
+            keys.resize(keys.len() + run.len(), keys.len() as i32);
+        }
+        let keys = Int32Array::try_new(keys.into(), values.nulls().cloned());
+        Ok(Some(RepeatedIds { keys: keys.map_err(|_| BadColumn(name))?, values }))
+    }
+
+    #[inline]
+    fn values(&self) -> &[[u8; BYTES]] {
+        self.values.value_data().as_chunks().0
+    }
 }
 
 #[derive(Debug)]
@@ -73,34 +104,35 @@ impl Texts {
     }
 
     #[inline]
-    fn key(&self, row: usize) -> usize {
-        self.column.keys().values()[row] as usize
+    fn keys(&self) -> &[i32] {
+        self.column.keys().values()
     }
 
     fn get(column: &Option<Texts>, row: usize) -> Option<&Arc<str>> {
         column
             .as_ref()
             .filter(|texts| texts.column.is_valid(row))
-            .map(|texts| &texts.values[texts.key(row)])
+            .map(|texts| &texts.values[texts.keys()[row] as usize])
     }
 }
 
 /// The column `trace_id`.
 #[derive(Debug)]
-pub struct TraceIds(FixedSizeBinaryArray);
+pub struct TraceIds(RepeatedIds<16>);
 
 impl TraceIds {
     /// Takes the column.
     pub fn of(batch: &RecordBatch) -> Result<TraceIds, BadColumn> {
-        ids(required(batch, "trace_id")?, "trace_id", 16).map(TraceIds)
+        let ids = RepeatedIds::optional(batch, "trace_id")?;
+        ids.filter(|ids| ids.keys.null_count() == 0).map(TraceIds).ok_or(BadColumn("trace_id"))
     }
 
     /// Each run of rows with one id.
     pub fn runs(&self) -> impl Iterator<Item = (TraceId, Range<usize>)> {
-        let mut end = 0;
-        self.0.value_data().as_chunks::<16>().0.chunk_by(|a, b| a == b).map(move |run| {
+        let (values, mut end) = (self.0.values(), 0);
+        self.0.keys.values().chunk_by(|a, b| a == b).map(move |run| {
             end += run.len();
-            (TraceId(u128::from_be_bytes(run[0])), end - run.len()..end)
+            (TraceId(u128::from_be_bytes(values[run[0] as usize])), end - run.len()..end)
         })
     }
 }
@@ -132,15 +164,14 @@ impl SpanHeads {
 #[derive(Debug)]
 pub struct SpanColumns {
     span_ids: FixedSizeBinaryArray,
-    parents: Option<FixedSizeBinaryArray>,
+    parents: Option<RepeatedIds<8>>,
     /// In the order of [`Text`].
     texts: [Texts; 5],
     kinds: (Texts, Vec<Kind>),
     starts: TimestampNanosecondArray,
     durations: Int64Array,
-    error: BooleanArray,
-    odd: BooleanArray,
-    follows: BooleanArray,
+    /// `follows`, `odd` and `error`, where they are set in some row.
+    flags: [Option<BooleanArray>; 3],
     weights: Option<Float64Array>,
     marks: Option<[Option<Int64Array>; 5]>,
 }
@@ -153,13 +184,14 @@ impl SpanColumns {
         for (column, (_, name)) in marks.iter_mut().zip(Mark::NAMES) {
             *column = optional(batch, name)?;
         }
+        let flag = |name| {
+            required::<BooleanArray>(batch, name).map(|set| (set.true_count() > 0).then_some(set))
+        };
         let kinds = texts("kind")?;
         let known = kinds.values.iter().map(|name| Kind::from_name(name)).collect();
         Ok(SpanColumns {
             span_ids: ids(required(batch, "span_id")?, "span_id", 8)?,
-            parents: optional(batch, "parent_span_id")?
-                .map(|column| ids(column, "parent_span_id", 8))
-                .transpose()?,
+            parents: RepeatedIds::optional(batch, "parent_span_id")?,
             texts: [
                 texts("name")?,
                 texts("service")?,
@@ -170,9 +202,7 @@ impl SpanColumns {
             kinds: (kinds, known),
             starts: required(batch, "start")?,
             durations: required(batch, "duration_ns")?,
-            error: required(batch, "error")?,
-            odd: required(batch, "odd")?,
-            follows: required(batch, "follows")?,
+            flags: [flag("follows")?, flag("odd")?, flag("error")?],
             weights: optional(batch, "weight")?,
             marks: marks.iter().any(Option::is_some).then_some(marks),
         })
@@ -189,50 +219,84 @@ impl SpanColumns {
     }
 
     /// A row. `convert` is given each text's place in its dictionary.
-    #[inline]
     pub fn span<T>(
         &self,
         row: usize,
         trace_id: TraceId,
-        mut convert: impl FnMut(Text, usize) -> T,
+        convert: impl FnMut(Text, usize) -> T,
     ) -> Span<T> {
-        let id = |column: &FixedSizeBinaryArray| {
-            SpanId(u64::from_be_bytes(column.value_data().as_chunks().0[row]))
-        };
-        let mut text = |text: Text| convert(text, self.texts[text as usize].key(row));
-        let marks = self
-            .marks
-            .as_ref()
-            .map(|columns| columns.each_ref().map(|column| integer(column, row)));
-        Span {
-            trace_id,
-            span_id: id(&self.span_ids),
-            parent: self.parents.as_ref().filter(|column| column.is_valid(row)).map(id),
-            follows: self.follows.values().value(row),
-            name: text(Text::Name),
-            service: text(Text::Service),
-            kind: self.kinds.1[self.kinds.0.key(row)],
-            start_ns: self.starts.value(row),
-            duration_ns: self.durations.value(row),
-            odd: self.odd.values().value(row),
-            error: self.error.values().value(row),
-            weight: self
-                .weights
-                .as_ref()
-                .filter(|column| column.is_valid(row))
-                .map(|column| column.value(row)),
-            marks: marks.filter(|marks| marks.iter().any(Option::is_some)).map(Box::new),
-            attributes: text(Text::Attributes),
-            resource: text(Text::Resource),
-            dropped_keys: text(Text::DroppedKeys),
+        self.reader(row..row + 1, trace_id, convert)(0)
+    }
+
+    /// Some rows of one trace, which is quicker than to read each with [`SpanColumns::span`].
+    #[inline]
+    pub fn run<T>(
+        &self,
+        rows: Range<usize>,
+        trace_id: TraceId,
+        convert: impl FnMut(Text, usize) -> T,
+    ) -> impl Iterator<Item = Span<T>> {
+        (0..rows.len()).map(self.reader(rows, trace_id, convert))
+    }
+
+    /// Reads a row by its place among `rows`. The columns are cut to them once.
+    #[inline]
+    fn reader<T>(
+        &self,
+        rows: Range<usize>,
+        trace_id: TraceId,
+        mut convert: impl FnMut(Text, usize) -> T,
+    ) -> impl FnMut(usize) -> Span<T> {
+        let ids = &self.span_ids.value_data().as_chunks().0[rows.clone()];
+        let parents = self.parents.as_ref().map(|parents| (&parents.keys, parents.values()));
+        let keys = self.texts.each_ref().map(|texts| &texts.keys()[rows.clone()]);
+        let kinds = &self.kinds.0.keys()[rows.clone()];
+        let (starts, durations) =
+            (&self.starts.values()[rows.clone()], &self.durations.values()[rows.clone()]);
+        let [follows, odd, error] = self.flags.each_ref().map(Option::as_ref);
+        let id = |bytes| SpanId(u64::from_be_bytes(bytes));
+        #[inline(always)]
+        move |at| {
+            let row = rows.start + at;
+            let flag = |column: Option<&BooleanArray>| column.is_some_and(|set| set.value(row));
+            let mut text = |text: Text| convert(text, keys[text as usize][at] as usize);
+            Span {
+                trace_id,
+                span_id: id(ids[at]),
+                parent: parents
+                    .filter(|(keys, _)| keys.is_valid(row))
+                    .map(|(keys, ids)| id(ids[keys.value(row) as usize])),
+                follows: flag(follows),
+                name: text(Text::Name),
+                service: text(Text::Service),
+                kind: self.kinds.1[kinds[at] as usize],
+                start_ns: starts[at],
+                duration_ns: durations[at],
+                odd: flag(odd),
+                error: flag(error),
+                weight: self
+                    .weights
+                    .as_ref()
+                    .filter(|column| column.is_valid(row))
+                    .map(|column| column.value(row)),
+                attributes: text(Text::Attributes),
+                resource: text(Text::Resource),
+                dropped_keys: text(Text::DroppedKeys),
+                marks: self.marks.as_ref().and_then(|columns| marks(columns, row)),
+            }
         }
     }
 
     /// Every row.
     pub fn spans(&self, ids: &TraceIds) -> impl Iterator<Item = Span> {
-        let rows = ids.runs().flat_map(|(id, rows)| rows.map(move |row| (row, id)));
-        rows.map(|(row, id)| self.span(row, id, |text, key| self.dictionary(text)[key].clone()))
+        let spell = |text, key: usize| self.dictionary(text)[key].clone();
+        ids.runs().flat_map(move |(id, rows)| self.run(rows, id, spell))
     }
+}
+
+fn marks(columns: &[Option<Int64Array>; 5], row: usize) -> Option<Box<Marks>> {
+    let marks = columns.each_ref().map(|column| integer(column, row));
+    marks.iter().any(Option::is_some).then(|| Box::new(marks))
 }
 
 /// Some rows of the table `gpu_samples`.
@@ -311,7 +375,7 @@ impl SampleColumns {
         let mut begins = vec![false; self.times.len() + 1];
         (begins[0], begins[self.times.len()]) = (true, true);
         for texts in [&self.uuids, &self.hosts, &self.cards, &self.pods].into_iter().flatten() {
-            mark_changes(texts.column.keys().values(), &texts.column, &mut begins);
+            mark_changes(texts.keys(), &texts.column, &mut begins);
         }
         for numbers in [&self.indexes, &self.migs].into_iter().flatten() {
             mark_changes(numbers.values(), numbers, &mut begins);

@@ -97,6 +97,7 @@ impl Window {
     }
 
     /// Whether the instant is inside.
+    #[inline]
     pub fn contains(self, ns: i64) -> bool {
         self.since <= ns && (ns < self.until || self.until == i64::MAX)
     }
@@ -141,6 +142,7 @@ pub fn hour_of(ns: i64) -> i64 {
 }
 
 /// Nanoseconds as milliseconds.
+#[inline]
 pub fn ms(ns: i64) -> f64 {
     ns as f64 / MILLISECOND as f64
 }

@@ -142,11 +142,10 @@ impl<'a> Spans<'a> {
                 let Some((columns, places)) = &group.columns else { continue };
                 let id = self.traces[run.trace as usize].1;
                 let places = places.each_ref().map(Vec::as_slice);
-                let all = columns.run(
-                    run.rows.start as usize..run.rows.end as usize,
-                    id,
-                    |text, key| places[text as usize][key],
-                );
+                let all =
+                    columns.run(run.rows.start as usize..run.rows.end as usize, id, |text, key| {
+                        places[text as usize][key]
+                    });
                 if run.is_cut {
                     rows.extend(all.filter(|row| group.window.contains(row.start_ns)));
                 } else {

@@ -159,7 +159,8 @@ fn properties(table: Table) -> WriterProperties {
         }
         // Encoded, these are nearly random. zstd would gain little, and slow every query.
         for column in ["trace_id", "span_id", "parent_span_id", "duration_ns", time] {
-            properties = properties.set_column_compression(column.into(), Compression::UNCOMPRESSED);
+            properties =
+                properties.set_column_compression(column.into(), Compression::UNCOMPRESSED);
         }
     }
     properties.build()

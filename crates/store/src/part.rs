@@ -196,7 +196,8 @@ impl Part {
         let with_dictionaries = |plain: ArrowReaderMetadata| {
             // Ids that were written plainly would have to be hashed to make a dictionary.
             let has_dictionary = |column: usize| {
-                let mut chunks = footer.row_groups().iter().map(|group| group.columns().get(column));
+                let mut chunks =
+                    footer.row_groups().iter().map(|group| group.columns().get(column));
                 chunks.all(|chunk| chunk.is_some_and(|c| c.dictionary_page_offset().is_some()))
             };
             let fields = plain.schema().fields().iter().enumerate().map(|(column, field)| {

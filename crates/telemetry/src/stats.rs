@@ -32,9 +32,13 @@ pub fn fraction(part: usize, whole: usize) -> f64 {
 }
 
 /// Sorts a list in which nothing lies far from its place, as with times of arrival. Any other list is sorted too.
+#[inline]
 pub fn sort_nearly_sorted<T: Copy, K: Ord>(list: &mut [T], key: impl Fn(&T) -> K) {
     let mut moves_left = 8 * list.len();
     for at in 1..list.len() {
+        if key(&list[at - 1]) <= key(&list[at]) {
+            continue;
+        }
         let (value, mut place) = (list[at], at);
         while place > 0 && key(&list[place - 1]) > key(&value) {
             list[place] = list[place - 1];

@@ -12,6 +12,9 @@ pub type Word = u32;
 /// A span whose texts are places in a [`Vocabulary`]. Spans of one resource are one process.
 pub type SpanRow = Span<u32>;
 
+/// A value for each [`Fact`].
+pub(crate) type Facts = [Option<Word>; Fact::ALL.len()];
+
 /// What the config says of a span's or a service's name.
 #[derive(Debug, Default, Clone, Copy)]
 struct Meant {
@@ -32,10 +35,16 @@ struct WordEntry {
 #[derive(Debug)]
 struct SetEntry {
     json: Name,
-    facts: [Option<Word>; Fact::ALL.len()],
+    facts: Facts,
     instance: Option<Word>,
     is_tritons: bool,
+    /// It states some fact.
+    is_telling: bool,
+    role: u32,
 }
+
+/// A set's model and stage, and whether it is Triton's: all of it that bears on a trace's shape.
+type Role = (Option<Word>, Option<Word>, bool);
 
 /// Names and sets of attributes, by their places.
 #[derive(Debug, Default)]
@@ -45,6 +54,7 @@ pub struct Vocabulary {
     words: Vec<WordEntry>,
     set_places: FxHashMap<Name, u32>,
     stated: Vec<SetEntry>,
+    roles: FxHashMap<Role, u32>,
     /// The sets of attributes.
     pub sets: Vec<Labels>,
     bytes: usize,
@@ -136,12 +146,12 @@ impl Vocabulary {
         let (set, json) = (self.sets.len() as u32, Name::from(json));
         self.bytes += 3 * json.len() + 1024;
         self.set_places.insert(json.clone(), set);
-        self.stated.push(SetEntry {
-            json,
-            facts,
-            instance,
-            is_tritons: labels.contains_key("triton.model_name"),
-        });
+        let (is_tritons, next) =
+            (labels.contains_key("triton.model_name"), self.roles.len() as u32);
+        let role = (facts[Fact::Model as usize], facts[Fact::Stage as usize], is_tritons);
+        let role = *self.roles.entry(role).or_insert(next);
+        let is_telling = facts.iter().any(Option::is_some);
+        self.stated.push(SetEntry { json, facts, instance, is_tritons, is_telling, role });
         self.sets.push(labels);
         set
     }
@@ -164,6 +174,25 @@ impl Vocabulary {
     #[inline]
     pub(crate) fn in_set(&self, set: u32, fact: Fact) -> Option<Word> {
         self.stated[set as usize].facts[fact as usize]
+    }
+
+    /// Sets with the same role give their spans the same models and stages.
+    #[inline]
+    pub(crate) fn role(&self, set: u32) -> u32 {
+        self.stated[set as usize].role
+    }
+
+    /// Each fact by the first of some sets that states it.
+    pub(crate) fn first_stated(
+        &self,
+        sets: impl DoubleEndedIterator<Item = u32>,
+        last: u32,
+    ) -> Facts {
+        let mut facts = self.stated[last as usize].facts;
+        for set in sets.rev().map(|set| &self.stated[set as usize]).filter(|set| set.is_telling) {
+            facts.iter_mut().zip(set.facts).for_each(|(fact, own)| *fact = own.or(*fact));
+        }
+        facts
     }
 
     /// What a span's attributes state, or else its resource's.

@@ -1,56 +1,35 @@
 //! From an hour's spans to its [`Hour`].
 
-use std::hash::Hash;
 use std::num::NonZeroU32;
 
 use gpublame_store::Snapshot;
 use gpublame_telemetry::conventions::Fact;
 use gpublame_telemetry::stats::quantile;
 use gpublame_telemetry::time::{Window, ms};
-use gpublame_trace::{SiteKey, Tree, Vocabulary, Word};
+use gpublame_trace::tree::Shapes;
+use gpublame_trace::{SiteKey, SpanRow, Tree, Vocabulary, Word};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::recipe::{Kinds, Recipe, Table};
 use super::{Call, Flaws, Hour, MARGIN_NS, Node, RootCounts, Step, Trace};
 use crate::scan::Spans;
 use crate::{Query, Result};
 
-/// Gives each different value a place in a list.
-#[derive(Default)]
-struct Table<T> {
-    places: FxHashMap<T, u32>,
-    values: Vec<T>,
-}
-
-impl<T: Copy + Eq + Hash> Table<T> {
-    fn place(&mut self, value: T) -> u32 {
-        *self.places.entry(value).or_insert_with(|| {
-            self.values.push(value);
-            self.values.len() as u32 - 1
-        })
-    }
-}
-
-/// A service and a span's name.
-type OperationKey = (Word, Word);
-
 #[derive(Default)]
 struct Builder {
     hour: Hour,
-    /// The stage, the operation, and whether it is a leaf and a hop.
-    steps: Table<(Word, OperationKey, bool, bool)>,
+    kinds: Kinds,
     sites: Table<SiteKey>,
     /// The site of each process's spans that are no part of a call.
     process_sites: Vec<Option<u32>>,
     /// Traces that are a lone span, and a call only if its site serves others.
     doubtful: Vec<usize>,
-    roots: FxHashMap<OperationKey, RootCounts>,
-    servers: FxHashSet<OperationKey>,
+    /// For each of the kinds' roots.
+    roots: Vec<RootCounts>,
     /// For each set of attributes: its spans, and the last trace that had it.
     sets: Vec<(usize, usize)>,
     spans_by_dropped: FxHashMap<Word, usize>,
     skews: FxHashMap<Word, Vec<f32>>,
-    /// For each branch of the tree at hand: its place among the nodes, and the call that it is a part of.
-    places: Vec<(u32, Option<u32>)>,
 }
 
 pub fn build(snapshot: &Snapshot, number: i64, query: &Query) -> Result<Hour> {
@@ -58,75 +37,46 @@ pub fn build(snapshot: &Snapshot, number: i64, query: &Query) -> Result<Hour> {
     let mut spans = Spans::read(snapshot, &query.mapping, hour, None)?;
     spans.complete(Window { since: reach.since, until: hour.since })?;
     spans.complete(Window { since: hour.until, until: reach.until })?;
-    let mut builder = Builder::default();
+    let (mut builder, mut shapes) = (Builder::default(), Shapes::default());
     builder.hour.nodes.reserve_exact(spans.len());
     builder.hour.traces.reserve_exact(spans.trace_count());
     let vocabulary = spans.for_each_trace(|rows, vocabulary| {
-        let tree = Tree::grow(rows, vocabulary, &query.end);
+        let (tree, recipe) = shapes.grow(rows, vocabulary, &query.end);
         if hour.contains(tree.root().row.start_ns) {
-            builder.add(&tree, vocabulary);
+            let recipe =
+                recipe.get_or_insert_with(|| Recipe::of(&tree, vocabulary, &mut builder.kinds));
+            builder.add(&tree, recipe, vocabulary);
         }
     });
     Ok(builder.finish(vocabulary))
 }
 
+fn flaws(tree: &Tree, recipe: &Recipe) -> Flaws {
+    let mut flaws = Flaws { conflicts: tree.conflicts, ..recipe.flaws };
+    if !tree.strays.is_empty() {
+        let rows = tree.branches.iter().map(|branch| branch.row).chain(tree.strays.iter().copied());
+        let known: FxHashSet<_> = rows.map(|row| row.span_id).collect();
+        let is_orphan = |row: &&&SpanRow| row.parent.is_none_or(|id| !known.contains(&id));
+        flaws.spans += tree.strays.len();
+        flaws.orphans += tree.strays.iter().filter(is_orphan).count();
+        flaws.odd += tree.strays.iter().filter(|row| row.odd).count();
+    }
+    flaws
+}
+
 impl Builder {
-    fn add(&mut self, tree: &Tree, vocabulary: &Vocabulary) {
+    fn add(&mut self, tree: &Tree, recipe: &Recipe, vocabulary: &Vocabulary) {
         let (first_node, first_call, first_label) =
             (self.hour.nodes.len(), self.hour.calls.len(), self.hour.label_sets.len());
-        let (root, number) = (tree.root(), self.hour.traces.len());
-        self.hour.label_sets.extend([root.row.attributes, root.row.resource]);
-        let mut flaws = Flaws {
-            spans: tree.branches.len() + tree.strays.len(),
-            conflicts: tree.conflicts,
-            ..Flaws::default()
-        };
-        let mut staged = false;
-        self.places.clear();
         self.sets.resize(vocabulary.sets.len(), (0, usize::MAX));
         self.process_sites.resize(vocabulary.sets.len(), None);
-        for alike in tree.branches.chunk_by(|a, b| a.row.dropped_keys == b.row.dropped_keys) {
-            *self.spans_by_dropped.entry(alike[0].row.dropped_keys).or_default() += alike.len();
+        self.add_labels(tree, recipe);
+        self.add_calls(tree, recipe, vocabulary);
+        self.add_nodes(tree, recipe, first_call, vocabulary);
+        for &(caller, callee) in &recipe.hops {
+            self.note_skew(tree.branches[caller].row, tree.branches[callee].row, vocabulary);
         }
-        for (at, branch) in tree.branches.iter().enumerate() {
-            let (parent, above) = branch.parent.map_or((0, None), |parent| self.places[parent]);
-            let call = if branch.is_call && !branch.row.odd {
-                Some(self.add_call(tree, at, vocabulary))
-            } else {
-                above
-            };
-            self.places.push(((self.hour.nodes.len() - first_node) as u32, call));
-            for set in [branch.row.attributes, branch.row.resource] {
-                let (spans, last_trace) = &mut self.sets[set as usize];
-                *spans += 1;
-                if std::mem::replace(last_trace, number) != number && at > 0 {
-                    self.hour.label_sets.push(set);
-                }
-            }
-
-            flaws.odd += usize::from(branch.row.odd);
-            flaws.orphans += usize::from(branch.adopted);
-            staged = staged || vocabulary.of_span(branch.row, Fact::Stage).is_some();
-            self.note_skew(tree, at, vocabulary);
-            if branch.waited {
-                self.add_node(tree, at, parent, call, vocabulary);
-            }
-        }
-        if !tree.strays.is_empty() {
-            let known: FxHashSet<_> = tree
-                .branches
-                .iter()
-                .map(|branch| branch.row)
-                .chain(tree.strays.iter().copied())
-                .map(|row| row.span_id)
-                .collect();
-            flaws.orphans += tree
-                .strays
-                .iter()
-                .filter(|row| row.parent.is_none_or(|id| !known.contains(&id)))
-                .count();
-            flaws.odd += tree.strays.iter().filter(|row| row.odd).count();
-        }
+        let root = tree.root();
         let trace = Trace {
             id: root.row.trace_id,
             start_ns: root.row.start_ns,
@@ -135,101 +85,108 @@ impl Builder {
             finished: tree.finished,
             failed: root.row.error,
             odd: root.row.odd,
-            staged,
+            staged: recipe.staged,
             weight: root.row.weight,
             nodes: first_node..self.hour.nodes.len(),
             calls: first_call..self.hour.calls.len(),
             labels: first_label..self.hour.label_sets.len(),
-            flaws,
+            flaws: flaws(tree, recipe),
         };
-        self.doubtful
-            .extend((!trace.calls.is_empty() && tree.may_be_no_call(vocabulary)).then_some(number));
-        let counts = self.roots.entry((root.row.service, root.row.name)).or_default();
+        self.doubtful.extend(recipe.may_be_no_call.then_some(self.hour.traces.len()));
+        self.roots.resize(self.kinds.roots.values.len(), RootCounts::default());
+        let counts = &mut self.roots[recipe.root as usize];
         counts.rootless += usize::from(!trace.has_root);
         counts.traces += usize::from(trace.has_root);
         counts.with_calls += usize::from(trace.has_root && root.holds_call);
-        counts.serving += usize::from(trace.has_root && tree.is_servers_own(vocabulary));
+        counts.serving += usize::from(trace.has_root && recipe.is_servers_own);
         counts.failed += usize::from(trace.has_root && trace.failed);
         counts.longest_ns = counts.longest_ns.max(trace.duration_ns);
         self.hour.traces.push(trace);
     }
 
-    fn step(&mut self, tree: &Tree, at: usize) -> u32 {
-        let branch = &tree.branches[at];
-        let mut waited = branch.children.iter().filter(|&&child| tree.branches[child].waited);
-        let (first, second) = (waited.next(), waited.next());
-        let is_hop = second.is_none() && first.is_some_and(|&child| tree.is_remote(child));
-        self.steps.place((
-            branch.stage,
-            (branch.row.service, branch.row.name),
-            first.is_none(),
-            is_hop,
-        ))
+    fn add_labels(&mut self, tree: &Tree, recipe: &Recipe) {
+        let (number, root) = (self.hour.traces.len(), tree.root().row);
+        let (label_sets, sets) = (&mut self.hour.label_sets, &mut self.sets[..]);
+        for set in [root.attributes, root.resource] {
+            label_sets.push(set);
+            sets[set as usize].1 = number;
+        }
+        let mut add = |set: u32, spans: u32| {
+            let (count, last_trace) = &mut sets[set as usize];
+            *count += spans as usize;
+            if std::mem::replace(last_trace, number) != number {
+                label_sets.push(set);
+            }
+        };
+        for (branch, &spans) in tree.branches.iter().zip(&recipe.process_spans) {
+            add(branch.row.attributes, 1);
+            if spans > 0 {
+                add(branch.row.resource, spans);
+            }
+        }
+        for alike in tree.branches.chunk_by(|a, b| a.row.dropped_keys == b.row.dropped_keys) {
+            *self.spans_by_dropped.entry(alike[0].row.dropped_keys).or_default() += alike.len();
+        }
     }
 
-    fn add_node(
+    fn add_calls(&mut self, tree: &Tree, recipe: &Recipe, vocabulary: &Vocabulary) {
+        for call in &recipe.calls {
+            let (row, facts) =
+                (tree.branches[call.at].row, tree.read_call(&call.spans, vocabulary));
+            self.hour.calls.push(Call {
+                site: self.sites.place(facts.site),
+                step: call.step,
+                start_ns: row.start_ns,
+                duration_ns: row.duration_ns,
+                phases: facts.phases,
+                gap_ns: facts.gap_ns,
+                batch: facts.batch,
+                error: facts.error,
+            });
+        }
+    }
+
+    fn add_nodes(
         &mut self,
         tree: &Tree,
-        at: usize,
-        parent: u32,
-        call: Option<u32>,
+        recipe: &Recipe,
+        first_call: usize,
         vocabulary: &Vocabulary,
     ) {
-        let (branch, origin, step) =
-            (&tree.branches[at], tree.root().start_ns, self.step(tree, at));
-        let site = match call.filter(|_| !tree.is_remote(at) || branch.is_call) {
-            Some(call) => self.hour.calls[call as usize].site,
-            None => *self.process_sites[branch.row.resource as usize]
-                .get_or_insert_with(|| self.sites.place(tree.site(at, &[], vocabulary))),
-        };
-        self.hour.nodes.push(Node {
-            parent,
-            step,
-            site,
-            times_ns: [
-                branch.start_ns - origin,
-                branch.end_ns - origin,
-                branch.own_ns,
-                branch.path_ns,
-            ]
-            .map(|ns| ns as f32),
-            call: call.and_then(|call| NonZeroU32::new(call + 1)),
-            error: branch.row.error,
-            cut_short: branch.duration_ns() < branch.row.duration_ns / 10 * 9,
-            remote: tree.is_remote(at),
-        });
-    }
-
-    fn add_call(&mut self, tree: &Tree, at: usize, vocabulary: &Vocabulary) -> u32 {
-        let (row, facts) = (tree.branches[at].row, tree.call(at, vocabulary));
-        if let Some(top) =
-            tree.lineage(at).last().filter(|&top| top != 0).map(|top| tree.branches[top].row)
-        {
-            self.servers.insert((top.service, top.name));
-        }
-        let call = Call {
-            site: self.sites.place(facts.site),
-            step: self.step(tree, at),
-            start_ns: row.start_ns,
-            duration_ns: row.duration_ns,
-            phases: facts.phases,
-            gap_ns: facts.gap_ns,
-            batch: facts.batch,
-            error: facts.error,
-        };
-        self.hour.calls.push(call);
-        self.hour.calls.len() as u32 - 1
+        let (origin, calls) = (tree.root().start_ns, &self.hour.calls[first_call..]);
+        self.hour.nodes.extend(recipe.nodes.iter().map(|node| {
+            let branch = &tree.branches[node.at as usize];
+            let site = match node.site_call {
+                Some(call) => calls[call as usize].site,
+                None => {
+                    *self.process_sites[branch.row.resource as usize].get_or_insert_with(|| {
+                        self.sites.place(tree.site(node.at as usize, &[], vocabulary))
+                    })
+                }
+            };
+            let stated_ns = branch.row.duration_ns;
+            Node {
+                parent: node.parent,
+                step: node.step,
+                site,
+                times_ns: [
+                    (branch.start_ns - origin) as f32,
+                    (branch.end_ns - origin) as f32,
+                    branch.own_ns as f32,
+                    branch.path_ns as f32,
+                ],
+                call: node.call.and_then(|call| NonZeroU32::new(first_call as u32 + call + 1)),
+                error: branch.row.error,
+                cut_short: branch.duration_ns() < stated_ns
+                    && branch.duration_ns() < stated_ns / 10 * 9,
+                remote: node.remote,
+            }
+        }));
     }
 
     /// On a hop that is nearly all the callee's, the two midpoints are the same moment.
-    fn note_skew(&mut self, tree: &Tree, at: usize, vocabulary: &Vocabulary) {
-        let Some(callee) = tree.callee(at).map(|callee| &tree.branches[callee]) else { return };
-        let (caller, row) = (tree.branches[at].row, callee.row);
-        if callee.waited
-            && !caller.odd
-            && !row.odd
-            && (row.duration_ns..=row.duration_ns * 2).contains(&caller.duration_ns)
-        {
+    fn note_skew(&mut self, caller: &SpanRow, row: &SpanRow, vocabulary: &Vocabulary) {
+        if (row.duration_ns..=row.duration_ns * 2).contains(&caller.duration_ns) {
             let ahead =
                 (row.start_ns + row.duration_ns / 2) - (caller.start_ns + caller.duration_ns / 2);
             self.skews
@@ -257,8 +214,8 @@ impl Builder {
             (&mut hour.outline, |(service, name)| vocabulary.operation(service, name));
         outline.calls = hour.calls.len();
         outline.roots =
-            self.roots.into_iter().map(|(key, counts)| (operation(key), counts)).collect();
-        outline.servers = self.servers.into_iter().map(operation).collect();
+            self.kinds.roots.values.into_iter().map(operation).zip(self.roots).collect();
+        outline.servers = self.kinds.servers.into_iter().map(operation).collect();
         for (set, &(spans, _)) in
             vocabulary.sets.iter().zip(&self.sets).filter(|(_, counts)| counts.0 > 0)
         {
@@ -285,7 +242,7 @@ impl Builder {
             is_hop,
         };
         Hour {
-            steps: self.steps.values.into_iter().map(step).collect(),
+            steps: self.kinds.steps.values.into_iter().map(step).collect(),
             sites: self.sites.values.iter().map(|key| key.site(&vocabulary)).collect(),
             labels: vocabulary.sets,
             ..self.hour

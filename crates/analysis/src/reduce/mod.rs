@@ -5,6 +5,7 @@
 
 mod build;
 mod long_list;
+mod recipe;
 mod shelf;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -4,8 +4,9 @@ use gpublame_telemetry::conventions::{Fact, Phase};
 use gpublame_telemetry::{Kind, Mark};
 use serde::{Deserialize, Serialize};
 
-use super::{Places, Tree};
-use crate::{SiteKey, Vocabulary, Word};
+use super::Tree;
+use crate::vocabulary::Facts;
+use crate::{SiteKey, Vocabulary};
 use gpublame_telemetry::stats::Stretches;
 
 /// What the spans say of a call's phases. Times are nanoseconds from the call's start.
@@ -28,6 +29,19 @@ pub struct CallFacts {
     pub gap_ns: i64,
     pub batch: Option<u32>,
     pub error: bool,
+}
+
+/// Which spans tell of a call. They are the same in all traces of one shape.
+#[derive(Debug)]
+pub struct CallSpans {
+    /// The call, its descendants in the same process, and then its ancestors there.
+    all: Vec<usize>,
+    /// The call and those descendants, but for any with impossible times.
+    timed: Vec<usize>,
+    queue: Vec<usize>,
+    inference: Vec<usize>,
+    /// The outermost span of its process.
+    top: usize,
 }
 
 /// Marks the calls. Where several spans on a line state a model (a client and its server, an
@@ -83,25 +97,40 @@ pub fn find(tree: &mut Tree, vocabulary: &Vocabulary) {
 
 impl Tree<'_> {
     /// Reads the call at a branch.
-    #[inline]
     pub fn call(&self, at: usize, vocabulary: &Vocabulary) -> CallFacts {
-        let (branch, mut spans) = (&self.branches[at], self.within_call(at));
-        let phases = self.phases(at, &spans, vocabulary);
-        spans.extend(self.lineage(at).skip(1));
-        let fact = |fact| self.fact(at, &spans, fact, vocabulary);
+        self.read_call(&self.call_spans(at, vocabulary), vocabulary)
+    }
+
+    /// Finds the spans of the call at a branch.
+    pub fn call_spans(&self, at: usize, vocabulary: &Vocabulary) -> CallSpans {
+        let mut all = self.within_call(at);
+        let timed = Vec::from_iter(all.iter().copied().filter(|&at| !self.branches[at].row.odd));
+        let [queue, inference] = [Phase::Queue, Phase::Inference].map(|phase| {
+            let is_named = |&at: &usize| vocabulary.phase(self.branches[at].row) == Some(phase);
+            timed.iter().copied().skip(1).filter(is_named).collect()
+        });
+        all.extend(self.lineage(at).skip(1));
+        CallSpans { all, timed, queue, inference, top: self.lineage(at).last().unwrap_or(at) }
+    }
+
+    /// Reads a call, whose spans were found in this tree or in another of its shape.
+    pub fn read_call(&self, spans: &CallSpans, vocabulary: &Vocabulary) -> CallFacts {
+        let at = spans.all[0];
+        let (branch, facts) = (&self.branches[at], self.facts(at, &spans.all, vocabulary));
         CallFacts {
             site: SiteKey {
                 model: branch.model,
-                version: fact(Fact::Version),
+                version: facts[Fact::Version as usize],
                 entry: Some(branch.row.name),
-                ..self.site(at, &spans, vocabulary)
+                ..self.site_by(at, &facts, vocabulary)
             },
-            phases,
-            gap_ns: self.gap_before(at),
-            batch: fact(Fact::BatchSize)
+            phases: self.phases(spans),
+            gap_ns: self.gap_before(spans.top),
+            batch: facts[Fact::BatchSize as usize]
                 .and_then(|size| vocabulary.number(size))
                 .filter(|&size| size > 0),
             error: spans
+                .all
                 .iter()
                 .any(|&span| self.branches[span].row.error && (span >= at || span != 0)),
         }
@@ -109,7 +138,12 @@ impl Tree<'_> {
 
     /// Where a span ran, by the first of `spans` that says, or else by its resource.
     pub fn site(&self, at: usize, spans: &[usize], vocabulary: &Vocabulary) -> SiteKey {
-        let (row, fact) = (self.branches[at].row, |fact| self.fact(at, spans, fact, vocabulary));
+        self.site_by(at, &self.facts(at, spans, vocabulary), vocabulary)
+    }
+
+    #[inline]
+    fn site_by(&self, at: usize, facts: &Facts, vocabulary: &Vocabulary) -> SiteKey {
+        let (row, fact) = (self.branches[at].row, |fact| facts[fact as usize]);
         SiteKey {
             service: row.service,
             pod: fact(Fact::Pod),
@@ -122,17 +156,9 @@ impl Tree<'_> {
         }
     }
 
-    fn fact(
-        &self,
-        at: usize,
-        spans: &[usize],
-        fact: Fact,
-        vocabulary: &Vocabulary,
-    ) -> Option<Word> {
-        let stated = spans
-            .iter()
-            .find_map(|&span| vocabulary.in_set(self.branches[span].row.attributes, fact));
-        stated.or_else(|| vocabulary.in_set(self.branches[at].row.resource, fact))
+    fn facts(&self, at: usize, spans: &[usize], vocabulary: &Vocabulary) -> Facts {
+        let sets = spans.iter().map(|&span| self.branches[span].row.attributes);
+        vocabulary.first_stated(sets, self.branches[at].row.resource)
     }
 
     /// Whether the root is itself a call, or is Triton's span around one.
@@ -153,8 +179,8 @@ impl Tree<'_> {
     }
 
     /// A call and its descendants in the same process.
-    fn within_call(&self, call: usize) -> Places<12> {
-        let mut found = Places::from_elem(call, 1);
+    fn within_call(&self, call: usize) -> Vec<usize> {
+        let mut found = vec![call];
         let mut next = 0;
         while let Some(&at) = found.get(next) {
             found.extend(
@@ -166,18 +192,17 @@ impl Tree<'_> {
     }
 
     /// A call's phases, from Triton's events or from the names of its children.
-    fn phases(&self, call: usize, inside: &[usize], vocabulary: &Vocabulary) -> Phases {
-        let (start, length) =
-            (self.branches[call].row.start_ns, self.branches[call].row.duration_ns);
+    fn phases(&self, spans: &CallSpans) -> Phases {
+        let row = |at: &usize| self.branches[*at].row;
+        let (start, length) = (row(&spans.all[0]).start_ns, row(&spans.all[0]).duration_ns);
         let offset = |ns: i64| ns.saturating_sub(start).clamp(0, length);
 
-        let spans = || inside.iter().map(|&at| &self.branches[at]).filter(|branch| !branch.row.odd);
-
-        let mark = |mark: Mark| {
-            spans().find_map(|b| {
-                Some(offset(b.row.start_ns.saturating_add(b.row.mark(mark as usize)?)))
-            })
-        };
+        let mark =
+            |mark: Mark| {
+                spans.timed.iter().map(row).find_map(|row| {
+                    Some(offset(row.start_ns.saturating_add(row.mark(mark as usize)?)))
+                })
+            };
         if let Some(computing) = mark(Mark::ComputeStart) {
             let from = mark(Mark::ComputeInputEnd).unwrap_or(computing).max(computing);
             let to = mark(Mark::ComputeOutputStart)
@@ -188,24 +213,19 @@ impl Tree<'_> {
             return Phases { wait_ns: Some(wait_ns), gpu: Some((from, to, to - from)) };
         }
 
-        let of = |phase| {
-            let named =
-                spans().skip(1).filter(|branch| vocabulary.phase(branch.row) == Some(phase));
-            let mut times =
-                named.map(|b| (offset(b.row.start_ns), offset(b.row.start_ns + b.row.duration_ns)));
-            let (first, second) = (times.next()?, times.next());
-            if second.is_none() {
-                return Some((first.0, first.1, first.1 - first.0));
+        let times = |at| (offset(row(at).start_ns), offset(row(at).start_ns + row(at).duration_ns));
+        let [wait, gpu] = [&spans.queue, &spans.inference].map(|named| match &named[..] {
+            [only] => Some(times(only)).map(|(from, to)| (from, to, to - from)),
+            several => {
+                let times = several.iter().map(times);
+                let (from, to) = times.clone().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
+                Some((from, to, times.collect::<Stretches>().within(from, to)))
             }
-            let times: Vec<_> = [first].into_iter().chain(second).chain(times).collect();
-            let (from, to) = (times.iter().map(|t| t.0).min()?, times.iter().map(|t| t.1).max()?);
-            Some((from, to, times.into_iter().collect::<Stretches>().within(from, to)))
-        };
-        Phases { wait_ns: of(Phase::Queue).map(|(_, _, ns)| ns), gpu: of(Phase::Inference) }
+        });
+        Phases { wait_ns: wait.map(|(_, _, ns)| ns), gpu }
     }
 
-    fn gap_before(&self, call: usize) -> i64 {
-        let top = self.lineage(call).last().unwrap_or(call);
+    fn gap_before(&self, top: usize) -> i64 {
         let row = self.branches[top].row;
         let Some(caller) = self.sender(top).filter(|caller| !caller.odd && !row.odd) else {
             return 0;

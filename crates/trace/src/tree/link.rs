@@ -7,7 +7,7 @@ use gpublame_telemetry::time::SECOND;
 
 use gpublame_telemetry::SpanId;
 use gpublame_telemetry::stats::sort_nearly_sorted;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
 use super::{Branch, Places, Tree};
 use crate::SpanRow;
@@ -17,6 +17,20 @@ use crate::Vocabulary;
 const ADOPTION_SKEW_NS: i64 = SECOND;
 /// The most orphans of one trace that are searched a place for. The others go under the root.
 const MAX_SEARCHES: usize = 64;
+/// Among so few spans, it is quicker to look through their ids than to hash them.
+const FEW: usize = 48;
+/// No place at all.
+const NONE: u32 = u32::MAX;
+
+/// A span, with the places of its kin among the trace's rows.
+#[derive(Clone, Copy)]
+struct Tied<'a> {
+    row: &'a SpanRow,
+    parent: u32,
+    last_child: u32,
+    sibling_before: u32,
+    placed: bool,
+}
 
 /// One trace's spans, sorted by id and one for each, and how many ids came with different times.
 ///
@@ -52,15 +66,43 @@ pub fn distinct<'a>(
     (sorted, conflicts.len())
 }
 
-/// The rows in the order of their starts and ids, and the place of each id. None if an id repeats.
-fn index<'a>(
-    rows: impl Iterator<Item = &'a SpanRow>,
-) -> Option<(Vec<&'a SpanRow>, FxHashMap<SpanId, u32>)> {
-    let mut rows: Vec<&SpanRow> = rows.collect();
-    sort_nearly_sorted(&mut rows, |row| (row.start_ns, row.span_id));
-    let mut places = FxHashMap::with_capacity_and_hasher(2 * rows.len(), FxBuildHasher);
-    places.extend(rows.iter().map(|row| row.span_id).zip(0..));
-    (places.len() == rows.len()).then_some((rows, places))
+/// The rows in the order of their starts and ids, each with its parent's place. None if an id repeats.
+fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Tied<'a>>> {
+    let tied =
+        |row| Tied { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
+    let mut rows: Vec<Tied> = rows.map(tied).collect();
+    sort_nearly_sorted(&mut rows, |tied| (tied.row.start_ns, tied.row.span_id));
+    if rows.len() <= FEW {
+        let (mut ids, mut seen) = ([SpanId(0); FEW], [0u64; 16]);
+        // `seen` has a bit for the last ten bits of each id, which spares most of the search for repeats.
+        for (at, Tied { row, .. }) in rows.iter().enumerate() {
+            let (word, bit) =
+                (&mut seen[row.span_id.0 as usize / 64 % 16], 1 << (row.span_id.0 % 64));
+            if *word & bit != 0 && ids[..at].contains(&row.span_id) {
+                return None;
+            }
+            (*word, ids[at]) = (*word | bit, row.span_id);
+        }
+        let ids = &ids[..rows.len()];
+        tie(&mut rows, |parent| ids.iter().position(|&id| id == parent));
+    } else {
+        let places: FxHashMap<SpanId, usize> =
+            rows.iter().map(|tied| tied.row.span_id).zip(0..).collect();
+        if places.len() < rows.len() {
+            return None;
+        }
+        tie(&mut rows, |parent| places.get(&parent).copied());
+    }
+    Some(rows)
+}
+
+fn tie(rows: &mut [Tied], place: impl Fn(SpanId) -> Option<usize>) {
+    for at in 0..rows.len() {
+        if let Some(parent) = rows[at].row.parent.and_then(&place).filter(|&parent| parent != at) {
+            let before = std::mem::replace(&mut rows[parent].last_child, at as u32);
+            (rows[at].parent, rows[at].sibling_before) = (parent as u32, before);
+        }
+    }
 }
 
 pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
@@ -70,28 +112,14 @@ pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
         (different, conflicts) = distinct(rows, vocabulary);
         index(different.into_iter().map(|(_, row)| row))
     };
-    let (rows, places) = index(rows.iter()).or_else(without_repeats).unwrap_or_default();
-    let (mut ties, mut tops) = (vec![Ties::default(); rows.len()], Places::<2>::new());
-    for (at, row) in rows.iter().enumerate() {
-        match row.parent.and_then(|parent| places.get(&parent)).map(|&parent| parent as usize) {
-            Some(parent) if parent != at => {
-                ties[at].sibling_before = ties[parent].last_child.replace(at as u32)
-            }
-            _ => tops.push(at),
-        }
-    }
-    tops.sort_unstable_by_key(|&top| rows[top].span_id);
+    let mut rows = index(rows.iter()).or_else(without_repeats).unwrap_or_default();
     let rank = |&at: &usize| {
-        let row = rows[at];
+        let row = rows[at].row;
         (row.parent.is_none(), !row.odd, row.duration_ns, Reverse(row.start_ns), row.span_id)
     };
+    let tops = || (0..rows.len()).filter(|&at| rows[at].parent == NONE);
     // With no top at all, the spans form a cycle, and the longest stands in for the root.
-    let root = tops
-        .iter()
-        .copied()
-        .max_by_key(rank)
-        .or_else(|| (0..rows.len()).max_by_key(rank))
-        .unwrap_or(0);
+    let root = tops().max_by_key(rank).or_else(|| (0..rows.len()).max_by_key(rank)).unwrap_or(0);
 
     let mut tree = Tree {
         branches: Vec::with_capacity(rows.len()),
@@ -99,12 +127,22 @@ pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
         finished: true,
         conflicts,
     };
-    let mut linker = Linker { rows: &rows, ties };
-    linker.attach(&mut tree, root, None);
-    for (searches, orphan) in tops.into_iter().filter(|&top| top != root).enumerate() {
-        let host = if searches < MAX_SEARCHES { best_fit(&tree, rows[orphan]) } else { None };
+    attach(&mut tree, &mut rows, root, None);
+    if tree.branches.len() < rows.len() {
+        adopt_orphans(&mut tree, &mut rows, vocabulary);
+        tree.strays.extend(rows.iter().filter(|tied| !tied.placed).map(|tied| tied.row));
+    }
+    tree
+}
+
+fn adopt_orphans<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], vocabulary: &Vocabulary) {
+    let mut orphans: Vec<usize> =
+        (0..rows.len()).filter(|&at| rows[at].parent == NONE && !rows[at].placed).collect();
+    orphans.sort_unstable_by_key(|&orphan| rows[orphan].row.span_id);
+    for (searches, orphan) in orphans.into_iter().enumerate() {
+        let host = if searches < MAX_SEARCHES { best_fit(tree, rows[orphan].row) } else { None };
         let (before, host) = (tree.branches.len(), host.unwrap_or(0));
-        linker.attach(&mut tree, orphan, Some(host));
+        attach(tree, rows, orphan, Some(host));
         // A model call matters wherever it goes. Other orphans would only be guessed at.
         let states_model = |branch: &Branch| {
             vocabulary
@@ -119,9 +157,6 @@ pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
             tree.strays.extend(tree.branches.drain(before..).map(|branch| branch.row));
         }
     }
-    tree.strays
-        .extend(rows.iter().zip(linker.ties).filter(|(_, ties)| !ties.placed).map(|(row, _)| *row));
-    tree
 }
 
 /// The childless span that could have been the orphan's caller: a little longer, at the same time.
@@ -139,60 +174,47 @@ fn best_fit(tree: &Tree, orphan: &SpanRow) -> Option<usize> {
     leaves.min_by_key(|(_, branch)| branch.row.duration_ns).map(|(at, _)| at)
 }
 
-#[derive(Clone, Default)]
-struct Ties {
-    last_child: Option<u32>,
-    sibling_before: Option<u32>,
-    placed: bool,
-}
-
-struct Linker<'a, 'r> {
-    rows: &'r [&'a SpanRow],
-    ties: Vec<Ties>,
-}
-
-impl<'a> Linker<'a, '_> {
-    /// Adds a span and all beneath it, depth first.
-    fn attach(&mut self, tree: &mut Tree<'a>, top: usize, under: Option<usize>) {
-        let mut pending = Vec::with_capacity(16);
-        pending.push((top, under));
-        while let Some((at, parent)) = pending.pop() {
-            if std::mem::replace(&mut self.ties[at].placed, true) {
-                continue;
-            }
-            let (row, place) = (self.rows[at], tree.branches.len());
+/// Adds a span and all beneath it, depth first.
+fn attach<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], top: usize, under: Option<usize>) {
+    let mut pending = Vec::with_capacity(16);
+    pending.push((top as u32, under.map_or(NONE, |under| under as u32)));
+    while let Some((at, parent)) = pending.pop() {
+        let Tied { row, last_child, ref mut placed, .. } = rows[at as usize];
+        if std::mem::replace(placed, true) {
+            continue;
+        }
+        let (place, parent) = (tree.branches.len(), (parent != NONE).then_some(parent as usize));
+        let (mut start_ns, mut remote) = (row.start_ns, false);
+        if let Some(parent) = parent.map(|parent| &mut tree.branches[parent]) {
+            parent.children.push(place);
+            remote = parent.row.resource != row.resource;
             // An odd span has no length, and sits at its parent's start.
-            let start_ns = parent
-                .filter(|_| row.odd)
-                .map_or(row.start_ns, |parent| tree.branches[parent].start_ns);
-            let start_ns = start_ns.clamp(0, i64::MAX / 8 * 7);
-            if let Some(parent) = parent {
-                tree.branches[parent].children.push(place);
-            }
-            tree.branches.push(Branch {
-                row,
-                parent,
-                children: Places::new(),
-                adopted: false,
-                remote: parent
-                    .is_some_and(|parent| tree.branches[parent].row.resource != row.resource),
-                shift_ns: 0,
-                start_ns,
-                end_ns: start_ns + if row.odd { 0 } else { row.duration_ns },
-                waited: parent.is_none(),
-                model: None,
-                is_call: false,
-                holds_call: false,
-                stage: row.name,
-                own_ns: 0,
-                path_ns: 0,
-                inferred: false,
-            });
-            let mut next = self.ties[at].last_child;
-            while let Some(child) = next.map(|child| child as usize) {
-                pending.push((child, Some(place)));
-                next = self.ties[child].sibling_before;
-            }
+            start_ns = if row.odd { parent.start_ns } else { start_ns };
+        }
+        let start_ns = start_ns.clamp(0, i64::MAX / 8 * 7);
+        tree.branches.push(Branch {
+            row,
+            parent,
+            children: Places::new(),
+            adopted: false,
+            remote,
+            lifted: false,
+            shift_ns: 0,
+            start_ns,
+            end_ns: start_ns + if row.odd { 0 } else { row.duration_ns },
+            waited: parent.is_none(),
+            model: None,
+            is_call: false,
+            holds_call: false,
+            stage: row.name,
+            own_ns: 0,
+            path_ns: 0,
+            inferred: false,
+        });
+        let mut child = last_child;
+        while child != NONE {
+            pending.push((child, place as u32));
+            child = rows[child as usize].sibling_before;
         }
     }
 }

@@ -6,13 +6,15 @@
 mod calls;
 mod link;
 pub mod path;
+mod shapes;
 mod stages;
 mod timing;
 
 use smallvec::SmallVec;
 
-pub use calls::{CallFacts, Phases};
+pub use calls::{CallFacts, CallSpans, Phases};
 pub use link::distinct;
+pub use shapes::Shapes;
 
 use crate::{End, SpanRow, Vocabulary, Word};
 
@@ -29,6 +31,8 @@ pub struct Branch<'a> {
     /// Its own parent never came, and it was put where it fits.
     pub adopted: bool,
     remote: bool,
+    /// It was moved up, from the span that sent its message to the one that waited for the reply.
+    lifted: bool,
     /// What was added to its times to correct its host's clock.
     pub shift_ns: i64,
     /// Corrected times. Those of a span that was waited for lie within its parent's.

@@ -3,9 +3,12 @@
 //! Walking back from a span's end, the child that ended last is the one that it was waiting for,
 //! and before that child's start, the one that ended last by then.
 
+use std::cmp::Reverse;
+
+use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::time::MILLISECOND;
 
-use super::{Places, Tree};
+use super::{Branch, Tree};
 
 /// How far a span may end after the next one's start, and still count as coming before it.
 /// Within a process that is rounding; between hosts it is what correcting their clocks left over.
@@ -17,79 +20,90 @@ pub fn leeway_ns(duration_ns: i64, remote: bool) -> i64 {
     }
 }
 
+/// A child that was waited for, and took some time.
+#[derive(Clone, Copy)]
+struct Child {
+    at: usize,
+    start_ns: i64,
+    end_ns: i64,
+}
+
 pub(super) fn walk(tree: &mut Tree) {
-    // Until when each span is on the path. It may be cut short by the sibling after it.
-    let mut until: Vec<Option<i64>> = vec![None; tree.branches.len()];
-    until[0] = Some(tree.root().end_ns);
+    // Until its turn comes, a span's `path_ns` is all of its time on the path, its children's
+    // included. That may be cut short by the sibling after it.
+    tree.branches[0].path_ns = tree.root().duration_ns();
+    let mut children = Vec::with_capacity(16);
     for at in 0..tree.branches.len() {
         let branch = &tree.branches[at];
         if !branch.waited {
             continue;
         }
+        let (start_ns, length_ns, on_path_ns) =
+            (branch.start_ns, branch.duration_ns(), branch.path_ns);
         if branch.children.is_empty() {
-            let branch = &mut tree.branches[at];
-            (branch.own_ns, branch.path_ns) =
-                (branch.duration_ns(), until[at].map_or(0, |until| until - branch.start_ns));
+            tree.branches[at].own_ns = length_ns;
             continue;
         }
-        let mut children: Places<8> =
-            branch.children.iter().copied().filter(|&child| tree.branches[child].waited).collect();
-        if !children.is_sorted_by_key(|&child| tree.branches[child].start_ns) {
-            children.sort_by_key(|&child| tree.branches[child].start_ns);
+        children.clear();
+        for &at in branch.children.iter() {
+            let Branch { waited, start_ns, end_ns, .. } = tree.branches[at];
+            if waited && start_ns < end_ns {
+                children.push(Child { at, start_ns, end_ns });
+            }
         }
-        // They lie within their parent, so what they leave of it is the gaps between them.
-        let (gaps_ns, covered_to) = children
-            .iter()
-            .map(|&child| &tree.branches[child])
-            .fold((0, branch.start_ns), |(gaps_ns, to), child| {
-                (gaps_ns + (child.start_ns - to).max(0), to.max(child.end_ns))
-            });
-        let own_ns = gaps_ns + branch.end_ns - covered_to;
-        let start_ns = branch.start_ns;
+        sort_nearly_sorted(&mut children, |child| child.start_ns);
+        // They lie within their parent, so what they leave of it is its own time.
+        let (mut own_ns, mut covered_to, mut overlap) = (length_ns, start_ns, false);
+        for child in &children {
+            own_ns -= (child.end_ns - child.start_ns.max(covered_to)).max(0);
+            overlap |= child.start_ns < covered_to;
+            covered_to = covered_to.max(child.end_ns);
+        }
         tree.branches[at].own_ns = own_ns;
-        let Some(mut cursor) = until[at] else { continue };
-
-        children.retain(|&mut child| tree.branches[child].duration_ns() > 0);
-        children.sort_by_key(|&child| {
-            (
-                tree.branches[child].end_ns.min(cursor),
-                std::cmp::Reverse(tree.branches[child].start_ns),
-            )
-        });
-        let (mut path_ns, limit) = (cursor - start_ns, cursor);
-        let mut after = None;
-        while let Some(child) = take_before(tree, &mut children, (cursor, limit), after) {
-            let (from, to) =
-                (tree.branches[child].start_ns, tree.branches[child].end_ns.min(cursor));
-            until[child] = Some(to);
-            tree.branches[child].inferred = children.last().is_some_and(|&other| {
-                let other = &tree.branches[other];
-                other.end_ns - from > leeway_ns(other.duration_ns(), false) && other.start_ns < to
-            });
-            path_ns -= to - from;
-            (cursor, after) = (from, Some(child));
+        if on_path_ns == length_ns && !overlap {
+            for child in &children {
+                tree.branches[child.at].path_ns = child.end_ns - child.start_ns;
+            }
+            tree.branches[at].path_ns = own_ns;
+        } else if on_path_ns > 0 {
+            tree.branches[at].path_ns -= choose(tree, &mut children, start_ns + on_path_ns);
         }
-        tree.branches[at].path_ns = path_ns;
     }
+}
+
+/// Puts some of a span's children on the path, going back from `limit`, and gives their time on it.
+fn choose(tree: &mut Tree, children: &mut Vec<Child>, limit: i64) -> i64 {
+    sort_nearly_sorted(children, |child| (child.end_ns.min(limit), Reverse(child.start_ns)));
+    let (mut cursor, mut after, mut taken_ns) = (limit, None, 0);
+    while let Some(child) = take_before(tree, children, (cursor, limit), after) {
+        let (from, to) = (child.start_ns, child.end_ns.min(cursor));
+        let branch = &mut tree.branches[child.at];
+        branch.path_ns = to - from;
+        branch.inferred = children.last().is_some_and(|other| {
+            other.end_ns - from > leeway_ns(other.end_ns - other.start_ns, false)
+                && other.start_ns < to
+        });
+        (cursor, after, taken_ns) = (from, Some(child.at), taken_ns + to - from);
+    }
+    taken_ns
 }
 
 /// Removes the child that ended nearest to the cursor, and those that were still running then.
 /// `children` are sorted by their ends, which are cut at `limit`.
 fn take_before(
     tree: &Tree,
-    children: &mut Places<8>,
+    children: &mut Vec<Child>,
     (cursor, limit): (i64, i64),
     after: Option<usize>,
-) -> Option<usize> {
-    let overshoot = |child: usize| tree.branches[child].end_ns.min(limit) - cursor;
+) -> Option<Child> {
+    let overshoot = |child: &Child| child.end_ns.min(limit) - cursor;
     while let Some(child) = children.pop() {
-        let branch = &tree.branches[child];
-        let remote = tree.is_remote(child) || after.is_some_and(|after| tree.is_remote(after));
-        let comes_before =
-            branch.start_ns < cursor && overshoot(child) <= leeway_ns(branch.duration_ns(), remote);
-        let nearer = overshoot(child) > 0
-            && children.last().is_some_and(|&next| overshoot(next).abs() < overshoot(child));
-        if comes_before && !nearer {
+        let is_excused = || {
+            let remote = tree.is_remote(child.at) || after.is_some_and(|at| tree.is_remote(at));
+            overshoot(&child) <= leeway_ns(child.end_ns - child.start_ns, remote)
+                && children.last().is_none_or(|next| overshoot(next).abs() >= overshoot(&child))
+        };
+        if child.start_ns < cursor && (overshoot(&child) <= 0 || is_excused()) {
             return Some(child);
         }
     }

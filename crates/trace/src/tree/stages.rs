@@ -27,7 +27,8 @@ impl Models {
     }
 }
 
-pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) {
+/// Names the stages. Times bear on that only through [`fans_out`], whose answers it gives.
+pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
     let count = tree.branches.len();
     let stated: Vec<Option<Word>> = (0..count)
         .map(|at| {
@@ -55,6 +56,7 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) {
 
     let mut is_wrapper = vec![false; count];
     is_wrapper[0] = true;
+    let mut answers = Vec::new();
     for at in 1..count {
         let branch = &tree.branches[at];
         let Some(parent) = branch.parent else { continue };
@@ -74,13 +76,17 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) {
                         .filter(|&&child| tree.branches[child].waited)
                 };
                 let is_everything = branch.waited && waited().nth(1).is_none();
-                is_wrapper[at] = divides[at]
-                    && (is_everything || models[at] == Models::Several || fans_out(tree, at));
+                is_wrapper[at] = divides[at] && (is_everything || models[at] == Models::Several);
+                if divides[at] && !is_wrapper[at] {
+                    is_wrapper[at] = fans_out(tree, at);
+                    answers.push((at, is_wrapper[at]));
+                }
                 continue;
             }
         };
         tree.branches[at].stage = stage;
     }
+    answers
 }
 
 /// Whether the span, or the only child that it leads to, has children of different names.
@@ -100,7 +106,7 @@ fn holds_several(tree: &Tree, at: usize, divides: &[bool], vocabulary: &Vocabula
 }
 
 /// Whether the span runs a model call side by side with something of another name.
-fn fans_out(tree: &Tree, at: usize) -> bool {
+pub fn fans_out(tree: &Tree, at: usize) -> bool {
     let children = || {
         tree.branches[at]
             .children

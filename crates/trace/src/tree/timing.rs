@@ -1,5 +1,7 @@
 //! Corrects hosts' clocks, and decides which spans the root waited for.
 
+use std::cell::OnceCell;
+
 use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::Fact;
 use gpublame_telemetry::time::MILLISECOND;
@@ -20,6 +22,9 @@ pub fn correct_clocks(tree: &mut Tree, vocabulary: &Vocabulary) {
         let branch = &tree.branches[at];
         let Some(above) = branch.parent else { continue };
         let parent = &tree.branches[above];
+        if !branch.remote && !branch.row.odd && parent.shift_ns == 0 {
+            continue;
+        }
         let host = |branch: &Branch| vocabulary.stated(branch.row, Fact::Host);
         let same_clock = !branch.remote || (host(parent).is_some() && host(parent) == host(branch));
         let shift_ns = match () {
@@ -64,31 +69,15 @@ pub fn find_waits(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) {
         if !tree.branches[at].waited || tree.branches[at].children.is_empty() {
             continue;
         }
-        let parent = &tree.branches[at];
-        let end = parent.end_ns;
-        let children = || parent.children.iter().map(|&child| (child, &tree.branches[child]));
-        let is_message = |child: &Branch| matches!(child.row.kind, Kind::Producer | Kind::Consumer);
-        let plain = |child: &Branch| !is_message(child) && waits_for(parent, child);
-        // Messages are usually sent and forgotten. One counts where nothing else fills its time.
-        let filled: Stretches = match children().any(|(_, child)| is_message(child)) {
-            true => {
-                children().filter(|(_, c)| plain(c)).map(|(_, c)| (c.start_ns, c.end_ns)).collect()
-            }
-            false => Stretches::default(),
-        };
-        let fills_a_hole = |child: &Branch| {
-            let matters = child.row.kind == Kind::Producer || child.holds_call;
-            matters
-                && !child.row.follows
-                && child.end_ns <= end
-                && filled.share_of(child.start_ns, child.end_ns) < 0.5
-        };
-        let is_waited = |&(at, child): &(usize, &Branch)| {
-            needed[at] || if is_message(child) { fills_a_hole(child) } else { plain(child) }
-        };
-        let waited: super::Places<8> =
-            children().filter(is_waited).map(|(child, _)| child).collect();
-        waited.into_iter().for_each(|child| tree.branches[child].waited = true);
+        let filled = OnceCell::new();
+        for place in 0..tree.branches[at].children.len() {
+            let (parent, child) = (&tree.branches[at], tree.branches[at].children[place]);
+            tree.branches[child].waited = match &tree.branches[child] {
+                _ if needed.get(child) == Some(&true) => true,
+                child if is_message(child) => fills_a_hole(tree, parent, child, &filled),
+                child => waits_for(parent, child),
+            };
+        }
     }
     // Only now, since what a span waited for does not change when its caller gives up on it.
     for at in 1..tree.branches.len() {
@@ -102,24 +91,46 @@ pub fn find_waits(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) {
     }
 }
 
+fn is_message(branch: &Branch) -> bool {
+    matches!(branch.row.kind, Kind::Producer | Kind::Consumer)
+}
+
+/// Messages are usually sent and forgotten. One counts where nothing else fills its time.
+fn fills_a_hole(
+    tree: &Tree,
+    parent: &Branch,
+    message: &Branch,
+    filled: &OnceCell<Stretches>,
+) -> bool {
+    let by_the_others = || {
+        let children = parent.children.iter().map(|&child| &tree.branches[child]);
+        let plain = children.filter(|child| !is_message(child) && waits_for(parent, child));
+        plain.map(|child| (child.start_ns, child.end_ns)).collect()
+    };
+    (message.row.kind == Kind::Producer || message.holds_call)
+        && !message.row.follows
+        && message.end_ns <= parent.end_ns
+        && filled.get_or_init(by_the_others).share_of(message.start_ns, message.end_ns) < 0.5
+}
+
 /// A child that outlives its parent was not waited for, unless it overshoots only by the error of
 /// clocks and rounding, or the parent gave up on it.
+#[inline]
 fn waits_for(parent: &Branch, child: &Branch) -> bool {
     if child.row.follows || (child.start_ns >= parent.end_ns && child.duration_ns() > 0) {
         return false;
     }
     let overshoot = child.end_ns - parent.end_ns;
     let is_hop = parent.row.kind == Kind::Client && parent.children.len() == 1;
-    overshoot <= MILLISECOND.max(child.duration_ns() / 10) || parent.row.error || is_hop
+    overshoot <= MILLISECOND || overshoot <= child.duration_ns() / 10 || parent.row.error || is_hop
 }
 
 /// Stretches the root, and the spans between it and the final span, to where the verification
-/// ends. Gives the spans that are waited for on that account.
+/// ends. Marks the spans that are waited for on that account, if there are any.
 fn extend_to_end(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<bool> {
-    let mut needed = vec![false; tree.branches.len()];
     let candidates = tree.branches.iter().filter(|branch| !branch.row.odd);
     let last = match end {
-        End::Root => return needed,
+        End::Root => return vec![],
         End::LastSpan => candidates.map(|branch| branch.end_ns).max(),
         End::Span(name) => candidates
             .filter(|branch| **vocabulary.name(branch.row.name) == **name)
@@ -128,8 +139,9 @@ fn extend_to_end(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<boo
     };
     let Some(last) = last else {
         tree.finished = false;
-        return needed;
+        return vec![];
     };
+    let mut needed = vec![false; tree.branches.len()];
     for at in (1..tree.branches.len()).rev() {
         let branch = &mut tree.branches[at];
         if needed[at] {
@@ -162,7 +174,7 @@ fn lift_awaited_consumers(tree: &mut Tree) {
         {
             tree.branches[sender].children.retain(|child| *child != at);
             tree.branches[waiter].children.push(at);
-            tree.branches[at].parent = Some(waiter);
+            (tree.branches[at].parent, tree.branches[at].lifted) = (Some(waiter), true);
             tree.branches[at].remote =
                 tree.branches[at].row.resource != tree.branches[waiter].row.resource;
         }

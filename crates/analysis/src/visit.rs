@@ -11,9 +11,9 @@ use gpublame_telemetry::time::Window;
 use rayon::iter::Either;
 use rayon::prelude::*;
 
-use crate::blame::{Scene, Setting};
+use crate::blame::{NEAR_NS, Scene, Setting};
 use crate::gpu::Fleet;
-use crate::reduce::{Hour, MARGIN_NS};
+use crate::reduce::{Hour, MARGIN_NS, Need};
 use crate::roots::Roots;
 use crate::work::Work;
 use crate::work::baseline::{Baseline, HOURS_AFTER, HOURS_BEFORE, Profile};
@@ -56,11 +56,22 @@ impl Survey<'_> {
         &self,
         hours: &[i64],
         work: impl Fn(&Scene) -> Result<T> + Sync,
+        fold: impl FnMut(&Scene, T) -> Result<()>,
+    ) -> Result<()> {
+        self.visit_with_trees(hours, self.query.window, work, fold)
+    }
+
+    /// The same, where only the traces that start in `trees` need have their nodes.
+    pub(crate) fn visit_with_trees<T: Send>(
+        &self,
+        hours: &[i64],
+        trees: Window,
+        work: impl Fn(&Scene) -> Result<T> + Sync,
         mut fold: impl FnMut(&Scene, T) -> Result<()>,
     ) -> Result<()> {
         let (query, mut loaded) = (self.query, Loaded::default());
         for wave in self.waves(hours) {
-            self.load(&mut loaded, wave, hours)?;
+            self.load(&mut loaded, wave, hours, trees)?;
             let setting = |&now: &i64| {
                 let roots = match self.overview.get() {
                     Some(overview) => overview.roots.clone(),
@@ -107,8 +118,18 @@ impl Survey<'_> {
         Ok(())
     }
 
+    /// What an hour's scene needs of that hour and of those beside it.
+    fn need(&self, hour: i64, trees: Window) -> Need {
+        let own = Window::hour(hour).intersect(trees);
+        let until = self.shelf.last_end_ns(hour, own).unwrap_or(i64::MAX);
+        Need {
+            traces: Window::hour(hour).widened(MARGIN_NS),
+            nodes: Window { until, ..own }.widened(NEAR_NS),
+        }
+    }
+
     /// Brings in what a wave needs, and lets go of what no later one does.
-    fn load(&self, loaded: &mut Loaded, wave: &[i64], all: &[i64]) -> Result<()> {
+    fn load(&self, loaded: &mut Loaded, wave: &[i64], all: &[i64], trees: Window) -> Result<()> {
         let is_beside = |hours: &[i64], number: i64| {
             hours.iter().any(|&hour| hour >= wave[0] && (hour - number).abs() <= 1)
         };
@@ -130,13 +151,13 @@ impl Survey<'_> {
             .collect();
         let shared = Mutex::new(&mut *loaded);
         let load = |&hour: &i64| {
-            let traces = is_beside(all, hour).then(|| self.shelf.traces(hour)).transpose()?;
-
+            let users = all.iter().filter(|&&user| is_beside(&[user], hour));
+            let need = users.map(|&user| self.need(user, trees)).reduce(Need::and);
+            let traces = need.map(|need| self.shelf.traces(hour, need)).transpose()?;
             let profile = self.shelf.profile(hour, traces.as_ref())?;
             let mut loaded = shared.lock().unwrap_or_else(PoisonError::into_inner);
             loaded.profiles.insert(hour, profile);
             loaded.traces.extend(traces.map(|traces| (hour, traces)));
-
             Result::Ok(())
         };
         let sample = |&hour: &i64| {

@@ -10,6 +10,28 @@ pub fn quantile<T: Copy + Into<f64>>(values: &mut [T], share: f64) -> Option<f64
     Some(low + (high - low) * place.fract())
 }
 
+/// Several quantiles, as [`quantile`] gives them and in less time. `shares` must rise.
+pub fn quantiles<const N: usize>(values: &mut [f32], shares: [f64; N]) -> Option<[f64; N]> {
+    // Whole numbers are quicker to compare. This maps a float to one in the same order, and back.
+    let flip = |bits: i32| bits ^ ((bits >> 31) as u32 >> 1) as i32;
+    let turn = |value: f32| f32::from_bits(flip(value.to_bits() as i32) as u32);
+    let key = |value: &f32| value.to_bits() as i32;
+    let last = values.len().checked_sub(1)?;
+    values.iter_mut().for_each(|value| *value = turn(*value));
+    let mut first = 0;
+    let found = shares.map(|share| {
+        let place = share * last as f64;
+        let (_, &mut low, above) =
+            values[first..].select_nth_unstable_by_key(place as usize - first, key);
+        let high = above.iter().map(key).min().map_or(low, |bits| f32::from_bits(bits as u32));
+        first = place as usize;
+        let [low, high] = [low, high].map(|value| f64::from(turn(value)));
+        low + (high - low) * place.fract()
+    });
+    values.iter_mut().for_each(|value| *value = turn(*value));
+    Some(found)
+}
+
 /// The middle value.
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(&mut values.into_iter().collect::<Vec<_>>(), 0.5)
@@ -115,6 +137,17 @@ mod tests {
         assert_eq!(quantile(&mut [4.0, 1.0, 2.0, 3.0], 0.5), Some(2.5));
         assert_eq!(quantile(&mut [4.0, 1.0], 1.0), Some(4.0));
         assert_eq!(median([]), None);
+    }
+
+    #[test]
+    fn quantiles_together_are_those_taken_one_by_one() {
+        for count in 0..70 {
+            let mut values = Vec::from_iter((0..count).map(|at| (at * 37 % 23) as f32 / 3.0 - 2.0));
+            let shares = [0.0, 0.16, 0.5, 0.5, 0.99, 1.0];
+            let together = quantiles(&mut values, shares);
+            let apart = shares.map(|share| quantile(&mut values, share));
+            assert_eq!(together.map_or([None; 6], |all| all.map(Some)), apart);
+        }
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::reduce::{Hour, Node, Operation, Site, Trace, in_order};
 use gpublame_telemetry::stats::{fraction, sort_nearly_sorted};
 
 /// Hops this near in time are compared.
-const NEAR_NS: i64 = MINUTE;
+pub const NEAR_NS: i64 = MINUTE;
 /// The most hops of one process that are compared, on each side of the one in question.
 const MAX_COMPARED: usize = 2000;
 /// Another hop is slow too if its excess is this share of the one in question.
@@ -53,10 +53,10 @@ fn hops_in<'a>(hour: &'a Hour, trace: &Trace) -> impl Iterator<Item = (&'a Node,
 impl Hops {
     fn of(scene: &Scene) -> Hops {
         let (mut places, mut lists) = (BTreeMap::new(), Vec::new());
-        let ends = scene.hour.traces.iter().map(|trace| trace.start_ns + trace.duration_ns);
+        let own = Window::hour(scene.number).intersect(scene.query.window);
+        let traces = scene.hour.traces.iter().filter(|trace| own.contains(trace.start_ns));
         let reach =
-            Window { since: Window::hour(scene.number).since, until: ends.max().unwrap_or(0) }
-                .widened(NEAR_NS);
+            Window { until: traces.map(Trace::end_ns).max().unwrap_or(0), ..own }.widened(NEAR_NS);
         for hour in in_order(&scene.hours).map(|(_, hour)| hour) {
             let usual: Vec<f64> = hour
                 .steps
@@ -69,13 +69,12 @@ impl Hops {
             };
             let processes: Vec<u32> = hour.sites.iter().map(place).collect();
             lists.resize(places.len(), Vec::new());
-            let is_near = |trace: &&Trace| {
-                trace.start_ns <= reach.until && trace.start_ns + trace.duration_ns >= reach.since
-            };
+            let is_near =
+                |trace: &&Trace| trace.start_ns <= reach.until && trace.end_ns() >= reach.since;
             for trace in hour.traces.iter().filter(is_near) {
                 for (caller, callee) in hops_in(hour, trace) {
                     let time = trace.start_ns + caller.start_ns();
-                    let excess = (ms(caller.own_ns()) - usual[caller.step as usize]) as f32;
+                    let excess = (caller.own_ms() - usual[caller.step as usize]) as f32;
                     let [caller, callee] =
                         [caller, callee].map(|node| processes[node.site as usize]);
                     lists[caller as usize].push((time, callee, excess));
@@ -111,20 +110,23 @@ impl Hops {
 }
 
 impl Scene<'_> {
-    /// The end to blame, if the excess is a hop's.
-    pub(super) fn slow_hop(&self, trace: &Trace, excess: &Excess) -> Option<SlowHop> {
+    /// The end to blame, if the excess is a hop's. A trifle is not compared with other hops.
+    pub(super) fn slow_hop(
+        &self,
+        trace: &Trace,
+        excess: &Excess,
+        is_trifle: bool,
+    ) -> Option<SlowHop> {
         let Why::Own(usual) = excess.why else { return None };
         let hour = self.hour;
         let (from, to) =
             hops_in(hour, trace).find(|(_, callee)| callee.parent as usize == excess.node)?;
         let (caller, callee) = (process(hour.site(from.site)), process(hour.site(to.site)));
-        let hops = self.hops.get_or_init(|| Hops::of(self));
         let like = (trace.start_ns + from.start_ns(), ALSO_SLOW * excess.ms);
-        let between = hops.slow_share(&caller, &callee, true, like).unwrap_or(1.0);
-        let (callers, callees) = (
-            hops.slow_share(&caller, &callee, false, like),
-            hops.slow_share(&callee, &caller, false, like),
-        );
+        let hops = (!is_trifle).then(|| self.hops.get_or_init(|| Hops::of(self)));
+        let share = |end, peer, with_peer| hops?.slow_share(end, peer, with_peer, like);
+        let between = share(&caller, &callee, true).unwrap_or(1.0);
+        let (callers, callees) = (share(&caller, &callee, false), share(&callee, &caller, false));
 
         let is_callers = callers
             .is_some_and(|share| share >= SHARED * between && share > callees.unwrap_or(0.0));

@@ -22,6 +22,7 @@ use gpublame_telemetry::time::ms;
 
 pub use finding::{Cause, Confidence, Finding};
 pub use gpu_watch::Watch;
+pub use hops::NEAR_NS;
 pub use scene::{Scene, Setting};
 
 use crate::reduce::{Name, Node, Operation, Trace};
@@ -38,6 +39,8 @@ const MINOR_EXCESS: f64 = 0.2;
 const EVERYDAY_WEIGHT: f64 = 0.4;
 /// Stages that cost less than this share of the worst one's cost are not looked into.
 const NEGLIGIBLE: f64 = 0.05;
+/// An excess below this share of the largest in its stage cannot be the one to blame.
+const TRIFLE: f64 = 0.001;
 
 /// The answer for one verification.
 #[derive(Debug, Clone)]
@@ -129,9 +132,10 @@ impl Scene<'_> {
         let least_ms = NEGLIGIBLE * ranking.first().map_or(0.0, |worst| worst.score_ms);
         ranking.retain(|stage| stage.score_ms >= least_ms);
         let case = |stage: Ranked| {
-            let charges = excesses
-                .in_stage(&stage.stage)
-                .flat_map(|excess| self.charge(trace, excess))
+            let own = || excesses.in_stage(&stage.stage);
+            let trifle_ms = TRIFLE * own().map(|excess| excess.ms).fold(0.0, f64::max);
+            let charges = own()
+                .flat_map(|excess| self.charge(trace, excess, excess.ms < trifle_ms))
                 .collect();
             Case::new(stage, charges)
         };

@@ -13,7 +13,7 @@ const EVERYDAY_DEVIATIONS: f64 = 2.5;
 const EVERYDAY_RATIO: f64 = 3.0;
 
 impl Scene<'_> {
-    pub(super) fn charge(&self, trace: &Trace, excess: &Excess) -> Vec<Charge> {
+    pub(super) fn charge(&self, trace: &Trace, excess: &Excess, is_trifle: bool) -> Vec<Charge> {
         let node = &self.hour.nodes_of(trace)[excess.node];
         let step = self.hour.step(node);
         let (name, took) = (
@@ -39,7 +39,7 @@ impl Scene<'_> {
                 "Find out why spans are lost: a worker that was killed or never reached, or an exporter whose queue was full.".into(),
             ),
             Why::Own(usual) => {
-                let (evidence, next_step) = match self.slow_hop(trace, excess) {
+                let (evidence, next_step) = match self.slow_hop(trace, excess, is_trifle) {
                     Some(hop) => {
                         operation = hop.end;
                         (hop.evidence, format!("Check the network, the CPU and the request backlog of {}.", operation.service))
@@ -52,8 +52,8 @@ impl Scene<'_> {
                 // Own time in a span that has children may be a wait for something that no span shows.
                 let is_plain = step.is_leaf && excess.ms >= usual.ms / 2.0 && usual.count >= excess::LEAST_HISTORY && self.roots.has_models;
                 let everyday = ms(node.own_ns()) <= usual.ms * (EVERYDAY_DEVIATIONS * usual.spread).exp().min(EVERYDAY_RATIO);
-let confidence = Confidence::high_if(is_plain && !everyday);
-Finding { everyday, ..Finding::new(self.cause_without_model(trace, node), confidence, evidence, next_step) }
+                let confidence = Confidence::high_if(is_plain && !everyday);
+                Finding { everyday, ..Finding::new(self.cause_without_model(trace, node), confidence, evidence, next_step) }
             }
         };
         if finding.cause == Cause::Unknown && matches!(excess.why, Why::Own(_)) {

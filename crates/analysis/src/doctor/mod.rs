@@ -280,7 +280,7 @@ impl Survey<'_> {
             for (name, series) in self.shelf.fleet(hour)?.gpus {
                 let (gpu, last) = all.entry(name.clone()).or_default();
                 (gpu.gpu, gpu.label) = (name.to_string(), self.roster.label(&name));
-                gpu.rejected_values += series.rejected;
+                gpu.rejected_values += series.rejected();
                 gpu.fields.extend(
                     Field::ALL.into_iter().filter(|&field| series.has(field)).map(Field::column),
                 );

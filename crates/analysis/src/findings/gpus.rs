@@ -144,7 +144,7 @@ impl Survey<'_> {
         for hour in self.hours(Table::GpuSamples) {
             for (name, series) in self.shelf.fleet(hour)?.gpus {
                 let sums = all.entry(name).or_default();
-                sums.rejected += series.rejected;
+                sums.rejected += series.rejected();
                 (0..series.times.len())
                     .filter(|&row| self.query.window.contains(series.times[row]))
                     .for_each(|row| sums.add(&series, row));

@@ -131,8 +131,10 @@ impl Survey<'_> {
             other_hours,
             places,
         };
-        self.visit(
+        // The usual order of spans is learnt from whole hours.
+        self.visit_with_trees(
             &own.iter().map(|hour| hour.0).collect::<Vec<_>>(),
+            Window::ALL,
             |_| Ok(()),
             |scene, ()| {
                 observed.add(scene);

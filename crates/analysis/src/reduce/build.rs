@@ -15,6 +15,9 @@ use super::{Call, Flaws, Hour, MARGIN_NS, Node, RootCounts, Step, Trace};
 use crate::scan::Spans;
 use crate::{Query, Result};
 
+/// One in so many of an hour's traces shows how long its lists will be, which spares copying them.
+const SAMPLE: usize = 16;
+
 #[derive(Default)]
 struct Builder {
     hour: Hour,
@@ -39,13 +42,19 @@ pub fn build(snapshot: &Snapshot, number: i64, query: &Query) -> Result<Hour> {
     spans.complete(Window { since: hour.until, until: reach.until })?;
     let (mut builder, mut shapes) = (Builder::default(), Shapes::default());
     builder.hour.nodes.reserve_exact(spans.len());
-    builder.hour.traces.reserve_exact(spans.trace_count());
+    let trace_count = spans.trace_count();
+    builder.hour.traces.reserve_exact(trace_count);
     let vocabulary = spans.for_each_trace(|rows, vocabulary| {
         let (tree, recipe) = shapes.grow(rows, vocabulary, &query.end);
         if hour.contains(tree.root().row.start_ns) {
             let recipe =
                 recipe.get_or_insert_with(|| Recipe::of(&tree, vocabulary, &mut builder.kinds));
             builder.add(&tree, recipe, vocabulary);
+            if builder.hour.traces.len() == trace_count / SAMPLE {
+                let Hour { calls, label_sets, .. } = &mut builder.hour;
+                calls.reserve_exact(calls.len() * SAMPLE);
+                label_sets.reserve_exact(label_sets.len() * SAMPLE);
+            }
         }
     });
     Ok(builder.finish(vocabulary))
@@ -205,10 +214,9 @@ impl Builder {
         for trace in self.doubtful {
             let trace = &mut hour.traces[trace];
             if certain[site(trace)] == 0 {
-                (hour.nodes[trace.nodes.start].call, trace.calls) = (None, 0..0);
+                (hour.nodes[trace.nodes.start].call, trace.calls.end) = (None, trace.calls.start);
             }
         }
-        hour.calls.shrink_to_fit();
 
         let (outline, operation) =
             (&mut hour.outline, |(service, name)| vocabulary.operation(service, name));

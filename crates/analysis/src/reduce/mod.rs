@@ -4,19 +4,20 @@
 //! holds only a few at a time, so its memory does not grow with its window.
 
 mod build;
-mod long_list;
 mod recipe;
 mod shelf;
+mod slices;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::ops::Range;
 
 use gpublame_telemetry::TraceId;
-use gpublame_telemetry::time::MINUTE;
+use gpublame_telemetry::time::{MILLISECOND, MINUTE};
 use serde::{Deserialize, Serialize};
 
 pub use shelf::{Key, Shelf};
+pub use slices::Need;
 
 use gpublame_trace::Labels;
 use gpublame_trace::tree::Phases;
@@ -32,16 +33,14 @@ pub struct Hour {
     pub sites: Vec<Site>,
     pub labels: Vec<Labels>,
     /// The places in `labels` that each trace has.
-    #[serde(deserialize_with = "long_list::read")]
     pub label_sets: Vec<u32>,
     /// In the order of their earliest spans.
-    #[serde(deserialize_with = "long_list::read")]
     pub traces: Vec<Trace>,
-    #[serde(deserialize_with = "long_list::read")]
     pub nodes: Vec<Node>,
-    #[serde(deserialize_with = "long_list::read")]
     pub calls: Vec<Call>,
     pub outline: Outline,
+    /// Only what a [`Need`] asked for is here. Other traces are missing, or have no nodes.
+    pub is_part: bool,
 }
 
 /// What a query must know of every hour before it looks at any one.
@@ -191,7 +190,7 @@ impl Hour {
     }
 
     pub fn root_of(&self, trace: &Trace) -> &Operation {
-        &self.step(&self.nodes[trace.nodes.start]).operation
+        &self.step(&self.nodes_of(trace)[0]).operation
     }
 
     pub fn labels_of<'a>(&'a self, trace: &'a Trace) -> impl Iterator<Item = &'a Labels> + Clone {
@@ -204,6 +203,12 @@ pub fn in_order<'a>(hours: &[&'a Hour]) -> impl Iterator<Item = (usize, &'a Hour
     let mut hours: Vec<_> = hours.iter().copied().enumerate().collect();
     hours.sort_by_key(|(_, hour)| hour.traces.first().map(|trace| trace.start_ns));
     hours.into_iter()
+}
+
+impl Trace {
+    pub fn end_ns(&self) -> i64 {
+        self.start_ns.saturating_add(self.duration_ns)
+    }
 }
 
 impl Node {
@@ -221,6 +226,22 @@ impl Node {
 
     pub fn own_ns(&self) -> i64 {
         self.times_ns[2] as i64
+    }
+
+    pub fn start_ms(&self) -> f64 {
+        self.ms(0)
+    }
+
+    pub fn own_ms(&self) -> f64 {
+        self.ms(2)
+    }
+
+    pub fn path_ms(&self) -> f64 {
+        self.ms(3)
+    }
+
+    fn ms(&self, time: usize) -> f64 {
+        f64::from(self.times_ns[time]) / MILLISECOND as f64
     }
 
     pub fn path_ns(&self) -> i64 {

@@ -13,14 +13,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::{Hour, MARGIN_NS, Outline, build};
+use super::slices::Index;
+use super::{Hour, MARGIN_NS, Need, Outline, build};
 use crate::gpu::{Fleet, Roster};
 use crate::work::Work;
 use crate::work::baseline::{HOURS_AFTER, HOURS_BEFORE, Profile};
 use crate::{Query, Result};
 
 /// Raise it with any change to what is kept or to how it is computed, blame included.
-const METHOD: u32 = 1;
+const METHOD: u32 = 2;
 /// An hour's calls are joined to the GPUs that were seen within this many hours of it.
 const ROSTER_HOURS: i64 = 2;
 
@@ -71,19 +72,35 @@ impl<'a> Shelf<'a> {
         Shelf { query, ..self }
     }
 
-    pub fn traces(&self, hour: i64) -> Result<Hour> {
-        self.get(Table::Spans, &self.traces_key(hour, "traces"), || {
-            let built = build::build(&self.snapshot, hour, self.query)?;
-            self.keep(&self.traces_key(hour, "outline"), &built.outline);
-            self.outlines.get(hour, || Ok(built.outline.clone()))?;
-            Ok(built)
-        })
+    /// An hour that is not in the cache comes whole.
+    pub fn traces(&self, hour: i64, need: Need) -> Result<Hour> {
+        if !self.snapshot.has(Table::Spans, Window::hour(hour)) {
+            return Ok(Hour::default());
+        }
+        let [index_key, body_key] = ["index", "traces"].map(|kind| self.traces_key(hour, kind));
+        let fetch = |ranges: &[_]| self.store.cached_ranges(hour, body_key.kind, ranges);
+        if let Some(kept) = self.kept(&index_key).and_then(|index: Index| index.read(need, fetch)) {
+            return Ok(kept);
+        }
+        let built = build::build(&self.snapshot, hour, self.query)?;
+        if let Some((index, body)) = self.query.cache.then(|| Index::cut(&built)).flatten() {
+            self.keep_bytes(&body_key, || Some(body));
+            self.keep(&index_key, &index);
+        }
+        self.keep(&self.traces_key(hour, "outline"), &built.outline);
+        self.outlines.get(hour, || Ok(built.outline.clone()))?;
+        Ok(built)
+    }
+
+    /// A time by which the hour's traces that start in a window have ended, if the cache knows one.
+    pub fn last_end_ns(&self, hour: i64, window: Window) -> Option<i64> {
+        self.kept(&self.traces_key(hour, "index")).map(|index: Index| index.last_end_ns(window))
     }
 
     pub fn outline(&self, hour: i64) -> Result<Arc<Outline>> {
         self.outlines.get(hour, || {
             self.get(Table::Spans, &self.traces_key(hour, "outline"), || {
-                Ok(self.traces(hour)?.outline)
+                Ok(self.traces(hour, Need::ALL)?.outline)
             })
         })
     }
@@ -109,7 +126,7 @@ impl<'a> Shelf<'a> {
                     query,
                 ))
             };
-            traces.map_or_else(|| of(&self.traces(hour)?), of)
+            traces.filter(|own| !own.is_part).map_or_else(|| of(&self.traces(hour, Need::ALL)?), of)
         })
     }
 

@@ -11,7 +11,7 @@ use gpublame_telemetry::time::{MINUTE, ms};
 use super::{Served, Work, group};
 use crate::Query;
 use crate::reduce::{Hour, Name, Step};
-use gpublame_telemetry::stats::{median, quantile};
+use gpublame_telemetry::stats::{median, quantiles};
 
 /// The baseline of an hour comes from this many hours before and after it, whatever the window.
 pub const HOURS_BEFORE: i64 = 6;
@@ -115,8 +115,7 @@ fn kind(work: &Work, call: &Served) -> Kind {
 }
 
 fn typical(times: &mut [f32]) -> Typical {
-    let mut at = |share| quantile(times, share).unwrap_or(0.0);
-    let (low, ms, high) = (at(0.16), at(0.5), at(0.84));
+    let [low, ms, high] = quantiles(times, [0.16, 0.5, 0.84]).unwrap_or_default();
     Typical {
         ms,
         spread: if low > 0.0 { (high / low).ln() / 2.0 } else { 0.0 },
@@ -142,16 +141,17 @@ impl Profile {
                 let own = work.kind(alike[0]);
                 for set in sets(&own.group) {
                     let times = times.entry((kind(work, alike[0]), set)).or_default();
-                    for call in alike {
-                        let parts = [
-                            (Part::Wait, call.wait_ms),
-                            (Part::Host, call.host_ms),
-                            (Part::Alone(call.batch), call.alone_ms),
-                            (Part::Gpu, call.gpu_ms),
-                        ];
-                        parts[..if call.batch == 1 { 4 } else { 3 }]
-                            .iter()
-                            .for_each(|&(part, ms)| times.entry(part).or_default().push(ms as f32));
+                    let mut add = |part, calls: &[&Served], ms: fn(&Served) -> f64| {
+                        let own = times.entry(part).or_default();
+                        own.extend(calls.iter().map(|call| ms(call) as f32));
+                    };
+                    add(Part::Wait, alike, |call| call.wait_ms);
+                    add(Part::Host, alike, |call| call.host_ms);
+                    for calls in alike.chunk_by(|a, b| a.batch == b.batch) {
+                        add(Part::Alone(calls[0].batch), calls, |call| call.alone_ms);
+                        if calls[0].batch == 1 {
+                            add(Part::Gpu, calls, |call| call.gpu_ms);
+                        }
                     }
                 }
                 if let Some(version) = &own.version {
@@ -170,6 +170,7 @@ impl Profile {
         }
         // For each set and step: own times, and whole lengths.
         let mut times: HashMap<Option<Name>, Vec<[Vec<f32>; 2]>> = HashMap::default();
+        let is_leaf: Vec<bool> = hour.steps.iter().map(|step| step.is_leaf).collect();
         for trace in hour.traces.iter().filter(|trace| !trace.odd) {
             for set in sets(&group(hour, trace, query)) {
                 let steps =
@@ -178,8 +179,8 @@ impl Profile {
                     hour.nodes_of(trace).iter().filter(|node| !node.error && !node.cut_short)
                 {
                     let [own, whole] = &mut steps[node.step as usize];
-                    own.push(ms(node.own_ns()) as f32);
-                    if !hour.step(node).is_leaf && node.call().is_none() {
+                    own.push(node.own_ms() as f32);
+                    if !is_leaf[node.step as usize] && node.call().is_none() {
                         whole.push(ms(node.duration_ns()) as f32);
                     }
                 }
@@ -214,7 +215,7 @@ pub struct Baseline {
 }
 
 fn healthy(mut runs: Vec<Typical>) -> Option<Typical> {
-    runs.sort_by(|a, b| a.ms.total_cmp(&b.ms).then(a.count.cmp(&b.count)));
+    runs.sort_unstable_by(|a, b| a.ms.total_cmp(&b.ms).then(a.count.cmp(&b.count)));
     let at = |runs: &[Typical], share: f64| {
         let mut left = share * runs.iter().map(|run| run.count).sum::<usize>() as f64;
         runs.iter().copied().find(|run| {

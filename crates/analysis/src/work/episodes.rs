@@ -57,7 +57,13 @@ struct Comparison {
     actual: f64,
     usual: f64,
     spread: f64,
-    log_ratio: f64,
+    ratio: f32,
+}
+
+impl Comparison {
+    fn log_ratio(&self) -> f64 {
+        self.ratio.ln().into()
+    }
 }
 
 /// The episodes of every replica. `usual` is by call.
@@ -98,7 +104,7 @@ pub fn find(work: &Work, usual: &Usuals) -> Vec<Episode> {
                     actual,
                     usual,
                     spread: spread.max(LEAST_SPREAD),
-                    log_ratio: (ratio as f32).ln().into(),
+                    ratio: ratio as f32,
                 })
             };
             let mut comparisons = Vec::with_capacity(replica.calls.len());
@@ -125,11 +131,13 @@ pub fn find(work: &Work, usual: &Usuals) -> Vec<Episode> {
 fn slow_stretches(all: &[Comparison]) -> Vec<&[Comparison]> {
     let mut found = Vec::new();
     let mut first = 0;
-    while first < all.len() {
+    while let Some(quick) = all[first..].iter().position(|call| call.ratio > LEAST_RATIO as f32) {
+        first += quick;
         let (mut score, mut peak, mut end) = (0.0, 0.0, first);
         for (at, call) in all.iter().enumerate().skip(first) {
             let threshold = LEAST_RATIO.ln().max(call.spread / 2.0);
-            score += ((call.log_ratio - threshold) / call.spread).clamp(-MOST_WEIGHT, MOST_WEIGHT);
+            score +=
+                ((call.log_ratio() - threshold) / call.spread).clamp(-MOST_WEIGHT, MOST_WEIGHT);
             if score > peak {
                 (peak, end) = (score, at + 1);
             }
@@ -142,7 +150,7 @@ fn slow_stretches(all: &[Comparison]) -> Vec<&[Comparison]> {
             continue;
         }
         let stretch = trimmed(&all[first..end]);
-        let evidence: f64 = stretch.iter().map(|call| call.log_ratio / call.spread).sum();
+        let evidence: f64 = stretch.iter().map(|call| call.log_ratio() / call.spread).sum();
         if !stretch.is_empty() && evidence >= SIGNIFICANCE * (stretch.len() as f64).sqrt() {
             found.push(stretch);
         }
@@ -153,8 +161,8 @@ fn slow_stretches(all: &[Comparison]) -> Vec<&[Comparison]> {
 
 /// Drops the calls at both ends that are nearer to the usual than to the stretch's own level.
 fn trimmed(stretch: &[Comparison]) -> &[Comparison] {
-    let half = median(stretch.iter().map(|call| call.log_ratio)).unwrap_or(0.0) / 2.0;
-    let belongs = |call: &Comparison| call.log_ratio >= half;
+    let half = median(stretch.iter().map(|call| call.log_ratio())).unwrap_or(0.0) / 2.0;
+    let belongs = |call: &Comparison| call.log_ratio() >= half;
     match stretch.iter().position(belongs).zip(stretch.iter().rposition(belongs)) {
         Some((first, last)) => &stretch[first..=last],
         None => &[],

@@ -5,19 +5,18 @@
 pub mod baseline;
 pub mod episodes;
 mod queues;
+mod sorter;
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
-
-use gpublame_telemetry::time::{MINUTE, Window, ms};
+use gpublame_telemetry::time::{Window, ms};
 
 use crate::Query;
 use crate::gpu::{Join, Roster};
 use crate::reduce::{Call, Hour, Name, Site, Trace, in_order};
 use gpublame_telemetry::stats::Stretches;
 use gpublame_trace::values;
+use sorter::Sorter;
 
 /// One process serving one model on one GPU.
 #[derive(Debug)]
@@ -102,8 +101,6 @@ pub fn weight(trace: &Trace, query: &Query) -> f64 {
 impl Work {
     /// All calls of `hours[0]`, and those of the other hours that start in `reach`.
     pub fn of(hours: &[&Hour], reach: Window, roster: &Roster, query: &Query) -> Work {
-        let mut work = Work { places: vec![None; hours[0].calls.len()], ..Default::default() };
-        let mut replicas: BTreeMap<(Site, Vec<Name>), usize> = BTreeMap::new();
         let is_wanted = |slot: usize, trace: &Trace| {
             !trace.calls.is_empty() && (slot == 0 || reach.contains(trace.start_ns))
         };
@@ -115,58 +112,23 @@ impl Work {
                 .sum::<usize>()
         };
         let mut found = Vec::with_capacity(hours.iter().enumerate().map(wanted).sum());
+        let mut sorter = Sorter::new(roster);
         for (slot, hour) in in_order(hours) {
-            let is_timeless: Vec<bool> = hour
-                .sites
-                .iter()
-                .map(|site| roster.gpus.is_empty() || roster.by_uuid(site).is_some())
-                .collect();
-            let (mut joined, mut kinds) = (FxHashMap::default(), FxHashMap::default());
+            sorter.begin(hour);
             for trace in hour.traces.iter().filter(|trace| is_wanted(slot, trace)) {
                 let (group, weight) = (group(hour, trace, query), weight(trace, query));
                 for (at, call) in trace.calls.clone().zip(&hour.calls[trace.calls.clone()]) {
-                    let site = hour.site(call.site);
-                    // Pods keep their GPUs for minutes at least, so a join holds for a few seconds.
-                    let moment = if is_timeless[call.site as usize] {
-                        0
-                    } else {
-                        call.start_ns / (MINUTE / 6)
-                    };
-                    let replica = *joined.entry((call.site, moment)).or_insert_with(|| {
-                        let (site, join) = (
-                            Site { version: None, ..site.clone() },
-                            roster.join(site, call.start_ns),
-                        );
-                        *replicas.entry((site.clone(), join.gpus.clone())).or_insert_with(|| {
-                            let (model, card) =
-                                (site.model.clone().unwrap_or_default(), roster.card(&join));
-                            work.replicas.push(Replica {
-                                site,
-                                model,
-                                join,
-                                card,
-                                calls: vec![],
-                                busy: OnceCell::new(),
-                                overlaps: false,
-                            });
-                            work.replicas.len() - 1
-                        })
-                    });
-                    let kind = *kinds
-                        .entry((replica, call.site, call.step, group.clone()))
-                        .or_insert_with(|| {
-                            work.kinds.push(CallKind {
-                                replica,
-                                stage: hour.stage_of(call).clone(),
-                                version: site.version.clone(),
-                                group: group.clone(),
-                            });
-                            work.kinds.len() as u32 - 1
-                        });
+                    let kind = sorter.kind(hour, call, &group);
                     found.push((call, kind, weight, (slot == 0).then_some(at as u32)));
                 }
             }
         }
+        let mut work = Work {
+            served: vec![],
+            replicas: sorter.replicas,
+            kinds: sorter.kinds,
+            places: vec![None; hours[0].calls.len()],
+        };
         // A replica's calls stand side by side, because all that follows goes through them replica by replica.
         let mut next = vec![0; work.replicas.len() + 1];
         found.iter().for_each(|call| next[work.kinds[call.1 as usize].replica + 1] += 1);

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use gpublame_telemetry::stats::{fraction, quantile};
+use gpublame_telemetry::stats::{fraction, quantiles};
 use gpublame_telemetry::time::ms;
 
 use super::{Counter, ModelSums, StageSums, Tally, rounded};
@@ -13,8 +13,9 @@ use crate::reduce::Name;
 use crate::survey::Overview;
 
 fn latency(durations: &mut [f32]) -> Latency {
-    let mut at = |share| quantile(durations, share).map(rounded);
-    Latency { p50_ms: at(0.5), p95_ms: at(0.95), p99_ms: at(0.99) }
+    let all = quantiles(durations, [0.5, 0.95, 0.99]);
+    let [p50_ms, p95_ms, p99_ms] = [0, 1, 2].map(|at| all.map(|all| rounded(all[at])));
+    Latency { p50_ms, p95_ms, p99_ms }
 }
 
 impl Counter {

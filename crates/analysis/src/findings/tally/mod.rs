@@ -313,9 +313,9 @@ impl Tally {
         self.sides[side] += 1.0;
         for node in scene.hour.nodes_of(trace) {
             let stage = &mut steps[node.step as usize];
-            stage.starts_ms += ms(node.start_ns());
+            stage.starts_ms += node.start_ms();
             stage.seen += 1.0;
-            let (sums, path_ms) = (&mut stage.on_path[side], ms(node.path_ns()));
+            let (sums, path_ms) = (&mut stage.on_path[side], node.path_ms());
             match node.call().and_then(|call| shares[call].as_ref()) {
                 Some(call) => sums
                     .iter_mut()

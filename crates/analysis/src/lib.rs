@@ -10,16 +10,14 @@ mod explain;
 pub mod findings;
 mod frame;
 mod gpu;
-
+mod pipeline;
 pub mod plan;
 mod reduce;
 mod roots;
 mod scan;
 mod shard;
 mod sql;
-
 mod survey;
-
 mod visit;
 mod work;
 

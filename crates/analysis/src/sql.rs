@@ -98,7 +98,7 @@ impl Survey<'_> {
         stacked(hours.into_iter().map(|hour| Ok(rows(hour)?.0)).collect::<Result<_>>()?)
     }
 
-    fn by_scene(&self, rows: impl Fn(&Scene) -> Result<DataFrame>) -> Result<DataFrame> {
+    fn by_scene(&self, rows: impl Fn(&Scene) -> Result<DataFrame> + Sync) -> Result<DataFrame> {
         let (mut frames, hours) = (
             Vec::new(),
             Some(self.hours(Table::Spans)).filter(|hours| !hours.is_empty()).unwrap_or(vec![-1]),

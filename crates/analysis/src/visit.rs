@@ -4,15 +4,15 @@
 //! blame as they do within the whole day.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, PoisonError};
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gpublame_store::Table;
 use gpublame_telemetry::time::Window;
-use rayon::iter::Either;
-use rayon::prelude::*;
 
 use crate::blame::{NEAR_NS, Scene, Setting};
 use crate::gpu::Fleet;
+use crate::pipeline::{self, Input, Limits, Turn};
 use crate::reduce::{Hour, MARGIN_NS, Need};
 use crate::roots::Roots;
 use crate::work::Work;
@@ -21,101 +21,155 @@ use crate::{Result, Survey};
 
 /// Hours are worked on side by side while their files are no larger than this together. In memory
 /// they take some ten times as much.
-const WAVE_BYTES: u64 = 72 << 20;
+const WAVE_BYTES: u64 = 80 << 20;
 
-/// The hours that are in memory.
-#[derive(Default)]
-struct Loaded {
-    traces: BTreeMap<i64, Hour>,
-    fleets: BTreeMap<i64, Fleet>,
-    profiles: BTreeMap<i64, Profile>,
+enum Load {
+    /// An hour's profile, and its traces if a scene needs them.
+    Traces(i64),
+    Samples(i64),
+}
+
+/// What is in memory of some hours.
+struct Loaded<T>(Mutex<BTreeMap<i64, Arc<T>>>);
+
+impl<T> Loaded<T> {
+    fn new() -> Self {
+        Loaded(Mutex::default())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<i64, Arc<T>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn insert(&self, hour: i64, value: T) {
+        self.lock().insert(hour, Arc::new(value));
+    }
+
+    fn get(&self, hours: impl IntoIterator<Item = i64>) -> Vec<Arc<T>> {
+        let all = self.lock();
+        hours.into_iter().filter_map(|hour| all.get(&hour).cloned()).collect()
+    }
+
+    fn drop_before(&self, hours: RangeInclusive<i64>) {
+        self.lock().retain(|hour, _| hour >= hours.start());
+    }
+}
+
+/// The hours whose calls and samples an hour's scene has.
+fn beside(hour: i64) -> RangeInclusive<i64> {
+    hour - 1..=hour + 1
+}
+
+/// The hours that its baseline comes from.
+fn around(hour: i64) -> RangeInclusive<i64> {
+    hour - HOURS_BEFORE..=hour + HOURS_AFTER
+}
+
+fn limits() -> Limits {
+    Limits { threads: rayon::current_num_threads(), weight: WAVE_BYTES }
 }
 
 impl Survey<'_> {
+    fn bytes(&self, hour: i64) -> u64 {
+        self.shelf.snapshot.bytes(Table::Spans, Window::hour(hour))
+    }
+
     /// Divides hours into those that are worked on side by side.
     pub(crate) fn waves<'h>(&self, mut hours: &'h [i64]) -> impl Iterator<Item = &'h [i64]> {
         std::iter::from_fn(move || {
-            let mut bytes = 0;
-            let fitting = hours.iter().take(rayon::current_num_threads()).take_while(|&&hour| {
-                bytes += self.shelf.snapshot.bytes(Table::Spans, Window::hour(hour));
-                bytes <= WAVE_BYTES
-            });
-            hours.split_off(..fitting.count().max(1))
+            hours.split_off(..limits().fitting(hours.iter().map(|&hour| self.bytes(hour))))
         })
     }
 
     /// Visits each hour of the window.
-    pub(crate) fn for_each_scene(&self, mut visit: impl FnMut(&Scene) -> Result<()>) -> Result<()> {
+    pub(crate) fn for_each_scene(
+        &self,
+        mut visit: impl FnMut(&Scene) -> Result<()> + Send,
+    ) -> Result<()> {
         self.overview()?;
         self.visit(&self.hours(Table::Spans), |_| Ok(()), |scene, ()| visit(scene))
     }
 
     /// Runs `work` on hours side by side, and hands each result to `fold` in order. Until the roots
     /// have been chosen, a scene has those that the hours around it suggest.
-    pub(crate) fn visit<T: Send>(
+    pub(crate) fn visit<T>(
         &self,
         hours: &[i64],
         work: impl Fn(&Scene) -> Result<T> + Sync,
-        fold: impl FnMut(&Scene, T) -> Result<()>,
+        fold: impl FnMut(&Scene, T) -> Result<()> + Send,
     ) -> Result<()> {
         self.visit_with_trees(hours, self.query.window, work, fold)
     }
 
-    /// The same, where only the traces that start in `trees` need have their nodes.
-    pub(crate) fn visit_with_trees<T: Send>(
+    /// The same, where the traces that start in `trees` have their nodes.
+    pub(crate) fn visit_with_trees<T>(
         &self,
         hours: &[i64],
         trees: Window,
         work: impl Fn(&Scene) -> Result<T> + Sync,
-        mut fold: impl FnMut(&Scene, T) -> Result<()>,
+        fold: impl FnMut(&Scene, T) -> Result<()> + Send,
     ) -> Result<()> {
-        let (query, mut loaded) = (self.query, Loaded::default());
-        for wave in self.waves(hours) {
-            self.load(&mut loaded, wave, hours, trees)?;
-            let setting = |&now: &i64| {
-                let roots = match self.overview.get() {
-                    Some(overview) => overview.roots.clone(),
-                    None => Roots::choose(
-                        &self
-                            .outline_of(&Vec::from_iter(now - HOURS_BEFORE..=now + HOURS_AFTER))?,
-                        query,
-                    ),
-                };
-                Ok((now, roots, self.shelf.roster_near(now)?))
+        let (query, fold) = (self.query, Mutex::new(fold));
+        let (traces, fleets) = (Loaded::<Hour>::new(), Loaded::<Fleet>::new());
+        let profiles = Loaded::<Profile>::new();
+        let load = |load: &Load| match *load {
+            Load::Traces(hour) => {
+                let users = beside(hour).filter(|user| hours.binary_search(user).is_ok());
+                let need = users.map(|user| self.need(user, trees)).reduce(Need::and);
+                let own = need.map(|need| self.shelf.traces(hour, need)).transpose()?;
+                profiles.insert(hour, self.shelf.profile(hour, own.as_ref())?);
+                own.into_iter().for_each(|own| traces.insert(hour, own));
+                Ok(())
+            }
+            Load::Samples(hour) => self.shelf.fleet(hour).map(|fleet| fleets.insert(hour, fleet)),
+        };
+        let step = |turn: &Turn| {
+            let now = hours[turn.step];
+            let roots = match self.overview.get() {
+                Some(overview) => overview.roots.clone(),
+                None => Roots::choose(&self.outline_of(&Vec::from_iter(around(now)))?, query),
             };
-            let settings = wave.iter().map(setting).collect::<Result<Vec<_>>>()?;
-            let scenes = settings.par_iter().map(|&(now, ref roots, ref roster)| {
-                let hours: Vec<&Hour> = [now, now - 1, now + 1]
-                    .iter()
-                    .filter_map(|number| loaded.traces.get(number))
-                    .collect();
-                let scene = Scene::new(Setting {
-                    query,
-                    roster,
-                    roots,
-                    number: now,
-                    work: Work::of(&hours, Window::hour(now).widened(MARGIN_NS), roster, query),
-                    hours,
-                    fleets: loaded
-                        .fleets
-                        .range(now - 1..=now + 1)
-                        .map(|(_, fleet)| fleet)
-                        .collect(),
-                    baseline: Baseline::of(
-                        loaded
-                            .profiles
-                            .range(now - HOURS_BEFORE..=now + HOURS_AFTER)
-                            .map(|(_, profile)| profile),
-                    ),
-                });
-                Ok((work(&scene)?, scene))
+            let roster = self.shelf.roster_near(now)?;
+            let (held, samples) = (traces.get([now, now - 1, now + 1]), fleets.get(beside(now)));
+            let held: Vec<&Hour> = held.iter().map(Arc::as_ref).collect();
+            let scene = Scene::new(Setting {
+                query,
+                roster: &roster,
+                roots: &roots,
+                number: now,
+                work: Work::of(&held, Window::hour(now).widened(MARGIN_NS), &roster, query),
+                hours: held,
+                fleets: samples.iter().map(Arc::as_ref).collect(),
+                baseline: Baseline::of(profiles.get(around(now)).iter().map(Arc::as_ref)),
             });
-            scenes
-                .collect::<Result<Vec<_>>>()?
-                .into_iter()
-                .try_for_each(|(result, scene)| fold(&scene, result))?;
+            let result = work(&scene)?;
+            if !turn.wait() {
+                return Ok(());
+            }
+            fold.lock().unwrap_or_else(PoisonError::into_inner)(&scene, result)?;
+            if let Some(&next) = hours.get(turn.step + 1) {
+                traces.drop_before(beside(next));
+                fleets.drop_before(beside(next));
+                profiles.drop_before(around(next));
+            }
+            Ok(())
+        };
+        let weights: Vec<u64> = hours.iter().map(|&hour| self.bytes(hour)).collect();
+        pipeline::run(&self.inputs(hours), &weights, limits(), load, step)
+    }
+
+    /// What each hour's scene is the first to need. An hour is held for later ones, not read twice.
+    fn inputs(&self, hours: &[i64]) -> Vec<Input<Load>> {
+        let (mut inputs, mut traced, mut sampled) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        for (step, &now) in hours.iter().enumerate() {
+            for hour in around(now).filter(|&hour| traced.insert(hour)) {
+                inputs.push(Input { what: Load::Traces(hour), step, weight: self.bytes(hour) });
+            }
+            for hour in beside(now).filter(|&hour| sampled.insert(hour)) {
+                inputs.push(Input { what: Load::Samples(hour), step, weight: 0 });
+            }
         }
-        Ok(())
+        inputs
     }
 
     /// What an hour's scene needs of that hour and of those beside it.
@@ -126,50 +180,5 @@ impl Survey<'_> {
             traces: Window::hour(hour).widened(MARGIN_NS),
             nodes: Window { until, ..own }.widened(NEAR_NS),
         }
-    }
-
-    /// Brings in what a wave needs, and lets go of what no later one does.
-    fn load(&self, loaded: &mut Loaded, wave: &[i64], all: &[i64], trees: Window) -> Result<()> {
-        let is_beside = |hours: &[i64], number: i64| {
-            hours.iter().any(|&hour| hour >= wave[0] && (hour - number).abs() <= 1)
-        };
-        loaded.traces.retain(|&hour, _| hour >= wave[0] - 1);
-        loaded.fleets.retain(|&hour, _| hour >= wave[0] - 1);
-        loaded.profiles.retain(|&hour, _| hour >= wave[0] - HOURS_BEFORE);
-        let around: BTreeSet<i64> =
-            wave.iter().flat_map(|now| now - HOURS_BEFORE..=now + HOURS_AFTER).collect();
-        // An hour that a later wave needs is held until then, rather than read twice.
-        let is_missing = |&hour: &i64| {
-            !loaded.profiles.contains_key(&hour)
-                || (is_beside(wave, hour) && !loaded.traces.contains_key(&hour))
-        };
-        let missing: Vec<i64> = around.into_iter().filter(is_missing).collect();
-        let unsampled: BTreeSet<i64> = wave
-            .iter()
-            .flat_map(|now| now - 1..=now + 1)
-            .filter(|hour| !loaded.fleets.contains_key(hour))
-            .collect();
-        let shared = Mutex::new(&mut *loaded);
-        let load = |&hour: &i64| {
-            let users = all.iter().filter(|&&user| is_beside(&[user], hour));
-            let need = users.map(|&user| self.need(user, trees)).reduce(Need::and);
-            let traces = need.map(|need| self.shelf.traces(hour, need)).transpose()?;
-            let profile = self.shelf.profile(hour, traces.as_ref())?;
-            let mut loaded = shared.lock().unwrap_or_else(PoisonError::into_inner);
-            loaded.profiles.insert(hour, profile);
-            loaded.traces.extend(traces.map(|traces| (hour, traces)));
-            Result::Ok(())
-        };
-        let sample = |&hour: &i64| {
-            let fleet = self.shelf.fleet(hour)?;
-            shared.lock().unwrap_or_else(PoisonError::into_inner).fleets.insert(hour, fleet);
-            Ok(())
-        };
-        let mut waves: Vec<&[i64]> = self.waves(&missing).collect();
-        let last = waves.pop().unwrap_or_default();
-        waves.into_iter().try_for_each(|some| some.par_iter().try_for_each(load))?;
-        // The samples are small tasks, and fill the time of a thread whose hour is done first.
-        let tasks = last.iter().map(Either::Left).chain(unsampled.iter().map(Either::Right));
-        tasks.par_bridge().try_for_each(|task| task.either(load, sample))
     }
 }

@@ -1,8 +1,9 @@
 //! A store's files in a local folder. `object_store` has such a back end too, but it does not fsync.
 
 use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -91,10 +92,16 @@ impl Objects for Folder {
     }
 
     fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let read = |file: File| {
+        let read = |mut file: File| {
             let one = |range: &Range<u64>| {
-                let mut bytes = vec![0; (range.end - range.start) as usize];
-                file.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+                // Read in this way, the buffer need not be zeroed first.
+                let length = range.end - range.start;
+                let mut bytes = Vec::with_capacity(length as usize);
+                file.seek(SeekFrom::Start(range.start))?;
+                match (&file).take(length).read_to_end(&mut bytes)? as u64 == length {
+                    true => Ok(bytes.into()),
+                    false => Err(ErrorKind::UnexpectedEof.into()),
+                }
             };
             ranges.iter().map(one).collect()
         };

@@ -258,7 +258,8 @@ impl SpanColumns {
         #[inline(always)]
         move |at| {
             let row = rows.start + at;
-            let flag = |column: Option<&BooleanArray>| column.is_some_and(|set| set.value(row));
+            let flag =
+                |column: Option<&BooleanArray>| column.is_some_and(|set| set.values().value(row));
             let mut text = |text: Text| convert(text, keys[text as usize][at] as usize);
             Span {
                 trace_id,

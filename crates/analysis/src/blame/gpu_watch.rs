@@ -34,7 +34,12 @@ pub struct Normal {
     /// The share of busy samples with a thermal bit, and with a power bit.
     pub hot_share: f64,
     pub capped_share: f64,
-    pub response: Option<Response>,
+}
+
+/// How a GPU answers to its calls outside those episodes. Every GPU is asked this, in every hour.
+#[derive(Debug, Default)]
+struct Answer {
+    response: Option<Response>,
     /// Whether it is busier while traced calls run than while none does.
     follows_calls: Option<bool>,
 }
@@ -73,6 +78,14 @@ struct Gpu<'a> {
     sampled: OnceCell<Stretches>,
     readings: OnceCell<Readings<'a>>,
     normal: OnceCell<Normal>,
+    answer: OnceCell<Answer>,
+}
+
+impl Gpu<'_> {
+    /// Whether no episode of slow work touches a sample's second.
+    fn is_calm(&self, time_ns: i64) -> bool {
+        self.slow.within(time_ns - SECOND, time_ns + 1) == 0
+    }
 }
 
 pub struct Watch<'a> {
@@ -162,39 +175,13 @@ impl<'a> Watch<'a> {
         self.gpu(gpu).normal.get_or_init(|| {
             let own = self.gpu(gpu);
             let mut calm = self.readings(gpu).spread(i64::MIN, i64::MAX, MOST_SAMPLES);
-            calm.retain(|sample| own.slow.within(sample.time_ns - SECOND, sample.time_ns + 1) == 0);
+            calm.retain(|sample| own.is_calm(sample.time_ns));
             if calm.len() < LEAST_SAMPLES {
                 return Normal::default();
             }
             let busy = at_work(&calm);
             let mut clocks: Vec<f64> =
                 busy.iter().filter_map(|sample| sample.get(Field::SmClock)).collect();
-            // Samples from before the first traced call, or after the last, have no calls to answer to.
-            let answer = |sample: &Reading| {
-                let share = own.traced.share_of(sample.time_ns - SECOND, sample.time_ns);
-                let is_traced = share > 0.0
-                    || own
-                        .traced
-                        .within(sample.time_ns - 300 * SECOND, sample.time_ns + 300 * SECOND)
-                        > 0;
-                sample.busy().filter(|_| is_traced).map(|busy| (busy, share))
-            };
-            let traced: Vec<(f64, f64)> = calm.iter().filter_map(answer).collect();
-            let level = |range: std::ops::RangeInclusive<f64>| {
-                let levels: Vec<f64> = traced
-                    .iter()
-                    .filter(|(_, share)| range.contains(share))
-                    .map(|(busy, _)| *busy)
-                    .collect();
-                mean(levels.iter().copied()).filter(|_| levels.len() >= 2 * LEAST_SAMPLES)
-            };
-            let follows_calls =
-                level(0.8..=1.0).zip(level(0.0..=0.0)).and_then(|(with, without)| match with {
-                    _ if with >= 1.5 * without && with - without >= 0.1 => Some(true),
-                    // Idle under a call, or busy whatever the calls do. Anything between may be stale samples.
-                    _ if with < 0.02 => Some(false),
-                    _ => None,
-                });
             Normal {
                 // The upper quartile, in case slow work that no trace saw is among them.
                 clock_mhz: quantile(&mut clocks, 0.75)
@@ -216,9 +203,41 @@ impl<'a> Watch<'a> {
                     busy.iter().filter_map(|sample| sample.has_reason(throttle::POWER)),
                 )
                 .unwrap_or(0.0),
-                response: Response::of(traced.iter().copied()),
-                follows_calls,
             }
+        })
+    }
+
+    fn answer(&self, gpu: &str) -> &Answer {
+        self.gpu(gpu).answer.get_or_init(|| {
+            let (own, rows) = (self.gpu(gpu), self.readings(gpu).utilisation(MOST_SAMPLES));
+            let calm: Vec<_> = rows.filter(|&(time_ns, _)| own.is_calm(time_ns)).collect();
+            if calm.len() < LEAST_SAMPLES {
+                return Answer::default();
+            }
+            // Samples from before the first traced call, or after the last, have no calls to answer to.
+            let answer = |&(time_ns, busy): &(i64, Option<f64>)| {
+                let share = own.traced.share_of(time_ns - SECOND, time_ns);
+                let is_traced = share > 0.0
+                    || own.traced.within(time_ns - 300 * SECOND, time_ns + 300 * SECOND) > 0;
+                busy.filter(|_| is_traced).map(|busy| (busy, share))
+            };
+            let traced: Vec<(f64, f64)> = calm.iter().filter_map(answer).collect();
+            let level = |range: std::ops::RangeInclusive<f64>| {
+                let levels: Vec<f64> = traced
+                    .iter()
+                    .filter(|(_, share)| range.contains(share))
+                    .map(|(busy, _)| *busy)
+                    .collect();
+                mean(levels.iter().copied()).filter(|_| levels.len() >= 2 * LEAST_SAMPLES)
+            };
+            let follows_calls =
+                level(0.8..=1.0).zip(level(0.0..=0.0)).and_then(|(with, without)| match with {
+                    _ if with >= 1.5 * without && with - without >= 0.1 => Some(true),
+                    // Idle under a call, or busy whatever the calls do. Anything between may be stale samples.
+                    _ if with < 0.02 => Some(false),
+                    _ => None,
+                });
+            Answer { response: Response::of(traced.iter().copied()), follows_calls }
         })
     }
 
@@ -237,19 +256,18 @@ impl<'a> Watch<'a> {
 
     /// How its utilisation answers to traced work while nothing is wrong with it.
     pub fn usual_response(&self, gpu: &str) -> Option<Response> {
-        self.normal(gpu).response
+        self.answer(gpu).response
     }
 
     /// Whether far more work runs on the GPU than traces show, as when they are sampled.
     pub fn is_mostly_untraced(&self, gpu: &str) -> bool {
-        self.normal(gpu)
-            .response
+        self.usual_response(gpu)
             .is_some_and(|response| response.overall > MOSTLY_UNTRACED && response.support >= 3.0)
     }
 
     /// Whether the GPU's utilisation bears out that the calls ran on it, if the samples can tell.
     pub fn follows_the_calls(&self, gpu: &str) -> Option<bool> {
-        self.normal(gpu).follows_calls
+        self.answer(gpu).follows_calls
     }
 }
 

@@ -101,21 +101,35 @@ impl<'a> Readings<'a> {
 
     /// The same, thinned evenly to about `most`.
     pub fn spread(&self, start: i64, end: i64, most: usize) -> Vec<Reading> {
+        self.rows(start, end, most).map(|(hour, row)| Readings::reading(hour, row)).collect()
+    }
+
+    /// The time and [`Values::busy`] of all readings, thinned in the same way.
+    pub fn utilisation(&self, most: usize) -> impl Iterator<Item = (i64, Option<f64>)> {
+        self.rows(i64::MIN, i64::MAX, most).map(|((series, _), row)| {
+            let busy = series.get(row, Field::Util).map(|pct| f64::from(pct as f32) / 100.0);
+            (series.times[row], busy)
+        })
+    }
+
+    fn rows(
+        &self,
+        start: i64,
+        end: i64,
+        most: usize,
+    ) -> impl Iterator<Item = (&(&'a Series, Vec<Field>), usize)> {
         let rows: usize =
             self.hours.iter().map(|(series, _)| series.between(start, end).len()).sum();
-        let mut readings =
-            Vec::with_capacity(rows.min(most.saturating_add(IN_A_ROW * self.hours.len())));
         // An odd step does not fall in with a load that comes every so many seconds.
-        let step = rows.div_ceil(most) | 1;
-        for hour in &self.hours {
+        let step = (rows.div_ceil(most) | 1) * IN_A_ROW;
+        self.hours.iter().flat_map(move |hour| {
             let all = hour.0.between(start, end);
-            for first in all.clone().step_by(step * IN_A_ROW) {
-                let some = (first..all.end.min(first + step * IN_A_ROW))
-                    .filter(|&row| self.counts(hour.0, row));
-                readings.extend(some.take(IN_A_ROW).map(|row| Readings::reading(hour, row)));
-            }
-        }
-        readings
+            all.clone().step_by(step).flat_map(move |first| {
+                let some =
+                    (first..all.end.min(first + step)).filter(|&row| self.counts(hour.0, row));
+                some.take(IN_A_ROW).map(move |row| (hour, row))
+            })
+        })
     }
 
     pub fn last_before(&self, time_ns: i64) -> Option<Reading> {

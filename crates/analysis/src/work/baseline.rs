@@ -196,6 +196,7 @@ impl Profile {
                     .for_each(|(measure, times)| profile.add((measure, set.clone()), times));
             }
         }
+        profile.runs.values_mut().for_each(|runs| sort(runs));
         profile
     }
 
@@ -214,8 +215,13 @@ pub struct Baseline {
     versions: HashMap<Name, Vec<(i64, Name)>>,
 }
 
+/// The fastest first. Each hour's are sorted already, so for a baseline this only merges them.
+fn sort(runs: &mut [Typical]) {
+    runs.sort_by(|a, b| a.ms.total_cmp(&b.ms).then(a.count.cmp(&b.count)));
+}
+
 fn healthy(mut runs: Vec<Typical>) -> Option<Typical> {
-    runs.sort_unstable_by(|a, b| a.ms.total_cmp(&b.ms).then(a.count.cmp(&b.count)));
+    sort(&mut runs);
     let at = |runs: &[Typical], share: f64| {
         let mut left = share * runs.iter().map(|run| run.count).sum::<usize>() as f64;
         runs.iter().copied().find(|run| {

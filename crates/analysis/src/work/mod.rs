@@ -101,51 +101,42 @@ pub fn weight(trace: &Trace, query: &Query) -> f64 {
 impl Work {
     /// All calls of `hours[0]`, and those of the other hours that start in `reach`.
     pub fn of(hours: &[&Hour], reach: Window, roster: &Roster, query: &Query) -> Work {
-        let is_wanted = |slot: usize, trace: &Trace| {
-            !trace.calls.is_empty() && (slot == 0 || reach.contains(trace.start_ns))
-        };
-        let wanted = |(slot, hour): (usize, &&Hour)| {
-            hour.traces
-                .iter()
-                .filter(|trace| is_wanted(slot, trace))
-                .map(|trace| trace.calls.len())
-                .sum::<usize>()
-        };
-        let mut found = Vec::with_capacity(hours.iter().enumerate().map(wanted).sum());
         let mut sorter = Sorter::new(roster);
+        // For each replica: its calls, with their weights, their kinds, and their places in `hours[0]`.
+        let mut found: Vec<Vec<(&Call, f64, u32, Option<u32>)>> = Vec::new();
         for (slot, hour) in in_order(hours) {
             sorter.begin(hour);
-            for trace in hour.traces.iter().filter(|trace| is_wanted(slot, trace)) {
+            for trace in hour.traces.iter().filter(|trace| !trace.calls.is_empty()) {
+                if slot > 0 && !reach.contains(trace.start_ns) {
+                    continue;
+                }
                 let (group, weight) = (group(hour, trace, query), weight(trace, query));
                 for (at, call) in trace.calls.clone().zip(&hour.calls[trace.calls.clone()]) {
                     let kind = sorter.kind(hour, call, &group);
-                    found.push((call, kind, weight, (slot == 0).then_some(at as u32)));
+                    found.resize_with(sorter.replicas.len(), Vec::new);
+                    let own = (slot == 0).then_some(at as u32);
+                    found[sorter.kinds[kind as usize].replica].push((call, weight, kind, own));
                 }
             }
         }
         let mut work = Work {
-            served: vec![],
+            served: Vec::with_capacity(found.iter().map(Vec::len).sum()),
             replicas: sorter.replicas,
             kinds: sorter.kinds,
             places: vec![None; hours[0].calls.len()],
         };
         // A replica's calls stand side by side, because all that follows goes through them replica by replica.
-        let mut next = vec![0; work.replicas.len() + 1];
-        found.iter().for_each(|call| next[work.kinds[call.1 as usize].replica + 1] += 1);
-        for (at, replica) in work.replicas.iter_mut().enumerate() {
-            next[at + 1] += next[at];
-            replica.calls.extend(next[at]..next[at + 1]);
-        }
-        work.served.resize(found.len(), Served::default());
-        for (call, kind, weight, own) in found {
-            let replica = work.kinds[kind as usize].replica;
-            if let Some(own) = own {
-                work.places[own as usize] = Some(next[replica] as u32);
+        for (at, (replica, calls)) in work.replicas.iter_mut().zip(found).enumerate() {
+            replica.calls.extend(work.served.len()..work.served.len() + calls.len());
+            let served = |&(call, weight, kind, _): &_| Served::new(call, at, kind, weight);
+            work.served.extend(calls.iter().map(served));
+            for (&place, (.., own)) in replica.calls.iter().zip(calls) {
+                if let Some(own) = own {
+                    work.places[own as usize] = Some(place as u32);
+                }
             }
-            work.served[next[replica]] = Served::new(call, replica, kind, weight);
-            next[replica] += 1;
+            queues::reconstruct(replica, &mut work.served);
         }
-        work.replicas.iter_mut().for_each(|replica| queues::reconstruct(replica, &mut work.served));
         queues::share_gpus(&work.replicas, &mut work.served);
         work
     }
@@ -177,6 +168,7 @@ impl Replica {
 }
 
 impl Served {
+    #[inline]
     fn new(call: &Call, replica: usize, kind: u32, weight: f64) -> Served {
         let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
         let (from, to, gpu_ns) = call.phases.gpu.unwrap_or((0, call.duration_ns, call.duration_ns));

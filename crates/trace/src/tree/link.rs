@@ -18,7 +18,8 @@ const ADOPTION_SKEW_NS: i64 = SECOND;
 /// The most orphans of one trace that are searched a place for. The others go under the root.
 const MAX_SEARCHES: usize = 64;
 /// Among so few spans, it is quicker to look through their ids than to hash them.
-const FEW: usize = 48;
+const FEW: usize = 64;
+const HINTS: usize = 512;
 /// No place at all.
 const NONE: u32 = u32::MAX;
 
@@ -73,18 +74,20 @@ fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Tied<'a>>> {
     let mut rows: Vec<Tied> = rows.map(tied).collect();
     sort_nearly_sorted(&mut rows, |tied| (tied.row.start_ns, tied.row.span_id));
     if rows.len() <= FEW {
-        let (mut ids, mut seen) = ([SpanId(0); FEW], [0u64; 16]);
-        // `seen` has a bit for the last ten bits of each id, which spares most of the search for repeats.
+        // One more than the place of the last id with these low bits. It is nearly always the only one.
+        let (mut ids, mut hints) = ([SpanId(0); FEW], [0u8; HINTS]);
         for (at, Tied { row, .. }) in rows.iter().enumerate() {
-            let (word, bit) =
-                (&mut seen[row.span_id.0 as usize / 64 % 16], 1 << (row.span_id.0 % 64));
-            if *word & bit != 0 && ids[..at].contains(&row.span_id) {
+            let hint = &mut hints[row.span_id.0 as usize % HINTS];
+            if *hint > 0 && ids[..at].contains(&row.span_id) {
                 return None;
             }
-            (*word, ids[at]) = (*word | bit, row.span_id);
+            (*hint, ids[at]) = (at as u8 + 1, row.span_id);
         }
         let ids = &ids[..rows.len()];
-        tie(&mut rows, |parent| ids.iter().position(|&id| id == parent));
+        tie(&mut rows, |parent| {
+            let hint = usize::from(hints[parent.0 as usize % HINTS]).checked_sub(1)?;
+            if ids[hint] == parent { Some(hint) } else { ids.iter().position(|&id| id == parent) }
+        });
     } else {
         let places: FxHashMap<SpanId, usize> =
             rows.iter().map(|tied| tied.row.span_id).zip(0..).collect();

@@ -29,7 +29,7 @@ impl Evidence<'_, '_> {
         let fullness = median(self.samples.iter().filter_map(Reading::fullness))
             .filter(|&fullness| fullness >= FULL)?;
         let used = median(self.samples.iter().filter_map(|sample| sample.get(Field::VramUsed)))?;
-        let usual = match self.normal.fullness {
+        let usual = match self.normal().fullness {
             // It is this full in health too.
             Some(usual) if usual > fullness - 0.01 => return None,
             Some(usual) => {
@@ -49,7 +49,7 @@ impl Evidence<'_, '_> {
         );
         Some((
             Cause::VramPressure,
-            Confidence::high_if(self.normal.fullness.is_some()),
+            Confidence::high_if(self.normal().fullness.is_some()),
             clause,
             next_step,
         ))

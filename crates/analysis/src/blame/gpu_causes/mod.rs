@@ -40,7 +40,6 @@ struct Evidence<'a, 'w> {
     watch: &'a Watch<'w>,
     gpu: &'a Name,
     label: String,
-    normal: &'a Normal,
     samples: Vec<Reading>,
     busy: Vec<Reading>,
 }
@@ -55,7 +54,6 @@ impl<'w> Watch<'w> {
             watch: self,
             gpu,
             label: self.roster.label(gpu),
-            normal: self.normal(gpu),
             busy: at_work(&samples),
             samples,
         }
@@ -97,13 +95,18 @@ impl<'w> Watch<'w> {
 }
 
 impl Evidence<'_, '_> {
+    fn normal(&self) -> &Normal {
+        self.watch.normal(self.gpu)
+    }
+
     fn median(&self, field: Field) -> Option<f64> {
         median(self.busy.iter().filter_map(|sample| sample.get(field)))
     }
 
     /// Slow GPU work keeps the GPU as busy as ever for each second of it. Slow host work does not.
     fn idle(&self, slow: &Slowdown) -> Option<Verdict> {
-        let (now, usual) = (self.watch.response(self.gpu, &self.samples)?, self.normal.response?);
+        let (now, usual) =
+            (self.watch.response(self.gpu, &self.samples)?, self.watch.usual_response(self.gpu)?);
         let partial = slow.sampled || self.watch.is_mostly_untraced(self.gpu);
         let (now_level, usual_level) = if partial {
             (now.during_calls, usual.during_calls)

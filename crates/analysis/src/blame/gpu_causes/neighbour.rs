@@ -24,7 +24,8 @@ impl Evidence<'_, '_> {
         // Both ways of counting, since samples may be stale and may be few.
         let traced =
             at_samples.max(self.watch.traced(self.gpu).share_of(slow.during.0, slow.during.1));
-        let level = self.normal.response.map_or(1.0, |usual| usual.overall.clamp(0.0, 1.0));
+        let level =
+            self.watch.usual_response(self.gpu).map_or(1.0, |usual| usual.overall.clamp(0.0, 1.0));
         let proves =
             !slow.sampled && !self.watch.is_mostly_untraced(self.gpu) && self.samples.len() >= 3;
         (proves && util - level * traced >= UNTRACED).then_some((util, level * traced))

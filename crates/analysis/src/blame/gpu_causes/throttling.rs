@@ -32,7 +32,7 @@ impl Watch<'_> {
         }
         // Many cards never reach their highest clock under load, for power, and that is their usual.
         let highest = evidence.median(Field::MaxSmClock).filter(|_| hot >= Some(MOSTLY));
-        let usual = [evidence.normal.clock_mhz, self.peers_clock(gpu), highest]
+        let usual = [evidence.normal().clock_mhz, self.peers_clock(gpu), highest]
             .into_iter()
             .flatten()
             .reduce(f64::max)?;
@@ -72,7 +72,7 @@ impl Evidence<'_, '_> {
         let label = &self.label;
         if let Some(clock) = self.median(Field::SmClock) {
             let usual = self
-                .normal
+                .normal()
                 .clock_mhz
                 .or_else(|| self.watch.peers_clock(self.gpu))
                 .or(self.median(Field::MaxSmClock));
@@ -94,16 +94,18 @@ impl Evidence<'_, '_> {
         let is_new = |now: Option<f64>, normal: f64| {
             now.is_some_and(|now| now >= MOSTLY && now >= 2.0 * normal)
         };
-        let hot =
-            is_new(self.reason(throttle::THERMAL, Field::ThermalViolation), self.normal.hot_share);
+        let hot = is_new(
+            self.reason(throttle::THERMAL, Field::ThermalViolation),
+            self.normal().hot_share,
+        );
         let lowered = self
             .median(Field::PowerLimit)
-            .zip(self.normal.power_limit_w)
+            .zip(self.normal().power_limit_w)
             .is_some_and(|(now, usual)| now < CLOCK_FELL * usual);
         let capped = lowered
             && is_new(
                 self.reason(throttle::POWER, Field::PowerViolation),
-                self.normal.capped_share,
+                self.normal().capped_share,
             );
         match self.power_fall() {
             Some((usual, watts)) => Some(self.why_held_back(
@@ -127,7 +129,7 @@ impl Evidence<'_, '_> {
             })
             .collect();
         let usual: Vec<f64> =
-            self.normal.power.iter().filter(|pair| alike(pair.0)).map(|pair| pair.1).collect();
+            self.normal().power.iter().filter(|pair| alike(pair.0)).map(|pair| pair.1).collect();
         let enough = now.len() >= 2 && usual.len() >= 3;
         median(usual).zip(median(now)).filter(|(usual, now)| enough && *now < POWER_FELL * usual)
     }

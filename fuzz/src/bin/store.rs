@@ -1,4 +1,4 @@
-//! A store's own files: the input as a Parquet file, as a log, and as one record with a right checksum.
+//! A store's own files: the input as a Parquet file and as a log, with and without right checksums.
 
 #![no_main]
 
@@ -7,13 +7,21 @@ use std::{fs, io};
 use gpublame_store::{FORMAT, Store, Table};
 use gpublame_telemetry::time::Window;
 
-fn files(input: &[u8]) -> io::Result<[(&'static str, Vec<u8>); 5]> {
+/// With the checksum of what it says is its footer, so that the footer is parsed.
+fn sealed(input: &[u8]) -> Option<Vec<u8>> {
+    let length = u32::from_le_bytes(*input.last_chunk::<8>()?.first_chunk()?);
+    let (columns, footer) = input.split_at(input.len().checked_sub(length as usize + 8)?);
+    Some([columns, &crc32fast::hash(footer).to_le_bytes(), footer].concat())
+}
+
+fn files(input: &[u8]) -> io::Result<[(&'static str, Vec<u8>); 6]> {
     let record = zstd::bulk::compress(input, 1)?;
     let words = [FORMAT, record.len() as u32, crc32fast::hash(&record)].map(u32::to_le_bytes);
     Ok([
         ("FORMAT", format!("gpublame store format {FORMAT}\n").into()),
         ("spans/date=2026-03-10/hour=09/a.parquet", input.into()),
-        ("gpu_samples/date=2026-03-10/hour=09/a.parquet", input.into()),
+        ("spans/date=2026-03-10/hour=10/a.parquet", sealed(input).unwrap_or_default()),
+        ("gpu_samples/date=2026-03-10/hour=09/a.parquet", sealed(input).unwrap_or_default()),
         ("log/a.wal", input.into()),
         ("log/b.wal", [b"GPUBLWAL", words.as_flattened(), &record].concat()),
     ])

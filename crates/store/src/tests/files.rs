@@ -1,4 +1,4 @@
-//! One Parquet file, damaged in every way that one bit or a cut can.
+//! One Parquet file, with a bit flipped in each of its bytes, and cut at each.
 
 use super::*;
 use crate::part::Part;

@@ -4,7 +4,7 @@ use gpublame_telemetry::{Kind, Span, SpanId};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::Tree;
+use super::{Shapes, Tree};
 use crate::End;
 use crate::Vocabulary;
 
@@ -59,6 +59,83 @@ proptest! {
             prop_assert_eq!(tree.branches.len() + tree.strays.len(), rows.len());
         }
     }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    /// Each trace is the one before it with another span's times, and now and then its other fields too.
+    #[test]
+    fn a_remembered_shape_gives_the_tree_that_grows_afresh(
+        mut trace in proptest::collection::vec(any_span(), 2..9),
+        changes in proptest::collection::vec((0..8usize, 0..12, any_span()), 20),
+    ) {
+        let mut spans = Vec::new();
+        for (at, field, other) in changes {
+            let count = trace.len();
+            let span = &mut trace[at % count];
+            match field {
+                0 => span.attributes = other.attributes,
+                1 => span.resource = other.resource,
+                2 => span.kind = other.kind,
+                3 => *span = other,
+                _ => (span.start_ns, span.duration_ns, span.odd) = (other.start_ns, other.duration_ns, other.odd),
+            }
+            for (id, span) in (1..).zip(&trace) {
+                // Mostly a whole tree, whose root outlasts the others.
+                let parent = span.parent.filter(|_| id > 1).map(|parent| SpanId(1 + parent.0 % id));
+                let duration_ns = span.duration_ns + i64::from(id == 1) * 200 * MILLISECOND;
+                spans.push(Span { span_id: SpanId(id), parent, duration_ns, ..span.clone() });
+            }
+        }
+        let (rows, vocabulary) = placed(&spans);
+        for end in [End::Root, End::LastSpan] {
+            let mut shapes = Shapes::<()>::default();
+            for rows in rows.chunks(trace.len()) {
+                let (remembered, fresh) = (shapes.grow(rows, &vocabulary, &end).0, Tree::grow(rows, &vocabulary, &end));
+                prop_assert_eq!(derived(&remembered), derived(&fresh));
+            }
+        }
+    }
+}
+
+fn derived(tree: &Tree) -> Vec<impl PartialEq + std::fmt::Debug + use<>> {
+    let of = |b: &super::Branch| {
+        let times = [b.start_ns, b.end_ns, b.own_ns, b.path_ns];
+        (b.row.span_id, b.parent, b.model, b.stage, [b.waited, b.is_call, b.holds_call], times)
+    };
+    tree.branches.iter().map(of).collect()
+}
+
+#[test]
+fn a_shape_is_known_again_at_other_times_unless_they_change_its_stages() {
+    let span = |id: u64, parent: u64, name, start_ms: i64, ms: i64| Span {
+        span_id: SpanId(id),
+        parent: (parent > 0).then_some(SpanId(parent)),
+        start_ns: START + start_ms * MILLISECOND,
+        duration_ns: ms * MILLISECOND,
+        name,
+        attributes: if name == "read" { r#"{"kyc.model":"m"}"# } else { "{}" },
+        resource: "{}",
+        ..Default::default()
+    };
+    let trace = |lookup_start_ms| {
+        [
+            span(1, 0, "verify", 0, 100),
+            span(2, 1, "checks", 0, 80),
+            span(3, 2, "read", 0, 40),
+            span(4, 2, "lookup", lookup_start_ms, 20),
+            span(5, 1, "decide", 80, 20),
+        ]
+    };
+    let (rows, vocabulary) = placed(&[50, 10, 55, 15].map(trace).concat());
+    let mut shapes = Shapes::default();
+    let mut seen = Vec::new();
+    for (number, rows) in rows.chunks(5).enumerate() {
+        let (tree, note) = shapes.grow(rows, &vocabulary, &End::Root);
+        seen.push((&**vocabulary.name(tree.branches[2].stage), *note.get_or_insert(number)));
+    }
+    assert_eq!(seen, [("checks", 0), ("read", 1), ("checks", 0), ("read", 1)]);
 }
 
 #[test]

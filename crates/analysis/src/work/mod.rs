@@ -10,6 +10,7 @@ mod sorter;
 use std::cell::OnceCell;
 
 use gpublame_telemetry::time::{Window, ms};
+use prefetch_index::prefetch_index;
 
 use crate::Query;
 use crate::gpu::{Join, Roster};
@@ -83,6 +84,26 @@ pub struct Work {
     places: Vec<Option<u32>>,
 }
 
+/// A call on its way to its replica.
+struct Found<'a> {
+    call: &'a Call,
+    weight: f64,
+    kind: u32,
+    /// Its place among the first hour's calls, or [`NOT_OWN`].
+    own: u32,
+}
+
+const NOT_OWN: u32 = u32::MAX;
+/// A replica's calls lie far apart in their hour, so each is fetched this many calls before its turn.
+const AHEAD: usize = 16;
+
+impl Found<'_> {
+    #[inline]
+    fn prefetch(&self) {
+        (0..2).for_each(|edge| prefetch_index(std::slice::from_ref(self.call), edge));
+    }
+}
+
 /// The set of traces that a trace is compared within, where the query divides them: staging is
 /// not measured against production, nor passports against identity cards.
 pub fn group(hour: &Hour, trace: &Trace, query: &Query) -> Option<Name> {
@@ -102,8 +123,7 @@ impl Work {
     /// All calls of `hours[0]`, and those of the other hours that start in `reach`.
     pub fn of(hours: &[&Hour], reach: Window, roster: &Roster, query: &Query) -> Work {
         let mut sorter = Sorter::new(roster);
-        // For each replica: its calls, with their weights, their kinds, and their places in `hours[0]`.
-        let mut found: Vec<Vec<(&Call, f64, u32, Option<u32>)>> = Vec::new();
+        let mut found: Vec<Vec<Found>> = Vec::new();
         for (slot, hour) in in_order(hours) {
             sorter.begin(hour);
             for trace in hour.traces.iter().filter(|trace| !trace.calls.is_empty()) {
@@ -114,8 +134,9 @@ impl Work {
                 for (at, call) in trace.calls.clone().zip(&hour.calls[trace.calls.clone()]) {
                     let kind = sorter.kind(hour, call, &group);
                     found.resize_with(sorter.replicas.len(), Vec::new);
-                    let own = (slot == 0).then_some(at as u32);
-                    found[sorter.kinds[kind as usize].replica].push((call, weight, kind, own));
+                    let own = if slot == 0 { at as u32 } else { NOT_OWN };
+                    let replica = sorter.kinds[kind as usize].replica;
+                    found[replica].push(Found { call, weight, kind, own });
                 }
             }
         }
@@ -128,11 +149,15 @@ impl Work {
         // A replica's calls stand side by side, because all that follows goes through them replica by replica.
         for (at, (replica, calls)) in work.replicas.iter_mut().zip(found).enumerate() {
             replica.calls.extend(work.served.len()..work.served.len() + calls.len());
-            let served = |&(call, weight, kind, _): &_| Served::new(call, at, kind, weight);
-            work.served.extend(calls.iter().map(served));
-            for (&place, (.., own)) in replica.calls.iter().zip(calls) {
-                if let Some(own) = own {
-                    work.places[own as usize] = Some(place as u32);
+            work.served.extend(calls.iter().enumerate().map(|(place, found)| {
+                if let Some(later) = calls.get(place + AHEAD) {
+                    later.prefetch();
+                }
+                Served::new(found.call, at, found.kind, found.weight)
+            }));
+            for (&place, found) in replica.calls.iter().zip(calls) {
+                if found.own != NOT_OWN {
+                    work.places[found.own as usize] = Some(place as u32);
                 }
             }
             queues::reconstruct(replica, &mut work.served);

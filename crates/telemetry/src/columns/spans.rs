@@ -8,9 +8,13 @@ use arrow_array::{
     Array, BooleanArray, DictionaryArray, FixedSizeBinaryArray, Float64Array, Int32Array,
     Int64Array, RecordBatch, TimestampNanosecondArray,
 };
+use prefetch_index::prefetch_index;
 
 use super::{BadColumn, Texts, integer, optional, required};
 use crate::{Kind, Mark, Marks, Span, SpanId, Text, TraceId};
+
+/// How many rows ahead of those being read are fetched into the processor's cache.
+const AHEAD: usize = 64;
 
 fn ids(
     column: FixedSizeBinaryArray,
@@ -170,7 +174,28 @@ impl SpanColumns {
         trace_id: TraceId,
         convert: impl FnMut(Text, usize) -> T,
     ) -> impl Iterator<Item = Span<T>> {
+        self.prefetch(rows.start + AHEAD..rows.end + AHEAD);
         (0..rows.len()).map(self.reader(rows, trace_id, convert))
+    }
+
+    /// A processor does not foresee the reading of so many columns side by side.
+    #[inline]
+    fn prefetch(&self, rows: Range<usize>) {
+        let ids = self.span_ids.value_data().as_chunks::<8>().0;
+        for row in rows.clone().step_by(8) {
+            prefetch_index(ids, row);
+            prefetch_index(self.starts.values(), row);
+            prefetch_index(self.durations.values(), row);
+        }
+        for row in rows.step_by(16) {
+            self.texts.iter().for_each(|texts| prefetch_index(texts.keys(), row));
+            prefetch_index(self.kinds.0.keys(), row);
+            if let Some(RepeatedIds { keys, values }) = &self.parents {
+                prefetch_index(keys.values(), row + AHEAD);
+                let key = keys.values().get(row).map_or(0, |&key| key as usize);
+                prefetch_index(values.value_data().as_chunks::<8>().0, key);
+            }
+        }
     }
 
     /// Reads a row by its place among `rows`. The columns are cut to them once.

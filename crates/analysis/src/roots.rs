@@ -114,7 +114,7 @@ impl Roots {
             };
         }
         let looks_like_one = is_chosen
-            || !trace.calls.is_empty()
+            || !trace.calls().is_empty()
             || trace.staged
             || self.chosen == RootsChosen::EveryRoot;
         if !trace.has_root && looks_like_one { Role::Unfinished } else { Role::Other }

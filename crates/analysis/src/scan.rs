@@ -89,9 +89,7 @@ impl<'a> Spans<'a> {
     ) {
         let (runs_before, starts) = (self.runs.len(), heads.starts());
         for (id, rows) in heads.trace_ids.runs() {
-            let inside = starts[rows.clone()].iter().filter(|&&start| window.contains(start));
-            let (count, first) =
-                inside.fold((0, i64::MAX), |(count, first), &start| (count + 1, first.min(start)));
+            let (count, first) = count_and_first(&starts[rows.clone()], window);
             if count == 0 {
                 continue;
             }
@@ -160,6 +158,17 @@ impl<'a> Spans<'a> {
         }
         self.vocabulary
     }
+}
+
+/// How many starts lie in a window, and the earliest of those.
+fn count_and_first(starts: &[i64], window: Window) -> (usize, i64) {
+    let edges = |(first, last): (i64, i64), &start: &i64| (first.min(start), last.max(start));
+    let (first, last) = starts.iter().fold((i64::MAX, i64::MIN), edges);
+    if window.contains(first) && window.contains(last) {
+        return (starts.len(), first);
+    }
+    let inside = starts.iter().filter(|&&start| window.contains(start));
+    inside.fold((0, i64::MAX), |(count, first), &start| (count + 1, first.min(start)))
 }
 
 fn places(columns: &SpanColumns, vocabulary: &mut Vocabulary) -> [Vec<u32>; 5] {

@@ -182,6 +182,11 @@ impl Vocabulary {
         self.stated[set as usize].role
     }
 
+    #[inline]
+    pub(crate) fn is_telling(&self, set: u32) -> bool {
+        self.stated[set as usize].is_telling
+    }
+
     /// Each fact by the first of some sets that states it.
     pub(crate) fn first_stated(
         &self,

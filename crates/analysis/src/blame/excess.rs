@@ -64,7 +64,7 @@ pub struct Excesses<'a, 's> {
 /// waits for, and not above it. It then only repeats that call's time.
 fn shadows(leaf: &Node, other: &Node) -> bool {
     let apart = (leaf.start_ns() - other.start_ns()).abs() + (leaf.end_ns() - other.end_ns()).abs();
-    leaf.call().is_none() && !leaf.remote && !other.remote && apart <= other.duration_ns() / 50
+    leaf.call().is_none() && !leaf.remote() && !other.remote() && apart <= other.duration_ns() / 50
 }
 
 impl<'a, 's> Excesses<'a, 's> {
@@ -76,7 +76,7 @@ impl<'a, 's> Excesses<'a, 's> {
         let mut leads_to: Vec<Option<usize>> =
             nodes.iter().map(|node| scene.work.place(node.call()?)).collect();
         for at in (1..nodes.len()).rev() {
-            let parent = nodes[at].parent as usize;
+            let parent = nodes[at].parent();
             children[parent].push(at);
             on_path[parent] |= on_path[at];
             leads_to[parent] = leads_to[parent].or(leads_to[at]);
@@ -99,7 +99,7 @@ impl<'a, 's> Excesses<'a, 's> {
 
         let mut excesses = Excesses { scene, nodes, group, children, list: Vec::new() };
         for (at, node) in nodes.iter().enumerate() {
-            passed_over[at] |= at > 0 && passed_over[node.parent as usize];
+            passed_over[at] |= at > 0 && passed_over[node.parent()];
             if passed_over[at] {
                 continue;
             }
@@ -143,8 +143,11 @@ impl<'a, 's> Excesses<'a, 's> {
 
     /// With no history a span is taken to be as it always is, unless it failed.
     fn usual_own(&self, node: &Node) -> Typical {
-        let unknown =
-            Typical { ms: if node.error { 0.0 } else { ms(node.own_ns()) }, spread: 0.0, count: 0 };
+        let unknown = Typical {
+            ms: if node.error() { 0.0 } else { ms(node.own_ns()) },
+            spread: 0.0,
+            count: 0,
+        };
         self.scene.baseline.own(self.scene.hour.step(node), self.group).unwrap_or(unknown)
     }
 
@@ -154,10 +157,10 @@ impl<'a, 's> Excesses<'a, 's> {
             let other = &self.nodes[other];
             let (this, that) = (hour.step(node), hour.step(other));
             other.start_ns() > node.start_ns()
-                && other.start_ns() >= node.end_ns() - leeway_ns(node.duration_ns(), node.remote)
+                && other.start_ns() >= node.end_ns() - leeway_ns(node.duration_ns(), node.remote())
                 && (&that.stage, &that.operation) == (&this.stage, &this.operation)
         };
-        at > 0 && node.error && self.children[node.parent as usize].iter().any(again)
+        at > 0 && node.error() && self.children[node.parent()].iter().any(again)
     }
 
     fn stage(&self, excess: &Excess) -> &'a Name {
@@ -191,7 +194,7 @@ impl<'a, 's> Excesses<'a, 's> {
                     let (was, would): (i64, f64) = ends[place];
                     (was_ready, ready) = (was_ready.max(was), ready.max(would));
                 }
-                let leeway = leeway_ns(span.duration_ns(), span.remote);
+                let leeway = leeway_ns(span.duration_ns(), span.remote());
                 running.push(Reverse((span.end_ns() - leeway, ends.len())));
                 ends.push((
                     span.end_ns(),

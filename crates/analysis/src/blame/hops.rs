@@ -43,10 +43,8 @@ fn process(site: &Site) -> Process {
 /// The two ends of each hop in a trace.
 fn hops_in<'a>(hour: &'a Hour, trace: &Trace) -> impl Iterator<Item = (&'a Node, &'a Node)> {
     let nodes = hour.nodes_of(trace);
-    let pairs = nodes
-        .iter()
-        .filter(|node| node.remote)
-        .map(|callee| (&nodes[callee.parent as usize], callee));
+    let pairs =
+        nodes.iter().filter(|node| node.remote()).map(|callee| (&nodes[callee.parent()], callee));
     pairs.filter(|(caller, _)| hour.step(caller).is_hop)
 }
 
@@ -119,8 +117,7 @@ impl Scene<'_> {
     ) -> Option<SlowHop> {
         let Why::Own(usual) = excess.why else { return None };
         let hour = self.hour;
-        let (from, to) =
-            hops_in(hour, trace).find(|(_, callee)| callee.parent as usize == excess.node)?;
+        let (from, to) = hops_in(hour, trace).find(|(_, callee)| callee.parent() == excess.node)?;
         let (caller, callee) = (process(hour.site(from.site)), process(hour.site(to.site)));
         let like = (trace.start_ns + from.start_ns(), ALSO_SLOW * excess.ms);
         let hops = (!is_trifle).then(|| self.hops.get_or_init(|| Hops::of(self)));

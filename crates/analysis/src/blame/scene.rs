@@ -78,7 +78,7 @@ impl<'a> Scene<'a> {
     pub fn selected(&self) -> impl Iterator<Item = (&'a Trace, Role)> {
         let (hour, query) = (self.hour, self.query);
         let calls_model = move |trace: &Trace, model: &str| {
-            hour.calls[trace.calls.clone()]
+            hour.calls[trace.calls()]
                 .iter()
                 .any(|call| hour.site(call.site).model.as_deref() == Some(model))
         };
@@ -98,12 +98,10 @@ impl<'a> Scene<'a> {
     fn stage_models(&self) -> &[(Name, Name)] {
         self.stage_models.get_or_init(|| {
             let mut counts: BTreeMap<(&Name, &Name), usize> = BTreeMap::new();
-            let mut by_kind = vec![0; self.work.kinds.len()];
-            self.work.served.iter().for_each(|call| by_kind[call.kind as usize] += 1);
-            for (kind, calls) in self.work.kinds.iter().zip(by_kind) {
+            for kind in &self.work.kinds {
                 *counts
                     .entry((&kind.stage, &self.work.replicas[kind.replica].model))
-                    .or_default() += calls;
+                    .or_default() += kind.calls;
             }
             let mut pairs: Vec<_> = counts.into_iter().collect();
             pairs.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
@@ -112,9 +110,8 @@ impl<'a> Scene<'a> {
     }
 
     pub(super) fn model_of(&self, trace: &Trace, stage: &Name) -> Option<Name> {
-        let calls = self.hour.calls[trace.calls.clone()]
-            .iter()
-            .filter(|call| self.hour.stage_of(call) == stage);
+        let calls =
+            self.hour.calls[trace.calls()].iter().filter(|call| self.hour.stage_of(call) == stage);
         let own = calls
             .max_by_key(|call| call.duration_ns)
             .and_then(|call| self.hour.site(call.site).model.clone());

@@ -153,18 +153,18 @@ impl Notes {
         for (trace, role) in scene.selected() {
             let counts = &mut self.counts;
             counts.traces += 1;
-            counts.spans += trace.flaws.spans;
-            counts.odd_spans += trace.flaws.odd;
-            counts.conflicting_spans += trace.flaws.conflicts;
-            counts.orphan_spans += if trace.has_root { trace.flaws.orphans } else { 0 };
+            counts.spans += trace.flaws.spans as usize;
+            counts.odd_spans += trace.flaws.odd as usize;
+            counts.conflicting_spans += trace.flaws.conflicts as usize;
+            counts.orphan_spans += if trace.has_root { trace.flaws.orphans as usize } else { 0 };
             counts.lost_roots += usize::from(!trace.has_root && role == Role::Unfinished);
             if role == Role::Verification {
                 counts.verifications += 1;
                 counts.sampled_verifications +=
                     usize::from(crate::work::weight(trace, scene.query) > 1.0);
-                self.with_models += usize::from(!trace.calls.is_empty());
+                self.with_models += usize::from(!trace.calls().is_empty());
                 self.outlived_by_calls += usize::from(
-                    !trace.calls.is_empty()
+                    !trace.calls().is_empty()
                         && hour.nodes_of(trace).iter().all(|node| node.call().is_none()),
                 );
                 self.add_spans(scene, trace);
@@ -216,7 +216,7 @@ impl Notes {
             let step = hour.step(node);
             if node.call().is_some() {
                 self.inner_names.extend(
-                    (nodes[node.parent as usize].call() == node.call())
+                    (nodes[node.parent()].call() == node.call())
                         .then(|| step.operation.name.clone()),
                 );
                 continue;
@@ -227,7 +227,7 @@ impl Notes {
                 ..Default::default()
             });
             unnamed.spans += 1;
-            unnamed.is_entry |= node.remote;
+            unnamed.is_entry |= node.remote();
         }
     }
 }

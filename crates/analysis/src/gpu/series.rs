@@ -115,8 +115,10 @@ impl Series {
         if self.holders.last().is_none_or(|last| last.1 != pods) {
             self.holders.push((own.start, pods));
         }
-        let rejected = own.zip(rows.map(|row| stored.rejected(row)));
-        self.rejected.extend(rejected.filter(|(_, bits)| *bits != 0));
+        if stored.has_rejected() {
+            let rejected = own.zip(rows.map(|row| stored.rejected(row)));
+            self.rejected.extend(rejected.filter(|(_, bits)| *bits != 0));
+        }
     }
 
     /// Merges the rows of each moment. As at the door, the larger of two readings stays.

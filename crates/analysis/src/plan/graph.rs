@@ -47,27 +47,26 @@ impl Instant {
 
 fn children(nodes: &[Node]) -> Vec<Vec<usize>> {
     let mut children = vec![Vec::new(); nodes.len()];
-    (1..nodes.len()).for_each(|at| children[nodes[at].parent as usize].push(at));
+    (1..nodes.len()).for_each(|at| children[nodes[at].parent()].push(at));
     children.iter_mut().for_each(|list| list.sort_by_key(|&child| nodes[child].start_ns()));
     children
 }
 
 fn is_before(earlier: &Node, later: &Node) -> bool {
     earlier.start_ns() < later.start_ns()
-        && earlier.end_ns() - leeway_ns(earlier.duration_ns(), earlier.remote || later.remote)
+        && earlier.end_ns() - leeway_ns(earlier.duration_ns(), earlier.remote() || later.remote())
             <= later.start_ns()
 }
 
 /// When a call came to its queue. A clock that is off by less than the hop has not been corrected,
 /// so the call is taken to lie in the middle of its hop.
 fn by_callers_clock(hour: &Hour, nodes: &[Node], call: usize, unseen_ns: i64) -> i64 {
-    let entry =
-        std::iter::successors(Some(call), |&at| (at > 0).then(|| nodes[at].parent as usize))
-            .map(|at| &nodes[at])
-            .find(|node| node.remote);
+    let entry = std::iter::successors(Some(call), |&at| (at > 0).then(|| nodes[at].parent()))
+        .map(|at| &nodes[at])
+        .find(|node| node.remote());
     match entry
-        .map(|entry| (&nodes[entry.parent as usize], entry))
-        .filter(|(caller, entry)| hour.step(caller).is_hop && !entry.cut_short)
+        .map(|entry| (&nodes[entry.parent()], entry))
+        .filter(|(caller, entry)| hour.step(caller).is_hop && !entry.cut_short())
     {
         Some((caller, entry)) => {
             caller.start_ns() + (caller.own_ns() - unseen_ns).max(0) / 2 + nodes[call].start_ns()
@@ -127,7 +126,7 @@ pub fn compile(scene: &Scene, order: &Order, trace: &Trace) -> (Vec<Edge>, Vec<i
     let (nodes, served) = (scene.hour.nodes_of(trace), |call: usize| {
         scene.work.place(call).map(|at| &scene.work.served[at])
     });
-    let mut sent: Vec<Option<i64>> = vec![None; trace.calls.len()];
+    let mut sent: Vec<Option<i64>> = vec![None; trace.calls().len()];
     let (children, mut edges) = (children(nodes), Vec::new());
     let (mut starts, mut ends) =
         (vec![Instant::default(); nodes.len()], vec![Instant::default(); nodes.len()]);
@@ -138,7 +137,7 @@ pub fn compile(scene: &Scene, order: &Order, trace: &Trace) -> (Vec<Edge>, Vec<i
         let node = &nodes[at];
         if let Some((call, own)) = node
             .call()
-            .and_then(|call| Some((call - trace.calls.start, served(call)?)))
+            .and_then(|call| Some((call - trace.calls().start, served(call)?)))
             .filter(|(call, _)| sent[*call].is_none())
         {
             sent[call] = Some(
@@ -154,7 +153,7 @@ pub fn compile(scene: &Scene, order: &Order, trace: &Trace) -> (Vec<Edge>, Vec<i
                 ms: (ms + early) as f32,
             }));
             // A caller that gave up on a queue would have had its answer from a shorter one.
-            ends[at] = if node.cut_short && own.wait_ms < own.work_ms() {
+            ends[at] = if node.cut_short() && own.wait_ms < own.work_ms() {
                 starts[at].clone().plus(ms(node.duration_ns()))
             } else {
                 Instant(vec![(call as u32 + 1, -early)])
@@ -183,7 +182,7 @@ pub fn compile(scene: &Scene, order: &Order, trace: &Trace) -> (Vec<Edge>, Vec<i
     edges.extend(ends[0].0.iter().map(|&(from, ms)| Edge { from, to: 0, ms: ms as f32 }));
     // A call that nobody waited for still takes up its replica.
     let sent = (1..)
-        .zip(trace.calls.clone())
+        .zip(trace.calls())
         .zip(sent)
         .map(|((to, call), sent)| {
             sent.unwrap_or_else(|| {

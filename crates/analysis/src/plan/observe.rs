@@ -190,11 +190,11 @@ impl Observed {
             .filter(|trace| scene.query.window.contains(trace.start_ns) && !trace.odd)
         {
             let is_verification = verifications.contains(&trace.id);
-            if !is_verification && trace.calls.is_empty() {
+            if !is_verification && trace.calls().is_empty() {
                 continue;
             }
             let (first, (edges, sent)) = (self.calls.len(), graph::compile(scene, &order, trace));
-            for (at, sent_ns) in trace.calls.clone().filter_map(|call| work.place(call)).zip(sent) {
+            for (at, sent_ns) in trace.calls().filter_map(|call| work.place(call)).zip(sent) {
                 let replica = *places[work.served[at].replica]
                     .get_or_insert_with(|| self.place(&work.replicas[work.served[at].replica]));
                 self.calls.push(Call {

@@ -1,22 +1,23 @@
 //! From an hour's spans to its [`Hour`].
 
-use std::num::NonZeroU32;
-
 use gpublame_store::Snapshot;
 use gpublame_telemetry::conventions::Fact;
 use gpublame_telemetry::stats::quantile;
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::tree::Shapes;
 use gpublame_trace::{SiteKey, SpanRow, Tree, Vocabulary, Word};
+use prefetch_index::prefetch_index;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::recipe::{Kinds, Recipe, Table};
-use super::{Call, Flaws, Hour, MARGIN_NS, Node, RootCounts, Step, Trace};
+use super::{Call, Flaws, Hour, MARGIN_NS, Node, RootCounts, Step, Trace, narrow};
 use crate::scan::Spans;
 use crate::{Query, Result};
 
 /// One in so many of an hour's traces shows how long its lists will be, which spares copying them.
 const SAMPLE: usize = 16;
+/// The most sites and batch sizes that are remembered for one call of one shape.
+const MAX_KNOWN: usize = 1024;
 
 #[derive(Default)]
 struct Builder {
@@ -25,6 +26,8 @@ struct Builder {
     sites: Table<SiteKey>,
     /// The site of each process's spans that are no part of a call.
     process_sites: Vec<Option<u32>>,
+    /// Those of the call at hand.
+    call_sets: Vec<u32>,
     /// Traces that are a lone span, and a call only if its site serves others.
     doubtful: Vec<usize>,
     /// For each of the kinds' roots.
@@ -61,20 +64,26 @@ pub fn build(snapshot: &Snapshot, number: i64, query: &Query) -> Result<Hour> {
 }
 
 fn flaws(tree: &Tree, recipe: &Recipe) -> Flaws {
-    let mut flaws = Flaws { conflicts: tree.conflicts, ..recipe.flaws };
+    let mut flaws = Flaws { conflicts: tree.conflicts as u32, ..recipe.flaws };
     if !tree.strays.is_empty() {
         let rows = tree.branches.iter().map(|branch| branch.row).chain(tree.strays.iter().copied());
         let known: FxHashSet<_> = rows.map(|row| row.span_id).collect();
         let is_orphan = |row: &&&SpanRow| row.parent.is_none_or(|id| !known.contains(&id));
-        flaws.spans += tree.strays.len();
-        flaws.orphans += tree.strays.iter().filter(is_orphan).count();
-        flaws.odd += tree.strays.iter().filter(|row| row.odd).count();
+        flaws.spans += tree.strays.len() as u32;
+        flaws.orphans += tree.strays.iter().filter(is_orphan).count() as u32;
+        flaws.odd += tree.strays.iter().filter(|row| row.odd).count() as u32;
     }
     flaws
 }
 
+/// Starts to fetch the memory that the next trace will be written to.
+fn prefetch_room<T>(list: &[T], count: usize) {
+    let step = (64 / size_of::<T>()).max(1);
+    (0..=count).step_by(step).for_each(|ahead| prefetch_index(list, list.len() + ahead));
+}
+
 impl Builder {
-    fn add(&mut self, tree: &Tree, recipe: &Recipe, vocabulary: &Vocabulary) {
+    fn add(&mut self, tree: &Tree, recipe: &mut Recipe, vocabulary: &Vocabulary) {
         let (first_node, first_call, first_label) =
             (self.hour.nodes.len(), self.hour.calls.len(), self.hour.label_sets.len());
         self.sets.resize(vocabulary.sets.len(), (0, usize::MAX));
@@ -95,10 +104,10 @@ impl Builder {
             failed: root.row.error,
             odd: root.row.odd,
             staged: recipe.staged,
-            weight: root.row.weight,
-            nodes: first_node..self.hour.nodes.len(),
-            calls: first_call..self.hour.calls.len(),
-            labels: first_label..self.hour.label_sets.len(),
+            weight: root.row.weight.unwrap_or(1.0),
+            nodes: narrow(first_node..self.hour.nodes.len()),
+            calls: narrow(first_call..self.hour.calls.len()),
+            labels: narrow(first_label..self.hour.label_sets.len()),
             flaws: flaws(tree, recipe),
         };
         self.doubtful.extend(recipe.may_be_no_call.then_some(self.hour.traces.len()));
@@ -111,6 +120,9 @@ impl Builder {
         counts.failed += usize::from(trace.has_root && trace.failed);
         counts.longest_ns = counts.longest_ns.max(trace.duration_ns);
         self.hour.traces.push(trace);
+        prefetch_room(&self.hour.nodes, recipe.nodes.len());
+        prefetch_room(&self.hour.calls, recipe.calls.len());
+        prefetch_room(&self.hour.traces, 1);
     }
 
     fn add_labels(&mut self, tree: &Tree, recipe: &Recipe) {
@@ -138,19 +150,31 @@ impl Builder {
         }
     }
 
-    fn add_calls(&mut self, tree: &Tree, recipe: &Recipe, vocabulary: &Vocabulary) {
-        for call in &recipe.calls {
-            let (row, facts) =
-                (tree.branches[call.at].row, tree.read_call(&call.spans, vocabulary));
+    fn add_calls(&mut self, tree: &Tree, recipe: &mut Recipe, vocabulary: &Vocabulary) {
+        for call in &mut recipe.calls {
+            self.call_sets.clear();
+            self.call_sets.extend(tree.call_sets(&call.spans, vocabulary));
+            let (site, batch) = call.known.get(&self.call_sets[..]).copied().unwrap_or_else(|| {
+                let (site, batch) = tree.call_site(&call.spans, vocabulary);
+                let found = (self.sites.place(site), batch.unwrap_or(0));
+                if call.known.len() < MAX_KNOWN {
+                    call.known.insert(self.call_sets[..].into(), found);
+                }
+                found
+            });
+            let (row, phases) = (tree.branches[call.at].row, tree.phases(&call.spans));
             self.hour.calls.push(Call {
-                site: self.sites.place(facts.site),
+                site,
                 step: call.step,
                 start_ns: row.start_ns,
                 duration_ns: row.duration_ns,
-                phases: facts.phases,
-                gap_ns: facts.gap_ns,
-                batch: facts.batch,
-                error: facts.error,
+                wait_ns: phases.wait_ns.unwrap_or(0),
+                gpu: phases.gpu.unwrap_or((0, row.duration_ns, row.duration_ns)),
+                gap_ns: tree.gap_before(&call.spans),
+                batch,
+                wait_measured: phases.wait_ns.is_some(),
+                split: phases.gpu.is_some(),
+                error: tree.call_failed(&call.spans),
             });
         }
     }
@@ -174,8 +198,13 @@ impl Builder {
                 }
             };
             let stated_ns = branch.row.duration_ns;
+            let cut_short =
+                branch.duration_ns() < stated_ns && branch.duration_ns() < stated_ns / 10 * 9;
             Node {
-                parent: node.parent,
+                parent_and_flags: Node::pack(
+                    node.parent,
+                    [branch.row.error, cut_short, node.remote],
+                ),
                 step: node.step,
                 site,
                 times_ns: [
@@ -184,11 +213,7 @@ impl Builder {
                     branch.own_ns as f32,
                     branch.path_ns as f32,
                 ],
-                call: node.call.and_then(|call| NonZeroU32::new(first_call as u32 + call + 1)),
-                error: branch.row.error,
-                cut_short: branch.duration_ns() < stated_ns
-                    && branch.duration_ns() < stated_ns / 10 * 9,
-                remote: node.remote,
+                call: node.call.map_or(0, |call| first_call as u32 + call + 1),
             }
         }));
     }
@@ -208,13 +233,16 @@ impl Builder {
     fn finish(mut self, vocabulary: Vocabulary) -> Hour {
         let hour = &mut self.hour;
         let mut certain = vec![0usize; self.sites.values.len()];
-        hour.calls.iter().for_each(|call| certain[call.site as usize] += 1);
-        let site = |trace: &Trace| hour.calls[trace.calls.start].site as usize;
+        if !self.doubtful.is_empty() {
+            hour.calls.iter().for_each(|call| certain[call.site as usize] += 1);
+        }
+        let site = |trace: &Trace| hour.calls[trace.calls().start].site as usize;
         self.doubtful.iter().for_each(|&trace| certain[site(&hour.traces[trace])] -= 1);
         for trace in self.doubtful {
             let trace = &mut hour.traces[trace];
             if certain[site(trace)] == 0 {
-                (hour.nodes[trace.nodes.start].call, trace.calls.end) = (None, trace.calls.start);
+                hour.nodes[trace.nodes.start as usize].call = 0;
+                trace.calls.end = trace.calls.start;
             }
         }
 

@@ -9,18 +9,17 @@ mod shelf;
 mod slices;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::num::NonZeroU32;
 use std::ops::Range;
 
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{MILLISECOND, MINUTE};
+use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
 
 pub use shelf::{Key, Shelf};
 pub use slices::Need;
 
 use gpublame_trace::Labels;
-use gpublame_trace::tree::Phases;
 pub use gpublame_trace::{Name, Operation, Site};
 
 /// How far beyond an hour its traces' spans are looked for. A longer trace is still counted, by its
@@ -121,60 +120,82 @@ pub struct Trace {
     pub odd: bool,
     /// Some span in it states a stage.
     pub staged: bool,
-    pub weight: Option<f64>,
+    /// As its root states it, or else 1.
+    pub weight: f64,
     /// The spans that were waited for. The root is the first, and parents come before children.
-    pub nodes: Range<usize>,
-    pub calls: Range<usize>,
+    nodes: Range<u32>,
+    calls: Range<u32>,
     /// Its sets of attributes, the root's and the root's resource's first.
-    pub labels: Range<usize>,
+    labels: Range<u32>,
     pub flaws: Flaws,
 }
 
 /// Counts of a trace's spans.
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 pub struct Flaws {
-    pub spans: usize,
-    pub odd: usize,
-    pub orphans: usize,
-    pub conflicts: usize,
+    pub spans: u32,
+    pub odd: u32,
+    pub orphans: u32,
+    pub conflicts: u32,
 }
 
 /// A span that its root waited for. Times are corrected, and count from the root's start.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Node {
-    /// Its parent's place among the trace's nodes. The root's is 0.
-    pub parent: u32,
+    /// Its parent's place among the trace's nodes, above [`Node::FLAGS`] bits of flags.
+    parent_and_flags: u32,
     pub step: u32,
     pub site: u32,
     /// Its start, its end, its own time and its time on the critical path. Nodes are most of a
     /// query's memory, and seven digits are enough for blame.
     times_ns: [f32; 4],
-    /// One more than [`Node::call`].
-    call: Option<NonZeroU32>,
-    pub error: bool,
-    /// Its caller gave up on it, so its times here are less than it took.
-    pub cut_short: bool,
-    pub remote: bool,
+    /// One more than [`Node::call`], or 0.
+    call: u32,
 }
 
 /// A model call, waited for or not. Times are by its own host's clock.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[repr(C)]
 pub struct Call {
     pub site: u32,
     /// Its own step.
     pub step: u32,
     pub start_ns: i64,
     pub duration_ns: i64,
-    pub phases: Phases,
+    /// These two are as in [`gpublame_trace::tree::Phases`]. Where no span says, there was no wait,
+    /// and all of the call counts as GPU work.
+    pub wait_ns: i64,
+    pub gpu: (i64, i64, i64),
     /// See [`gpublame_trace::tree::CallFacts::gap_ns`].
     pub gap_ns: i64,
-    pub batch: Option<u32>,
+    /// 0 where no span says.
+    pub batch: u32,
+    pub wait_measured: bool,
+    /// Spans tell GPU work from host work.
+    pub split: bool,
     pub error: bool,
+}
+
+impl Call {
+    /// Starts to fetch it, from its first field to its last, into the processor's cache.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch_index(std::slice::from_ref(&self.site), 0);
+        prefetch_index(std::slice::from_ref(&self.error), 0);
+    }
+}
+
+fn wide(places: &Range<u32>) -> Range<usize> {
+    places.start as usize..places.end as usize
+}
+
+fn narrow(places: Range<usize>) -> Range<u32> {
+    places.start as u32..places.end as u32
 }
 
 impl Hour {
     pub fn nodes_of(&self, trace: &Trace) -> &[Node] {
-        &self.nodes[trace.nodes.clone()]
+        &self.nodes[wide(&trace.nodes)]
     }
 
     pub fn step(&self, node: &Node) -> &Step {
@@ -194,7 +215,7 @@ impl Hour {
     }
 
     pub fn labels_of<'a>(&'a self, trace: &'a Trace) -> impl Iterator<Item = &'a Labels> + Clone {
-        self.label_sets[trace.labels.clone()].iter().map(|&set| &self.labels[set as usize])
+        self.label_sets[trace.labels()].iter().map(|&set| &self.labels[set as usize])
     }
 }
 
@@ -206,12 +227,47 @@ pub fn in_order<'a>(hours: &[&'a Hour]) -> impl Iterator<Item = (usize, &'a Hour
 }
 
 impl Trace {
+    /// Its places among the hour's calls.
+    pub fn calls(&self) -> Range<usize> {
+        wide(&self.calls)
+    }
+
+    /// The same for the hour's sets of labels.
+    pub fn labels(&self) -> Range<usize> {
+        wide(&self.labels)
+    }
+
     pub fn end_ns(&self) -> i64 {
         self.start_ns.saturating_add(self.duration_ns)
     }
 }
 
 impl Node {
+    const FLAGS: u32 = 3;
+
+    fn pack(parent: u32, [error, cut_short, remote]: [bool; 3]) -> u32 {
+        let flags = u32::from(error) | u32::from(cut_short) << 1 | u32::from(remote) << 2;
+        parent << Node::FLAGS | flags
+    }
+
+    /// Its parent's place among the trace's nodes. The root's is 0.
+    pub fn parent(&self) -> usize {
+        (self.parent_and_flags >> Node::FLAGS) as usize
+    }
+
+    pub fn error(&self) -> bool {
+        self.parent_and_flags & 1 != 0
+    }
+
+    /// Its caller gave up on it, so its times here are less than it took.
+    pub fn cut_short(&self) -> bool {
+        self.parent_and_flags & 2 != 0
+    }
+
+    pub fn remote(&self) -> bool {
+        self.parent_and_flags & 4 != 0
+    }
+
     pub fn start_ns(&self) -> i64 {
         self.times_ns[0] as i64
     }
@@ -250,6 +306,6 @@ impl Node {
 
     /// The call that it is, or is a part of.
     pub fn call(&self) -> Option<usize> {
-        self.call.map(|call| call.get() as usize - 1)
+        (self.call as usize).checked_sub(1)
     }
 }

@@ -53,6 +53,8 @@ pub struct CallRecipe {
     pub at: usize,
     pub step: u32,
     pub spans: CallSpans,
+    /// The site and the batch's size, for each [`Tree::call_sets`] so far.
+    pub known: FxHashMap<Box<[u32]>, (u32, u32)>,
 }
 
 #[derive(Default)]
@@ -89,7 +91,7 @@ impl Recipe {
         let mut recipe = Recipe {
             root: kinds.roots.place(operation(0)),
             process_spans: vec![0; tree.branches.len()],
-            flaws: Flaws { spans: tree.branches.len(), ..Flaws::default() },
+            flaws: Flaws { spans: tree.branches.len() as u32, ..Flaws::default() },
             is_servers_own: tree.is_servers_own(vocabulary),
             ..Recipe::default()
         };
@@ -102,7 +104,7 @@ impl Recipe {
             if branch.is_call && !branch.row.odd {
                 call = Some(recipe.calls.len() as u32);
                 let (step, spans) = (kinds.step(tree, at), tree.call_spans(at, vocabulary));
-                recipe.calls.push(CallRecipe { at, step, spans });
+                recipe.calls.push(CallRecipe { at, step, spans, known: FxHashMap::default() });
                 kinds.servers.extend((top != 0).then(|| operation(top)));
             }
             places.push((recipe.nodes.len() as u32, call, top));
@@ -123,8 +125,8 @@ impl Recipe {
             };
             recipe.hops.extend(tree.callee(at).filter(is_timed).map(|callee| (at, callee)));
             recipe.process_spans[top] += 1;
-            recipe.flaws.odd += usize::from(branch.row.odd);
-            recipe.flaws.orphans += usize::from(branch.adopted);
+            recipe.flaws.odd += u32::from(branch.row.odd);
+            recipe.flaws.orphans += u32::from(branch.adopted);
             recipe.staged |= vocabulary.of_span(branch.row, Fact::Stage).is_some();
         }
         recipe.may_be_no_call = !recipe.calls.is_empty() && tree.may_be_no_call(vocabulary);

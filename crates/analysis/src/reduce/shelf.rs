@@ -21,7 +21,7 @@ use crate::work::baseline::{HOURS_AFTER, HOURS_BEFORE, Profile};
 use crate::{Query, Result};
 
 /// Raise it with any change to what is kept or to how it is computed, blame included.
-const METHOD: u32 = 2;
+const METHOD: u32 = 3;
 /// An hour's calls are joined to the GPUs that were seen within this many hours of it.
 const ROSTER_HOURS: i64 = 2;
 

@@ -1,6 +1,5 @@
 //! An [`Hour`] cut into slices for the cache, so that a query reads only the minutes that it needs.
 
-use std::num::NonZeroU32;
 use std::ops::Range;
 
 use gpublame_telemetry::time::Window;
@@ -8,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Call, Hour, Node, Trace};
+use super::{Call, Hour, Node, Trace, narrow, wide};
 
 /// The traces in a slice.
 const TRACES: usize = 2048;
@@ -81,14 +80,17 @@ impl Slice {
     fn of(hour: &Hour, traces: Range<usize>) -> Option<Slice> {
         let (own, next) = (&hour.traces[traces.clone()], hour.traces.get(traces.end));
         let first = own.first()?;
+        let within = |start: fn(&Trace) -> u32, all: usize| {
+            start(first) as usize..next.map_or(all, |next| start(next) as usize)
+        };
         Some(Slice {
             first_start_ns: own.iter().map(|trace| trace.start_ns).min()?,
             last_start_ns: own.iter().map(|trace| trace.start_ns).max()?,
             last_end_ns: own.iter().map(Trace::end_ns).max()?,
             traces,
-            label_sets: first.labels.start..next.map_or(hour.label_sets.len(), |t| t.labels.start),
-            calls: first.calls.start..next.map_or(hour.calls.len(), |t| t.calls.start),
-            nodes: first.nodes.start..next.map_or(hour.nodes.len(), |t| t.nodes.start),
+            label_sets: within(|trace| trace.labels.start, hour.label_sets.len()),
+            calls: within(|trace| trace.calls.start, hour.calls.len()),
+            nodes: within(|trace| trace.nodes.start, hour.nodes.len()),
             pieces: vec![],
         })
     }
@@ -105,8 +107,9 @@ impl Slice {
     fn add_to(&self, hour: &mut Hour, lists: &[u8], nodes: Option<&[u8]>) -> Option<()> {
         let (traces, label_sets, calls): (Vec<Trace>, Vec<u32>, Vec<Call>) =
             self.pieces[0].read(lists)?;
-        let moved = |own: Range<usize>, whole: &Range<usize>, to: usize| {
-            own.start - whole.start + to..own.end - whole.start + to
+        let moved = |own: Range<u32>, whole: &Range<usize>, to: usize| {
+            let own = wide(&own);
+            narrow(own.start - whole.start + to..own.end - whole.start + to)
         };
         hour.traces.extend(traces.into_iter().map(|trace| Trace {
             labels: moved(trace.labels, &self.label_sets, hour.label_sets.len()),
@@ -116,12 +119,8 @@ impl Slice {
         }));
         if let Some(nodes) = nodes {
             let left_out = (self.calls.start - hour.calls.len()) as u32;
-            hour.nodes.extend(self.pieces[1].read::<Vec<Node>>(nodes)?.into_iter().map(|node| {
-                Node {
-                    call: node.call.and_then(|call| NonZeroU32::new(call.get() - left_out)),
-                    ..node
-                }
-            }));
+            let moved = |node: Node| Node { call: node.call.saturating_sub(left_out), ..node };
+            hour.nodes.extend(self.pieces[1].read::<Vec<Node>>(nodes)?.into_iter().map(moved));
         }
         hour.label_sets.extend(label_sets);
         hour.calls.extend(calls);

@@ -176,7 +176,7 @@ impl Profile {
                 let steps =
                     times.entry(set).or_insert_with(|| vec![Default::default(); hour.steps.len()]);
                 for node in
-                    hour.nodes_of(trace).iter().filter(|node| !node.error && !node.cut_short)
+                    hour.nodes_of(trace).iter().filter(|node| !node.error() && !node.cut_short())
                 {
                     let [own, whole] = &mut steps[node.step as usize];
                     own.push(node.own_ms() as f32);

@@ -42,6 +42,7 @@ pub struct CallKind {
     pub version: Option<Name>,
     /// See [`group`].
     pub group: Option<Name>,
+    pub calls: usize,
 }
 
 /// A call. Instants are by its host's clock.
@@ -94,15 +95,8 @@ struct Found<'a> {
 }
 
 const NOT_OWN: u32 = u32::MAX;
-/// A replica's calls lie far apart in their hour, so each is fetched this many calls before its turn.
-const AHEAD: usize = 16;
-
-impl Found<'_> {
-    #[inline]
-    fn prefetch(&self) {
-        (0..2).for_each(|edge| prefetch_index(std::slice::from_ref(self.call), edge));
-    }
-}
+/// Calls that lie far apart in memory are each fetched this many calls before their turn.
+pub const AHEAD: usize = 24;
 
 /// The set of traces that a trace is compared within, where the query divides them: staging is
 /// not measured against production, nor passports against identity cards.
@@ -116,7 +110,7 @@ pub fn group(hour: &Hour, trace: &Trace, query: &Query) -> Option<Name> {
 
 /// How many traces a trace stands for.
 pub fn weight(trace: &Trace, query: &Query) -> f64 {
-    query.weight(trace.weight)
+    query.weight(Some(trace.weight))
 }
 
 impl Work {
@@ -126,17 +120,18 @@ impl Work {
         let mut found: Vec<Vec<Found>> = Vec::new();
         for (slot, hour) in in_order(hours) {
             sorter.begin(hour);
-            for trace in hour.traces.iter().filter(|trace| !trace.calls.is_empty()) {
+            for trace in hour.traces.iter().filter(|trace| !trace.calls().is_empty()) {
                 if slot > 0 && !reach.contains(trace.start_ns) {
                     continue;
                 }
                 let (group, weight) = (group(hour, trace, query), weight(trace, query));
-                for (at, call) in trace.calls.clone().zip(&hour.calls[trace.calls.clone()]) {
+                for (at, call) in trace.calls().zip(&hour.calls[trace.calls()]) {
                     let kind = sorter.kind(hour, call, &group);
                     found.resize_with(sorter.replicas.len(), Vec::new);
                     let own = if slot == 0 { at as u32 } else { NOT_OWN };
-                    let replica = sorter.kinds[kind as usize].replica;
-                    found[replica].push(Found { call, weight, kind, own });
+                    let alike = &mut sorter.kinds[kind as usize];
+                    alike.calls += 1;
+                    found[alike.replica].push(Found { call, weight, kind, own });
                 }
             }
         }
@@ -151,7 +146,7 @@ impl Work {
             replica.calls.extend(work.served.len()..work.served.len() + calls.len());
             work.served.extend(calls.iter().enumerate().map(|(place, found)| {
                 if let Some(later) = calls.get(place + AHEAD) {
-                    later.prefetch();
+                    later.call.prefetch();
                 }
                 Served::new(found.call, at, found.kind, found.weight)
             }));
@@ -196,7 +191,7 @@ impl Served {
     #[inline]
     fn new(call: &Call, replica: usize, kind: u32, weight: f64) -> Served {
         let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
-        let (from, to, gpu_ns) = call.phases.gpu.unwrap_or((0, call.duration_ns, call.duration_ns));
+        let (from, to, gpu_ns) = call.gpu;
         let mut served = Served {
             replica,
             kind,
@@ -210,14 +205,14 @@ impl Served {
             host_ms: ms(call.duration_ns - gpu_ns),
             gpu_ms: ms(gpu_ns),
             alone_ms: ms(gpu_ns),
-            batch: call.batch.unwrap_or(0),
+            batch: call.batch,
             mates: 1,
-            wait_measured: call.phases.wait_ns.is_some(),
-            split: call.phases.gpu.is_some(),
+            wait_measured: call.wait_measured,
+            split: call.split,
             error: call.error,
             gap_ns: call.gap_ns,
         };
-        served.begin_after(call.phases.wait_ns.unwrap_or(0));
+        served.begin_after(call.wait_ns);
         served
     }
 
@@ -233,6 +228,13 @@ impl Served {
             self.gpu_ms -= wait_ms;
             (self.on_gpu.0, self.alone_ms) = (self.start_ns, self.gpu_ms);
         }
+    }
+
+    /// Starts to fetch it into the processor's cache.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch_index(std::slice::from_ref(&self.wait_ms), 0);
+        prefetch_index(std::slice::from_ref(&self.split), 0);
     }
 
     pub fn work_ms(&self) -> f64 {

@@ -84,7 +84,7 @@ impl<'a> Sorter<'a> {
         let key = (replica, call.site, call.step, group.clone());
         let kind = *self.kind_places.entry(key).or_insert_with(|| {
             let (stage, version) = (hour.stage_of(call).clone(), site.version.clone());
-            self.kinds.push(CallKind { replica, stage, version, group: group.clone() });
+            self.kinds.push(CallKind { replica, stage, version, group: group.clone(), calls: 0 });
             self.kinds.len() as u32 - 1
         });
         self.sites[call.site as usize].last = Some((moment, call.step, kind));

@@ -21,7 +21,7 @@ pub struct SampleColumns {
     processes: Option<Texts>,
     rejected: Option<Int64Array>,
     /// For each [`Field`]. A missing value is NaN, and a column of nothing else is empty.
-    readings: Vec<Vec<f64>>,
+    readings: Vec<Float64Array>,
 }
 
 impl SampleColumns {
@@ -36,10 +36,13 @@ impl SampleColumns {
                     .map(|column| column.unary(|value| value as f64)),
                 false => optional::<Float64Array>(batch, field.column())?,
             };
-            Ok(values.map_or(vec![], |column| match column.null_count() {
-                0 => column.values().to_vec(),
-                _ => column.iter().map(|value| value.unwrap_or(f64::NAN)).collect(),
-            }))
+            Ok(match values {
+                Some(column) if column.null_count() == 0 => column,
+                some => {
+                    Vec::from_iter(some.iter().flatten().map(|value| value.unwrap_or(f64::NAN)))
+                        .into()
+                }
+            })
         };
         Ok(SampleColumns {
             times: required(batch, "time")?,
@@ -50,7 +53,8 @@ impl SampleColumns {
             cards: Texts::optional(batch, "card")?,
             pods: Texts::optional(batch, "pods")?,
             processes: Texts::optional(batch, "processes")?,
-            rejected: optional(batch, "rejected")?,
+            rejected: optional::<Int64Array>(batch, "rejected")?
+                .filter(|bits| bits.values().iter().any(|&bits| bits != 0)),
             readings: Field::ALL.into_iter().map(read).collect::<Result<_, _>>()?,
         })
     }
@@ -62,7 +66,12 @@ impl SampleColumns {
 
     /// A field's readings. One that is missing is NaN, and if all are, there are none.
     pub fn readings(&self, field: Field) -> &[f64] {
-        &self.readings[field as usize]
+        self.readings[field as usize].values()
+    }
+
+    /// Whether some row had an impossible value.
+    pub fn has_rejected(&self) -> bool {
+        self.rejected.is_some()
     }
 
     /// A bit for each field of a row that had an impossible value.

@@ -98,10 +98,13 @@ pub fn find(tree: &mut Tree, vocabulary: &Vocabulary) {
 impl Tree<'_> {
     /// Reads the call at a branch.
     pub fn call(&self, at: usize, vocabulary: &Vocabulary) -> CallFacts {
-        self.read_call(&self.call_spans(at, vocabulary), vocabulary)
+        let spans = &self.call_spans(at, vocabulary);
+        let (site, batch) = self.call_site(spans, vocabulary);
+        let (phases, gap_ns) = (self.phases(spans), self.gap_before(spans));
+        CallFacts { site, phases, gap_ns, batch, error: self.call_failed(spans) }
     }
 
-    /// Finds the spans of the call at a branch.
+    /// Finds the spans of the call at a branch. They serve every tree of this shape.
     pub fn call_spans(&self, at: usize, vocabulary: &Vocabulary) -> CallSpans {
         let mut all = self.within_call(at);
         let timed = Vec::from_iter(all.iter().copied().filter(|&at| !self.branches[at].row.odd));
@@ -113,27 +116,37 @@ impl Tree<'_> {
         CallSpans { all, timed, queue, inference, top: self.lineage(at).last().unwrap_or(at) }
     }
 
-    /// Reads a call, whose spans were found in this tree or in another of its shape.
-    pub fn read_call(&self, spans: &CallSpans, vocabulary: &Vocabulary) -> CallFacts {
+    /// Where a call ran, and the size of its batch.
+    pub fn call_site(&self, spans: &CallSpans, vocabulary: &Vocabulary) -> (SiteKey, Option<u32>) {
         let at = spans.all[0];
         let (branch, facts) = (&self.branches[at], self.facts(at, &spans.all, vocabulary));
-        CallFacts {
-            site: SiteKey {
-                model: branch.model,
-                version: facts[Fact::Version as usize],
-                entry: Some(branch.row.name),
-                ..self.site_by(at, &facts, vocabulary)
-            },
-            phases: self.phases(spans),
-            gap_ns: self.gap_before(spans.top),
-            batch: facts[Fact::BatchSize as usize]
-                .and_then(|size| vocabulary.number(size))
-                .filter(|&size| size > 0),
-            error: spans
-                .all
-                .iter()
-                .any(|&span| self.branches[span].row.error && (span >= at || span != 0)),
-        }
+        let site = SiteKey {
+            model: branch.model,
+            version: facts[Fact::Version as usize],
+            entry: Some(branch.row.name),
+            ..self.site_by(at, &facts, vocabulary)
+        };
+        let batch = facts[Fact::BatchSize as usize].and_then(|size| vocabulary.number(size));
+        (site, batch.filter(|&size| size > 0))
+    }
+
+    /// The sets of attributes that, with the shape, decide [`Tree::call_site`].
+    #[inline]
+    pub fn call_sets(
+        &self,
+        spans: &CallSpans,
+        vocabulary: &Vocabulary,
+    ) -> impl Iterator<Item = u32> {
+        let sets = spans.all.iter().map(|&span| self.branches[span].row.attributes);
+        let resource = self.branches[spans.all[0]].row.resource;
+        sets.filter(|&set| vocabulary.is_telling(set)).chain([resource])
+    }
+
+    /// Whether one of a call's spans ended in an error. The root's counts only if it is the call.
+    #[inline]
+    pub fn call_failed(&self, spans: &CallSpans) -> bool {
+        let at = spans.all[0];
+        spans.all.iter().any(|&span| self.branches[span].row.error && (span >= at || span != 0))
     }
 
     /// Where a span ran, by the first of `spans` that says, or else by its resource.
@@ -192,7 +205,7 @@ impl Tree<'_> {
     }
 
     /// A call's phases, from Triton's events or from the names of its children.
-    fn phases(&self, spans: &CallSpans) -> Phases {
+    pub fn phases(&self, spans: &CallSpans) -> Phases {
         let row = |at: &usize| self.branches[*at].row;
         let (start, length) = (row(&spans.all[0]).start_ns, row(&spans.all[0]).duration_ns);
         let offset = |ns: i64| ns.saturating_sub(start).clamp(0, length);
@@ -225,7 +238,8 @@ impl Tree<'_> {
         Phases { wait_ns: wait.map(|(_, _, ns)| ns), gpu }
     }
 
-    fn gap_before(&self, top: usize) -> i64 {
+    /// See [`CallFacts::gap_ns`].
+    pub fn gap_before(&self, &CallSpans { top, .. }: &CallSpans) -> i64 {
         let row = self.branches[top].row;
         let Some(caller) = self.sender(top).filter(|caller| !caller.odd && !row.odd) else {
             return 0;

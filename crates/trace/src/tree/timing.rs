@@ -1,6 +1,6 @@
 //! Corrects hosts' clocks, and decides which spans the root waited for.
 
-use std::cell::OnceCell;
+use std::collections::btree_map::{BTreeMap, Entry};
 
 use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::Fact;
@@ -65,19 +65,18 @@ pub fn find_waits(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) {
     if *end == End::Root {
         lift_awaited_consumers(tree);
     }
-    for at in 0..tree.branches.len() {
-        if !tree.branches[at].waited || tree.branches[at].children.is_empty() {
+    let mut filled = BTreeMap::new();
+    for at in 1..tree.branches.len() {
+        let child = &tree.branches[at];
+        let Some(above) = child.parent.filter(|&above| tree.branches[above].waited) else {
             continue;
-        }
-        let filled = OnceCell::new();
-        for place in 0..tree.branches[at].children.len() {
-            let (parent, child) = (&tree.branches[at], tree.branches[at].children[place]);
-            tree.branches[child].waited = match &tree.branches[child] {
-                _ if needed.get(child) == Some(&true) => true,
-                child if is_message(child) => fills_a_hole(tree, parent, child, &filled),
-                child => waits_for(parent, child),
-            };
-        }
+        };
+        let parent = &tree.branches[above];
+        tree.branches[at].waited = match () {
+            _ if needed.get(at) == Some(&true) => true,
+            _ if is_message(child) => fills_a_hole(tree, parent, child, filled.entry(above)),
+            _ => waits_for(parent, child),
+        };
     }
     // Only now, since what a span waited for does not change when its caller gives up on it.
     for at in 1..tree.branches.len() {
@@ -100,7 +99,7 @@ fn fills_a_hole(
     tree: &Tree,
     parent: &Branch,
     message: &Branch,
-    filled: &OnceCell<Stretches>,
+    filled: Entry<usize, Stretches>,
 ) -> bool {
     let by_the_others = || {
         let children = parent.children.iter().map(|&child| &tree.branches[child]);
@@ -110,7 +109,7 @@ fn fills_a_hole(
     (message.row.kind == Kind::Producer || message.holds_call)
         && !message.row.follows
         && message.end_ns <= parent.end_ns
-        && filled.get_or_init(by_the_others).share_of(message.start_ns, message.end_ns) < 0.5
+        && filled.or_insert_with(by_the_others).share_of(message.start_ns, message.end_ns) < 0.5
 }
 
 /// A child that outlives its parent was not waited for, unless it overshoots only by the error of

@@ -13,7 +13,7 @@ use super::*;
 use crate::blame::Scene;
 use crate::reduce::{Name, Trace};
 use crate::roots::{Role, Roots};
-use crate::work::weight;
+use crate::work::{AHEAD, weight};
 use gpublame_trace::values;
 
 /// The most values of an attribute that are counted apart. The rest are counted together.
@@ -94,18 +94,23 @@ struct CallShares {
 impl CallShares {
     /// For each call of the hour. They lie far apart in memory, which costs least in one tight loop.
     fn of_each(scene: &Scene) -> Vec<Option<CallShares>> {
-        let of = |place: usize| {
-            let call = &scene.work.served[place];
+        let (work, count) = (&scene.work, scene.hour.calls.len());
+        let of = |at: usize| {
+            if let Some(later) = (at + AHEAD < count).then(|| work.place(at + AHEAD)).flatten() {
+                work.served[later].prefetch();
+            }
+            let place = work.place(at)?;
+            let call = &work.served[place];
             let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
             let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
             let scale = 1.0 / phases.iter().sum::<f64>().max(1e-9);
-            CallShares {
+            Some(CallShares {
                 replica: call.replica as u32,
                 place: place as u32,
                 phases: phases.map(|phase| (phase * scale) as f32),
-            }
+            })
         };
-        (0..scene.hour.calls.len()).map(|call| scene.work.place(call).map(of)).collect()
+        (0..count).map(of).collect()
     }
 }
 
@@ -249,23 +254,21 @@ impl Tally {
         let (mut label_sets, mut on_the_way) = (FxHashSet::default(), FxHashSet::default());
         for (trace, role) in scene.selected() {
             self.doubts.traces += 1;
-            self.doubts.odd_spans += trace.flaws.odd;
-            for own in shares[trace.calls.clone()].iter().flatten() {
+            self.doubts.odd_spans += trace.flaws.odd as usize;
+            for own in shares[trace.calls()].iter().flatten() {
                 calls[own.replica as usize].push(own.place as usize);
             }
             match role {
                 Role::Verification => {
-                    label_sets.extend(&scene.hour.label_sets[trace.labels.clone()][..2]);
+                    label_sets.extend(&scene.hour.label_sets[trace.labels()][..2]);
                     on_the_way.extend(
-                        scene.hour.calls[trace.calls.clone()]
-                            .iter()
-                            .map(|call| (call.step, call.site)),
+                        scene.hour.calls[trace.calls()].iter().map(|call| (call.step, call.site)),
                     );
                     self.add_verification(scene, trace, &shares, &mut steps);
                 }
                 Role::Unfinished => self.unfinished += 1,
                 Role::Odd => self.doubts.odd_roots += 1,
-                Role::Other => self.doubts.loose_calls += trace.calls.len(),
+                Role::Other => self.doubts.loose_calls += trace.calls().len(),
             }
         }
         for (step, site) in on_the_way.into_iter() {

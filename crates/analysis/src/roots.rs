@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::Query;
-use crate::reduce::{Hour, Operation, Outline, RootCounts, Trace};
+use crate::reduce::{Hour, Operation, Outline, RootCounts, Step, Trace};
 
 /// How the roots were chosen.
 #[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -104,7 +104,17 @@ impl Roots {
     }
 
     pub fn role(&self, hour: &Hour, trace: &Trace) -> Role {
-        let is_chosen = self.operations.contains(hour.root_of(trace));
+        self.role_of(trace, self.operations.contains(hour.root_of(trace)))
+    }
+
+    /// The same, for many traces of one hour.
+    pub fn roles<'a>(&'a self, hour: &'a Hour) -> impl Fn(&Trace) -> Role {
+        let is_chosen = |step: &Step| self.operations.contains(&step.operation);
+        let chosen = Vec::from_iter(hour.steps.iter().map(is_chosen));
+        move |trace| self.role_of(trace, chosen[hour.nodes_of(trace)[0].step as usize])
+    }
+
+    fn role_of(&self, trace: &Trace, is_chosen: bool) -> Role {
         // A named root counts even where its parent belongs to a caller that sends no spans.
         if is_chosen && (trace.has_root || self.chosen == RootsChosen::Named) {
             return match () {

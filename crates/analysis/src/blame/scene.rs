@@ -87,7 +87,8 @@ impl<'a> Scene<'a> {
                 && query.admits(hour.labels_of(trace))
                 && query.model.as_ref().is_none_or(|model| calls_model(trace, model))
         });
-        traces.map(move |trace| (trace, self.roots.role(hour, trace)))
+        let role = self.roots.roles(hour);
+        traces.map(move |trace| (trace, role(trace)))
     }
 
     pub(super) fn gpu_of(&self, call: usize) -> Option<Name> {

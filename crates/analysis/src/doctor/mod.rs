@@ -173,8 +173,7 @@ impl Notes {
                 && role == Role::Other
                 && scene.roots.servers_own.contains(hour.root_of(trace));
             for call in trace
-                .calls
-                .clone()
+                .calls()
                 .filter_map(|call| scene.work.place(call))
                 .map(|call| &scene.work.served[call])
             {

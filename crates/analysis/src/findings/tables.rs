@@ -105,7 +105,7 @@ pub fn verifications(scene: &Scene) -> Result<Frame> {
         .flag("breach", |t| t.duration_ns > query.budget_ns)
         .flag("failed", |t| t.failed)
         .real("weight", |t| weight(t, query))
-        .count("spans", |t| t.flaws.spans)
+        .count("spans", |t| t.flaws.spans as usize)
         .optional_text("group", |t| values(hour.labels_of(t), query.by.as_ref()?).next())
         .frame()
 }
@@ -115,11 +115,8 @@ pub fn calls(scene: &Scene) -> Result<Frame> {
     let (work, query) = (&scene.work, scene.query);
     let mut rows = Vec::new();
     for (trace, role) in scene.selected() {
-        let served = trace
-            .calls
-            .clone()
-            .filter_map(|call| work.place(call))
-            .map(|at| (at, &work.served[at]));
+        let served =
+            trace.calls().filter_map(|call| work.place(call)).map(|at| (at, &work.served[at]));
         rows.extend(
             served.map(|(at, call)| {
                 (trace, role, call, &work.replicas[call.replica], &scene.usual[at])

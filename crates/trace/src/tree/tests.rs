@@ -1,3 +1,5 @@
+use std::collections::HashMap;
+
 use gpublame_telemetry::conventions::Mapping;
 use gpublame_telemetry::time::{HOUR, MILLISECOND};
 use gpublame_telemetry::{Kind, Span, SpanId};
@@ -14,8 +16,13 @@ const START: i64 = 500_000 * HOUR;
 fn any_span() -> impl Strategy<Value = Span<&'static str>> {
     let texts = |choices: &'static [&'static str]| proptest::sample::select(choices);
     let names = texts(&["a", "queue", "inference"]);
-    let attributes =
-        texts(&["{}", r#"{"kyc.model":"m"}"#, r#"{"kyc.model":"n"}"#, r#"{"kyc.stage":"s"}"#]);
+    let attributes = texts(&[
+        "{}",
+        r#"{"kyc.model":"m"}"#,
+        r#"{"kyc.model":"n"}"#,
+        r#"{"kyc.stage":"s"}"#,
+        r#"{"host.name":"z"}"#,
+    ]);
     let resources = texts(&["{}", r#"{"host.name":"x"}"#, r#"{"host.name":"y"}"#]);
     (0..16u64, -50..100i64, 0..200i64, 0..6i64, 0..12, names, attributes, resources).prop_map(
         |(parent, start, length, kind, flaw, name, attributes, resource)| Span {
@@ -90,10 +97,17 @@ proptest! {
         }
         let (rows, vocabulary) = placed(&spans);
         for end in [End::Root, End::LastSpan] {
-            let mut shapes = Shapes::<()>::default();
+            let mut shapes = Shapes::<HashMap<_, _>>::default();
             for rows in rows.chunks(trace.len()) {
-                let (remembered, fresh) = (shapes.grow(rows, &vocabulary, &end).0, Tree::grow(rows, &vocabulary, &end));
+                let ((remembered, sites), fresh) = (shapes.grow(rows, &vocabulary, &end), Tree::grow(rows, &vocabulary, &end));
                 prop_assert_eq!(derived(&remembered), derived(&fresh));
+                // Within a shape, calls with the same sets of attributes have the same site.
+                for at in (0..fresh.branches.len()).filter(|&at| fresh.branches[at].is_call) {
+                    let spans = fresh.call_spans(at, &vocabulary);
+                    let sets = Vec::from_iter(fresh.call_sets(&spans, &vocabulary));
+                    let site = fresh.call_site(&spans, &vocabulary);
+                    prop_assert_eq!(*sites.get_or_insert_default().entry((at, sets)).or_insert(site), site);
+                }
             }
         }
     }

@@ -3,6 +3,7 @@
 # The command gets the AWS variables, and an empty bucket in TEST_BUCKET.
 set -euo pipefail
 if ! command -v weed >/dev/null; then
+  unset TEST_BUCKET
   echo "SeaweedFS is missing, so the tests on a bucket are skipped; see tools/programs.sh." >&2
   exec "$@"
 fi
@@ -12,6 +13,8 @@ import socket
 listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(8)]
 print(*(listener.getsockname()[1] for listener in listeners))')
 
+# The caller's own settings could name another endpoint, or credentials that are fetched from a cloud.
+unset "${!AWS_@}"
 export AWS_ACCESS_KEY_ID=tester AWS_SECRET_ACCESS_KEY=not-a-secret AWS_REGION=us-east-1
 export AWS_ENDPOINT_URL=http://127.0.0.1:${port[6]} TEST_BUCKET=s3://tests
 export NO_PROXY=127.0.0.1,localhost${NO_PROXY:+,$NO_PROXY}

@@ -115,11 +115,18 @@ def test_ray_gives_one_machines_answer_though_a_node_dies(bucket, monkeypatch):
     # Ray stays on loopback, and reports to nobody.
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
     quiet["RAY_AUTH_TOKEN"] = uuid.uuid4().hex
+    # Without this file, the head asks the clouds' metadata addresses even with usage statistics off.
+    home = bucket.folder / "home"
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    quiet["HOME"] = str(home)
     for name, value in {**quiet, "PATH": f"{wrapper.parent}:{os.environ['PATH']}"}.items():
         monkeypatch.setenv(name, value)
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+    # A node that finds a TPU asks Google's metadata server about it.
+    node["resources"] = {"TPU": 0}
     cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
     try:
         doomed = cluster.add_node(**node, env_vars={"DOOMED": "yes"})

@@ -11,7 +11,7 @@ def test_the_manuals_queries_count_what_gpublame_counts(sandbox, monkeypatch):
     for _ in range(2):
         sandbox.run("import", ROOT / "sample-data/traces.jsonl.gz")
     monkeypatch.chdir(sandbox.folder)
-    database = duckdb.connect()
+    database = duckdb.connect(config={"autoinstall_known_extensions": False})
     plain, view = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/store.md").read_text(), re.S)
     assert sum(row[1] for row in database.sql(plain).fetchall()) == 2 * sandbox.count("spans")
     database.execute(view)

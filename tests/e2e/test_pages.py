@@ -18,7 +18,9 @@ COLOURED = """() => [...document.querySelectorAll(".chart")].map((chart) => {
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"))
+        # Chromium looks up its maker's hosts at every start. The pages are files, so no name need resolve.
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"]
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=offline)
 
 
 @pytest.fixture

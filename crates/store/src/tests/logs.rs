@@ -52,6 +52,24 @@ fn damage_inside_a_log_costs_one_record_and_is_said_until_the_file_is_removed() 
 }
 
 #[test]
+fn a_whole_record_that_does_not_decode_is_named_and_kept_even_at_the_end() {
+    let plain = zstd::decode_all(&log::record(&batch(9..10)).unwrap().0[8..]).unwrap();
+    let (shorter, longer) = (&plain[..plain.len() - 1], [&plain[..], &[0]].concat());
+    for rows in [shorter, &longer] {
+        let (_folder, store) = in_folder();
+        let (path, ends) = abandoned(&store);
+        let bytes = [fs::read(&path).unwrap(), log::frame(rows).unwrap()].concat();
+        fs::write(&path, &bytes).unwrap();
+        store.create().unwrap();
+        let said = store.compact(AT_ONCE).unwrap().damage[0].to_string();
+        let place = format!("byte {} has a good checksum and does not decode", ends[2]);
+        assert!(said.contains(&*path.to_string_lossy()) && said.contains(&place), "{said}");
+        assert_eq!(fs::read(path.with_extension("damaged")).unwrap(), bytes);
+        assert_eq!(stored(&store), [1, 2, 3]);
+    }
+}
+
+#[test]
 fn a_log_that_cannot_be_written_refuses_and_then_resumes() {
     let (_folder, store) = in_folder();
     let (writer, log) = (start(&store), store.root().join("log"));

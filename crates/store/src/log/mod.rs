@@ -1,19 +1,18 @@
 //! The write-ahead log.
 //!
-//! A segment is a header (magic, format) and then records (length, CRC-32, a zstd frame of a
-//! postcard [`Record`]). Its writer holds a lock on it, so a segment that can be locked has lost its
-//! writer. After a failed write nothing more is added to a segment, so only its end can be torn,
-//! and a torn record was never acknowledged.
+//! A segment is a header (magic, format) and then records (length, CRC-32, a zstd frame of the rows
+//! as [`v1`] lays them out). Its writer holds a lock on it, so a segment that can be locked has lost
+//! its writer. After a failed write nothing more is added to a segment, so only its end can be torn,
+//! and a torn record was never acknowledged. A record with a good checksum was written whole, so one
+//! that does not decode is damage wherever it stands.
 
-use std::borrow::Cow;
+mod v1;
+
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use gpublame_telemetry::{Batch, GpuSample, Span};
-use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
+use gpublame_telemetry::Batch;
 
 use crate::{Error, FORMAT, Result, Store, disk, layout};
 
@@ -21,35 +20,17 @@ const MAGIC: &[u8; 8] = b"GPUBLWAL";
 const EXTENSION: &str = "wal";
 const DAMAGED: &str = "damaged";
 
-#[derive(Serialize, Deserialize)]
-struct Record<'a> {
-    #[serde(borrow)]
-    texts: Vec<&'a str>,
-    spans: Vec<Span<u32>>,
-    samples: Cow<'a, [GpuSample]>,
-}
-
 /// A batch with its length and checksum, ready to be appended, and its size before compression.
 pub fn record(batch: &Batch) -> Result<(Vec<u8>, usize)> {
-    let (mut places, mut texts) = (FxHashMap::<&str, u32>::default(), Vec::new());
-    let mut spans = Vec::with_capacity(batch.spans.len());
-    for span in &batch.spans {
-        spans.push(span.with_texts(|_, text| {
-            *places.entry(text).or_insert_with(|| {
-                texts.push(&**text);
-                texts.len() as u32 - 1
-            })
-        }));
-    }
-    let rows =
-        postcard::to_stdvec(&Record { texts, spans, samples: Cow::Borrowed(&batch.samples) })
-            .map_err(Error::encode)?;
-    let body = zstd::bulk::compress(&rows, 1).map_err(Error::encode)?;
+    let rows = v1::encode(batch).map_err(Error::encode)?;
+    Ok((frame(&rows)?, rows.len()))
+}
+
+/// Compresses encoded rows, and puts their length and checksum before them.
+pub fn frame(rows: &[u8]) -> Result<Vec<u8>> {
+    let body = zstd::bulk::compress(rows, 1).map_err(Error::encode)?;
     let length = u32::try_from(body.len()).map_err(Error::encode)?;
-    Ok((
-        [&length.to_le_bytes()[..], &crc32fast::hash(&body).to_le_bytes(), &body].concat(),
-        rows.len(),
-    ))
+    Ok([&length.to_le_bytes()[..], &crc32fast::hash(&body).to_le_bytes(), &body].concat())
 }
 
 /// A segment that this process holds the lock on.
@@ -163,8 +144,17 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<(Batch, Option<Error>)> {
     Error::refuse_newer(path, format)?;
     let (mut rows, mut damage) = (Batch::default(), None);
     while !rest.is_empty() {
-        if let Some((batch, after)) = next_record(rest) {
-            rows.append(batch);
+        let at = bytes.len() - rest.len();
+        let mut note = |fault: String| {
+            damage.get_or_insert_with(|| {
+                Error::damaged(path, format!("the record at byte {at} {fault}"))
+            });
+        };
+        if let Some((body, after)) = next_record(rest) {
+            match zstd::decode_all(body).map_err(Into::into).and_then(|plain| v1::decode(&plain)) {
+                Ok(batch) => rows.append(batch),
+                Err(cause) => note(format!("has a good checksum and does not decode ({cause})")),
+            }
             rest = after;
             continue;
         }
@@ -172,10 +162,7 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<(Batch, Option<Error>)> {
         let Some(skip) = (1..rest.len()).find(|&skip| next_record(&rest[skip..]).is_some()) else {
             break;
         };
-        let at = bytes.len() - rest.len();
-        damage.get_or_insert_with(|| {
-            Error::damaged(path, format!("the record at byte {at} fails its checksum"))
-        });
+        note("fails its checksum".into());
         rest = &rest[skip..];
     }
     Ok((rows, damage))
@@ -185,20 +172,11 @@ fn word(bytes: &[u8]) -> Option<(u32, &[u8])> {
     bytes.split_first_chunk().map(|(word, rest)| (u32::from_le_bytes(*word), rest))
 }
 
-fn next_record(bytes: &[u8]) -> Option<(Batch, &[u8])> {
+/// The body of the record at the start of `bytes`, if it is whole, and what follows it.
+fn next_record(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
     let (length, rest) = word(bytes)?;
     let (checksum, rest) = word(rest)?;
     let (body, rest) = rest.split_at_checked(length as usize)?;
-    if !body.starts_with(&ZSTD_MAGIC) || crc32fast::hash(body) != checksum {
-        return None;
-    }
-    let plain = zstd::decode_all(body).ok()?;
-    let record: Record = postcard::from_bytes(&plain).ok()?;
-    let texts: Vec<Arc<str>> = record.texts.into_iter().map(Arc::from).collect();
-    let spans = record
-        .spans
-        .iter()
-        .map(|span| span.with_texts(|_, &at| texts.get(at as usize).cloned().unwrap_or_default()));
-    Some((Batch { spans: spans.collect(), samples: record.samples.into_owned() }, rest))
+    (body.starts_with(&ZSTD_MAGIC) && crc32fast::hash(body) == checksum).then_some((body, rest))
 }

@@ -23,7 +23,8 @@ fn holds(answer: &Value, expected: &Value) -> bool {
 
 #[test]
 fn every_format_has_a_store_that_gives_its_answers_before_and_after_upkeep() {
-    for format in 1..=gpublame_store::FORMAT {
+    let formats = (1..=gpublame_store::FORMAT).map(|format| format.to_string());
+    for format in formats.chain(["1-log".into()]) {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join(format!("../../tests/stores/format-{format}"));
         let sandbox = Sandbox::new();

@@ -5,10 +5,11 @@ BIN := $(TARGET)/debug/gpublame
 FAST := $(TARGET)/release/gpublame
 VENV := $(TARGET)/venv
 PYTHON := $(VENV)/bin/python
+STACKS_VENV := $(TARGET)/stacks-venv
 NODE_BUILD := --locked --package gpublame --no-default-features
 export PATH := $(PATH):$(TARGET)/programs/bin:$(TARGET)/crates/bin
 
-.PHONY: demo build release test lint programs example notebooks dist accuracy bench kills fuzz sample-data reports uplot
+.PHONY: demo build release test lint programs example stacks notebooks dist accuracy bench kills fuzz sample-data reports uplot
 
 demo: build
 	$(BIN) demo
@@ -20,7 +21,7 @@ release:
 	cargo build --workspace --locked --release
 
 # The tests that need a bucket are the ignored ones.
-test: build $(VENV)/ready programs
+test: build $(VENV)/ready $(STACKS_VENV)/ready programs
 	GPUBLAME=$(BIN) tools/with-s3.sh sh -ec \
 		'cargo test --workspace --locked -- $${TEST_BUCKET:+--include-ignored}; $(PYTHON) -m pytest'
 
@@ -48,6 +49,15 @@ $(TARGET)/example-venv/ready: examples/kyc-pipeline/requirements.txt
 	$(@D)/bin/pip install --quiet -r $<
 	touch $@
 
+$(STACKS_VENV)/ready: examples/stacks/requirements.txt
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
+
+$(STACKS_VENV)/triton-ready: examples/stacks/requirements-triton.txt $(STACKS_VENV)/ready
+	$(@D)/bin/pip install --quiet --no-deps -r $<
+	touch $@
+
 $(TARGET)/crates/bin/otlp2parquet:
 	cargo install otlp2parquet --version 0.12.0 --locked --root $(TARGET)/crates
 
@@ -56,6 +66,14 @@ $(TARGET)/crates/bin/cargo-fuzz:
 
 example: build $(TARGET)/example-venv/ready
 	$(TARGET)/example-venv/bin/python examples/kyc-pipeline/run.py $(BIN) $(TARGET)/example
+
+STACKS := http celery triton
+stacks: build $(STACKS_VENV)/ready $(if $(filter celery%,$(STACKS)),programs) \
+		$(if $(filter triton,$(STACKS)),$(STACKS_VENV)/triton-ready)
+	for name in $(STACKS); do \
+		rm -rf $(TARGET)/stacks/$$name && \
+		$(STACKS_VENV)/bin/python -m examples.stacks $(BIN) $$name --folder $(TARGET)/stacks/$$name $(OPTIONS) || exit; \
+	done
 
 notebooks: build $(VENV)/ready
 	test -n "$$GPUBLAME_STORE" || $(BIN) demo --out $(TARGET)/sample >/dev/null

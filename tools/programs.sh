@@ -18,11 +18,13 @@ if ((${#debian[@]})); then
   fi
 fi
 
-if [[ ! -e $folder/ready ]]; then
+conda=(jaeger seaweedfs etcd kubernetes-server kubernetes-client docker-compose redis-server)
+# The marker lists what was installed, so that a folder gains the packages that were added since.
+if [[ $(cat "$folder/ready" 2>/dev/null) != "${conda[*]}" ]]; then
   if command -v micromamba >/dev/null; then
-    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge \
-      jaeger seaweedfs etcd kubernetes-server kubernetes-client docker-compose
-    touch "$folder/ready"
+    [[ -d $folder/conda-meta ]] && verb=install || verb=create
+    micromamba "$verb" --quiet --yes --prefix "$folder" --channel conda-forge "${conda[@]}"
+    echo "${conda[*]}" >"$folder/ready"
   else
     echo "Some tests will be skipped. To run them, install micromamba, which fetches programs from conda-forge." >&2
   fi

@@ -1,0 +1,1 @@
+"""The programs that are watched. None of them makes a span or sets an attribute."""

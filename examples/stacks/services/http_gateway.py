@@ -1,0 +1,37 @@
+"""Calls the models and the vendor over HTTP, and then answers. It stands before Triton too."""
+
+import asyncio
+import itertools
+import json
+import os
+
+import httpx
+from fastapi import FastAPI
+
+from .device import PATIENCE
+
+# The body is in Triton's protocol. The other callees ignore it.
+BODY = {"inputs": [{"name": "IN", "datatype": "FP32", "shape": [1, 1], "data": [0]}]}
+replicas = {callee: itertools.cycle(urls) for callee, urls in json.loads(os.environ["CALLEES"]).items()}
+app = FastAPI()
+client = httpx.AsyncClient(limits=httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2))
+
+
+async def call(callee: str, seconds: float = 60) -> None:
+    (await client.post(next(replicas[callee]), json=BODY, timeout=seconds)).raise_for_status()
+
+
+@app.get("/healthz")
+async def health() -> str:
+    return "ok"
+
+
+@app.post("/verifications")
+async def verify() -> dict[str, str]:
+    await asyncio.gather(call("ocr"), call("liveness"))
+    try:
+        await call("face_match", PATIENCE)
+    except httpx.TimeoutException:
+        await call("face_match")
+    await call("vendor")
+    return {"status": "SUCCESS"}

@@ -14,7 +14,7 @@ import uuid
 from urllib.parse import urlsplit
 
 import pytest
-from conftest import BINARY, ROOT, eventually, fetch, missing
+from conftest import BINARY, ROOT, eventually, fetch, free_port, missing
 
 SIMULATE = ["simulate", "--verifications=6000", "--start=2026-03-10T06:00:00Z", "--duration=8h"]
 
@@ -120,6 +120,8 @@ def test_ray_gives_one_machines_answer_though_a_node_dies(bucket, monkeypatch):
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     quiet["HOME"] = str(home)
+    # It also sends one report, to say that reports are off.
+    quiet["RAY_USAGE_STATS_REPORT_URL"] = f"http://127.0.0.1:{free_port()}/"
     for name, value in {**quiet, "PATH": f"{wrapper.parent}:{os.environ['PATH']}"}.items():
         monkeypatch.setenv(name, value)
     from ray.cluster_utils import Cluster

@@ -1,7 +1,7 @@
 //! One trace: its waterfall, its critical path, and the blame for it.
 
-use gpublame_store::{Snapshot, Store, Table};
-use gpublame_telemetry::time::{MILLISECOND, Time, Window, ms};
+use gpublame_store::{Store, Table};
+use gpublame_telemetry::time::{MILLISECOND, Time, Window, hour_of, ms};
 use gpublame_telemetry::{SpanId, TraceId};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -96,7 +96,7 @@ impl Waterfall {
             children.sort_by_key(|&child| branches[child].start_ns);
             pending.extend(children.into_iter().rev().map(|child| (child, depth + 1, inferred)));
             let (span_id, service, operation, stage) =
-                (row.span_id, name(row.service), name(row.name), name(branch.stage));
+                (row.span_id, name(row.service), name(branch.operation), name(branch.stage));
             if branch.path_ns > 0 {
                 let (service, operation, stage) =
                     (service.clone(), operation.clone(), stage.clone());
@@ -143,34 +143,28 @@ impl Waterfall {
     }
 }
 
-fn waterfall(
-    snapshot: &Snapshot,
-    query: &Query,
-    id: TraceId,
-    window: Window,
-) -> Result<Option<Waterfall>> {
-    let mut found = None;
-    Spans::read(snapshot, &query.mapping, window, Some(id))?.for_each_trace(|rows, vocabulary| {
-        found = Some(Waterfall::of(&Tree::grow(rows, vocabulary, &query.end), vocabulary));
-    });
+/// What a window holds of the verification that a trace is part of, and the id of its first trace.
+fn waterfall(shelf: &Shelf, id: TraceId, window: Window) -> Result<Option<(TraceId, Waterfall)>> {
+    let (mut found, vocabulary) =
+        (None, shelf.vocabulary(hour_of(window.since.midpoint(window.until)))?);
+    Spans::one_verification(&shelf.snapshot, vocabulary, window, id)?.for_each(
+        |rows, vocabulary| {
+            let tree = Tree::grow(rows, vocabulary, &shelf.query.end);
+            found = Some((tree.root().row.trace_id, Waterfall::of(&tree, vocabulary)));
+        },
+    );
     Ok(found)
 }
 
-pub(crate) fn waterfall_at(
-    snapshot: &Snapshot,
-    query: &Query,
-    breach: &Breach,
-) -> Result<Option<Waterfall>> {
+pub(crate) fn waterfall_at(shelf: &Shelf, breach: &Breach) -> Result<Option<Waterfall>> {
     let until = breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64;
-    waterfall(
-        snapshot,
-        query,
-        breach.trace_id,
-        Window { since: breach.start.0, until }.widened(MARGIN_NS / 10),
-    )
+    // A session's pauses are not in its duration.
+    let margin = if shelf.snapshot.key().is_some() { MARGIN_NS } else { MARGIN_NS / 10 };
+    let window = Window { since: breach.start.0, until }.widened(margin);
+    Ok(waterfall(shelf, breach.trace_id, window)?.map(|(_, waterfall)| waterfall))
 }
 
-/// Finds a trace, newest hour first, and explains it. The query's window narrows the search.
+/// Finds a trace, newest hour first, and explains the verification that it is part of. The query's window narrows the search.
 pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation> {
     let shelf = Shelf::new(store, query)?;
     let (snapshot, mut found) = (&shelf.snapshot, None);
@@ -186,21 +180,16 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
     });
     for hour in holding {
         if let (hour, true) = hour?
-            && let Some(part) = waterfall(snapshot, query, id, Window::hour(hour))?
+            && let Some((_, part)) = waterfall(&shelf, id, Window::hour(hour))?
         {
             // The root may lie in another hour, and then the rest lies around the root.
-            found = waterfall(
-                snapshot,
-                query,
-                id,
-                Window::hour(gpublame_telemetry::time::hour_of(part.start.0)).widened(MARGIN_NS),
-            )?;
-            if found.as_ref().is_some_and(|found| found.spans[0].parent_span_id.is_none()) {
+            found = waterfall(&shelf, id, Window::hour(hour_of(part.start.0)).widened(MARGIN_NS))?;
+            if found.as_ref().is_some_and(|(_, found)| found.spans[0].parent_span_id.is_none()) {
                 break;
             }
         }
     }
-    let Some(waterfall) = found else {
+    let Some((first, waterfall)) = found else {
         let holds = snapshot.range(Table::Spans).map(|data| {
             format!("it holds spans from {:.0} to {:.0}", Time(data.since), Time(data.until - 1))
         });
@@ -216,9 +205,14 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
     };
     let survey = Survey::on(shelf.for_query(&moment), &moment)?;
     let (mut blame, mut breach, mut warnings) = (None, false, Vec::new());
+    if first != id {
+        warnings.push(format!(
+            "Trace {id} is part of the verification that begins with trace {first}."
+        ));
+    }
     survey.for_each_scene(|scene| {
-        if let Some(trace) = scene.hour.traces.iter().find(|trace| trace.id == id) {
-            let role = scene.roots.role(scene.hour, trace);
+        if let Some(trace) = scene.hour.traces.iter().find(|trace| trace.id == first) {
+            let role = scene.roots.roles(scene.hour, query)(trace);
             breach =
                 role == crate::roots::Role::Verification && trace.duration_ns > query.budget_ns;
             blame = (!trace.odd).then(|| blame_trace(scene, trace));
@@ -228,7 +222,7 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
     })?;
     warnings.extend(survey.damage());
     Ok(Explanation {
-        trace_id: id,
+        trace_id: first,
         budget_ms: ms(query.budget_ns),
         breach,
         waterfall,

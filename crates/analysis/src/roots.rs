@@ -2,26 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use crate::Query;
-use crate::reduce::{Hour, Operation, Outline, RootCounts, Step, Trace};
+pub use gpublame_trace::roots::RootsChosen;
+use gpublame_trace::roots::{self, RootCounts};
 
-/// How the roots were chosen.
-#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum RootsChosen {
-    /// The user named them.
-    Named,
-    /// They have a model call beneath them somewhere.
-    WithModelCalls,
-    /// No root has one, so every root counts, but for those of model servers.
-    EveryRoot,
-}
+use crate::Query;
+use crate::reduce::{Hour, Operation, Outline, Step, Trace};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Role {
     Verification,
-    /// It looks like one, and its root or its final span never came.
+    /// It looks like one, and its root or some of its work never came.
     Unfinished,
+    /// A sampler left out its caller, or some of the traces that it is made of.
+    Unsampled,
     /// Its root has impossible times.
     Odd,
     Other,
@@ -32,7 +25,10 @@ impl Role {
         match self {
             Role::Verification => None,
             Role::Unfinished => {
-                Some("Its root, or the span that ends it, never came, so it counts as unfinished.")
+                Some("Its root, or some of its work, never came, so it counts as unfinished.")
+            }
+            Role::Unsampled => {
+                Some("A sampler left out some of its spans, so it counts only as load.")
             }
             Role::Odd => Some("Its root has impossible times, so it is not counted."),
             Role::Other => Some("Its root is not one of a verification, so it is not counted."),
@@ -51,32 +47,13 @@ pub struct Roots {
 
 impl Roots {
     pub fn choose(known: &Outline, query: &Query) -> Roots {
-        let select = |test: &dyn Fn(&Operation, &RootCounts) -> bool| -> BTreeSet<Operation> {
-            known
-                .roots
-                .iter()
-                .filter(|(operation, counts)| test(operation, counts))
-                .map(|(operation, _)| operation.clone())
-                .collect()
-        };
-        let servers_own = select(&|operation, counts| {
-            counts.traces > 0
-                && (2 * counts.serving > counts.traces || known.servers.contains(operation))
-        });
-        let with_calls =
-            select(&|operation, counts| counts.with_calls > 0 && !servers_own.contains(operation));
-        let (chosen, operations) = match () {
-            _ if !query.roots.is_empty() => (
-                RootsChosen::Named,
-                select(&|operation, _| query.roots.iter().any(|name| **name == *operation.name)),
-            ),
-            _ if !with_calls.is_empty() => (RootsChosen::WithModelCalls, with_calls),
-            _ => (
-                RootsChosen::EveryRoot,
-                select(&|operation, counts| counts.traces > 0 && !servers_own.contains(operation)),
-            ),
-        };
-        Roots { chosen, operations, servers_own, has_models: known.calls > 0 }
+        let choice = roots::choose(&known.roots, &known.servers, &query.roots);
+        Roots {
+            chosen: choice.how,
+            operations: choice.verifications,
+            servers_own: choice.servers_own,
+            has_models: known.calls > 0,
+        }
     }
 
     /// As much of it as bears on an hour.
@@ -92,6 +69,7 @@ impl Roots {
     pub fn may_change(&self, window: &Outline, query: &Query) -> bool {
         let in_trouble = |(operation, counts): (&Operation, &RootCounts)| {
             let is_left_out = counts.traces > 0
+                && !counts.is_chatter()
                 && !self.operations.contains(operation)
                 && !self.servers_own.contains(operation);
             is_left_out && (counts.failed > 0 || counts.longest_ns > query.budget_ns)
@@ -103,23 +81,30 @@ impl Roots {
         }
     }
 
-    pub fn role(&self, hour: &Hour, trace: &Trace) -> Role {
-        self.role_of(trace, self.operations.contains(hour.root_of(trace)))
-    }
-
-    /// The same, for many traces of one hour.
-    pub fn roles<'a>(&'a self, hour: &'a Hour) -> impl Fn(&Trace) -> Role {
+    /// Gives the role of each trace of an hour.
+    pub fn roles<'a>(&'a self, hour: &'a Hour, query: &'a Query) -> impl Fn(&Trace) -> Role {
         let is_chosen = |step: &Step| self.operations.contains(&step.operation);
         let chosen = Vec::from_iter(hour.steps.iter().map(is_chosen));
-        move |trace| self.role_of(trace, chosen[hour.nodes_of(trace)[0].step as usize])
+        move |trace| self.role_of(trace, chosen[hour.nodes_of(trace)[0].step as usize], hour, query)
     }
 
-    fn role_of(&self, trace: &Trace, is_chosen: bool) -> Role {
+    fn role_of(&self, trace: &Trace, is_chosen: bool, hour: &Hour, query: &Query) -> Role {
         // A named root counts even where its parent belongs to a caller that sends no spans.
         if is_chosen && (trace.has_root || self.chosen == RootsChosen::Named) {
+            let lacks_a_part = trace.lacks_a_part
+                || (trace.is_stalled
+                    && self.chosen == RootsChosen::WithModelCalls
+                    && trace.calls().is_empty());
             return match () {
                 _ if trace.odd => Role::Odd,
-                _ if trace.finished => Role::Verification,
+                _ if lacks_a_part && hour.is_joined && query.weight(Some(trace.weight)) > 1.0 => {
+                    Role::Unsampled
+                }
+                _ if trace.finished
+                    && (!lacks_a_part || query.is_decided(trace.duration_ns, trace.failed)) =>
+                {
+                    Role::Verification
+                }
                 _ => Role::Unfinished,
             };
         }
@@ -127,6 +112,10 @@ impl Roots {
             || !trace.calls().is_empty()
             || trace.staged
             || self.chosen == RootsChosen::EveryRoot;
-        if !trace.has_root && looks_like_one { Role::Unfinished } else { Role::Other }
+        match () {
+            _ if trace.has_root || !looks_like_one => Role::Other,
+            _ if trace.ignores_sampling && hour.has_unsampled_callers => Role::Unsampled,
+            _ => Role::Unfinished,
+        }
     }
 }

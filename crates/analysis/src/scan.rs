@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use gpublame_store::{PackedSpans, Snapshot};
 use gpublame_telemetry::columns::{SpanColumns, SpanHeads};
-use gpublame_telemetry::conventions::Mapping;
+use gpublame_telemetry::relations::Relations;
 use gpublame_telemetry::time::Window;
 use gpublame_telemetry::{Text, TraceId};
-use gpublame_trace::{SpanRow, Vocabulary};
+use gpublame_trace::{SpanRow, Vocabulary, assemble};
 use rustc_hash::FxHashMap;
 
 use crate::Result;
@@ -19,6 +19,8 @@ struct Group {
     columns: Option<(SpanColumns, [Vec<u32>; 5])>,
     window: Window,
     runs_left: usize,
+    /// The earliest start of the trace that begins last in it.
+    last_start_ns: i64,
 }
 
 /// Rows of one trace that stand together.
@@ -38,38 +40,70 @@ pub struct Spans<'a> {
     /// Each trace's earliest start, and its id.
     traces: Vec<(i64, TraceId)>,
     runs: Vec<Run>,
+    relations: Relations,
+    /// Only the verification that this trace is part of is wanted.
+    only: Option<TraceId>,
 }
 
 impl<'a> Spans<'a> {
-    /// The spans that start in a window, perhaps those of one trace alone.
+    fn none(snapshot: &'a Snapshot, vocabulary: Vocabulary) -> Spans<'a> {
+        let (groups, places, traces, runs, relations, only) = Default::default();
+        Spans { snapshot, vocabulary, groups, places, traces, runs, relations, only }
+    }
+
+    /// The spans that start in a window, trace by trace.
     pub fn read(
         snapshot: &'a Snapshot,
-        mapping: &Mapping,
+        vocabulary: Vocabulary,
         window: Window,
-        only: Option<TraceId>,
     ) -> Result<Spans<'a>> {
-        let mut spans = Spans {
-            snapshot,
-            vocabulary: Vocabulary::new(mapping),
-            groups: vec![],
-            places: FxHashMap::default(),
-            traces: vec![],
-            runs: vec![],
-        };
-        match only {
-            Some(id) => {
-                spans.places.insert(id, 0);
-                spans.traces.push((i64::MAX, id));
-                spans.complete(window)?;
-            }
-            None => snapshot
-                .spans(window, None, |heads, packed| spans.add(&heads, packed, window, true))?,
+        let mut spans = Spans::none(snapshot, vocabulary);
+        snapshot.spans(window, None, |heads, packed| spans.add(&heads, packed, window, true))?;
+        Ok(spans)
+    }
+
+    /// The verifications with a span in `window`, with their other spans in `reach`. Where links or
+    /// keys join traces, all others in `reach` come too, because any trace there may be part of one.
+    pub fn verifications(
+        snapshot: &'a Snapshot,
+        vocabulary: Vocabulary,
+        window: Window,
+        reach: Window,
+    ) -> Result<Spans<'a>> {
+        let relations = snapshot.relations(reach)?;
+        if !relations.is_empty() {
+            return Ok(Spans { relations, ..Spans::read(snapshot, vocabulary, reach)? });
         }
+        let mut spans = Spans::read(snapshot, vocabulary, window)?;
+        spans.complete(Window { since: reach.since, until: window.since })?;
+        spans.complete(Window { since: window.until, until: reach.until })?;
+        Ok(spans)
+    }
+
+    /// What a window holds of the verification that a trace is part of.
+    pub fn one_verification(
+        snapshot: &'a Snapshot,
+        vocabulary: Vocabulary,
+        window: Window,
+        id: TraceId,
+    ) -> Result<Spans<'a>> {
+        let relations = snapshot.relations(window)?;
+        if !relations.is_empty() {
+            return Ok(Spans {
+                relations,
+                only: Some(id),
+                ..Spans::read(snapshot, vocabulary, window)?
+            });
+        }
+        let mut spans = Spans::none(snapshot, vocabulary);
+        spans.places.insert(id, 0);
+        spans.traces.push((i64::MAX, id));
+        spans.complete(window)?;
         Ok(spans)
     }
 
     /// Adds what a window holds of the traces so far.
-    pub fn complete(&mut self, window: Window) -> Result<()> {
+    fn complete(&mut self, window: Window) -> Result<()> {
         let mut groups = Vec::new();
         self.snapshot.spans(
             window,
@@ -87,7 +121,7 @@ impl<'a> Spans<'a> {
         window: Window,
         with_new_traces: bool,
     ) {
-        let (runs_before, starts) = (self.runs.len(), heads.starts());
+        let (runs_before, starts, mut last_start_ns) = (self.runs.len(), heads.starts(), i64::MIN);
         for (id, rows) in heads.trace_ids.runs() {
             let (count, first) = count_and_first(&starts[rows.clone()], window);
             if count == 0 {
@@ -103,6 +137,7 @@ impl<'a> Spans<'a> {
             };
             let earliest = &mut self.traces[trace as usize].0;
             *earliest = first.min(*earliest);
+            last_start_ns = last_start_ns.max(first);
             self.runs.push(Run {
                 trace,
                 group: self.groups.len() as u32,
@@ -111,7 +146,13 @@ impl<'a> Spans<'a> {
             });
         }
         let runs_left = self.runs.len() - runs_before;
-        self.groups.push(Group { packed: Some(packed), columns: None, window, runs_left });
+        self.groups.push(Group {
+            packed: Some(packed),
+            columns: None,
+            window,
+            runs_left,
+            last_start_ns,
+        });
     }
 
     /// How many rows there are, repeats included.
@@ -123,32 +164,27 @@ impl<'a> Spans<'a> {
         self.traces.len()
     }
 
-    /// Visits each trace's rows, in the order of their earliest starts.
-    pub fn for_each_trace(mut self, mut visit: impl FnMut(&[SpanRow], &Vocabulary)) -> Vocabulary {
+    /// Whether links or keys join some of the traces.
+    pub fn are_joined(&self) -> bool {
+        !self.relations.is_empty()
+    }
+
+    /// Visits the rows of each trace, or of each set of joined traces, in the order of their earliest starts.
+    pub fn for_each(mut self, mut visit: impl FnMut(&[SpanRow], &Vocabulary)) -> Vocabulary {
         self.runs.sort_by_key(|run| self.traces[run.trace as usize]);
+        if self.are_joined() {
+            return self.for_each_joined(visit);
+        }
         let mut rows = Vec::new();
         for runs in self.runs.chunk_by(|a, b| a.trace == b.trace) {
             rows.clear();
             for run in runs {
-                let group = &mut self.groups[run.group as usize];
-                if let Some(columns) =
-                    group.packed.take().and_then(|packed| self.snapshot.unpack(packed))
-                {
-                    let places = places(&columns, &mut self.vocabulary);
-                    group.columns = Some((columns, places));
+                let (group, id) =
+                    (&mut self.groups[run.group as usize], self.traces[run.trace as usize].1);
+                if let Some(packed) = group.packed.take() {
+                    group.columns = decode(&packed, self.snapshot, &mut self.vocabulary);
                 }
-                let Some((columns, places)) = &group.columns else { continue };
-                let id = self.traces[run.trace as usize].1;
-                let places = places.each_ref().map(Vec::as_slice);
-                let all =
-                    columns.run(run.rows.start as usize..run.rows.end as usize, id, |text, key| {
-                        places[text as usize][key]
-                    });
-                if run.is_cut {
-                    rows.extend(all.filter(|row| group.window.contains(row.start_ns)));
-                } else {
-                    rows.extend(all);
-                }
+                group.read(run, id, &mut rows);
                 group.runs_left -= 1;
                 group.columns.take_if(|_| group.runs_left == 0);
             }
@@ -157,6 +193,61 @@ impl<'a> Spans<'a> {
             }
         }
         self.vocabulary
+    }
+
+    /// A batch is read once for each verification in it, so a group is freed by the time of its spans.
+    fn for_each_joined(self, mut visit: impl FnMut(&[SpanRow], &Vocabulary)) -> Vocabulary {
+        let Spans { snapshot, mut vocabulary, mut groups, places, traces, runs, relations, only } =
+            self;
+        let mut runs_of: Vec<&[Run]> = vec![&[]; traces.len()];
+        let in_order = || runs.chunk_by(|a, b| a.trace == b.trace);
+        in_order().for_each(|own| runs_of[own[0].trace as usize] = own);
+        let is_known = |id| places.contains_key(&id);
+        let (only, mut decoded) =
+            (only.map(|id| relations.first(id, is_known)), Vec::<usize>::new());
+        for (start_ns, first) in in_order().map(|own| traces[own[0].trace as usize]) {
+            if only.unwrap_or_else(|| relations.first(first, is_known)) != first {
+                continue;
+            }
+            let passed =
+                Vec::from_iter(decoded.extract_if(.., |at| groups[*at].last_start_ns < start_ns));
+            passed.into_iter().for_each(|at| groups[at].columns = None);
+            let rows_of = |id| {
+                let mut rows = Vec::new();
+                for run in places.get(&id).map_or(&[][..], |&trace| runs_of[trace as usize]) {
+                    let group = &mut groups[run.group as usize];
+                    if let (None, Some(packed)) = (&group.columns, &group.packed) {
+                        group.columns = decode(packed, snapshot, &mut vocabulary);
+                        group.packed.take_if(|_| group.columns.is_none());
+                        decoded.push(run.group as usize);
+                    }
+                    group.read(run, id, &mut rows);
+                }
+                rows
+            };
+            let rows = assemble(first, &relations, is_known, rows_of).rows(&vocabulary);
+            if !rows.is_empty() {
+                visit(&rows, &vocabulary);
+            }
+        }
+        vocabulary
+    }
+}
+
+impl Group {
+    /// Adds a run's rows, unless the group turned out to be damaged.
+    #[inline]
+    fn read(&self, run: &Run, id: TraceId, rows: &mut Vec<SpanRow>) {
+        let Some((columns, places)) = &self.columns else { return };
+        let places = places.each_ref().map(Vec::as_slice);
+        let all = columns.run(run.rows.start as usize..run.rows.end as usize, id, |text, key| {
+            places[text as usize][key]
+        });
+        if run.is_cut {
+            rows.extend(all.filter(|row| self.window.contains(row.start_ns)));
+        } else {
+            rows.extend(all);
+        }
     }
 }
 
@@ -171,8 +262,15 @@ fn count_and_first(starts: &[i64], window: Window) -> (usize, i64) {
     inside.fold((0, i64::MAX), |(count, first), &start| (count + 1, first.min(start)))
 }
 
-fn places(columns: &SpanColumns, vocabulary: &mut Vocabulary) -> [Vec<u32>; 5] {
-    [Text::Name, Text::Service, Text::Attributes, Text::Resource, Text::DroppedKeys].map(|text| {
-        columns.dictionary(text).iter().map(|value| vocabulary.place(text, value)).collect()
-    })
+fn decode(
+    packed: &PackedSpans,
+    snapshot: &Snapshot,
+    vocabulary: &mut Vocabulary,
+) -> Option<(SpanColumns, [Vec<u32>; 5])> {
+    let columns = snapshot.decode(packed)?;
+    let places = [Text::Name, Text::Service, Text::Attributes, Text::Resource, Text::DroppedKeys]
+        .map(|text| {
+            columns.dictionary(text).iter().map(|value| vocabulary.place(text, value)).collect()
+        });
+    Some((columns, places))
 }

@@ -13,8 +13,8 @@ use crate::frame::{Columns, Frame};
 use crate::scan::Spans;
 use crate::{Error, Result, Survey};
 use gpublame_telemetry::Text;
-use gpublame_trace::SpanRow;
 use gpublame_trace::tree::distinct;
+use gpublame_trace::{SpanRow, Vocabulary};
 
 /// The tables that a query may name.
 pub const TABLES: [&str; 6] =
@@ -110,10 +110,13 @@ impl Survey<'_> {
 
     fn spans(&self, window: Window) -> Result<Frame> {
         let mut spans: Vec<SpanRow> = Vec::new();
-        let vocabulary = Spans::read(&self.shelf.snapshot, &self.query.mapping, window, None)?
-            .for_each_trace(|rows, vocabulary| {
-                spans.extend(distinct(rows, vocabulary).0.into_iter().map(|(_, row)| row.clone()));
-            });
+        let vocabulary =
+            Spans::read(&self.shelf.snapshot, Vocabulary::new(&self.query.mapping), window)?
+                .for_each(|rows, vocabulary| {
+                    spans.extend(
+                        distinct(rows, vocabulary).0.into_iter().map(|(_, row)| row.clone()),
+                    );
+                });
         spans.sort_by_cached_key(|span| span.start_ns);
         let stated = |span, fact| vocabulary.stated(span, fact).map(|word| vocabulary.name(word));
         let mapped = |span| {

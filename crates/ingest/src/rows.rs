@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpublame_telemetry::correlation::Link;
 use gpublame_telemetry::door::{Door, Resource};
 use gpublame_telemetry::time::plausible;
 use gpublame_telemetry::{Attributes, Batch, Field, GpuId, GpuSample, Process, RawSpan};
@@ -9,6 +10,9 @@ use jiff::tz::TimeZone;
 
 /// The most pods that one sample names.
 const MAX_PODS: usize = 128;
+
+/// A span with its links. A link whose ids are not valid points nowhere, and is left out.
+pub(crate) type Linked = (RawSpan, Vec<Link>);
 
 /// What the user knows and the input may lack.
 #[derive(Debug, Clone, Default)]
@@ -127,10 +131,10 @@ impl<'a> Rows<'a> {
     }
 
     /// Adds a span, or counts the reason for which there is none.
-    pub(crate) fn span(&mut self, resource: &Resource, raw: Result<RawSpan, &'static str>) {
+    pub(crate) fn span(&mut self, resource: &Resource, raw: Result<Linked, &'static str>) {
         match raw {
-            Ok(raw) => {
-                let span = self.options.door.span(resource, raw);
+            Ok((raw, links)) => {
+                let span = self.options.door.linked_span(resource, raw, &links);
                 let is_shared = self
                     .batch
                     .spans

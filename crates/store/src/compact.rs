@@ -143,6 +143,7 @@ impl Store {
     pub(crate) fn replace(&self, parts: &[&Part], rows: &Batch, salt: &str) -> Result<()> {
         let mut names: Vec<String> = parts.iter().map(|part| part.name().to_owned()).collect();
         names.sort();
+        self.create()?;
         for (table, hour, bytes) in encode::files(rows, &names)? {
             let key = format!(
                 "{}/{}",

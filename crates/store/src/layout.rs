@@ -5,6 +5,7 @@ use jiff::tz::TimeZone;
 
 pub const FORMAT_FILE: &str = "FORMAT";
 pub const LOCK: &str = "LOCK";
+pub const SECRET: &str = "SECRET";
 pub const LOG: &str = "log";
 pub const REDUCED: &str = "reduced";
 /// Files that were set aside keep their paths beneath it.

@@ -7,7 +7,7 @@
 //!   the two steps repeats rows, and readers count repeats once.
 //! - Readers read the log first and list the files second, so a flush between the two hides nothing.
 //!   One that finds a file gone lists that hour again.
-//! - Every file carries [`FORMAT`], and a newer one is refused.
+//! - Every file carries [`FORMAT`], and a newer one is refused. Files of older formats stay as they are.
 
 mod bucket;
 mod compact;
@@ -21,6 +21,8 @@ mod log;
 mod objects;
 mod part;
 mod purge;
+mod related;
+mod secret;
 mod snapshot;
 mod writer;
 
@@ -43,7 +45,7 @@ use disk::Disk;
 use objects::{Objects, Put};
 
 /// The version of the store's format.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 const FORMAT_PREFIX: &str = "gpublame store format ";
 
 /// The result of a store operation.
@@ -56,6 +58,7 @@ pub struct Store {
     objects: Arc<dyn Objects>,
     disk: Arc<dyn Disk>,
     log_folder: Option<PathBuf>,
+    key: Option<String>,
     created: Arc<AtomicBool>,
 }
 
@@ -80,7 +83,7 @@ impl Store {
             None => Arc::new(folder::Folder { root: root.clone(), disk: disk.clone() }),
         };
         let log_folder = (!objects.is_remote()).then(|| root.join(layout::LOG));
-        let store = Store { root, objects, disk, log_folder, created: Arc::default() };
+        let store = Store { root, objects, disk, log_folder, key: None, created: Arc::default() };
         // A bucket is asked at its first use, so that a receiver can start while it is away.
         if !store.is_remote() {
             store.exists()?;
@@ -91,6 +94,16 @@ impl Store {
     /// The store with its log in this folder. One in a bucket has no log without it.
     pub fn with_log_folder(self, folder: PathBuf) -> Store {
         Store { log_folder: Some(folder), ..self }
+    }
+
+    /// The store, read so that traces with one value of this attribute are one verification.
+    pub fn with_key(self, attribute: Option<&str>) -> Store {
+        Store { key: attribute.map(String::from), ..self }
+    }
+
+    /// The attribute given to [`Store::with_key`].
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
     }
 
     /// Its folder or address.
@@ -105,24 +118,27 @@ impl Store {
 
     /// Whether anything has been written to it. A newer format is an error.
     pub fn exists(&self) -> Result<bool> {
+        Ok(self.format()?.is_some())
+    }
+
+    /// The newest format that a file in it may have.
+    fn format(&self) -> Result<Option<u32>> {
         let text = match self.objects.get(layout::FORMAT_FILE) {
-            Err(error) if error.is_not_found() => return Ok(false),
+            Err(error) if error.is_not_found() => return Ok(None),
             text => text?,
         };
         let path = self.objects.path(layout::FORMAT_FILE);
         let found = String::from_utf8_lossy(&text)
             .trim()
             .strip_prefix(FORMAT_PREFIX)
-            .and_then(|number| number.parse().ok());
-        Error::refuse_newer(
-            &path,
-            found.ok_or_else(|| Error::damaged(&path, "it names no format"))?,
-        )
-        .map(|()| true)
+            .and_then(|number| number.parse().ok())
+            .ok_or_else(|| Error::damaged(&path, "it names no format"))?;
+        Error::refuse_newer(&path, found).map(|()| Some(found))
     }
 
+    /// Makes the store, or raises its format, so that an older release refuses it as a whole.
     fn create(&self) -> Result<()> {
-        if !self.created.load(Ordering::Relaxed) && !self.exists()? {
+        if !self.created.load(Ordering::Relaxed) && self.format()? != Some(FORMAT) {
             self.objects.put(
                 layout::FORMAT_FILE,
                 format!("{FORMAT_PREFIX}{FORMAT}\n").into(),

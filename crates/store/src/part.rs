@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema};
 use bytes::{Buf, Bytes};
-use gpublame_telemetry::columns::{SampleColumns, SpanColumns, SpanHeads, TraceIds};
+use gpublame_telemetry::columns::{SampleColumns, SpanColumns, SpanHeads, SpanLabels, TraceIds};
 use gpublame_telemetry::time::Window;
 use gpublame_telemetry::{Batch, Span, TraceId};
 use parquet::arrow::ProjectionMask;
@@ -52,10 +52,13 @@ pub struct Wanted<'a> {
     pub window: Window,
     pub columns: Option<&'a (dyn Fn(&str) -> bool + Sync)>,
     pub traces: Option<&'a (dyn Fn(TraceId) -> bool + Sync)>,
+    /// Unless it is empty, only row groups with a value in one of these columns are read.
+    pub any_of: &'a [&'a str],
 }
 
 impl Wanted<'_> {
-    pub const ALL: Wanted<'static> = Wanted { window: Window::ALL, columns: None, traces: None };
+    pub const ALL: Wanted<'static> =
+        Wanted { window: Window::ALL, columns: None, traces: None, any_of: &[] };
 }
 
 /// Pieces of a file, by where they start.
@@ -248,6 +251,15 @@ impl Part {
         let groups = opened.metadata.metadata().row_groups();
         let mut numbers: Vec<usize> =
             (0..groups.len()).filter(|&number| meets(self.covers(&groups[number]))).collect();
+        if !wanted.any_of.is_empty() {
+            numbers.retain(|&number| {
+                let mut chunks = groups[number].columns().iter();
+                chunks.any(|chunk| {
+                    wanted.any_of.contains(&chunk.column_descr().name())
+                        && !is_null(chunk, &groups[number])
+                })
+            });
+        }
         if let Some(is_wanted) = wanted.traces {
             for group in opened.fetch(&std::mem::take(&mut numbers), &|name| name == "trace_id")? {
                 let ids = TraceIds::of(&self.decode(&group, |_| true)?)
@@ -296,6 +308,10 @@ impl Part {
             .map_err(|cause| self.damaged(cause))
     }
 
+    pub fn labels(&self, group: &Group) -> Result<SpanLabels> {
+        SpanLabels::of(&self.decode(group, |_| true)?).map_err(|cause| self.damaged(cause))
+    }
+
     pub fn spans(&self, group: &Group) -> Result<Vec<Span>> {
         Ok(self.span_columns(group)?.spans(&self.heads(group)?.trace_ids).collect())
     }
@@ -315,6 +331,10 @@ impl Part {
         }
         Ok(rows)
     }
+}
+
+fn is_null(chunk: &ColumnChunkMetaData, group: &RowGroupMetaData) -> bool {
+    chunk.statistics().and_then(Statistics::null_count_opt) == Some(group.num_rows() as u64)
 }
 
 impl Opened<'_> {
@@ -339,9 +359,7 @@ impl Opened<'_> {
                 let range = range
                     .filter(|range| !range.is_empty() && range.end <= part.object.size)
                     .ok_or_else(|| part.damaged("a column lies outside it"))?;
-                let is_null = chunk.statistics().and_then(Statistics::null_count_opt)
-                    == Some(group.num_rows() as u64);
-                chunks.extend((!is_null).then_some((place, column, range)));
+                chunks.extend((!is_null(chunk, group)).then_some((place, column, range)));
             }
         }
         let (tail_start, tail) = &self.tail;

@@ -14,7 +14,7 @@ use crate::{Error, Result, Snapshot, Store, Table, layout};
 /// What to remove.
 #[derive(Debug, Clone)]
 pub enum Purge {
-    /// Every span of these traces.
+    /// Every span of these traces, and of the traces that links or the key join to them.
     Traces(BTreeSet<TraceId>),
     /// The spans that start in it, and the GPU samples.
     Window(Window),
@@ -54,6 +54,10 @@ impl Store {
         if !self.exists()? {
             return Ok(done);
         }
+        let purge = &match purge {
+            Purge::Traces(ids) => Purge::Traces(self.snapshot()?.with_related(ids)?),
+            window => window.clone(),
+        };
         self.drain_log(purge, patience)?;
         let _lock = self.objects.lock()?;
         let is_purged = |id| matches!(purge, Purge::Traces(ids) if ids.contains(&id));

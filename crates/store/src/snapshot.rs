@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gpublame_telemetry::columns::{SampleColumns, SpanColumns, SpanHeads};
+use gpublame_telemetry::columns::{SampleColumns, SpanColumns, SpanHeads, SpanLabels};
 use gpublame_telemetry::time::{Window, plausible};
 use gpublame_telemetry::{Batch, TraceId};
 use xxhash_rust::xxh3::Xxh3;
@@ -23,6 +23,7 @@ const LISTINGS: usize = 20;
 #[derive(Debug)]
 pub struct Snapshot {
     objects: Arc<dyn Objects>,
+    key: Option<String>,
     pub(crate) parts: BTreeMap<(Table, i64), Vec<Part>>,
     /// What is missing from `parts`, with its hour if that is known.
     lost: BTreeSet<(Option<i64>, String)>,
@@ -82,7 +83,18 @@ impl Snapshot {
                 format!("{} was set aside as damaged", objects.path(&object.key).display()),
             ));
         }
-        Ok(Snapshot { objects, parts, lost: damage, damage: Mutex::default() })
+        Ok(Snapshot {
+            objects,
+            key: store.key.clone(),
+            parts,
+            lost: damage,
+            damage: Mutex::default(),
+        })
+    }
+
+    /// The attribute given to [`Store::with_key`].
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
     }
 
     /// The hours that hold rows of a table, in order.
@@ -171,16 +183,41 @@ impl Snapshot {
         traces: Option<&(dyn Fn(TraceId) -> bool + Sync)>,
         mut visit: impl FnMut(SpanHeads, PackedSpans),
     ) -> Result<()> {
-        self.read(Table::Spans, Wanted { window, columns: None, traces }, |part, group| {
+        self.read(Table::Spans, Wanted { window, traces, ..Wanted::ALL }, |part, group| {
             visit(part.heads(&group)?, PackedSpans { part: part.clone(), group });
             Ok(())
         })
     }
 
+    /// Reads the row groups in a window that hold a link, or a key if one is in use.
+    pub(crate) fn correlated_spans(
+        &self,
+        window: Window,
+        mut visit: impl FnMut(SpanHeads, SpanColumns),
+    ) -> Result<()> {
+        let any_of: &[&str] = if self.key.is_some() { &["links", "keys"] } else { &["links"] };
+        self.read(Table::Spans, Wanted { window, any_of, ..Wanted::ALL }, |part, group| {
+            visit(part.heads(&group)?, part.span_columns(&group)?);
+            Ok(())
+        })
+    }
+
+    /// Reads only the attributes and resources of the spans that start in a window. Others come with them.
+    pub fn labels(&self, window: Window, mut visit: impl FnMut(SpanLabels)) -> Result<()> {
+        let is_wanted = |name: &str| SpanLabels::COLUMNS.contains(&name);
+        let wanted = Wanted { window, columns: Some(&is_wanted), ..Wanted::ALL };
+        self.read(Table::Spans, wanted, |part, group| part.labels(&group).map(&mut visit))
+    }
+
     /// Decodes what [`Snapshot::spans`] gave. None if it turns out to be damaged.
-    pub fn unpack(&self, PackedSpans { part, group }: PackedSpans) -> Option<SpanColumns> {
+    pub fn unpack(&self, packed: PackedSpans) -> Option<SpanColumns> {
+        self.decode(&packed)
+    }
+
+    /// The same, for a caller that may need the spans again later.
+    pub fn decode(&self, PackedSpans { part, group }: &PackedSpans) -> Option<SpanColumns> {
         let hour = layout::hour_of_key(&part.object.key);
-        part.span_columns(&group).inspect_err(|error| self.note_damage(hour, error)).ok()
+        part.span_columns(group).inspect_err(|error| self.note_damage(hour, error)).ok()
     }
 
     fn note_damage(&self, hour: Option<i64>, error: &Error) {
@@ -202,7 +239,7 @@ impl Snapshot {
         };
         self.read(
             Table::GpuSamples,
-            Wanted { window, columns: Some(&is_wanted), traces: None },
+            Wanted { window, columns: Some(&is_wanted), ..Wanted::ALL },
             |part, group| part.samples(&group).map(&mut visit),
         )
     }

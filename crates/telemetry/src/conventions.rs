@@ -47,7 +47,8 @@ impl Fact {
             Fact::GpuUuid => &["gpu.uuid"],
             Fact::GpuIndex => &["gpu.index"],
             Fact::Pod => &["k8s.pod.name"],
-            Fact::Host => &["host.name", "k8s.node.name", "hostname"],
+            // In a pod `host.name` is the pod's own name, so the node's comes first.
+            Fact::Host => &["k8s.node.name", "host.name", "hostname"],
         }
     }
 }

@@ -7,9 +7,11 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use crate::conventions::{AttributeSettings, Fact};
+use crate::correlation::{self, Correlation, Link, MAX_LINKS};
+use crate::key::Hasher;
 use crate::text::clip;
 use crate::time::{DAY, plausible};
-use crate::{Attributes, Mark, RawSpan, Span, mask};
+use crate::{Attributes, Mark, RawSpan, Span, endpoint, frameworks, mask};
 
 /// Keys that describe infrastructure, kept beside those that state a [`Fact`].
 const INFRASTRUCTURE: &[&str] = &[
@@ -33,7 +35,9 @@ const INFRASTRUCTURE: &[&str] = &[
     "messaging.system",
     "process.pid",
     "rpc.grpc.status_code",
+    "rpc.response.status_code",
     "rpc.system",
+    "rpc.system.name",
     "service.instance.id",
     "service.name",
     "service.namespace",
@@ -68,6 +72,7 @@ pub struct Door {
     keys: HashSet<String>,
     prefixes: Vec<String>,
     keep_all: bool,
+    hasher: Option<Hasher>,
 }
 
 impl Default for Door {
@@ -84,12 +89,20 @@ impl Door {
         Door {
             keys: facts
                 .chain(INFRASTRUCTURE.iter().copied())
+                .chain(frameworks::keys().map(|key| -> &str { key }))
                 .chain(named.clone())
                 .map(String::from)
                 .collect(),
             prefixes: named.filter_map(|key| key.strip_suffix('*')).map(String::from).collect(),
             keep_all: settings.keep_all,
+            hasher: None,
         }
+    }
+
+    /// The same list, which also stores the hashes of [keys](crate::key) under a secret. `key` is the
+    /// attribute that the config names, whose value is then never stored, whatever the list says.
+    pub fn hashing(self, secret: &[u8], key: Option<&str>) -> Door {
+        Door { hasher: Some(Hasher::new(secret, key)), ..self }
     }
 
     /// Filters a resource's attributes.
@@ -102,8 +115,20 @@ impl Door {
     }
 
     /// Filters a span.
-    pub fn span(&self, resource: &Resource, mut raw: RawSpan) -> Span {
-        let mut marks = [None; 5];
+    pub fn span(&self, resource: &Resource, raw: RawSpan) -> Span {
+        self.linked_span(resource, raw, &[])
+    }
+
+    /// Filters a span, and keeps the first [`MAX_LINKS`] of its links to other traces.
+    pub fn linked_span(&self, resource: &Resource, mut raw: RawSpan, links: &[Link]) -> Span {
+        let links = links.iter().filter(|link| link.trace_id != raw.trace_id).take(MAX_LINKS);
+        let links = Some(Vec::from_iter(links.map(Link::to_string)).join(","))
+            .filter(|text| !text.is_empty());
+        let keys = self.hasher.as_ref().and_then(|hasher| hasher.keys(&raw.attributes));
+        let correlation = Correlation { links: links.as_deref(), keys: keys.as_deref() };
+        let endpoint = endpoint::attributes(raw.kind, &raw.attributes);
+        let failed = raw.error || frameworks::has_failed(&raw.attributes);
+        let mut marks = frameworks::stated_marks(&raw.attributes).unwrap_or_default();
         raw.events.retain(|event| {
             let mark = Mark::NAMES.iter().position(|(name, _)| *name == event.name);
             mark.map(|at| marks[at] = Some(event.time_ns.saturating_sub(raw.start_ns))).is_none()
@@ -115,7 +140,11 @@ impl Door {
             raw.attributes.push(("otel.events".into(), json(&raw.events)));
         }
         let mut dropped = resource.dropped.clone();
-        let kept = self.filter(raw.attributes, &mut dropped);
+        let mut kept = self.filter(raw.attributes, &mut dropped);
+        for (key, value) in endpoint {
+            dropped.remove(key);
+            kept.entry(key.into()).or_insert_with(|| clip(&value, MAX_NAME).into());
+        }
         let status = kept.get("http.response.status_code").or_else(|| kept.get("http.status_code"));
         let server_error = status.is_some_and(|code| code.len() == 3 && code.starts_with('5'));
         let duration_ns = raw.end_ns.saturating_sub(raw.start_ns);
@@ -131,19 +160,22 @@ impl Door {
             start_ns: raw.start_ns,
             duration_ns,
             odd: !plausible(raw.start_ns) || !(0..=MAX_DURATION_NS).contains(&duration_ns),
-            error: raw.error || server_error,
+            error: failed || server_error,
             weight: weight(&raw.trace_state),
             marks: marks.iter().any(Option::is_some).then(|| marks.into()),
-            attributes: json(&kept).into(),
+            attributes: correlation.append_to(json(&kept)).into(),
             resource: resource.json.clone(),
             dropped_keys: json(&dropped).into(),
         }
     }
 
     fn allows(&self, key: &str) -> bool {
-        self.keep_all
+        let is_listed = self.keep_all
             || self.keys.contains(key)
-            || self.prefixes.iter().any(|prefix| key.starts_with(prefix))
+            || self.prefixes.iter().any(|prefix| key.starts_with(prefix));
+        is_listed
+            && ![correlation::LINKS, correlation::KEYS].contains(&key)
+            && !self.hasher.as_ref().is_some_and(|hasher| hasher.is_configured(key))
     }
 
     fn filter(
@@ -232,6 +264,15 @@ mod tests {
         );
         let all = personal(&Door::new(&AttributeSettings { keep_all: true, ..some }));
         assert_eq!((&*all.name, all.attributes.matches("Ann").count()), ("GET /check?who=Ann", 3));
+    }
+
+    #[test]
+    fn the_configured_key_is_stored_as_its_hash_alone() {
+        let all =
+            Door::new(&AttributeSettings { keep: vec!["kyc.*".into()], ..Default::default() });
+        let span = personal(&all.hashing(b"secret", Some("kyc.applicant")));
+        assert!(!format!("{span:?}").contains("Ann"));
+        assert!(Correlation::split(&span.attributes).1.key("kyc.applicant").is_some());
     }
 
     #[test]

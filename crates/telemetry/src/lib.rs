@@ -2,9 +2,14 @@
 
 pub mod columns;
 pub mod conventions;
+pub mod correlation;
 pub mod door;
+mod endpoint;
+pub mod frameworks;
 mod ids;
+pub mod key;
 pub mod mask;
+pub mod relations;
 mod sample;
 pub mod schema;
 mod span;

@@ -8,6 +8,7 @@ use arrow_array::{
 };
 use arrow_schema::ArrowError;
 
+use crate::correlation::Correlation;
 use crate::{Field, GpuSample, Mark, Span, SpanId, Values};
 
 /// What stands between the names in the column `pods`. A pod's name cannot hold it.
@@ -42,6 +43,7 @@ fn ids<const N: usize>(
 /// The columns of the table `spans`.
 pub fn spans(rows: &[&Span]) -> Result<RecordBatch, ArrowError> {
     let each = || rows.iter();
+    let split = Vec::from_iter(each().map(|s| Correlation::split(&s.attributes)));
     let mut columns = vec![
         ("trace_id", ids(each().map(|s| Some(s.trace_id.to_bytes())))?, false),
         ("span_id", ids(each().map(|s| Some(s.span_id.to_bytes())))?, false),
@@ -55,13 +57,15 @@ pub fn spans(rows: &[&Span]) -> Result<RecordBatch, ArrowError> {
         ("odd", flags(each().map(|s| s.odd)), false),
         ("follows", flags(each().map(|s| s.follows)), false),
         ("weight", Arc::new(Float64Array::from_iter(each().map(|s| s.weight))), true),
-        ("attributes", texts(each().map(|s| &*s.attributes)), false),
+        ("attributes", texts(split.iter().map(|(shared, _)| &**shared)), false),
         ("resource", texts(each().map(|s| &*s.resource)), false),
         ("dropped_keys", texts(each().map(|s| &*s.dropped_keys)), false),
     ];
     for (at, (_, column)) in Mark::NAMES.into_iter().enumerate() {
         columns.push((column, integers(each().map(|s| s.mark(at))), true));
     }
+    columns.push(("links", optional_texts(split.iter().map(|(_, own)| own.links)), true));
+    columns.push(("keys", optional_texts(split.iter().map(|(_, own)| own.keys)), true));
     RecordBatch::try_from_iter_with_nullable(columns)
 }
 

@@ -148,7 +148,7 @@ pub struct Span<T = Arc<str>> {
     pub weight: Option<f64>,
     /// None where it has no mark at all.
     pub marks: Option<Box<Marks>>,
-    /// The kept attributes, as a JSON object with sorted keys.
+    /// The kept attributes, as a JSON object with sorted keys, and then any [`crate::correlation`].
     pub attributes: T,
     /// The same for the resource.
     pub resource: T,

@@ -7,6 +7,26 @@ pub fn clip(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
+/// The words of a name, in lower case: `gpuDevice.id` has gpu, device and id.
+pub fn words(name: &str) -> Vec<String> {
+    let mut spaced = String::new();
+    let mut after_lower = false;
+    for c in name.chars() {
+        if after_lower && c.is_uppercase() {
+            spaced.push(' ');
+        }
+        after_lower = c.is_lowercase();
+        spaced.extend(c.to_lowercase());
+    }
+    let words = spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+    words.map(String::from).collect()
+}
+
+/// Whether one of `words` is in `list`, whose entries are separated by spaces.
+pub fn has_any(words: &[String], list: &str) -> bool {
+    list.split_ascii_whitespace().any(|entry| words.iter().any(|word| word == entry))
+}
+
 /// Spells out the characters that would steer a terminal or reorder a line.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let steers =

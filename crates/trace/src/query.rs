@@ -11,13 +11,23 @@ use serde::Serialize;
 /// Where a verification ends.
 #[derive(Debug, Default, Clone, PartialEq, Serialize)]
 pub enum End {
-    /// With its root.
+    /// With its root; or, where the root answers at once, with the work that it set off.
     #[default]
     Root,
     /// With the last span of its trace.
     LastSpan,
     /// With the last span of this name. Without one it is unfinished.
     Span(String),
+}
+
+impl End {
+    /// With its root, also where work goes on after it.
+    pub const ROOT_ONLY: End = End::Span(String::new());
+
+    /// Whether the user named a later span than the root, or the last one.
+    pub fn is_past_the_root(&self) -> bool {
+        *self != End::Root && *self != End::ROOT_ONLY
+    }
 }
 
 /// `KEY=VALUE` or `KEY!=VALUE`.
@@ -117,6 +127,11 @@ impl Query {
     pub fn weight(&self, stated: Option<f64>) -> f64 {
         // A sampler that kept everything says nothing of one further down the line.
         stated.filter(|&weight| weight > 1.0).or(self.sample_rate.map(f64::recip)).unwrap_or(1.0)
+    }
+
+    /// Whether a verification counts though it lacks a part, because no part could mend it.
+    pub fn is_decided(&self, duration_ns: i64, failed: bool) -> bool {
+        failed || duration_ns > self.budget_ns
     }
 
     /// Whether a trace with these sets of attributes meets the conditions.

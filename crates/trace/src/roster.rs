@@ -203,7 +203,9 @@ impl Roster {
         }
         let one = |gpu: Name, by| Join { gpus: vec![gpu], by };
         let some = |gpus: Vec<Name>, by| (!gpus.is_empty()).then_some(Join { gpus, by });
-        let held = site.pod.as_ref().map(|pod| self.held_by(pod, time_ns)).unwrap_or_default();
+        // In a pod, `host.name` is the pod's name.
+        let pod = site.pod.as_ref().or(site.host.as_ref());
+        let held = pod.map(|pod| self.held_by(pod, time_ns)).unwrap_or_default();
         let on_host =
             site.host.as_ref().map(|host| self.on_host(host, time_ns)).unwrap_or_default();
         let id = |gpu: &Name| &self.gpus[gpu].identity.id;
@@ -214,12 +216,11 @@ impl Roster {
             .collect();
 
         if let Some(uuid) = &site.gpu_uuid {
-            // The samples may know the card as slices, or by no UUID. One with another UUID is not it.
+            // The samples may know the card as slices, or by no UUID. One with another UUID is not it,
+            // unless it is a slice, which has a UUID of its own beside its card's.
             let could_be = |gpu: &Name| {
-                id(gpu)
-                    .uuid
-                    .as_ref()
-                    .is_none_or(|known| **known == **uuid || uuid.starts_with("MIG-"))
+                let may_be_a_slice = uuid.starts_with("MIG-") || id(gpu).mig.is_some();
+                id(gpu).uuid.as_ref().is_none_or(|known| **known == **uuid || may_be_a_slice)
             };
             let only = if on_host.len() == 1 { on_host } else { vec![] };
             let slices = self
@@ -260,6 +261,11 @@ impl Roster {
             .or_else(unseen)
             .or_else(|| some(on_host, JoinedBy::Host).filter(|_| may_be_here))
             .unwrap_or_default()
+    }
+
+    /// Whether a label shows that a site holds a GPU. To share a host with one shows nothing.
+    pub fn shows_holding(&self, site: &Site, time_ns: i64) -> bool {
+        !matches!(self.join(site, time_ns).by, JoinedBy::OnlyGpu | JoinedBy::Host | JoinedBy::None)
     }
 
     /// The name of the GPU that a user wrote as a UUID or as `host/index`.

@@ -1,8 +1,11 @@
 //! Where a span ran.
 
+use gpublame_telemetry::Kind;
+use gpublame_telemetry::conventions::Fact;
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, Vocabulary, Word};
+use crate::vocabulary::Facts;
+use crate::{Name, SpanRow, Vocabulary, Word};
 
 /// A span's name in its service.
 #[allow(missing_docs)]
@@ -19,7 +22,7 @@ pub struct Site {
     pub service: Name,
     pub pod: Option<Name>,
     pub host: Option<Name>,
-    /// What tells processes on one host apart.
+    /// What tells processes on one host apart: their instance id, pid and address, as far as needed.
     pub instance: Option<Name>,
     pub gpu_uuid: Option<Name>,
     pub gpu_index: Option<u32>,
@@ -33,12 +36,45 @@ pub struct Site {
 impl Site {
     /// What people call this process.
     pub fn process(&self) -> String {
+        let who = match &self.instance {
+            // The first group of a UUID tells a fleet's processes apart.
+            Some(id) if id.len() == 36 && id.find('-') == Some(8) => {
+                format!("{} {}", self.service, &id[..8])
+            }
+            Some(id) => format!("{} {id}", self.service),
+            None => self.service.to_string(),
+        };
         match (&self.pod, &self.host, self.gpu_index) {
             (Some(pod), ..) => pod.to_string(),
             (None, Some(host), Some(index)) => format!("{} on {host}/{index}", self.service),
-            (None, Some(host), None) => format!("{} on {host}", self.service),
-            (None, None, _) => self.service.to_string(),
+            (None, Some(host), None) => format!("{who} on {host}"),
+            (None, None, _) => who,
         }
+    }
+
+    /// The replica's name: its pod; else its host, with what tells it from others there; else its
+    /// instance id or address; else its service.
+    pub fn replica(&self) -> String {
+        let index = self.gpu_index.map(|index| index.to_string());
+        match (&self.pod, &self.host, self.instance.as_deref().or(index.as_deref())) {
+            (Some(pod), ..) => pod.to_string(),
+            (None, Some(host), Some(instance)) => format!("{host}/{instance}"),
+            (None, Some(host), None) => host.to_string(),
+            (None, None, _) => self.instance.as_ref().unwrap_or(&self.service).to_string(),
+        }
+    }
+
+    /// The site without what ran there, which is the same for all models and endpoints of a process.
+    pub fn without_call(&self) -> Site {
+        Site { model: None, version: None, entry: None, ..self.clone() }
+    }
+
+    /// Whether it is surely one machine. A service's name, or its DNS name, may stand for many.
+    pub fn is_one_machine(&self) -> bool {
+        let is_dns_name = |id: &str| {
+            id.contains(':') && !id.contains('@') && id.parse::<std::net::SocketAddr>().is_err()
+        };
+        self.pod.is_some() || self.instance.as_deref().is_some_and(|id| !is_dns_name(id))
     }
 }
 
@@ -49,6 +85,8 @@ pub struct SiteKey {
     pub(crate) pod: Option<Word>,
     pub(crate) host: Option<Word>,
     pub(crate) instance: Option<Word>,
+    pub(crate) pid: Option<Word>,
+    pub(crate) address: Option<Word>,
     pub(crate) gpu_uuid: Option<Word>,
     pub(crate) gpu_index: Option<u32>,
     pub(crate) mapped_gpu: Option<Word>,
@@ -58,14 +96,59 @@ pub struct SiteKey {
 }
 
 impl SiteKey {
+    /// Where a span ran, by its own attributes and its resource.
+    pub fn of(row: &SpanRow, vocabulary: &Vocabulary) -> SiteKey {
+        let facts = vocabulary.first_stated([row.attributes].into_iter(), row.resource);
+        SiteKey::within(row, &facts, [row].into_iter(), vocabulary)
+    }
+
+    /// `lineage` is the span and its ancestors in the same process.
+    pub(crate) fn within<'a>(
+        row: &SpanRow,
+        facts: &Facts,
+        lineage: impl Iterator<Item = &'a SpanRow> + Clone,
+        vocabulary: &Vocabulary,
+    ) -> SiteKey {
+        let (fact, resource) = (|fact| facts[fact as usize], vocabulary.set_states(row.resource));
+        let stated = |row: &SpanRow| vocabulary.set_states(row.attributes);
+        let replica = lineage
+            .clone()
+            .filter(|row| vocabulary.is_of_a_replica(row))
+            .find_map(|row| stated(row).instance);
+        // A process may listen on several addresses, so one counts only where nothing else tells replicas apart.
+        let is_known = resource.has_unique_instance || replica.or(fact(Fact::Pod)).is_some();
+        SiteKey {
+            service: row.service,
+            pod: fact(Fact::Pod),
+            host: fact(Fact::Host),
+            instance: replica.or(resource.instance),
+            pid: resource.pid.filter(|_| replica.is_none()),
+            address: lineage
+                .filter(|row| !is_known && row.kind == Kind::Server)
+                .find_map(|row| stated(row).address),
+            gpu_uuid: fact(Fact::GpuUuid),
+            gpu_index: fact(Fact::GpuIndex).and_then(|index| vocabulary.number(index)),
+            mapped_gpu: vocabulary.mapped_gpu(row),
+            ..SiteKey::default()
+        }
+    }
+
     /// The site, spelt out.
     pub fn site(&self, vocabulary: &Vocabulary) -> Site {
         let name = |word: Option<Word>| word.map(|word| vocabulary.name(word).clone());
+        let joined = |first: Option<Name>, sign: char, second: Option<Name>| match (first, second) {
+            (Some(first), Some(second)) => Some(format!("{first}{sign}{second}").into()),
+            (first, second) => first.or(second),
+        };
         Site {
             service: vocabulary.name(self.service).clone(),
             pod: name(self.pod),
             host: name(self.host),
-            instance: name(self.instance),
+            instance: joined(
+                joined(name(self.instance), '/', name(self.pid)),
+                '@',
+                name(self.address),
+            ),
             gpu_uuid: name(self.gpu_uuid),
             gpu_index: self.gpu_index,
             mapped_gpu: name(self.mapped_gpu),

@@ -1,9 +1,16 @@
 //! The different names and sets of attributes among many spans, each read once, and what they state.
 
-use gpublame_telemetry::conventions::{Fact, Mapping, Meaning, Phase, canonical_uuid};
-use gpublame_telemetry::{Span, Text};
-use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use gpublame_telemetry::conventions::{Fact, Mapping, Meaning, Phase};
+use gpublame_telemetry::frameworks::{self, Framework, Sign};
+use gpublame_telemetry::{Kind, Span, Text};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::names::Hints;
+use crate::sets::{self, Stated};
 use crate::{Labels, Name, Operation};
 
 /// A name's place in a [`Vocabulary`].
@@ -30,31 +37,42 @@ struct WordEntry {
     number: Option<u32>,
     of_span: Meant,
     of_service: Meant,
+    hints: Hints,
+    /// The framework whose spans have this name.
+    framework: Option<usize>,
+    /// These two say whether it names one of the services of a [`ModelEvidence`].
+    is_on_gpus: bool,
+    states_models: bool,
 }
 
 #[derive(Debug)]
 struct SetEntry {
     json: Name,
-    facts: Facts,
-    instance: Option<Word>,
-    is_tritons: bool,
-    /// It states some fact.
+    stated: Stated,
     is_telling: bool,
-    role: u32,
+    /// The index of its [`sets::Meaning`] among the different ones.
+    meaning: u32,
 }
 
-/// A set's model and stage, and whether it is Triton's: all of it that bears on a trace's shape.
-type Role = (Option<Word>, Option<Word>, bool);
+/// What is known of services beyond any one trace. It decides where models are inferred.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ModelEvidence {
+    /// The services with a replica on a GPU. Their requests are model calls.
+    pub on_gpus: BTreeSet<Name>,
+    /// The services whose spans name their models. None is inferred for them.
+    pub stating: BTreeSet<Name>,
+}
 
 /// Names and sets of attributes, by their places.
 #[derive(Debug, Default)]
 pub struct Vocabulary {
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     word_places: FxHashMap<Name, Word>,
     words: Vec<WordEntry>,
     set_places: FxHashMap<Name, u32>,
     stated: Vec<SetEntry>,
-    roles: FxHashMap<Role, u32>,
+    meanings: FxHashMap<sets::Meaning, u32>,
     /// The sets of attributes.
     pub sets: Vec<Labels>,
     bytes: usize,
@@ -73,7 +91,30 @@ impl Meant {
 impl Vocabulary {
     /// One with no word yet.
     pub fn new(mapping: &Mapping) -> Self {
-        Vocabulary { mapping: mapping.clone(), ..Default::default() }
+        Vocabulary { mapping: mapping.clone().into(), ..Default::default() }
+    }
+
+    /// Takes evidence into account. It must come before the first tree is grown with [`crate::tree::Shapes`].
+    pub fn weigh(&mut self, evidence: &ModelEvidence) {
+        for service in &evidence.on_gpus {
+            let word = self.word(service);
+            self.words[word as usize].is_on_gpus = true;
+        }
+        for service in &evidence.stating {
+            let word = self.word(service);
+            self.words[word as usize].states_models = true;
+        }
+    }
+
+    /// Notes it if a span names its model, as [`ModelEvidence::stating`] does.
+    pub fn note_stated_model(&mut self, row: &SpanRow) {
+        self.words[row.service as usize].states_models |= self.names_its_model(row);
+    }
+
+    /// Whether a span other than a caller's names a model.
+    pub fn names_its_model(&self, row: &SpanRow) -> bool {
+        !matches!(row.kind, Kind::Client | Kind::Producer)
+            && self.of_span(row, Fact::Model).is_some()
     }
 
     /// Roughly the memory that it takes.
@@ -112,6 +153,12 @@ impl Vocabulary {
             number,
             of_span: Meant::default(),
             of_service: Meant::default(),
+            hints: Hints::of(text),
+            framework: frameworks::ALL
+                .iter()
+                .position(|it| matches!(it.sign, Sign::Name(start) if text.starts_with(start))),
+            is_on_gpus: false,
+            states_models: false,
         });
         let meanings =
             [self.mapping.spans.get(text).cloned(), self.mapping.services.get(text).cloned()];
@@ -131,27 +178,14 @@ impl Vocabulary {
             return set;
         }
         let labels: Labels = serde_json::from_str(json).unwrap_or_default();
-        let facts = Fact::ALL.map(|fact| {
-            let value = self.mapping.find(fact, &labels)?;
-            Some(if fact == Fact::GpuUuid {
-                self.word(&canonical_uuid(value))
-            } else {
-                self.word(value)
-            })
-        });
-        let instance = labels
-            .get("service.instance.id")
-            .or_else(|| labels.get("process.pid"))
-            .map(|text| self.word(text));
+        let mapping = self.mapping.clone();
+        let stated = Stated::of(&labels, &mapping, |text| self.word(text));
         let (set, json) = (self.sets.len() as u32, Name::from(json));
         self.bytes += 3 * json.len() + 1024;
         self.set_places.insert(json.clone(), set);
-        let (is_tritons, next) =
-            (labels.contains_key("triton.model_name"), self.roles.len() as u32);
-        let role = (facts[Fact::Model as usize], facts[Fact::Stage as usize], is_tritons);
-        let role = *self.roles.entry(role).or_insert(next);
-        let is_telling = facts.iter().any(Option::is_some);
-        self.stated.push(SetEntry { json, facts, instance, is_tritons, is_telling, role });
+        let next = self.meanings.len() as u32;
+        let meaning = *self.meanings.entry(stated.meaning.clone()).or_insert(next);
+        self.stated.push(SetEntry { json, is_telling: stated.is_telling(), stated, meaning });
         self.sets.push(labels);
         set
     }
@@ -173,13 +207,29 @@ impl Vocabulary {
 
     #[inline]
     pub(crate) fn in_set(&self, set: u32, fact: Fact) -> Option<Word> {
-        self.stated[set as usize].facts[fact as usize]
+        self.stated[set as usize].stated.facts[fact as usize]
     }
 
-    /// Sets with the same role give their spans the same models and stages.
+    /// Sets with the same number give their spans the same models and stages.
     #[inline]
-    pub(crate) fn role(&self, set: u32) -> u32 {
-        self.stated[set as usize].role
+    pub(crate) fn meaning_number(&self, set: u32) -> u32 {
+        self.stated[set as usize].meaning
+    }
+
+    #[inline]
+    pub(crate) fn set_states(&self, set: u32) -> &Stated {
+        &self.stated[set as usize].stated
+    }
+
+    /// What a span's own attributes mean.
+    #[inline]
+    pub(crate) fn meaning(&self, row: &SpanRow) -> &sets::Meaning {
+        &self.set_states(row.attributes).meaning
+    }
+
+    #[inline]
+    pub(crate) fn hints(&self, word: Word) -> &Hints {
+        &self.words[word as usize].hints
     }
 
     #[inline]
@@ -193,9 +243,9 @@ impl Vocabulary {
         sets: impl DoubleEndedIterator<Item = u32>,
         last: u32,
     ) -> Facts {
-        let mut facts = self.stated[last as usize].facts;
+        let mut facts = self.set_states(last).facts;
         for set in sets.rev().map(|set| &self.stated[set as usize]).filter(|set| set.is_telling) {
-            facts.iter_mut().zip(set.facts).for_each(|(fact, own)| *fact = own.or(*fact));
+            facts.iter_mut().zip(set.stated.facts).for_each(|(fact, own)| *fact = own.or(*fact));
         }
         facts
     }
@@ -228,12 +278,59 @@ impl Vocabulary {
             .or(self.words[row.service as usize].of_service.gpu)
     }
 
-    pub(crate) fn instance(&self, row: &SpanRow) -> Option<Word> {
-        self.stated[row.resource as usize].instance
+    /// The framework whose span for one request this is, with its index among all.
+    pub(crate) fn framework(&self, row: &SpanRow) -> Option<(usize, &'static Framework)> {
+        let has_sign = |&at: &usize| match frameworks::ALL[at].sign {
+            Sign::Resource(_) => {
+                row.kind == Kind::Server
+                    && row.parent.is_some()
+                    && self.set_states(row.resource).meaning.frameworks[at].0
+            }
+            _ => self.meaning(row).frameworks[at].0,
+        };
+        let at = self.words[row.name as usize]
+            .framework
+            .or_else(|| (0..frameworks::ALL.len()).find(has_sign))?;
+        Some((at, &frameworks::ALL[at]))
     }
 
-    pub(crate) fn is_tritons(&self, row: &SpanRow) -> bool {
-        self.stated[row.attributes as usize].is_tritons
+    /// Whether a span comes from a server that exports it even if its caller was not sampled.
+    pub fn ignores_sampling(&self, row: &SpanRow) -> bool {
+        self.framework(row).is_some_and(|(_, framework)| framework.ignores_sampling)
+    }
+
+    /// Whether a span states the replica that it ran on, which may share its resource with others.
+    #[inline]
+    pub(crate) fn is_of_a_replica(&self, row: &SpanRow) -> bool {
+        self.words[row.name as usize]
+            .framework
+            .is_some_and(|at| frameworks::ALL[at].replica.is_some())
+    }
+
+    /// Whether a span's service has a replica on a GPU, and whether it names its models itself.
+    pub(crate) fn evidence(&self, row: &SpanRow) -> (bool, bool) {
+        let service = &self.words[row.service as usize];
+        (service.is_on_gpus, service.states_models)
+    }
+
+    /// Whom a client span calls, by its own attributes, and by which route.
+    #[inline]
+    pub fn peer(&self, row: &SpanRow) -> (Option<Word>, Option<Word>) {
+        let stated = self.set_states(row.attributes);
+        (stated.peer, stated.route)
+    }
+
+    /// Whether a client's or a producer's span is named after its protocol, and not after its callee.
+    pub fn is_generic(&self, row: &SpanRow) -> bool {
+        let meaning = self.meaning(row);
+        matches!(row.kind, Kind::Client | Kind::Producer)
+            && (meaning.is_protocol || (self.hints(row.name).is_http && !meaning.is_database))
+    }
+
+    /// Whether a span that enters a process is a health check or asks for a result.
+    pub fn is_probe_or_poll(&self, row: &SpanRow) -> bool {
+        let hints = self.hints(row.name);
+        hints.is_probe || hints.is_poll
     }
 
     pub(crate) fn phase(&self, row: &SpanRow) -> Option<Phase> {

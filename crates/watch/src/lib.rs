@@ -3,6 +3,7 @@
 //! One [`Watch`] serves `serve`, which feeds it what arrives, and `alerts`, which feeds it a store.
 //! It reads no clock: the caller says what time it is. All that it holds is bounded.
 
+mod census;
 mod firing;
 mod fleet;
 mod gpu;
@@ -11,6 +12,7 @@ mod leak;
 mod metrics;
 pub mod notify;
 mod pending;
+mod recall;
 mod replay;
 mod rules;
 mod silence;
@@ -19,21 +21,22 @@ mod trailing;
 
 use std::collections::BTreeMap;
 
-use gpublame_telemetry::time::SECOND;
+use gpublame_telemetry::time::{MINUTE, SECOND};
 use gpublame_telemetry::{GpuSample, Span};
-use gpublame_trace::{Name, Query};
+use gpublame_trace::{ModelEvidence, Name, Query, SiteKey};
 
 pub use firing::{Finding, Firing, Subject};
 pub use gpu::{Gpu, Throttle};
 pub use metrics::{CONTENT_TYPE, Health};
+pub use recall::recent_spans;
 pub use replay::alerts;
 pub use rules::{Kind, Rule, Rules, Severity};
 
 use firing::{Board, Latch};
 use fleet::Fleet;
-use pending::Pending;
+use pending::{PATIENCE, Pending};
 use silence::Silence;
-use traffic::Traffic;
+use traffic::{Counter, Traffic};
 
 /// How long a trace is waited for after its last span. SDKs send every five seconds.
 pub const SETTLE_NS: i64 = 10 * SECOND;
@@ -49,6 +52,10 @@ struct Target {
 /// The state of the GPUs and the traffic.
 pub struct Watch {
     query: Query,
+    key: Option<String>,
+    /// When the processes were last held against the GPUs' labels.
+    placed_at: i64,
+    has_told_of_no_count: bool,
     board: Board,
     fleet: Fleet,
     pending: Pending,
@@ -61,12 +68,21 @@ impl Watch {
     pub fn new(query: &Query, rules: &Rules, settle_ns: i64) -> Watch {
         Watch {
             query: query.clone(),
+            key: None,
+            placed_at: i64::MIN,
+            has_told_of_no_count: false,
             board: Board { rules: rules.clone(), news: vec![] },
             fleet: Fleet::default(),
-            pending: Pending::new(query, settle_ns),
+            pending: Pending::new(query, None, settle_ns),
             traffic: Traffic::new(query),
             targets: BTreeMap::new(),
         }
+    }
+
+    /// The same, where traces with one value of this attribute are one verification. It must have seen nothing yet.
+    pub fn with_key(self, key: Option<&str>) -> Watch {
+        let pending = Pending::new(&self.query, key, self.pending.settle_ns);
+        Watch { key: key.map(String::from), pending, ..self }
     }
 
     /// Takes rows that have come at `clock`.
@@ -116,16 +132,47 @@ impl Watch {
 
     fn release(&mut self, due: i64, clock: i64) {
         let Watch { query, board, fleet, pending, traffic, .. } = self;
-        if pending.release(due, query, |rows, vocabulary| {
-            traffic.add(rows, vocabulary, query, fleet, board, clock)
-        }) {
+        if pending.release(due, query, &mut Counter { traffic, query, fleet, board, clock }) {
             traffic.forget_joins();
         }
+    }
+
+    /// Notes the services that labels show on a GPU, whose requests are then model calls.
+    fn place_processes(&mut self, clock: i64) {
+        if clock.saturating_sub(self.placed_at) < self.pending.settle_ns.min(MINUTE) {
+            return;
+        }
+        let (mut evidence, vocabulary) = (ModelEvidence::default(), &mut self.pending.vocabulary);
+        for (_, row) in self.pending.processes.drain() {
+            let site = SiteKey::of(&row, vocabulary).site(vocabulary);
+            evidence.on_gpus.extend(
+                self.fleet.roster.shows_holding(&site, row.start_ns).then_some(site.service),
+            );
+        }
+        vocabulary.weigh(&evidence);
+        self.placed_at = clock;
+    }
+
+    /// Says, once, that traces have been coming for a while and none was a verification.
+    pub fn take_notice(&mut self, clock: i64) -> Option<String> {
+        let waited_ns = clock - self.traffic.passed_over_since?;
+        if self.has_told_of_no_count
+            || self.traffic.verifications.all > 0.0
+            || waited_ns < PATIENCE * self.pending.settle_ns
+        {
+            return None;
+        }
+        let candidates = self.traffic.census.candidates()?;
+        self.has_told_of_no_count = true;
+        Some(format!(
+            "No trace so far is a finished verification, so none is counted and `breach_rate` cannot fire. The commonest top spans are {candidates}. Name the right one in `roots` under [verification], or see `gpublame doctor`."
+        ))
     }
 
     /// Lets time pass. Gives the firings that have begun or ended since the last call, in order.
     pub fn tick(&mut self, clock: i64) -> Vec<Firing> {
         self.traffic.forget_joins();
+        self.place_processes(clock);
         self.release(clock, clock);
         self.traffic.tick(&mut self.board, &self.query, clock);
         self.fleet.tick(&mut self.board, clock);

@@ -1,28 +1,65 @@
-//! Holds each trace's spans until no more are likely to come.
+//! Holds the spans of each verification until no more are likely to come.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 
-use gpublame_telemetry::{Span, TraceId};
-use gpublame_trace::{Query, SpanRow, Vocabulary};
+use gpublame_telemetry::correlation::Correlation;
+use gpublame_telemetry::relations::{LONGEST_PAUSE_NS, Relations};
+use gpublame_telemetry::{Kind, Span, Text, TraceId};
+use gpublame_trace::{End, Progress, Query, SpanRow, Tree, UsualParts, Vocabulary, assemble};
 use rustc_hash::FxHashMap;
 
 /// Past either limit, traces are let go early, the oldest first.
 const MAX_SPANS: usize = 100_000;
 const MAX_VOCABULARY_BYTES: usize = 16 << 20;
 /// A trace that lacks its root, or that goes on after it, is waited for this many times as long.
-const PATIENCE: i64 = 6;
+pub const PATIENCE: i64 = 6;
 
+#[derive(Default)]
 struct Held {
     rows: Vec<SpanRow>,
+    /// When its last span came, and when it is next looked at.
+    heard: i64,
     due: i64,
     is_whole: bool,
+    /// The parts of its verification that have been learnt from.
+    learnt: Progress,
+    is_overdue: bool,
+    /// A verification that it links to has had some of its spans.
+    is_lent: bool,
+}
+
+/// How a verification stands when it is handed on.
+#[derive(Debug, Clone, Copy)]
+pub enum Standing {
+    /// It is past the budget, and is still waited for. It is handed on again later.
+    Overdue,
+    Done {
+        lacks_a_part: bool,
+        was_overdue: bool,
+    },
+}
+
+/// Takes the verifications, and the other traces, that [`Pending`] hands on.
+pub trait Taker {
+    /// Whether some root is known to have model calls beneath it.
+    fn expects_calls(&self) -> bool;
+    /// Sees a trace that is about to be handed on, while no such root is known.
+    fn preview(&mut self, tree: &Tree, vocabulary: &Vocabulary);
+    fn take(&mut self, tree: &Tree, vocabulary: &Vocabulary, standing: Standing);
 }
 
 pub struct Pending {
     pub vocabulary: Vocabulary,
+    usual: UsualParts,
+    /// When the first verification of several parts was looked at. What is usual is not known at once.
+    learning_since: Option<i64>,
+    relations: Relations,
     traces: FxHashMap<TraceId, Held>,
     /// Each trace once, in the order of arrival.
     order: VecDeque<TraceId>,
+    /// A span of each process that has been heard from since these were last taken.
+    pub processes: FxHashMap<u32, SpanRow>,
     spans: usize,
     pub settle_ns: i64,
     /// How many traces were let go before their time.
@@ -30,31 +67,53 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub fn new(query: &Query, settle_ns: i64) -> Pending {
+    pub fn new(query: &Query, key: Option<&str>, settle_ns: i64) -> Pending {
+        let (usual, learning_since, traces, order, processes, spans, early) = Default::default();
+        let (vocabulary, relations) = (Vocabulary::new(&query.mapping), Relations::new(key));
         Pending {
-            vocabulary: Vocabulary::new(&query.mapping),
-            traces: FxHashMap::default(),
-            order: VecDeque::new(),
-            spans: 0,
+            vocabulary,
+            usual,
+            learning_since,
+            relations,
+            traces,
+            order,
+            processes,
+            spans,
             settle_ns,
-            early: 0,
+            early,
         }
+    }
+
+    /// Exchanges what has been learnt, and the words that it is in, with another.
+    pub fn swap_learning(&mut self, other: &mut Pending) {
+        std::mem::swap(&mut self.vocabulary, &mut other.vocabulary);
+        std::mem::swap(&mut self.usual, &mut other.usual);
     }
 
     pub fn add(&mut self, span: &Span, clock: i64, query: &Query) {
         let held = self.traces.entry(span.trace_id).or_insert_with(|| {
             self.order.push_back(span.trace_id);
-            Held { rows: Vec::new(), due: 0, is_whole: false }
+            Held::default()
         });
         held.is_whole |= match &query.end {
-            gpublame_trace::End::Root => {
+            end if !end.is_past_the_root() => {
                 span.parent.is_none() || query.roots.iter().any(|root| **root == *span.name)
             }
-            gpublame_trace::End::Span(name) => **name == *span.name,
-            gpublame_trace::End::LastSpan => false,
+            End::Span(name) => **name == *span.name,
+            _ => false,
         };
-        held.due = clock + self.settle_ns * if held.is_whole { 1 } else { PATIENCE };
-        held.rows.push(span.with_texts(|kind, text| self.vocabulary.place(kind, text)));
+        (held.heard, held.due) =
+            (clock, clock + self.settle_ns * if held.is_whole { 1 } else { PATIENCE });
+        let (shared, correlation) = Correlation::split(&span.attributes);
+        if !correlation.is_empty() {
+            self.relations.add(span, correlation);
+        }
+        let row = span.with_texts(|kind, text| {
+            self.vocabulary.place(kind, if kind == Text::Attributes { &shared } else { text })
+        });
+        self.vocabulary.note_stated_model(&row);
+        self.processes.entry(row.resource).or_insert_with(|| row.clone());
+        held.rows.push(row);
         self.spans += 1;
     }
 
@@ -62,14 +121,13 @@ impl Pending {
         self.spans > MAX_SPANS || self.vocabulary.bytes() > MAX_VOCABULARY_BYTES
     }
 
+    pub fn is_nearly_full(&self) -> bool {
+        self.vocabulary.bytes() > MAX_VOCABULARY_BYTES / 2
+    }
+
     /// Lets go of the traces that are due, and of as many more as make room. Says whether the
     /// vocabulary was emptied, after which its words mean something else.
-    pub fn release(
-        &mut self,
-        clock: i64,
-        query: &Query,
-        mut take: impl FnMut(&[SpanRow], &Vocabulary),
-    ) -> bool {
+    pub fn release(&mut self, clock: i64, query: &Query, taker: &mut impl Taker) -> bool {
         let starts_anew = self.vocabulary.bytes() > MAX_VOCABULARY_BYTES;
         let room = if starts_anew {
             0
@@ -78,21 +136,159 @@ impl Pending {
         } else {
             MAX_SPANS
         };
-        self.order.retain(|id| {
-            let is_due = self.traces.get(id).is_some_and(|held| held.due <= clock);
-            let Some(held) =
-                (is_due || self.spans > room).then(|| self.traces.remove(id)).flatten()
-            else {
-                return true;
-            };
-            self.spans -= held.rows.len();
-            self.early += u64::from(!is_due);
-            take(&held.rows, &self.vocabulary);
-            false
-        });
+        let mut order = std::mem::take(&mut self.order);
+        for &id in &order {
+            if taker.expects_calls() {
+                break;
+            }
+            if self.traces[&id].due <= clock && self.first(id) == id {
+                let rows = self.rows_of(id);
+                if !rows.is_empty() {
+                    taker.preview(
+                        &Tree::grow(&rows, &self.vocabulary, &query.end),
+                        &self.vocabulary,
+                    );
+                }
+            }
+        }
+        for &id in &order {
+            let Some(held) = self.traces.get(&id) else { continue };
+            let (is_due, must_go) = (
+                held.due <= clock,
+                self.spans > room || clock.saturating_sub(held.heard) > LONGEST_PAUSE_NS,
+            );
+            self.early += u64::from(must_go && !is_due);
+            if must_go {
+                self.look_at(self.first(id), clock, true, query, taker);
+            } else if is_due
+                && self.first(id) == id
+                && self.relations.leaders(id, |id| self.traces.contains_key(&id)).next().is_none()
+            {
+                self.look_at(id, clock, false, query, taker);
+            }
+        }
+        order.retain(|id| self.traces.contains_key(id));
+        self.order = order;
         if starts_anew {
-            self.vocabulary = Vocabulary::new(&query.mapping);
+            std::mem::take(&mut self.order).into_iter().for_each(|id| self.remove(id));
+            (self.vocabulary, self.usual, self.learning_since) =
+                (Vocabulary::new(&query.mapping), UsualParts::default(), None);
+            self.processes.clear();
         }
         starts_anew
+    }
+
+    fn first(&self, id: TraceId) -> TraceId {
+        if self.relations.is_empty() {
+            id
+        } else {
+            self.relations.first(id, |id| self.traces.contains_key(&id))
+        }
+    }
+
+    fn rows_of(&self, first: TraceId) -> Cow<'_, [SpanRow]> {
+        let own = |id| self.traces.get(&id).map_or(&[][..], |held| &held.rows);
+        if self.relations.is_empty() {
+            return own(first).into();
+        }
+        assemble(first, &self.relations, |id| self.traces.contains_key(&id), |id| own(id).to_vec())
+            .rows(&self.vocabulary)
+            .into()
+    }
+
+    /// Hands on the verification that begins with a trace, unless more of it may come.
+    fn look_at(
+        &mut self,
+        first: TraceId,
+        clock: i64,
+        must_go: bool,
+        query: &Query,
+        taker: &mut impl Taker,
+    ) {
+        let members = self.relations.verification(first, |id| self.traces.contains_key(&id));
+        let heard = members
+            .iter()
+            .filter_map(|id| self.traces.get(id))
+            .map(|held| held.heard)
+            .max()
+            .unwrap_or(clock);
+        let (idle_ns, patience_ns) = (clock.saturating_sub(heard), PATIENCE * self.settle_ns);
+        if !must_go && idle_ns < self.settle_ns {
+            return;
+        }
+        let mut usual = std::mem::take(&mut self.usual);
+        let (rows, held) = (self.rows_of(first), &self.traces[&first]);
+        let (mut waits, mut is_overdue, mut progress) =
+            (false, held.is_overdue, Progress::default());
+        // What is left of a batch whose messages have gone to their verifications is a poll of the broker.
+        if !rows.is_empty()
+            && (!held.is_lent
+                || rows.iter().any(|row| row.parent.is_none() && row.kind == Kind::Server))
+        {
+            let tree = Tree::grow(&rows, &self.vocabulary, &query.end);
+            progress = Progress::of(&tree);
+            usual.learn_since(&progress, &held.learnt);
+            let is_stalled = progress.is_stalled() && !tree.root().holds_call;
+            let lacks_a_part = usual.lacks(&progress) || (is_stalled && taker.expects_calls());
+            let is_learning = !progress.is_plain()
+                && clock.saturating_sub(self.learning_since.unwrap_or(clock)) < patience_ns;
+            let may_go_on =
+                lacks_a_part || usual.may_go_on(&progress) || (tree.is_session() && !tree.finished);
+            waits = !must_go
+                && (is_learning
+                    || if idle_ns < patience_ns {
+                        may_go_on || is_stalled
+                    } else {
+                        may_go_on && !tree.failed
+                    });
+            // A message in a queue is our time. A pause in a session is the person's.
+            let queued_ns =
+                if progress.has_unanswered() && idle_ns >= patience_ns { idle_ns } else { 0 };
+            let is_late = tree.root().duration_ns().saturating_add(queued_ns) > query.budget_ns;
+            if !waits {
+                taker.take(
+                    &tree,
+                    &self.vocabulary,
+                    Standing::Done { lacks_a_part, was_overdue: is_overdue },
+                );
+            } else if !is_overdue
+                && lacks_a_part
+                && is_late
+                && query.weight(tree.root().row.weight) == 1.0
+            {
+                taker.take(&tree, &self.vocabulary, Standing::Overdue);
+                is_overdue = true;
+            }
+        }
+        self.usual = usual;
+        self.learning_since = self.learning_since.or((!progress.is_plain()).then_some(clock));
+        match self.traces.get_mut(&first).filter(|_| waits) {
+            Some(held) => {
+                (held.learnt, held.is_overdue, held.due) =
+                    (progress, is_overdue, clock + self.settle_ns)
+            }
+            None => self.let_go(first, &members),
+        }
+    }
+
+    /// Removes a verification's traces, but for a batch that other verifications still need.
+    fn let_go(&mut self, first: TraceId, members: &[TraceId]) {
+        let is_known = |id| self.traces.contains_key(&id);
+        let stays = |&id: &TraceId| {
+            let mut leaders = self.relations.leaders(id, is_known);
+            id != first
+                && leaders.any(|edge| !edge.is_root || !members.contains(&edge.leader.trace_id))
+        };
+        let (staying, going): (Vec<TraceId>, Vec<TraceId>) =
+            members.iter().copied().partition(stays);
+        for id in staying {
+            self.traces.entry(id).and_modify(|held| held.is_lent = true);
+        }
+        going.into_iter().for_each(|id| self.remove(id));
+    }
+
+    fn remove(&mut self, id: TraceId) {
+        self.spans -= self.traces.remove(&id).map_or(0, |held| held.rows.len());
+        self.relations.remove(id);
     }
 }

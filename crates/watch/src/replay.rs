@@ -112,7 +112,7 @@ pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<F
             );
         }
     };
-    let mut watch = Watch::new(query, rules, SETTLE_NS);
+    let mut watch = Watch::new(query, rules, SETTLE_NS).with_key(snapshot.key());
     if let Some(clock) = watch.replay(
         snapshot,
         from(longest.max(leak::LONGEST_NS)),

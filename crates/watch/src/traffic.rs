@@ -1,23 +1,24 @@
 //! Counts verifications and model calls as their traces complete, and watches the breach rate.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpublame_telemetry::text::{count, exact_millis, millis, percent};
 use gpublame_telemetry::time::{SECOND, ms};
-use gpublame_trace::{Name, Operation, Query, Site, SiteKey, SpanRow, Tree, Vocabulary};
+use gpublame_trace::{Name, Query, Site, SiteKey, Tree, Vocabulary};
 use prometheus_client::metrics::histogram::Histogram;
 use rustc_hash::FxHashMap;
 
+use crate::census::Census;
 use crate::firing::{Board, Finding, Latch};
 use crate::fleet::Fleet;
+use crate::pending::{Standing, Taker};
 use crate::silence::Silence;
 use crate::trailing::Trailing;
 use crate::{Kind, Subject};
 
-/// Further models are counted together, as `other`. Further roots and replicas are not followed.
+/// Further models are counted together, as `other`. Further replicas are not followed.
 const MAX_MODELS: usize = 100;
-const MAX_OPERATIONS: usize = 1000;
 const MAX_SITES: usize = 10_000;
 /// Arrivals are random, so traffic has stopped only once this many usual gaps have passed.
 const GAPS_OF_SILENCE: f64 = 20.0;
@@ -69,8 +70,10 @@ pub struct Traffic {
     pub models: BTreeMap<Name, Model>,
     /// For the breach rate, and for silence.
     pub latches: [Latch; 2],
-    roots: BTreeSet<Operation>,
-    servers: BTreeSet<Operation>,
+    pub census: Census,
+    /// When the first trace was handed on that was no verification.
+    pub passed_over_since: Option<i64>,
+    has_unsampled_callers: bool,
     joined: FxHashMap<SiteKey, Joined>,
     rate: Trailing,
     stored_breaches: Trailing,
@@ -79,17 +82,84 @@ pub struct Traffic {
     pub silence: Silence,
 }
 
+/// The traffic, with all that it needs to take traces at one moment.
+pub struct Counter<'a> {
+    pub traffic: &'a mut Traffic,
+    pub query: &'a Query,
+    pub fleet: &'a mut Fleet,
+    pub board: &'a Board,
+    pub clock: i64,
+}
+
+impl Taker for Counter<'_> {
+    fn expects_calls(&self) -> bool {
+        self.traffic.census.has_calls()
+    }
+
+    fn preview(&mut self, tree: &Tree, vocabulary: &Vocabulary) {
+        if tree.root().holds_call {
+            self.traffic.census.learn(tree, vocabulary);
+        }
+    }
+
+    fn take(&mut self, tree: &Tree, vocabulary: &Vocabulary, standing: Standing) {
+        let Counter { traffic, query, fleet, board, clock } = self;
+        let (root, length_ns) = (tree.root(), board.rules.of(Kind::BreachRate).duration_ns);
+        let sets =
+            tree.branches.iter().flat_map(|branch| [branch.row.attributes, branch.row.resource]);
+        if tree.may_be_no_call(vocabulary)
+            || !query.admits(sets.map(|set| &vocabulary.sets[set as usize]))
+        {
+            return;
+        }
+        traffic.census.learn(tree, vocabulary);
+        let (weight, is_chosen) = (
+            query.weight(root.row.weight),
+            traffic.census.is_verification(tree, vocabulary) && !root.row.odd,
+        );
+        let add_to_rate = |traffic: &mut Traffic, is_breach: bool| {
+            traffic.rate.add(*clock, f64::from(is_breach), weight, length_ns);
+            traffic.stored_breaches.add(*clock, f64::from(is_breach), 1.0, length_ns);
+        };
+        // The alert must not wait for a queue that nobody reads. The counters wait, so that they agree with a query.
+        let Standing::Done { lacks_a_part, was_overdue } = standing else {
+            if is_chosen {
+                add_to_rate(traffic, true);
+            }
+            return;
+        };
+        let is_whole =
+            !lacks_a_part || (weight == 1.0 && query.is_decided(root.duration_ns(), tree.failed));
+        let is_verification = is_chosen && tree.finished && is_whole;
+        let grew_most = traffic.add_calls(tree, vocabulary, is_verification, query, fleet, *clock);
+        if !is_verification {
+            traffic.passed_over_since.get_or_insert(*clock);
+            return;
+        }
+        let is_breach = root.duration_ns() > query.budget_ns;
+        traffic.verifications.add(root.duration_ns(), tree.failed, weight);
+        traffic.breaches += if is_breach { weight } else { 0.0 };
+        if !was_overdue {
+            add_to_rate(traffic, is_breach);
+        }
+        if let Some(site) = grew_most.filter(|_| traffic.grown.len() < MAX_SITES) {
+            *traffic.grown.entry(site).or_default() += 1;
+        }
+    }
+}
+
 impl Traffic {
     pub fn new(query: &Query) -> Traffic {
-        let (models, latches, roots, servers, joined, rate, stored_breaches, grown, silence) =
+        let (models, latches, passed_over_since, joined, rate, stored_breaches, grown, silence) =
             Default::default();
         Traffic {
             verifications: Counts::new(query),
             breaches: 0.0,
             models,
             latches,
-            roots,
-            servers,
+            census: Census::new(query),
+            passed_over_since,
+            has_unsampled_callers: false,
             joined,
             rate,
             stored_breaches,
@@ -103,28 +173,19 @@ impl Traffic {
         self.joined.clear();
     }
 
-    pub fn add(
+    /// Counts a trace's calls. Gives the replica whose call had grown most, if that explains a breach.
+    fn add_calls(
         &mut self,
-        rows: &[SpanRow],
+        tree: &Tree,
         vocabulary: &Vocabulary,
+        is_verification: bool,
         query: &Query,
         fleet: &mut Fleet,
-        board: &Board,
         clock: i64,
-    ) {
-        let tree = Tree::grow(rows, vocabulary, &query.end);
+    ) -> Option<Arc<Site>> {
         let root = tree.root();
-        let sets =
-            tree.branches.iter().flat_map(|branch| [branch.row.attributes, branch.row.resource]);
-        if tree.may_be_no_call(vocabulary)
-            || !query.admits(sets.map(|set| &vocabulary.sets[set as usize]))
-        {
-            return;
-        }
         let (weight, is_breach) =
             (query.weight(root.row.weight), root.duration_ns() > query.budget_ns);
-        let is_verification =
-            self.is_verification(&tree, vocabulary, query) && tree.finished && !root.row.odd;
         let mut grew_most: Option<(f64, Arc<Site>)> = None;
         if self.joined.len() > MAX_SITES {
             self.forget_joins();
@@ -138,20 +199,21 @@ impl Traffic {
                 let model = site.model.clone().filter(|model| {
                     self.models.len() < MAX_MODELS || self.models.contains_key(model)
                 });
-                if let Some(top) = tree
-                    .lineage(at)
-                    .last()
-                    .filter(|&top| top != 0 && self.servers.len() < MAX_OPERATIONS)
-                    .map(|top| tree.branches[top].row)
-                {
-                    self.servers.insert(vocabulary.operation(top.service, top.name));
-                }
                 Joined {
                     gpu: fleet.roster.join(&site, row.start_ns).gpu().cloned(),
                     site: site.into(),
                     model: model.unwrap_or("other".into()),
                 }
             });
+            // A server that ignores sampling sends each call, with or without its caller.
+            self.has_unsampled_callers |= vocabulary.ignores_sampling(row)
+                && root.row.parent.is_some()
+                && tree.is_servers_own(vocabulary);
+            let weight = if self.has_unsampled_callers && vocabulary.ignores_sampling(row) {
+                1.0
+            } else {
+                weight
+            };
             let model = self.models.entry(joined.model.clone()).or_insert_with(|| Model {
                 calls: Counts::new(query),
                 throttle_events: [0; 3],
@@ -185,35 +247,7 @@ impl Traffic {
                 _ => {}
             }
         }
-        if is_verification {
-            let length_ns = board.rules.of(Kind::BreachRate).duration_ns;
-            self.verifications.add(root.duration_ns(), root.row.error, weight);
-            self.breaches += if is_breach { weight } else { 0.0 };
-            self.rate.add(clock, f64::from(is_breach), weight, length_ns);
-            self.stored_breaches.add(clock, f64::from(is_breach), 1.0, length_ns);
-            if let Some((_, site)) = grew_most.filter(|_| self.grown.len() < MAX_SITES) {
-                *self.grown.entry(site).or_default() += 1;
-            }
-        }
-    }
-
-    /// As in a query, but from what has been seen so far.
-    fn is_verification(&mut self, tree: &Tree, vocabulary: &Vocabulary, query: &Query) -> bool {
-        let root = tree.root();
-        let operation = vocabulary.operation(root.row.service, root.row.name);
-        if !query.roots.is_empty() {
-            return query.roots.iter().any(|name| **name == *operation.name);
-        }
-        if root.row.parent.is_some()
-            || tree.is_servers_own(vocabulary)
-            || self.servers.contains(&operation)
-        {
-            return false;
-        }
-        if root.holds_call && self.roots.len() < MAX_OPERATIONS {
-            self.roots.insert(operation.clone());
-        }
-        self.roots.contains(&operation)
+        grew_most.map(|(_, site)| site)
     }
 
     pub fn tick(&mut self, board: &mut Board, query: &Query, clock: i64) {

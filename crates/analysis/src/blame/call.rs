@@ -65,8 +65,12 @@ impl Scene<'_> {
             let mut finding = match suspect {
                 Suspect::Episode(episode) => self.episode_finding(episode).clone(),
                 Suspect::Load => self.load_finding(at, queue_began_ns),
-                Suspect::Itself => self.lone_finding(at),
-                Suspect::Failure => self.failure_finding(at),
+                Suspect::Itself => {
+                    Finding { replica: Some(replica.name.clone()), ..self.lone_finding(at) }
+                }
+                Suspect::Failure => {
+                    Finding { replica: Some(replica.name.clone()), ..self.failure_finding(at) }
+                }
             };
             if matches!(suspect, Suspect::Episode(_)) && call.wait_ms > call.work_ms() / 2.0 {
                 finding.evidence.push_str(&format!(
@@ -80,6 +84,7 @@ impl Scene<'_> {
             Charge {
                 node: excess.node,
                 ms,
+                stage: None,
                 model: Some(replica.model.clone()),
                 operation: None,
                 finding,
@@ -129,8 +134,15 @@ impl Scene<'_> {
             episode.loss
                 * ms((episode.at_most.1.min(call.start_ns) - episode.at_most.0.max(since)).max(0))
         };
-        let episodes: Vec<usize> =
-            self.episodes_of(call.replica).filter(|&episode| lost(episode, 0) > 0.0).collect();
+        // A queue in front of a process grows when any of its models is slow.
+        let holds_it_up = |&other: &usize| {
+            other == call.replica
+                || (call.unseen_ms > 0.0 && self.work.replicas[other].is_same_process(replica))
+        };
+        let episodes = (0..self.work.replicas.len())
+            .filter(holds_it_up)
+            .flat_map(|other| self.episodes_of(other));
+        let episodes = Vec::from_iter(episodes.filter(|&episode| lost(episode, 0) > 0.0));
 
         // Lindley's recursion, in terms of the waits that were seen: between an earlier call and this
         // one the wait grew by some amount, and in health it would have grown by that less the time lost.

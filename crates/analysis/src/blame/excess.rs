@@ -3,12 +3,14 @@
 //! The longest stage is often innocent, and a slow one beside a slower sibling costs nothing. So
 //! the trace is replayed with parts made healthy, and the totals are compared.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
 use gpublame_telemetry::time::ms;
 
 use super::Scene;
+use super::retries::{self, Try};
 use crate::reduce::{Name, Node, Operation, Trace};
 use crate::work::baseline::Typical;
 use gpublame_trace::tree::path::leeway_ns;
@@ -28,6 +30,8 @@ pub enum Why {
     Lost(Typical),
     /// A try that failed.
     Retried,
+    /// The time before a message that was sent again was taken.
+    Backoff,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -43,6 +47,13 @@ pub struct Excess {
     on_path: bool,
 }
 
+impl Excess {
+    /// The same time, as nothing but a wait in front of a call.
+    pub fn as_a_wait(&self) -> Excess {
+        Excess { wasted: false, whole: false, ..*self }
+    }
+}
+
 #[derive(Debug)]
 pub struct Ranked {
     pub stage: Name,
@@ -53,7 +64,7 @@ pub struct Ranked {
 
 pub struct Excesses<'a, 's> {
     scene: &'a Scene<'s>,
-    nodes: &'a [Node],
+    nodes: Cow<'a, [Node]>,
     group: &'a Option<Name>,
     /// For each node, by start.
     children: Vec<Vec<usize>>,
@@ -97,13 +108,15 @@ impl<'a, 's> Excesses<'a, 's> {
         }
         children.iter_mut().for_each(|list| list.retain(|&child| !passed_over[child]));
 
-        let mut excesses = Excesses { scene, nodes, group, children, list: Vec::new() };
+        let (nodes, tries) = retries::find(scene.hour, nodes, &children);
+        let mut excesses =
+            Excesses { scene, nodes: nodes.clone(), group, children, list: Vec::new() };
         for (at, node) in nodes.iter().enumerate() {
             passed_over[at] |= at > 0 && passed_over[node.parent()];
             if passed_over[at] {
                 continue;
             }
-            let wasted = excesses.was_retried(at);
+            let wasted = tries[at] == Try::Wasted;
             let (why, ms, whole) = match (
                 leads_to[at],
                 scene.baseline.without_its_children(scene.hour.step(node), group),
@@ -123,7 +136,15 @@ impl<'a, 's> Excesses<'a, 's> {
                     // The gap in front of a call may have turned out to be its queue.
                     let queued = call
                         .filter(|&call| scene.work.served[call].unseen_ms > ms / 2.0 && ms > 0.0);
-                    (queued.map_or(Why::Own(usual), Why::Call), ms, false)
+                    let is_backoff = tries[at] == Try::Again && scene.hour.step(node).is_hop;
+                    (
+                        queued.map_or(
+                            if is_backoff { Why::Backoff } else { Why::Own(usual) },
+                            Why::Call,
+                        ),
+                        ms,
+                        false,
+                    )
                 }
             };
             passed_over[at] = whole;
@@ -134,7 +155,7 @@ impl<'a, 's> Excesses<'a, 's> {
                     why,
                     wasted,
                     whole,
-                    on_path: on_path[at],
+                    on_path: on_path[at] || (tries[at] != Try::Only && on_path[node.parent()]),
                 });
             }
         }
@@ -151,16 +172,17 @@ impl<'a, 's> Excesses<'a, 's> {
         self.scene.baseline.own(self.scene.hour.step(node), self.group).unwrap_or(unknown)
     }
 
-    fn was_retried(&self, at: usize) -> bool {
-        let (node, hour) = (&self.nodes[at], self.scene.hour);
-        let again = |&other: &usize| {
-            let other = &self.nodes[other];
-            let (this, that) = (hour.step(node), hour.step(other));
-            other.start_ns() > node.start_ns()
-                && other.start_ns() >= node.end_ns() - leeway_ns(node.duration_ns(), node.remote())
-                && (&that.stage, &that.operation) == (&this.stage, &this.operation)
+    /// The excesses beneath a node.
+    pub fn beneath(&self, top: usize) -> impl Iterator<Item = &Excess> {
+        let ancestors = |at| {
+            std::iter::successors(Some(at), |&at: &usize| (at > 0).then(|| self.nodes[at].parent()))
         };
-        at > 0 && node.error() && self.children[node.parent()].iter().any(again)
+        self.list.iter().filter(move |excess| {
+            ancestors(excess.node)
+                .skip(1)
+                .take_while(|&above| above >= top)
+                .any(|above| above == top)
+        })
     }
 
     fn stage(&self, excess: &Excess) -> &'a Name {

@@ -97,6 +97,8 @@ pub struct Finding {
     pub cause: Cause,
     pub confidence: Confidence,
     pub gpu: Option<Name>,
+    /// The replica most to blame, where one is.
+    pub replica: Option<Name>,
     pub evidence: String,
     pub next_step: String,
     /// It is the kind of thing that happens all day, and no fault.
@@ -112,7 +114,15 @@ impl Finding {
         next_step: String,
     ) -> Finding {
         let confidence = if cause == Cause::Unknown { Confidence::Low } else { confidence };
-        Finding { cause, confidence, gpu: None, evidence, next_step, everyday: false }
+        Finding {
+            cause,
+            confidence,
+            gpu: None,
+            replica: None,
+            evidence,
+            next_step,
+            everyday: false,
+        }
     }
 
     /// Adds a reason for which the finding is not certain.

@@ -33,6 +33,8 @@ pub struct Hops {
 
 pub struct SlowHop {
     pub end: Operation,
+    /// The site of that end.
+    pub site: u32,
     pub evidence: String,
 }
 
@@ -128,7 +130,7 @@ impl Scene<'_> {
         let is_callers = callers
             .is_some_and(|share| share >= SHARED * between && share > callees.unwrap_or(0.0));
         let (end, others) = if is_callers { (from, callers) } else { (to, callees) };
-        let end = hour.step(end).operation.clone();
+        let (site, end) = (end.site, hour.step(end).operation.clone());
         let mut evidence = format!(
             "The hop from {} to {} took {} against its usual {}",
             caller.0,
@@ -147,6 +149,6 @@ impl Scene<'_> {
             }
             None => ", and no other hop shows which end it was.".into(),
         });
-        Some(SlowHop { end, evidence })
+        Some(SlowHop { end, site, evidence })
     }
 }

@@ -115,9 +115,10 @@ impl Scene<'_> {
         let on_gpu = gpu
             .as_ref()
             .map_or(0.0, |gpu| self.watch.traced(gpu).share_of(call.arrival_ns, call.start_ns));
-        let accounted = !waited
-            || replica.busy(&self.work.served).share_of(call.arrival_ns, call.start_ns).max(on_gpu)
-                >= ACCOUNTED;
+        let of_process = self.work.replicas.iter().filter(|other| other.is_same_process(replica));
+        let busy = of_process
+            .map(|own| own.busy(&self.work.served).share_of(call.arrival_ns, call.start_ns));
+        let accounted = !waited || busy.sum::<f64>().max(on_gpu) >= ACCOUNTED;
         let sampled =
             call.weight > 1.0 || gpu.as_ref().is_some_and(|gpu| self.watch.is_mostly_untraced(gpu));
         let idle = gpu
@@ -134,6 +135,7 @@ impl Scene<'_> {
             );
             return Finding {
                 gpu,
+                replica: Some(replica.name.clone()),
                 ..Finding::new(Cause::Unknown, Confidence::Low, evidence, next_step)
             };
         }
@@ -286,6 +288,6 @@ impl Scene<'_> {
         finding.doubt(
             "There is too little healthy data around it to say by how much that slowed the work.",
         );
-        Some(finding)
+        Some(Finding { replica: Some(self.work.replicas[call.replica].name.clone()), ..finding })
     }
 }

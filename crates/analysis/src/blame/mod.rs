@@ -11,9 +11,12 @@ mod gpu_causes;
 mod gpu_watch;
 mod hops;
 mod load;
+mod pools;
+mod retries;
 mod scene;
 mod slowdown;
 mod span;
+mod unreached;
 
 use std::collections::BTreeMap;
 
@@ -59,6 +62,8 @@ struct Charge {
     /// The span's place among the trace's nodes.
     node: usize,
     ms: f64,
+    /// The stage to name, where the span only waited behind another stage's fault.
+    stage: Option<Name>,
     model: Option<Name>,
     /// The span or the end of a hop to name, unless it is the call's span that grew most.
     operation: Option<Operation>,
@@ -186,7 +191,7 @@ impl Scene<'_> {
         {
             *cuts.entry(cured.node).or_default() += cured.ms;
         }
-        let stage = self.usual_stage(&worst.stage.stage);
+        let stage = self.usual_stage(charge.stage.as_ref().unwrap_or(&worst.stage.stage));
         Blame {
             model: charge.model.clone().or_else(|| self.model_of(trace, &stage)),
             operation: charge

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
-use super::{Finding, Watch, hops, load};
+use super::{Finding, Watch, hops, load, pools};
 use crate::Query;
 use crate::gpu::{Fleet, Roster};
 use crate::reduce::{Hour, Name, Trace};
@@ -30,6 +30,7 @@ pub struct Scene<'a> {
     /// The hour's number.
     pub number: i64,
     pub(super) hops: OnceCell<hops::Hops>,
+    pub(super) pools: pools::Pools,
     pub(super) traffic: OnceCell<load::Traffic>,
     /// The commonest model of each stage, and stage of each model.
     stage_models: OnceCell<Vec<(Name, Name)>>,
@@ -69,6 +70,7 @@ impl<'a> Scene<'a> {
             roots,
             number,
             hops: OnceCell::new(),
+            pools: Default::default(),
             traffic: OnceCell::new(),
             stage_models: OnceCell::new(),
         }
@@ -87,7 +89,7 @@ impl<'a> Scene<'a> {
                 && query.admits(hour.labels_of(trace))
                 && query.model.as_ref().is_none_or(|model| calls_model(trace, model))
         });
-        let role = self.roots.roles(hour);
+        let role = self.roots.roles(hour, query);
         traces.map(move |trace| (trace, role(trace)))
     }
 

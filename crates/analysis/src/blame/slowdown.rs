@@ -21,6 +21,12 @@ impl Scene<'_> {
     }
 
     pub(super) fn judge(&self, episode: &Episode) -> Finding {
+        let replica = (episode.symptom != Symptom::Version)
+            .then(|| self.work.replicas[episode.replica].name.clone());
+        Finding { replica, ..self.cause_of(episode) }
+    }
+
+    fn cause_of(&self, episode: &Episode) -> Finding {
         let replica = &self.work.replicas[episode.replica];
         let first = &self.work.served[replica.calls[episode.calls.start]];
         let (process, model) = (replica.site.process(), &replica.model);

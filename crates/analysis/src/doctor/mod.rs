@@ -161,7 +161,7 @@ impl Notes {
             if role == Role::Verification {
                 counts.verifications += 1;
                 counts.sampled_verifications +=
-                    usize::from(crate::work::weight(trace, scene.query) > 1.0);
+                    usize::from(crate::work::weight(hour, trace, scene.query) > 1.0);
                 self.with_models += usize::from(!trace.calls().is_empty());
                 self.outlived_by_calls += usize::from(
                     !trace.calls().is_empty()
@@ -181,7 +181,7 @@ impl Notes {
                 let service = self.services.entry(replica.site.service.clone()).or_default();
                 counts.calls += 1;
                 counts.calls_without_context += usize::from(is_loose);
-                *self.joins.entry(replica.join.by.name()).or_default() += 1;
+                *self.joins.entry(replica.joined_by()).or_default() += 1;
                 service.calls += 1;
                 service.loose += usize::from(is_loose);
                 service.staged += usize::from(trace.staged);

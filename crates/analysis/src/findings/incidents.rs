@@ -11,6 +11,8 @@ use crate::gpu::Roster;
 
 /// Breaches further apart than this are separate incidents.
 const GAP_NS: i64 = 5 * MINUTE;
+/// An incident names a replica if this share of its breaches do.
+const NEARLY_ALL: f64 = 0.8;
 
 impl super::Findings {
     /// Up to `most` incidents, of one model or of all, the largest first; and a sentence on the rest.
@@ -123,13 +125,18 @@ fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Inc
     let gpu =
         typical.gpu.clone().filter(|_| breaches.iter().all(|breach| breach.gpu == typical.gpu));
     let gpu_label = gpu.as_ref().map(|gpu| roster.label(gpu));
+    // The calls that a slow replica turned away wait at its siblings, so a few breaches may name those.
+    let naming = breaches.iter().filter(|breach| breach.replica == typical.replica).count();
+    let replica =
+        typical.replica.clone().filter(|_| naming as f64 >= NEARLY_ALL * breaches.len() as f64);
     Some(Incident {
-        summary: summary(typical, gpu_label.as_deref()),
+        summary: summary(typical, gpu_label.as_deref(), replica.as_deref()),
         start: breaches.first()?.start,
         end: Time(breaches.iter().map(|breach| end(breach)).max()?),
         stage: typical.stage.clone(),
         model: typical.model.clone(),
         service: typical.service.clone(),
+        replica,
         gpu,
         gpu_label,
         cause: typical.cause,
@@ -144,8 +151,8 @@ fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Inc
     })
 }
 
-fn summary(breach: &Breach, gpu: Option<&str>) -> String {
-    let on = gpu.map(|gpu| format!(" on {gpu}")).unwrap_or_default();
+fn summary(breach: &Breach, gpu: Option<&str>, replica: Option<&str>) -> String {
+    let on = gpu.or(replica).map(|gpu| format!(" on {gpu}")).unwrap_or_default();
     let gpu = gpu.unwrap_or("its GPU");
     let in_service = if breach.operation == breach.stage {
         breach.stage.clone()

@@ -127,6 +127,8 @@ pub struct Breach {
     /// The span in it whose own time grew most, or the end to blame for a slow hop.
     pub service: String,
     pub operation: String,
+    /// The replica most to blame. None where no one replica is.
+    pub replica: Option<String>,
     /// The GPU at fault, or else the one that the call ran on.
     pub gpu: Option<String>,
     pub cause: Cause,
@@ -156,6 +158,8 @@ pub struct Incident {
     pub stage: String,
     pub model: Option<String>,
     pub service: String,
+    /// The replica, where nearly all its breaches name the same.
+    pub replica: Option<String>,
     /// The GPU, where all its breaches name the same, and that GPU as `host/index`.
     pub gpu: Option<String>,
     pub gpu_label: Option<String>,
@@ -178,6 +182,8 @@ pub struct Incident {
 #[allow(missing_docs)]
 pub struct Model {
     pub model: String,
+    /// No attribute or setting names it, so it is named after its service or task.
+    pub inferred: bool,
     pub breaches: usize,
     /// Its share of all breaches.
     pub share: f64,
@@ -203,8 +209,12 @@ pub struct CauseCount {
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Replica {
+    /// Its pod, else its host, instance id or address, as in `breaches` and `calls`.
+    pub replica: String,
     pub process: String,
     pub service: String,
+    /// What tied it to its GPU, as in `calls`.
+    pub joined_by: String,
     /// The GPUs that it may have run on, and their names as `host/index`.
     pub gpus: Vec<String>,
     pub gpu_labels: Vec<String>,

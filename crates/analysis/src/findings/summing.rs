@@ -87,8 +87,7 @@ impl Survey<'_> {
                 < WATERFALLS
                 && let Some(breach) = breach()
             {
-                let waterfall =
-                    crate::explain::waterfall_at(&self.shelf.snapshot, self.query, breach)?;
+                let waterfall = crate::explain::waterfall_at(&self.shelf, breach)?;
                 worst
                     .extend(waterfall.map(|waterfall| Worst { breach: breach.clone(), waterfall }));
             }

@@ -34,6 +34,7 @@ impl Findings {
             .flag("failed", |b| b.failed)
             .flag("everyday", |b| b.everyday)
             .optional_text("group", |b| b.group.as_ref())
+            .optional_text("replica", |b| b.replica.as_ref())
             .frame()
     }
 
@@ -54,6 +55,7 @@ impl Findings {
             .text("evidence", |i| &i.evidence)
             .text("next_step", |i| &i.next_step)
             .text("worst_trace_id", |i| i.worst_trace_id.to_string())
+            .optional_text("replica", |i| i.replica.as_ref())
             .frame()
     }
 }
@@ -104,7 +106,7 @@ pub fn verifications(scene: &Scene) -> Result<Frame> {
         .text("service", |t| &hour.root_of(t).service)
         .flag("breach", |t| t.duration_ns > query.budget_ns)
         .flag("failed", |t| t.failed)
-        .real("weight", |t| weight(t, query))
+        .real("weight", |t| weight(hour, t, query))
         .count("spans", |t| t.flaws.spans as usize)
         .optional_text("group", |t| values(hour.labels_of(t), query.by.as_ref()?).next())
         .frame()
@@ -136,7 +138,7 @@ pub fn calls(scene: &Scene) -> Result<Frame> {
         .optional_text("pod", |r| r.3.site.pod.as_ref())
         .optional_text("host", |r| r.3.site.host.as_ref())
         .optional_text("gpu", |r| r.3.join.gpu())
-        .text("joined_by", |r| r.3.join.by.name())
+        .text("joined_by", |r| r.3.joined_by())
         .optional_text("card", |r| r.3.card.as_ref())
         .time("start", |r| r.2.arrival_ns)
         .time("end", |r| r.2.end_ns)
@@ -150,6 +152,7 @@ pub fn calls(scene: &Scene) -> Result<Frame> {
         .integer("batch", |r| i64::from(r.2.batch))
         .flag("error", |r| r.2.error)
         .real("weight", |r| r.2.weight)
+        .text("replica", |r| &r.3.name)
         .frame()
 }
 

@@ -1,6 +1,6 @@
 //! The verdict and the warnings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
 use gpublame_telemetry::time::{MINUTE, Time, stretch};
@@ -133,8 +133,11 @@ fn no_verifications(
     };
     let narrowed = query.model.is_some() || !query.conditions.is_empty();
     match () {
-        _ if findings.unfinished > 0 && query.end != crate::End::Root && outline.roots.values().any(|counts| counts.traces > 0) => {
+        _ if findings.unfinished > 0 && query.end.is_past_the_root() && outline.roots.values().any(|counts| counts.traces > 0) => {
             format!("No verification finished: {} never reached the span that ends one.", counted(findings.unfinished, "trace"))
+        }
+        _ if findings.unfinished > 0 && outline.roots.values().all(|counts| counts.rootless == 0) => {
+            format!("No verification finished: {} still lacked a part, such as a message that no worker took.", counted(findings.unfinished, "trace"))
         }
         _ if findings.unfinished > 0 => format!(
             "No verification finished: the root of {} never came. If their caller sends no spans, name the top span with --root: {}.",
@@ -188,6 +191,42 @@ pub fn warnings(
             false => "No span names a model, so every root counts as a verification and no GPU can be blamed; see `gpublame doctor`.".into(),
         });
     }
+    let inferred = Vec::from_iter(
+        findings.models.iter().filter(|model| model.inferred).map(|model| &model.model),
+    );
+    warn(
+        !inferred.is_empty(),
+        format!(
+            "No attribute names {}: {} inferred to be a model, from GPU evidence or from its name.",
+            list(&inferred),
+            if inferred.len() == 1 { "it was" } else { "each was" }
+        ),
+    );
+    let replicas = findings.models.iter().flat_map(|model| &model.replicas);
+    let matched = BTreeSet::from_iter(
+        replicas.filter(|replica| replica.joined_by == "behaviour").map(|replica| &replica.replica),
+    );
+    warn(
+        !matched.is_empty(),
+        format!(
+            "No label ties {} to a GPU. Each was joined to the one whose utilisation follows its calls.",
+            counted(matched.len(), "replica")
+        ),
+    );
+    warn(
+        doubts.without_caller > 0 && doubts.sampled == 0,
+        format!(
+            "{} reached a model server from callers that sent no spans. If the callers are sampled, give --sample-rate.",
+            counted(doubts.without_caller, "trace")
+        ),
+    );
+    warn(
+        doubts.without_part > 0,
+        format!(
+            "A sampler left out some traces of {}, which are not counted. Sample by the key or the link, or keep all traces.",
+            counted(doubts.without_part, "verification")
+        ),
+    );
     let calls: f64 = findings.models.iter().map(|model| model.calls as f64).sum();
     let coverage =
         findings.models.iter().map(|model| model.gpu_coverage * model.calls as f64).sum::<f64>()

@@ -236,7 +236,9 @@ pub fn infer(observed: &Observed, is_sampled: bool) -> (Cluster, Vec<Template>) 
             let slowness = slowness(&|other| other == at)
                 .filter(|own| is_sure && (own / of_card).ln().abs() > OWN_SPEED)
                 .unwrap_or(of_card);
-            let device = *devices.entry(replica.gpu.as_ref().ok_or(at)).or_insert(count);
+            let device = *devices
+                .entry(replica.gpu.as_ref().or(replica.machine.as_ref()).ok_or(at))
+                .or_insert(count);
             Server {
                 device,
                 gpu: replica.gpu.clone(),

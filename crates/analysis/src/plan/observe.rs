@@ -45,6 +45,8 @@ pub struct Trace {
 pub struct Replica {
     pub model: Name,
     pub process: String,
+    /// Its pod or process, if it surely has one machine. With no GPU known, all its models are taken to share one.
+    pub machine: Option<Name>,
     pub gpu: Option<Name>,
     pub card: Option<Name>,
     /// Its incidents, each with what it did to host work and to GPU work.
@@ -183,6 +185,10 @@ impl Observed {
             .filter(|(_, role)| *role == Role::Verification)
             .map(|(trace, _)| trace.id)
             .collect();
+        // The verifications that were sampled stand for these already.
+        let role = scene.roots.roles(hour, scene.query);
+        let is_weighted = hour.traces.iter().any(|trace| weight(hour, trace, scene.query) > 1.0);
+        let is_stood_for = |trace| is_weighted && role(trace) == Role::Unsampled;
         let mut minutes: BTreeMap<i64, (usize, usize)> = BTreeMap::new();
         for trace in hour
             .traces
@@ -190,7 +196,7 @@ impl Observed {
             .filter(|trace| scene.query.window.contains(trace.start_ns) && !trace.odd)
         {
             let is_verification = verifications.contains(&trace.id);
-            if !is_verification && trace.calls().is_empty() {
+            if !is_verification && (trace.calls().is_empty() || is_stood_for(trace)) {
                 continue;
             }
             let (first, (edges, sent)) = (self.calls.len(), graph::compile(scene, &order, trace));
@@ -206,7 +212,7 @@ impl Observed {
             let duration_ms = is_verification.then(|| ms(trace.duration_ns));
             self.traces.push(Trace {
                 start_ns: trace.start_ns,
-                weight: weight(trace, scene.query),
+                weight: weight(hour, trace, scene.query),
                 duration_ms,
                 calls: first..self.calls.len(),
                 edges,
@@ -277,7 +283,11 @@ impl Observed {
                 replica.join.gpu().cloned(),
                 replica.card.clone(),
             );
-            self.replicas.push(Replica { model, process, gpu, card, incidents: vec![] });
+            let machine = replica
+                .site
+                .is_one_machine()
+                .then(|| format!("{} {}", replica.site.service, replica.name).into());
+            self.replicas.push(Replica { model, process, machine, gpu, card, incidents: vec![] });
             self.replicas.len() - 1
         })
     }

@@ -2,14 +2,16 @@
 
 use gpublame_store::Snapshot;
 use gpublame_telemetry::conventions::Fact;
-use gpublame_telemetry::stats::quantile;
+use gpublame_telemetry::stats::{quantile, share};
 use gpublame_telemetry::time::{Window, ms};
+use gpublame_trace::roots::RootRole;
 use gpublame_trace::tree::Shapes;
-use gpublame_trace::{SiteKey, SpanRow, Tree, Vocabulary, Word};
+use gpublame_trace::{SiteKey, SpanRow, Tree, UsualParts, Vocabulary, Word};
 use prefetch_index::prefetch_index;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::recipe::{Kinds, Recipe, Table};
+use super::peers::Peers;
+use super::recipe::{Kinds, Recipe, StepKey, Table};
 use super::{Call, Flaws, Hour, MARGIN_NS, Node, RootCounts, Step, Trace, narrow};
 use crate::scan::Spans;
 use crate::{Query, Result};
@@ -18,6 +20,9 @@ use crate::{Query, Result};
 const SAMPLE: usize = 16;
 /// The most sites and batch sizes that are remembered for one call of one shape.
 const MAX_KNOWN: usize = 1024;
+/// If this share of an hour's traces lack a root or a part, a sampler left them out. A process that
+/// is killed loses only its last few seconds.
+const SAMPLED_OUT: f64 = 0.2;
 
 #[derive(Default)]
 struct Builder {
@@ -36,18 +41,25 @@ struct Builder {
     sets: Vec<(usize, usize)>,
     spans_by_dropped: FxHashMap<Word, usize>,
     skews: FxHashMap<Word, Vec<f32>>,
+    peers: Peers,
+    /// The traces of several parts, each with the index of its progress among the kinds'.
+    in_parts: Vec<(usize, u32)>,
 }
 
-pub fn build(snapshot: &Snapshot, number: i64, query: &Query) -> Result<Hour> {
-    let (hour, reach) = (Window::hour(number), Window::hour(number).widened(MARGIN_NS));
-    let mut spans = Spans::read(snapshot, &query.mapping, hour, None)?;
-    spans.complete(Window { since: reach.since, until: hour.since })?;
-    spans.complete(Window { since: hour.until, until: reach.until })?;
+pub fn build(
+    snapshot: &Snapshot,
+    number: i64,
+    vocabulary: Vocabulary,
+    query: &Query,
+) -> Result<Hour> {
+    let hour = Window::hour(number);
+    let spans = Spans::verifications(snapshot, vocabulary, hour, hour.widened(MARGIN_NS))?;
     let (mut builder, mut shapes) = (Builder::default(), Shapes::default());
+    builder.hour.is_joined = spans.are_joined();
     builder.hour.nodes.reserve_exact(spans.len());
     let trace_count = spans.trace_count();
     builder.hour.traces.reserve_exact(trace_count);
-    let vocabulary = spans.for_each_trace(|rows, vocabulary| {
+    let vocabulary = spans.for_each(|rows, vocabulary| {
         let (tree, recipe) = shapes.grow(rows, vocabulary, &query.end);
         if hour.contains(tree.root().row.start_ns) {
             let recipe =
@@ -65,6 +77,7 @@ pub fn build(snapshot: &Snapshot, number: i64, query: &Query) -> Result<Hour> {
 
 fn flaws(tree: &Tree, recipe: &Recipe) -> Flaws {
     let mut flaws = Flaws { conflicts: tree.conflicts as u32, ..recipe.flaws };
+    flaws.spans += tree.left_out as u32;
     if !tree.strays.is_empty() {
         let rows = tree.branches.iter().map(|branch| branch.row).chain(tree.strays.iter().copied());
         let known: FxHashSet<_> = rows.map(|row| row.span_id).collect();
@@ -94,6 +107,8 @@ impl Builder {
         for &(caller, callee) in &recipe.hops {
             self.note_skew(tree.branches[caller].row, tree.branches[callee].row, vocabulary);
         }
+        self.peers.add(tree, &recipe.clients, first_node, vocabulary);
+        self.in_parts.extend(recipe.progress.map(|progress| (self.hour.traces.len(), progress)));
         let root = tree.root();
         let trace = Trace {
             id: root.row.trace_id,
@@ -101,7 +116,16 @@ impl Builder {
             duration_ns: root.duration_ns(),
             has_root: root.row.parent.is_none(),
             finished: tree.finished,
-            failed: root.row.error,
+            lacks_a_part: false,
+            is_stalled: false,
+            ignores_sampling: recipe.role == RootRole::Serving
+                && recipe.calls.iter().all(|call| call.ignores_sampling),
+            parts: if self.hour.is_joined {
+                tree.trace_count().try_into().unwrap_or(u8::MAX)
+            } else {
+                1
+            },
+            failed: tree.failed,
             odd: root.row.odd,
             staged: recipe.staged,
             weight: root.row.weight.unwrap_or(1.0),
@@ -109,16 +133,14 @@ impl Builder {
             calls: narrow(first_call..self.hour.calls.len()),
             labels: narrow(first_label..self.hour.label_sets.len()),
             flaws: flaws(tree, recipe),
+            pauses: tree
+                .pauses()
+                .map(|(start_ns, paused_ns)| (start_ns - root.start_ns, paused_ns))
+                .collect(),
         };
         self.doubtful.extend(recipe.may_be_no_call.then_some(self.hour.traces.len()));
         self.roots.resize(self.kinds.roots.values.len(), RootCounts::default());
-        let counts = &mut self.roots[recipe.root as usize];
-        counts.rootless += usize::from(!trace.has_root);
-        counts.traces += usize::from(trace.has_root);
-        counts.with_calls += usize::from(trace.has_root && root.holds_call);
-        counts.serving += usize::from(trace.has_root && recipe.is_servers_own);
-        counts.failed += usize::from(trace.has_root && trace.failed);
-        counts.longest_ns = counts.longest_ns.max(trace.duration_ns);
+        self.roots[recipe.root as usize].count(tree, recipe.role);
         self.hour.traces.push(trace);
         prefetch_room(&self.hour.nodes, recipe.nodes.len());
         prefetch_room(&self.hour.calls, recipe.calls.len());
@@ -174,6 +196,7 @@ impl Builder {
                 batch,
                 wait_measured: phases.wait_ns.is_some(),
                 split: phases.gpu.is_some(),
+                ignores_sampling: call.ignores_sampling,
                 error: tree.call_failed(&call.spans),
             });
         }
@@ -230,8 +253,34 @@ impl Builder {
         }
     }
 
+    /// Finds the traces that lack a part or a caller, and whether a sampler is the reason.
+    fn find_gaps(&mut self) {
+        let (hour, mut usual) = (&mut self.hour, UsualParts::default());
+        self.in_parts.iter().for_each(|&(_, at)| usual.learn(&self.kinds.progress[at as usize]));
+        let lacks =
+            Vec::from_iter(self.kinds.progress.iter().map(|progress| usual.lacks(progress)));
+        for &(trace, at) in &self.in_parts {
+            hour.traces[trace].lacks_a_part = lacks[at as usize];
+            hour.traces[trace].is_stalled = self.kinds.progress[at as usize].is_stalled();
+        }
+        let lacking = self.in_parts.iter().map(|&(_, at)| lacks[at as usize]);
+        hour.is_sampled_apart = hour.is_joined && share(lacking) >= Some(SAMPLED_OUT);
+        let is_served =
+            |trace: &&Trace| hour.calls[trace.calls()].iter().any(|call| call.ignores_sampling);
+        let callers_missing = hour
+            .traces
+            .iter()
+            .filter(is_served)
+            .map(|trace| trace.ignores_sampling && !trace.has_root);
+        // With no caller at all, it is the callers' spans that do not arrive.
+        hour.has_unsampled_callers =
+            share(callers_missing).is_some_and(|share| (SAMPLED_OUT..1.0).contains(&share));
+    }
+
     fn finish(mut self, vocabulary: Vocabulary) -> Hour {
+        self.find_gaps();
         let hour = &mut self.hour;
+        self.peers.resolve(&mut hour.nodes, &mut self.kinds.steps);
         let mut certain = vec![0usize; self.sites.values.len()];
         if !self.doubtful.is_empty() {
             hour.calls.iter().for_each(|call| certain[call.site as usize] += 1);
@@ -251,6 +300,12 @@ impl Builder {
         outline.calls = hour.calls.len();
         outline.roots =
             self.kinds.roots.values.into_iter().map(operation).zip(self.roots).collect();
+        outline.inferred_models = self
+            .kinds
+            .inferred_models
+            .iter()
+            .map(|&model| vocabulary.name(model).clone())
+            .collect();
         outline.servers = self.kinds.servers.into_iter().map(operation).collect();
         for (set, &(spans, _)) in
             vocabulary.sets.iter().zip(&self.sets).filter(|(_, counts)| counts.0 > 0)
@@ -271,11 +326,12 @@ impl Builder {
                 Some((vocabulary.name(host).clone(), quantile(&mut skews, 0.5)?))
             })
             .collect();
-        let step = |(stage, key, is_leaf, is_hop)| Step {
+        let step = |StepKey { stage, operation: key, is_leaf, is_hop, is_outgoing }| Step {
             stage: vocabulary.name(stage).clone(),
             operation: operation(key),
             is_leaf,
             is_hop,
+            is_outgoing,
         };
         Hour {
             steps: self.kinds.steps.values.into_iter().map(step).collect(),

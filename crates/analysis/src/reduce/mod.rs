@@ -4,6 +4,7 @@
 //! holds only a few at a time, so its memory does not grow with its window.
 
 mod build;
+mod peers;
 mod recipe;
 mod shelf;
 mod slices;
@@ -12,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use gpublame_telemetry::TraceId;
-use gpublame_telemetry::time::{MILLISECOND, MINUTE};
+use gpublame_telemetry::time::{MILLISECOND, MINUTE, Window};
 use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,7 @@ pub use shelf::{Key, Shelf};
 pub use slices::Need;
 
 use gpublame_trace::Labels;
+pub use gpublame_trace::roots::RootCounts;
 pub use gpublame_trace::{Name, Operation, Site};
 
 /// How far beyond an hour its traces' spans are looked for. A longer trace is still counted, by its
@@ -38,6 +40,12 @@ pub struct Hour {
     pub nodes: Vec<Node>,
     pub calls: Vec<Call>,
     pub outline: Outline,
+    /// Links or keys join some of its traces.
+    pub is_joined: bool,
+    /// Many of its joined verifications lack a part, as when each trace is sampled by itself.
+    pub is_sampled_apart: bool,
+    /// Many calls to a server that ignores sampling have no caller.
+    pub has_unsampled_callers: bool,
     /// Only what a [`Need`] asked for is here. Other traces are missing, or have no nodes.
     pub is_part: bool,
 }
@@ -47,7 +55,9 @@ pub struct Hour {
 pub struct Outline {
     pub roots: BTreeMap<Operation, RootCounts>,
     pub calls: usize,
-    /// Operations that serve a model call for another process.
+    /// The models that no attribute or setting names.
+    pub inferred_models: BTreeSet<Name>,
+    /// Operations that serve a model call or a message for another process.
     pub servers: BTreeSet<Operation>,
     /// How many spans have each attribute key, kept and dropped.
     pub kept_keys: BTreeMap<String, usize>,
@@ -56,32 +66,14 @@ pub struct Outline {
     pub skew_ms: BTreeMap<Name, f64>,
 }
 
-#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
-pub struct RootCounts {
-    /// Traces with this root, and those of them with a model call beneath it.
-    pub traces: usize,
-    pub with_calls: usize,
-    /// Those in which the root is a model server's own.
-    pub serving: usize,
-    /// Traces that have lost their root, and have this at the top.
-    pub rootless: usize,
-    pub failed: usize,
-    pub longest_ns: i64,
-}
-
 impl Outline {
     /// Adds another hour's. Of two skews the larger stays.
     pub fn add(&mut self, other: &Outline) {
         let other = other.clone();
         for (operation, theirs) in other.roots {
-            let ours = self.roots.entry(operation).or_default();
-            ours.traces += theirs.traces;
-            ours.with_calls += theirs.with_calls;
-            ours.serving += theirs.serving;
-            ours.rootless += theirs.rootless;
-            ours.failed += theirs.failed;
-            ours.longest_ns = ours.longest_ns.max(theirs.longest_ns);
+            self.roots.entry(operation).or_default().add(&theirs);
         }
+        self.inferred_models.extend(other.inferred_models);
         self.calls += other.calls;
         self.servers.extend(other.servers);
         for (ours, theirs) in
@@ -105,6 +97,8 @@ pub struct Step {
     pub is_leaf: bool,
     /// It waited for one child alone, in another process, so its own time is the hop's.
     pub is_hop: bool,
+    /// It is a client's span, or a producer's.
+    pub is_outgoing: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -114,7 +108,16 @@ pub struct Trace {
     pub duration_ns: i64,
     /// Its top span has no parent. Otherwise the root was lost.
     pub has_root: bool,
+    /// The span with which the config ends a verification has come.
     pub finished: bool,
+    /// A message or a request that its kind usually has is missing.
+    pub lacks_a_part: bool,
+    /// It answered at once, and nobody has taken any of its messages.
+    pub is_stalled: bool,
+    /// All its spans come from a server that ignores sampling.
+    pub ignores_sampling: bool,
+    /// How many traces it is made of.
+    pub parts: u8,
     pub failed: bool,
     /// Its root has impossible times.
     pub odd: bool,
@@ -128,6 +131,8 @@ pub struct Trace {
     /// Its sets of attributes, the root's and the root's resource's first.
     labels: Range<u32>,
     pub flaws: Flaws,
+    /// In a session, each time among its nodes' at which the person had paused, and all pauses up to then.
+    pauses: Box<[(i64, i64)]>,
 }
 
 /// Counts of a trace's spans.
@@ -173,6 +178,8 @@ pub struct Call {
     pub wait_measured: bool,
     /// Spans tell GPU work from host work.
     pub split: bool,
+    /// Its server exports it even if its caller was not sampled.
+    pub ignores_sampling: bool,
     pub error: bool,
 }
 
@@ -238,7 +245,19 @@ impl Trace {
     }
 
     pub fn end_ns(&self) -> i64 {
-        self.start_ns.saturating_add(self.duration_ns)
+        self.start_ns
+            .saturating_add(self.duration_ns)
+            .saturating_add(self.pauses.last().map_or(0, |pause| pause.1))
+    }
+
+    /// When one of its nodes ran, by the root's clock.
+    pub fn during(&self, node: &Node) -> Window {
+        let pause = self.pauses.iter().rfind(|pause| pause.0 as f32 as i64 <= node.start_ns());
+        let origin = self.start_ns.saturating_add(pause.map_or(0, |pause| pause.1));
+        Window {
+            since: origin.saturating_add(node.start_ns()),
+            until: origin.saturating_add(node.end_ns()),
+        }
     }
 }
 
@@ -282,6 +301,11 @@ impl Node {
 
     pub fn own_ns(&self) -> i64 {
         self.times_ns[2] as i64
+    }
+
+    /// Gives it another end and another own time.
+    pub fn retime(&mut self, end_ns: i64, own_ns: i64) {
+        (self.times_ns[1], self.times_ns[2]) = (end_ns as f32, own_ns as f32);
     }
 
     pub fn start_ms(&self) -> f64 {

@@ -9,21 +9,24 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use gpublame_store::{Snapshot, Store, Table};
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{HOUR, Window};
+use gpublame_trace::Vocabulary;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::slices::Index;
 use super::{Hour, MARGIN_NS, Need, Outline, build};
-use crate::gpu::{Fleet, Roster};
+use crate::gpu::{Fleet, Placement, Roster};
 use crate::work::Work;
 use crate::work::baseline::{HOURS_AFTER, HOURS_BEFORE, Profile};
 use crate::{Query, Result};
 
 /// Raise it with any change to what is kept or to how it is computed, blame included.
-const METHOD: u32 = 3;
+const METHOD: u32 = 4;
 /// An hour's calls are joined to the GPUs that were seen within this many hours of it.
 const ROSTER_HOURS: i64 = 2;
+/// An hour's [`Placement`] is filled in from those within this many hours of it.
+const PLACEMENT_HOURS: i64 = 1;
 
 /// Where something is kept, and the time whose rows it comes from.
 pub struct Key {
@@ -40,17 +43,24 @@ impl<T> Memo<T> {
     fn get(&self, hour: i64, compute: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let known = self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&hour).cloned();
         let value = known.map_or_else(|| compute().map(Arc::new), Ok)?;
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(hour, value.clone());
-        Ok(value)
+        Ok(self
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(hour)
+            .or_insert(value)
+            .clone())
     }
 }
 
 pub struct Shelf<'a> {
     store: &'a Store,
-    query: &'a Query,
+    pub query: &'a Query,
     pub snapshot: Snapshot,
     outlines: Memo<Outline>,
     rosters: Memo<Roster>,
+    /// Each is locked while it is computed, because neighbouring hours ask for it at the same time.
+    placements: Memo<Mutex<Option<Placement>>>,
     /// Why something could not be kept.
     pub unkept: OnceLock<gpublame_store::Error>,
 }
@@ -63,6 +73,7 @@ impl<'a> Shelf<'a> {
             snapshot: store.snapshot()?,
             outlines: Memo(Mutex::default()),
             rosters: Memo(Mutex::default()),
+            placements: Memo(Mutex::default()),
             unkept: OnceLock::new(),
         })
     }
@@ -77,29 +88,31 @@ impl<'a> Shelf<'a> {
         if !self.snapshot.has(Table::Spans, Window::hour(hour)) {
             return Ok(Hour::default());
         }
-        let [index_key, body_key] = ["index", "traces"].map(|kind| self.traces_key(hour, kind));
+        let [index_key, body_key] =
+            [self.traces_key(hour, "index")?, self.traces_key(hour, "traces")?];
         let fetch = |ranges: &[_]| self.store.cached_ranges(hour, body_key.kind, ranges);
         if let Some(kept) = self.kept(&index_key).and_then(|index: Index| index.read(need, fetch)) {
             return Ok(kept);
         }
-        let built = build::build(&self.snapshot, hour, self.query)?;
+        let built = build::build(&self.snapshot, hour, self.vocabulary(hour)?, self.query)?;
         if let Some((index, body)) = self.query.cache.then(|| Index::cut(&built)).flatten() {
             self.keep_bytes(&body_key, || Some(body));
             self.keep(&index_key, &index);
         }
-        self.keep(&self.traces_key(hour, "outline"), &built.outline);
+        self.keep(&self.traces_key(hour, "outline")?, &built.outline);
         self.outlines.get(hour, || Ok(built.outline.clone()))?;
         Ok(built)
     }
 
     /// A time by which the hour's traces that start in a window have ended, if the cache knows one.
     pub fn last_end_ns(&self, hour: i64, window: Window) -> Option<i64> {
-        self.kept(&self.traces_key(hour, "index")).map(|index: Index| index.last_end_ns(window))
+        self.kept(&self.traces_key(hour, "index").ok()?)
+            .map(|index: Index| index.last_end_ns(window))
     }
 
     pub fn outline(&self, hour: i64) -> Result<Arc<Outline>> {
         self.outlines.get(hour, || {
-            self.get(Table::Spans, &self.traces_key(hour, "outline"), || {
+            self.get(Table::Spans, &self.traces_key(hour, "outline")?, || {
                 Ok(self.traces(hour, Need::ALL)?.outline)
             })
         })
@@ -108,7 +121,8 @@ impl<'a> Shelf<'a> {
     /// `traces` is the hour's, if it is at hand.
     pub fn profile(&self, hour: i64, traces: Option<&Hour>) -> Result<Profile> {
         let (query, own) = (self.query, Window::hour(hour));
-        let settings = (&query.mapping, &query.end, &query.by, &query.conditions);
+        let placement = self.placement_near(hour)?;
+        let settings = (&query.mapping, &query.end, &query.by, &query.conditions, &placement);
         let key = self.key(
             hour,
             "profile",
@@ -122,7 +136,7 @@ impl<'a> Shelf<'a> {
             let of = |traces: &Hour| {
                 Ok(Profile::of(
                     traces,
-                    &Work::of(&[traces], Window::ALL, &self.roster_near(hour)?, query),
+                    &Work::of(&[traces], Window::ALL, &self.roster_near(hour)?, &placement, query),
                     query,
                 ))
             };
@@ -154,6 +168,39 @@ impl<'a> Shelf<'a> {
             all.extend(&*self.roster(near)?);
         }
         Ok(all)
+    }
+
+    fn placement(&self, hour: i64) -> Result<Placement> {
+        let slot = self.placements.get(hour, || Ok(Mutex::default()))?;
+        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        if slot.is_none() {
+            let (own, mapping) = (Window::hour(hour), &self.query.mapping);
+            let inputs = [
+                (Table::Spans, own.widened(MARGIN_NS)),
+                (Table::GpuSamples, own.widened(ROSTER_HOURS * HOUR)),
+            ];
+            let key = self.key(hour, "placement", &inputs, mapping);
+            *slot = Some(self.get(Table::Spans, &key, || {
+                Placement::of(&self.snapshot, hour, &self.roster_near(hour)?, mapping)
+            })?);
+        }
+        Ok(slot.clone().unwrap_or_default())
+    }
+
+    /// What the hour shows of services and their GPUs, and where it shows nothing, what its neighbours do.
+    pub fn placement_near(&self, hour: i64) -> Result<Placement> {
+        let mut all = self.placement(hour)?;
+        for near in hour - PLACEMENT_HOURS..=hour + PLACEMENT_HOURS {
+            all.fill_in(self.placement(near)?);
+        }
+        Ok(all)
+    }
+
+    /// An empty vocabulary for an hour's spans.
+    pub fn vocabulary(&self, hour: i64) -> Result<Vocabulary> {
+        let mut vocabulary = Vocabulary::new(&self.query.mapping);
+        vocabulary.weigh(&self.placement_near(hour)?.models);
+        Ok(vocabulary)
     }
 
     /// Whether the hour may hold spans of a trace. It errs towards yes, once in thousands of hours.
@@ -197,8 +244,8 @@ impl<'a> Shelf<'a> {
             end,
         } = self.query;
         let around = Window {
-            since: Window::hour(hour - HOURS_BEFORE).since,
-            until: Window::hour(hour + HOURS_AFTER).until,
+            since: Window::hour(hour - HOURS_BEFORE - PLACEMENT_HOURS).since,
+            until: Window::hour(hour + HOURS_AFTER + PLACEMENT_HOURS).until,
         };
         let inputs = [
             (Table::Spans, around.widened(MARGIN_NS)),
@@ -212,13 +259,9 @@ impl<'a> Shelf<'a> {
         )
     }
 
-    fn traces_key(&self, hour: i64, kind: &'static str) -> Key {
-        self.key(
-            hour,
-            kind,
-            &[(Table::Spans, Window::hour(hour).widened(MARGIN_NS))],
-            (&self.query.mapping, &self.query.end),
-        )
+    fn traces_key(&self, hour: i64, kind: &'static str) -> Result<Key> {
+        let settings = (&self.query.mapping, &self.query.end, self.placement_near(hour)?.models);
+        Ok(self.key(hour, kind, &[(Table::Spans, Window::hour(hour).widened(MARGIN_NS))], settings))
     }
 
     fn key(
@@ -232,8 +275,14 @@ impl<'a> Shelf<'a> {
             .iter()
             .map(|&(table, window)| self.snapshot.fingerprint(table, window))
             .collect();
-        let all = postcard::to_stdvec(&(METHOD, env!("CARGO_PKG_VERSION"), files, settings))
-            .unwrap_or_default();
+        let all = postcard::to_stdvec(&(
+            METHOD,
+            env!("CARGO_PKG_VERSION"),
+            files,
+            self.snapshot.key(),
+            settings,
+        ))
+        .unwrap_or_default();
         Key {
             hour,
             kind,

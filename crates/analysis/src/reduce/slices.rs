@@ -150,6 +150,9 @@ impl Index {
             sites: hour.sites.clone(),
             labels: hour.labels.clone(),
             outline: hour.outline.clone(),
+            is_joined: hour.is_joined,
+            is_sampled_apart: hour.is_sampled_apart,
+            has_unsampled_callers: hour.has_unsampled_callers,
             ..Hour::default()
         };
         Some((Index { rest, slices }, body))

@@ -110,7 +110,7 @@ impl std::ops::Index<usize> for Usuals {
 fn kind(work: &Work, call: &Served) -> Kind {
     let replica = &work.replicas[call.replica];
     let (model, card, entry) =
-        (replica.model.clone(), replica.card.clone(), replica.site.entry.clone());
+        (replica.model.clone(), replica.card.clone(), work.kind(call).entry.clone());
     Kind { model, version: work.kind(call).version.clone(), card, entry, split: call.split }
 }
 

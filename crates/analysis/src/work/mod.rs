@@ -13,7 +13,7 @@ use gpublame_telemetry::time::{Window, ms};
 use prefetch_index::prefetch_index;
 
 use crate::Query;
-use crate::gpu::{Join, Roster};
+use crate::gpu::{Join, Placement, Roster};
 use crate::reduce::{Call, Hour, Name, Site, Trace, in_order};
 use gpublame_telemetry::stats::Stretches;
 use gpublame_trace::values;
@@ -22,10 +22,14 @@ use sorter::Sorter;
 /// One process serving one model on one GPU.
 #[derive(Debug)]
 pub struct Replica {
-    /// With no version, since a replica may change it.
+    /// With no version, since a replica may change it, and no endpoint, since it may have several.
     pub site: Site,
+    /// See [`Site::replica`].
+    pub name: Name,
     pub model: Name,
     pub join: Join,
+    /// No label ties it to its GPU, and its behaviour does.
+    pub is_joined_by_behaviour: bool,
     pub card: Option<Name>,
     /// Its calls, in the order in which it began them.
     pub calls: Vec<usize>,
@@ -40,6 +44,8 @@ pub struct CallKind {
     pub replica: usize,
     pub stage: Name,
     pub version: Option<Name>,
+    /// The name of the calls' span.
+    pub entry: Option<Name>,
     /// See [`group`].
     pub group: Option<Name>,
     pub calls: usize,
@@ -108,15 +114,26 @@ pub fn group(hour: &Hour, trace: &Trace, query: &Query) -> Option<Name> {
     Some(format!("{} {value:?}", query.admits(hour.labels_of(trace))).into())
 }
 
-/// How many traces a trace stands for.
-pub fn weight(trace: &Trace, query: &Query) -> f64 {
-    query.weight(Some(trace.weight))
+/// How many like it a trace stands for. Where each of its parts was sampled by itself, it is whole
+/// only if all were kept.
+pub fn weight(hour: &Hour, trace: &Trace, query: &Query) -> f64 {
+    query.weight(Some(trace.weight)).powi(if hour.is_sampled_apart {
+        trace.parts.into()
+    } else {
+        1
+    })
 }
 
 impl Work {
     /// All calls of `hours[0]`, and those of the other hours that start in `reach`.
-    pub fn of(hours: &[&Hour], reach: Window, roster: &Roster, query: &Query) -> Work {
-        let mut sorter = Sorter::new(roster);
+    pub fn of(
+        hours: &[&Hour],
+        reach: Window,
+        roster: &Roster,
+        placement: &Placement,
+        query: &Query,
+    ) -> Work {
+        let mut sorter = Sorter::new(roster, placement);
         let mut found: Vec<Vec<Found>> = Vec::new();
         for (slot, hour) in in_order(hours) {
             sorter.begin(hour);
@@ -124,13 +141,18 @@ impl Work {
                 if slot > 0 && !reach.contains(trace.start_ns) {
                     continue;
                 }
-                let (group, weight) = (group(hour, trace, query), weight(trace, query));
+                let (group, weight) = (group(hour, trace, query), query.weight(Some(trace.weight)));
                 for (at, call) in trace.calls().zip(&hour.calls[trace.calls()]) {
                     let kind = sorter.kind(hour, call, &group);
                     found.resize_with(sorter.replicas.len(), Vec::new);
                     let own = if slot == 0 { at as u32 } else { NOT_OWN };
                     let alike = &mut sorter.kinds[kind as usize];
                     alike.calls += 1;
+                    let weight = if call.ignores_sampling && hour.has_unsampled_callers {
+                        1.0
+                    } else {
+                        weight
+                    };
                     found[alike.replica].push(Found { call, weight, kind, own });
                 }
             }
@@ -157,6 +179,7 @@ impl Work {
             }
             queues::reconstruct(replica, &mut work.served);
         }
+        queues::find_unseen_waits(&work.replicas, &mut work.served);
         queues::share_gpus(&work.replicas, &mut work.served);
         work
     }
@@ -179,6 +202,21 @@ impl Work {
 }
 
 impl Replica {
+    /// What tied it to its GPU, as tables name it.
+    pub fn joined_by(&self) -> &'static str {
+        if self.is_joined_by_behaviour { "behaviour" } else { self.join.by.name() }
+    }
+
+    /// Whether both are one process, which serves several models.
+    pub fn is_same_process(&self, other: &Replica) -> bool {
+        std::ptr::eq(self, other)
+            || (self.site.is_one_machine()
+                && self.name == other.name
+                && self.site.service == other.site.service
+                && self.site.instance == other.site.instance
+                && self.join.gpus == other.join.gpus)
+    }
+
     /// When it was working.
     pub fn busy(&self, served: &[Served]) -> &Stretches {
         self.busy.get_or_init(|| {

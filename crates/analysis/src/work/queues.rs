@@ -1,12 +1,13 @@
 //! What spans do not say and the overlap of calls does: batches, waits, and shared GPUs.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::time::{MILLISECOND, ms};
 
 use super::{Replica, Served};
 use crate::reduce::Name;
-use gpublame_telemetry::stats::{fraction, quantile, sort_nearly_sorted};
+use gpublame_telemetry::stats::{Stretches, fraction, quantile, sort_nearly_sorted};
 
 /// The most calls at once that a replica is tried for. One that takes more has no queue to infer.
 const MAX_CONCURRENCY: usize = 16;
@@ -77,18 +78,31 @@ pub fn reconstruct(replica: &mut Replica, served: &mut [Served]) {
         (served[call].start_ns, served[call].arrival_ns, served[call].end_ns)
     });
     replica.calls = calls;
+}
 
-    // A server that takes one request at a time leaves the others in its socket's backlog, or in
-    // a broker, where its spans cannot see them.
-    for &call in &replica.calls {
-        let Served { arrival_ns, gap_ns, .. } = served[call];
-        let earlier = arrival_ns - gap_ns;
-        if ms(gap_ns) > 0.1 * served[call].work_ms()
-            && replica.busy(served).share_of(earlier, arrival_ns) >= BUSY_GAP
-        {
-            let call = &mut served[call];
-            (call.arrival_ns, call.unseen_ms) = (earlier, ms(call.gap_ns));
-            call.wait_ms += call.unseen_ms;
+/// A server that takes one request at a time leaves the others in its socket's backlog, in a broker,
+/// or in the queue of an outer model, where their spans cannot see them.
+pub fn find_unseen_waits(replicas: &[Replica], served: &mut [Served]) {
+    for replica in replicas {
+        let shared = OnceCell::new();
+        for &call in &replica.calls {
+            let Served { arrival_ns, gap_ns, .. } = served[call];
+            let earlier = arrival_ns - gap_ns;
+            // The process may have been busy with another of its models.
+            let of_process = || {
+                let own = replicas
+                    .iter()
+                    .filter(|other| other.is_same_process(replica))
+                    .flat_map(|other| &other.calls);
+                own.map(|&call| (served[call].start_ns, served[call].end_ns)).collect::<Stretches>()
+            };
+            if ms(gap_ns) > 0.1 * served[call].work_ms()
+                && shared.get_or_init(of_process).share_of(earlier, arrival_ns) >= BUSY_GAP
+            {
+                let call = &mut served[call];
+                (call.arrival_ns, call.unseen_ms) = (earlier, ms(call.gap_ns));
+                call.wait_ms += call.unseen_ms;
+            }
         }
     }
 }
@@ -123,8 +137,7 @@ pub fn share_gpus(replicas: &[Replica], served: &mut [Served]) {
     let mut devices: BTreeMap<Result<&Name, usize>, Vec<&Replica>> = BTreeMap::new();
     for (at, replica) in replicas.iter().enumerate() {
         // A replica with no name of its own may be many machines, and one with several GPUs is several devices.
-        let is_one_device = replica.join.gpus.is_empty()
-            && (replica.site.pod.is_some() || replica.site.instance.is_some());
+        let is_one_device = replica.join.gpus.is_empty() && replica.site.is_one_machine();
         if replica.join.gpu().is_some() || is_one_device {
             devices.entry(replica.join.gpu().ok_or(at)).or_default().push(replica);
         }

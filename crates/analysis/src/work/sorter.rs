@@ -7,7 +7,7 @@ use gpublame_telemetry::time::MINUTE;
 use rustc_hash::FxHashMap;
 
 use super::{CallKind, Replica};
-use crate::gpu::Roster;
+use crate::gpu::{Join, JoinedBy, Placement, Roster};
 use crate::reduce::{Call, Hour, Name, Site};
 
 /// Pods keep their GPUs for minutes at least, so a join holds for this long.
@@ -23,6 +23,7 @@ struct AtSite {
 
 pub struct Sorter<'a> {
     roster: &'a Roster,
+    placement: &'a Placement,
     pub replicas: Vec<Replica>,
     pub kinds: Vec<CallKind>,
     replica_places: BTreeMap<(Site, Vec<Name>), usize>,
@@ -33,9 +34,9 @@ pub struct Sorter<'a> {
 }
 
 impl<'a> Sorter<'a> {
-    pub fn new(roster: &'a Roster) -> Self {
+    pub fn new(roster: &'a Roster, placement: &'a Placement) -> Self {
         let (replicas, kinds, replica_places, sites, joined, kind_places) = Default::default();
-        Sorter { roster, replicas, kinds, replica_places, sites, joined, kind_places }
+        Sorter { roster, placement, replicas, kinds, replica_places, sites, joined, kind_places }
     }
 
     /// Turns to the calls of another hour.
@@ -66,14 +67,20 @@ impl<'a> Sorter<'a> {
     fn look_up(&mut self, hour: &Hour, call: &Call, moment: i64, group: &Option<Name>) -> u32 {
         let site = hour.site(call.site);
         let replica = *self.joined.entry((call.site, moment)).or_insert_with(|| {
-            let join = self.roster.join(site, call.start_ns);
-            let site = Site { version: None, ..site.clone() };
+            let by_labels = self.roster.join(site, call.start_ns);
+            let is_sampled = by_labels.gpu().is_some_and(|gpu| self.roster.gpus.contains_key(gpu));
+            let matched = self.placement.gpus.get(&site.without_call()).filter(|_| !is_sampled);
+            let join = matched
+                .map_or(by_labels, |gpu| Join { gpus: vec![gpu.clone()], by: JoinedBy::None });
+            let site = Site { version: None, entry: None, ..site.clone() };
             *self.replica_places.entry((site.clone(), join.gpus.clone())).or_insert_with(|| {
                 self.replicas.push(Replica {
                     model: site.model.clone().unwrap_or_default(),
                     card: self.roster.card(&join),
+                    name: site.replica().into(),
                     site,
                     join,
+                    is_joined_by_behaviour: matched.is_some(),
                     calls: vec![],
                     busy: OnceCell::new(),
                     overlaps: false,
@@ -84,7 +91,14 @@ impl<'a> Sorter<'a> {
         let key = (replica, call.site, call.step, group.clone());
         let kind = *self.kind_places.entry(key).or_insert_with(|| {
             let (stage, version) = (hour.stage_of(call).clone(), site.version.clone());
-            self.kinds.push(CallKind { replica, stage, version, group: group.clone(), calls: 0 });
+            self.kinds.push(CallKind {
+                replica,
+                stage,
+                version,
+                entry: site.entry.clone(),
+                group: group.clone(),
+                calls: 0,
+            });
             self.kinds.len() as u32 - 1
         });
         self.sites[call.site as usize].last = Some((moment, call.step, kind));

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, bail};
 use gpublame_ingest::remote::{self, Server, Source};
 use gpublame_ingest::{Options, Tally, Unreadable, file};
 use gpublame_store::Store;
-use gpublame_telemetry::door::Door;
 use gpublame_telemetry::text::{count, counted, list};
 use gpublame_telemetry::time::{Time, Window, plausible};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -38,7 +37,7 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
     }
     // The config's zone is the reader's. A log's zone is its host's, and only the flag says that.
     let options = Options {
-        door: Door::new(&config.attributes),
+        door: config.door(store)?,
         host: flags.host.clone(),
         at,
         zone: flags.tz.clone(),

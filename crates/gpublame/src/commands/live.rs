@@ -9,7 +9,7 @@ use gpublame_ingest::Tally;
 use gpublame_ingest::receiver::{Intake, Observer};
 use gpublame_ingest::remote::Follower;
 use gpublame_ingest::scrape::{Scrape, Scraper};
-use gpublame_store::Writer;
+use gpublame_store::{Store, Writer};
 use gpublame_telemetry::Batch;
 use gpublame_telemetry::text::counted;
 use gpublame_telemetry::time::Time;
@@ -60,6 +60,19 @@ impl Live {
         Live { watch: watch.into(), health: Mutex::default(), writer }
     }
 
+    /// Lets the watch learn from the store's newest spans, without holding up the receiver.
+    pub fn recall(self: &Arc<Self>, store: Store) {
+        let live = self.clone();
+        thread::spawn(move || {
+            match store.snapshot().and_then(|snapshot| gpublame_watch::recent_spans(&snapshot)) {
+                Ok(spans) => lock(&live.watch).learn(&spans),
+                Err(error) => {
+                    warn(format!("Live figures must learn anew what a verification is: {error}."))
+                }
+            }
+        });
+    }
+
     /// Keeps the watch's clock going, and tells its news to standard error and to each outbox.
     pub fn alert(self: &Arc<Self>, outboxes: Vec<Outbox>) {
         let (live, senders): (_, Vec<_>) = (
@@ -71,6 +84,8 @@ impl Live {
                 thread::sleep(TICK);
                 let news = lock(&live.watch).tick(Time::now().0);
                 news.iter().for_each(|firing| note(firing.line()));
+                let notice = lock(&live.watch).take_notice(Time::now().0);
+                notice.into_iter().for_each(warn);
                 senders.iter().for_each(|sender| drop(sender.send(news.clone())));
             }
         });

@@ -14,7 +14,6 @@ mod upkeep;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use gpublame_store::Store;
 
 use crate::cli::{Cli, Command};
 use crate::config::{self, Config};
@@ -24,7 +23,7 @@ const DEFAULT_STORE: &str = "./gpublame-data";
 
 pub fn run(cli: Cli) -> Result<()> {
     let config = Config::read(cli.config.as_deref())?;
-    let store = || Store::open(cli.store.as_deref().unwrap_or(Path::new(DEFAULT_STORE)));
+    let store = || config.open(cli.store.as_deref().unwrap_or(Path::new(DEFAULT_STORE)));
     match cli.command {
         Command::Serve(flags) => serve::run(&store()?, &config, &flags),
         Command::Import(flags) => import::run(&store()?, &config, &flags),

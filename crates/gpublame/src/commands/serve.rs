@@ -10,7 +10,6 @@ use gpublame_ingest::receiver::{Intake, Limits, Receiver, Tls};
 use gpublame_ingest::remote::{Follower, Server};
 use gpublame_ingest::scrape::Scraper;
 use gpublame_store::{Store, Writer};
-use gpublame_telemetry::door::Door;
 use gpublame_telemetry::text::counted;
 use gpublame_watch::Watch;
 use gpublame_watch::notify::Outbox;
@@ -126,10 +125,11 @@ where
     let mut query = config.default_query();
     query.budget_ns = flags.budget.unwrap_or(query.budget_ns);
     let live = Arc::new(Live::new(
-        Watch::new(&query, &config.alerts, config.serve.settle_ns()),
+        Watch::new(&query, &config.alerts, config.serve.settle_ns()).with_key(store.key()),
         writer.clone(),
     ));
-    let options = Options { door: Door::new(&config.attributes), ..Default::default() };
+    live.recall(store.clone());
+    let options = Options { door: config.door(store)?, ..Default::default() };
     let intake =
         Arc::new(Intake::new(writer.clone(), options, terms.limits, terms.token, live.clone()));
     let served = runtime.block_on(async {

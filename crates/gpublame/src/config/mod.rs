@@ -4,11 +4,13 @@ mod mistakes;
 mod tables;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 
+use gpublame_store::Store;
 use gpublame_telemetry::conventions::{AttributeSettings, Mapping, Meaning};
+use gpublame_telemetry::door::Door;
 use gpublame_telemetry::time::{Time, Window, parse_duration, parse_instant, parse_zone};
 use gpublame_trace::{End, Query};
 use jiff::tz::TimeZone;
@@ -46,11 +48,14 @@ struct Verification {
     roots: Vec<String>,
     ends: Option<Ends>,
     end_span: Option<String>,
+    #[serde(deserialize_with = "key")]
+    key: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Ends {
+    Work,
     Root,
     LastSpan,
 }
@@ -84,6 +89,15 @@ fn sample_rate<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Err
 
 fn zone<'de, D: Deserializer<'de>>(from: D) -> Result<Option<TimeZone>, D::Error> {
     parsed(from, parse_zone)
+}
+
+fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    parsed(from, |text| {
+        let is_valid = gpublame_telemetry::key::is_valid(text);
+        is_valid
+            .then(|| text.to_owned())
+            .ok_or("expected one attribute's name, of letters, digits and . _ - / :")
+    })
 }
 
 /// A time that was given with a flag.
@@ -135,6 +149,29 @@ impl Config {
         Ok(config)
     }
 
+    /// Opens a store, to be read with the config's key.
+    pub fn open(&self, root: impl Into<PathBuf>) -> Result<Store> {
+        Ok(Store::open(root)?.with_key(self.verification.key.as_deref()))
+    }
+
+    /// The allow-list for spans on their way into a store.
+    pub fn door(&self, store: &Store) -> Result<Door> {
+        let secret = match std::env::var_os("GPUBLAME_KEY_SECRET") {
+            Some(secret) if secret.is_empty() => bail!("GPUBLAME_KEY_SECRET is set and empty"),
+            Some(secret) => Ok(secret.into_encoded_bytes()),
+            None => store.secret(),
+        };
+        let door = Door::new(&self.attributes);
+        match (secret, store.key()) {
+            (Ok(secret), key) => Ok(door.hashing(&secret, key)),
+            // With no key in the config, a bucket that is away or a disk that is full must not keep a receiver from starting.
+            (Err(gpublame_store::Error::Io { .. }), None) => Ok(door),
+            (Err(error), _) => Err(error).context(
+                "keys cannot be hashed without the store's secret, or one in GPUBLAME_KEY_SECRET",
+            ),
+        }
+    }
+
     pub fn zone(&self, flag: Option<&TimeZone>) -> TimeZone {
         flag.or(self.tz.as_ref()).cloned().unwrap_or(TimeZone::UTC)
     }
@@ -156,7 +193,8 @@ impl Config {
             end: match (&self.verification.end_span, &self.verification.ends) {
                 (Some(name), _) => End::Span(name.clone()),
                 (None, Some(Ends::LastSpan)) => End::LastSpan,
-                (None, Some(Ends::Root) | None) => End::Root,
+                (None, Some(Ends::Root)) => End::ROOT_ONLY,
+                (None, Some(Ends::Work) | None) => End::Root,
             },
             ..standard
         }

@@ -1,6 +1,7 @@
 //! OTLP as JSON, with the dialects of Tempo and Grafana: base64 ids, enums by name, older keys.
 //! Keys in snake case, as protobuf's own JSON printers can write them, are read too.
 
+use gpublame_telemetry::correlation::Link;
 use gpublame_telemetry::{Attributes, Event, Kind, RawSpan};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -9,6 +10,7 @@ use serde_json::Value;
 use crate::Rows;
 use crate::gpu::series::is_gpu_metric;
 use crate::json::{self, List, Number, OrNull};
+use crate::rows::Linked;
 use crate::traces::{BAD_SPAN_ID, BAD_TRACE_ID};
 
 type Text = OrNull<String>;
@@ -54,7 +56,17 @@ pub(super) struct Span {
     end_time_unix_nano: Number,
     attributes: List<KeyValue>,
     events: List<SpanEvent>,
+    links: List<SpanLink>,
     status: OrNull<Status>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct SpanLink {
+    #[serde(alias = "traceId")]
+    trace_id: Text,
+    #[serde(alias = "spanId")]
+    span_id: Text,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -201,7 +213,7 @@ impl Point {
 }
 
 impl Span {
-    pub(super) fn raw(self) -> Result<RawSpan, &'static str> {
+    pub(super) fn raw(self) -> Result<Linked, &'static str> {
         let kind = json::text(self.kind);
         let status = self.status.0;
         let events = self.events.0.into_iter().map(|event| Event {
@@ -209,7 +221,10 @@ impl Span {
             time_ns: event.time_unix_nano.scaled(1),
             attributes: attributes(event.attributes),
         });
-        Ok(RawSpan {
+        let links = self.links.0.iter().filter_map(|link| {
+            Link::new(json::trace_id(&link.trace_id.0), json::span_id(&link.span_id.0))
+        });
+        let raw = RawSpan {
             trace_id: json::trace_id(&self.trace_id.0).ok_or(BAD_TRACE_ID)?,
             span_id: json::span_id(&self.span_id.0).ok_or(BAD_SPAN_ID)?,
             parent: json::parent_id(&self.parent_span_id.0)?,
@@ -223,7 +238,8 @@ impl Span {
             trace_state: self.trace_state.0,
             attributes: attributes(self.attributes),
             events: events.collect(),
-        })
+        };
+        Ok((raw, links.collect()))
     }
 }
 

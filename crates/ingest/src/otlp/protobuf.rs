@@ -1,6 +1,7 @@
 //! OTLP's protobuf messages to rows.
 
 use base64::Engine;
+use gpublame_telemetry::correlation::Link;
 use gpublame_telemetry::{Attributes, Event, Kind, RawSpan, SpanId, TraceId};
 use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue, any_value};
 use opentelemetry_proto::tonic::metrics::v1::{NumberDataPoint, number_data_point};
@@ -12,6 +13,7 @@ use serde_json::Value;
 use super::wire::{Shape, bad, fields, is_modest, repeated, single};
 use super::{Between, OVERSIZED, Point};
 use crate::gpu::series::is_gpu_metric;
+use crate::rows::Linked;
 use crate::traces::{BAD_PARENT, BAD_SPAN_ID, BAD_TRACE_ID};
 use crate::{Rows, Unreadable, json};
 
@@ -153,7 +155,7 @@ fn instant(ns: u64) -> i64 {
     i64::try_from(ns).unwrap_or(i64::MAX)
 }
 
-fn raw(span: Span) -> Result<RawSpan, &'static str> {
+fn raw(span: Span) -> Result<Linked, &'static str> {
     let is_root = span.parent_span_id.iter().all(|&byte| byte == 0);
     let status = span.status.unwrap_or_default();
     let events = span.events.into_iter().map(|event| Event {
@@ -161,7 +163,10 @@ fn raw(span: Span) -> Result<RawSpan, &'static str> {
         time_ns: instant(event.time_unix_nano),
         attributes: attributes(event.attributes),
     });
-    Ok(RawSpan {
+    let links = span.links.iter().filter_map(|link| {
+        Link::new(TraceId::from_bytes(&link.trace_id), SpanId::from_bytes(&link.span_id))
+    });
+    let raw = RawSpan {
         trace_id: TraceId::from_bytes(&span.trace_id).ok_or(BAD_TRACE_ID)?,
         span_id: SpanId::from_bytes(&span.span_id).ok_or(BAD_SPAN_ID)?,
         parent: if is_root {
@@ -179,7 +184,8 @@ fn raw(span: Span) -> Result<RawSpan, &'static str> {
         trace_state: span.trace_state,
         attributes: attributes(span.attributes),
         events: events.collect(),
-    })
+    };
+    Ok((raw, links.collect()))
 }
 
 fn point(point: NumberDataPoint) -> Point {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use gpublame_telemetry::correlation::Link;
 use gpublame_telemetry::door::Resource;
 use gpublame_telemetry::{Attributes, Event, Kind, RawSpan, SpanId, TraceId};
 use serde::Deserialize;
@@ -9,6 +10,7 @@ use serde::Deserialize;
 use super::{BAD_SPAN_ID, BAD_TRACE_ID, MICROSECOND, take, take_status};
 use crate::Rows;
 use crate::json::{self, List, Number, OrNull};
+use crate::rows::Linked;
 
 /// A process's id means something only within its trace.
 pub type Processes = OrNull<HashMap<String, Process>>;
@@ -101,7 +103,7 @@ impl Process {
 }
 
 impl Span {
-    fn raw(self) -> Result<RawSpan, &'static str> {
+    fn raw(self) -> Result<Linked, &'static str> {
         let trace_id = TraceId::from_hex(&self.trace_id).ok_or(BAD_TRACE_ID)?;
         let in_trace = |r: &&Reference| {
             r.trace_id.is_empty() || TraceId::from_hex(&r.trace_id) == Some(trace_id)
@@ -120,7 +122,11 @@ impl Span {
             }
         });
         let start_ns = self.start_time.scaled(MICROSECOND);
-        Ok(RawSpan {
+        // Jaeger has a link as a reference to another trace.
+        let links = self.references.0.iter().filter_map(|r| {
+            Link::new(TraceId::from_hex(&r.trace_id), SpanId::from_hex(&r.span_id))
+        });
+        let raw = RawSpan {
             trace_id,
             span_id: SpanId::from_hex(&self.span_id).ok_or(BAD_SPAN_ID)?,
             parent: json::parent_id(reference.map_or(&self.parent_span_id.0, |r| &r.span_id))?,
@@ -134,7 +140,8 @@ impl Span {
             trace_state: take(&mut tags, "w3c.tracestate").unwrap_or_default(),
             attributes: tags,
             events: events.collect(),
-        })
+        };
+        Ok((raw, links.collect()))
     }
 }
 

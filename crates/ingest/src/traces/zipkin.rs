@@ -79,7 +79,7 @@ pub fn read(spans: Vec<Span>, rows: &mut Rows) {
                 ["host.", "k8s."].iter().any(|p| key.starts_with(p))
             };
             resource.extend(raw.attributes.extract_if(.., of_process));
-            raw
+            (raw, vec![])
         });
         rows.span(&rows.resource(resource), raw);
     }

@@ -1,7 +1,7 @@
 //! The write-ahead log.
 //!
 //! A segment is a header (magic, format) and then records (length, CRC-32, a zstd frame of the rows
-//! as [`v1`] lays them out). Its writer holds a lock on it, so a segment that can be locked has lost
+//! as [`v1`] lays them out, in formats 1 and 2). Its writer holds a lock on it, so a segment that can be locked has lost
 //! its writer. After a failed write nothing more is added to a segment, so only its end can be torn,
 //! and a torn record was never acknowledged. A record with a good checksum was written whole, so one
 //! that does not decode is damage wherever it stands.

@@ -1,4 +1,4 @@
-//! The log record of format 1, frozen.
+//! The log record of format 1, frozen. Format 2 has the same, with links and keys among the attributes.
 //!
 //! postcard writes fields in order and with no names, so these structs are the format: never change
 //! them. They borrow no type from the live rows. A row that gains a field needs a new record beside

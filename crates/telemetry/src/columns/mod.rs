@@ -11,7 +11,7 @@ use arrow_array::types::Int32Type;
 use arrow_array::{Array, DictionaryArray, Int64Array, RecordBatch, StringArray};
 
 pub use samples::SampleColumns;
-pub use spans::{SpanColumns, SpanHeads, TraceIds};
+pub use spans::{SpanColumns, SpanHeads, SpanLabels, TraceIds};
 
 /// A file lacks a column, or has it in another type.
 #[derive(Debug, thiserror::Error)]

@@ -11,6 +11,7 @@ use arrow_array::{
 use prefetch_index::prefetch_index;
 
 use super::{BadColumn, Texts, integer, optional, required};
+use crate::correlation::Correlation;
 use crate::{Kind, Mark, Marks, Span, SpanId, Text, TraceId};
 
 /// How many rows ahead of those being read are fetched into the processor's cache.
@@ -112,6 +113,8 @@ pub struct SpanColumns {
     flags: [Option<BooleanArray>; 3],
     weights: Option<Float64Array>,
     marks: Option<[Option<Int64Array>; 5]>,
+    links: Option<Texts>,
+    keys: Option<Texts>,
 }
 
 impl SpanColumns {
@@ -143,7 +146,16 @@ impl SpanColumns {
             flags: [flag("follows")?, flag("odd")?, flag("error")?],
             weights: optional(batch, "weight")?,
             marks: marks.iter().any(Option::is_some).then_some(marks),
+            links: Texts::optional(batch, "links")?,
+            keys: Texts::optional(batch, "keys")?,
         })
+    }
+
+    /// A row's links and keys. Files of format 1 have none.
+    pub fn correlation(&self, row: usize) -> Correlation<'_> {
+        let [links, keys] =
+            [&self.links, &self.keys].map(|column| Texts::get(column, row).map(|text| &**text));
+        Correlation { links, keys }
     }
 
     /// Each row's start.
@@ -247,10 +259,50 @@ impl SpanColumns {
         }
     }
 
-    /// Every row.
+    /// Every row, with its correlation among its attributes.
     pub fn spans(&self, ids: &TraceIds) -> impl Iterator<Item = Span> {
         let spell = |text, key: usize| self.dictionary(text)[key].clone();
-        ids.runs().flat_map(move |(id, rows)| self.run(rows, id, spell))
+        let spans = ids.runs().flat_map(move |(id, rows)| self.run(rows, id, spell));
+        spans.enumerate().map(|(row, mut span)| {
+            let correlation = self.correlation(row);
+            if !correlation.is_empty() {
+                span.attributes = correlation.append_to(span.attributes.to_string()).into();
+            }
+            span
+        })
+    }
+}
+
+/// The attributes and resources of some rows of the table `spans`.
+#[derive(Debug)]
+pub struct SpanLabels([Texts; 2]);
+
+impl SpanLabels {
+    /// The columns that it needs.
+    pub const COLUMNS: [&str; 2] = ["attributes", "resource"];
+
+    /// Takes the columns.
+    pub fn of(batch: &RecordBatch) -> Result<SpanLabels, BadColumn> {
+        let [attributes, resource] = SpanLabels::COLUMNS.map(|name| Texts::required(batch, name));
+        Ok(SpanLabels([attributes?, resource?]))
+    }
+
+    /// Each pair of attributes and resource that some row has.
+    pub fn distinct(&self) -> impl Iterator<Item = [&Arc<str>; 2]> {
+        let [attributes, resources] = &self.0;
+        // A set of attributes mostly keeps to a few resources, so most rows need no hashing.
+        let mut recent = vec![[-1; 8]; attributes.values.len()];
+        let mut pairs = rustc_hash::FxHashSet::default();
+        for (&set, &resource) in attributes.keys().iter().zip(resources.keys()) {
+            if std::mem::replace(&mut recent[set as usize][resource as usize % 8], resource)
+                != resource
+            {
+                pairs.insert((set as usize, resource as usize));
+            }
+        }
+        pairs
+            .into_iter()
+            .map(|(set, resource)| [&attributes.values[set], &resources.values[resource]])
     }
 }
 

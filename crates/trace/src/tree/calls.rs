@@ -1,10 +1,10 @@
-//! Which spans are model calls, and how each divides into waiting, host work and GPU work.
+//! Where each model call ran, and how it divides into waiting, host work and GPU work.
 
 use gpublame_telemetry::conventions::{Fact, Phase};
 use gpublame_telemetry::{Kind, Mark};
 use serde::{Deserialize, Serialize};
 
-use super::Tree;
+use super::{Branch, Tree};
 use crate::vocabulary::Facts;
 use crate::{SiteKey, Vocabulary};
 use gpublame_telemetry::stats::Stretches;
@@ -25,7 +25,7 @@ pub struct CallFacts {
     pub site: SiteKey,
     pub phases: Phases,
     /// The time that passed before its process took it up and that no span shows: the gap of the
-    /// hop, or the time in a broker. It is a wait if the replica turns out to have been busy.
+    /// hop, the time in a broker, or in the queue of the model that called it. It is a wait if the replica turns out to have been busy.
     pub gap_ns: i64,
     pub batch: Option<u32>,
     pub error: bool,
@@ -42,57 +42,8 @@ pub struct CallSpans {
     inference: Vec<usize>,
     /// The outermost span of its process.
     top: usize,
-}
-
-/// Marks the calls. Where several spans on a line state a model (a client and its server, an
-/// ensemble and its parts), the innermost is the call; within one process, the outermost that
-/// states that same model.
-pub fn find(tree: &mut Tree, vocabulary: &Vocabulary) {
-    for at in 0..tree.branches.len() {
-        let branch = &tree.branches[at];
-        let model = vocabulary
-            .of_span(branch.row, Fact::Model)
-            .or_else(|| vocabulary.of_process(branch.row, Fact::Model));
-        let asked_for = branch.parent.filter(|&parent| {
-            tree.callee(parent) == Some(at) && tree.branches[parent].row.kind == Kind::Client
-        });
-        let asked_for =
-            asked_for.and_then(|client| vocabulary.of_span(tree.branches[client].row, Fact::Model));
-        // A model named only on its phase is the call of the span that holds the phases.
-        let is_phase = |at: usize| vocabulary.phase(tree.branches[at].row).is_some();
-        let holder = branch.parent.filter(|&parent| {
-            model.is_some() && is_phase(at) && !tree.is_remote(at) && parent != 0
-        });
-        if let Some(holder) = holder.filter(|&holder| tree.branches[holder].model.is_none()) {
-            let mut phases = tree.branches[holder]
-                .children
-                .iter()
-                .map(|&child| vocabulary.phase(tree.branches[child].row));
-            if phases.clone().filter(|phase| *phase == Some(Phase::Inference)).count() <= 1
-                && phases.all(|phase| phase.is_some())
-            {
-                tree.branches[holder].model = model;
-            }
-        }
-        tree.branches[at].model = model.or(asked_for);
-    }
-
-    // A span is part of the call above it when it states no other model in the same process.
-    let mut owner: Vec<Option<usize>> = Vec::with_capacity(tree.branches.len());
-    for (at, branch) in tree.branches.iter().enumerate() {
-        let above = branch.parent.filter(|_| !tree.is_remote(at)).and_then(|parent| owner[parent]);
-        let same = above
-            .filter(|&above| branch.model.is_none() || branch.model == tree.branches[above].model);
-        owner.push(same.or(branch.model.map(|_| at)));
-    }
-    for at in (0..tree.branches.len()).rev() {
-        let branch = &mut tree.branches[at];
-        branch.is_call = owner[at] == Some(at) && !branch.holds_call;
-        branch.holds_call |= branch.is_call;
-        if let Some(parent) = branch.parent.filter(|_| branch.holds_call) {
-            tree.branches[parent].holds_call = true;
-        }
-    }
+    /// The `compute` span of a model that has a queue of its own and calls this one before any other.
+    outer_compute: Option<usize>,
 }
 
 impl Tree<'_> {
@@ -113,7 +64,24 @@ impl Tree<'_> {
             timed.iter().copied().skip(1).filter(is_named).collect()
         });
         all.extend(self.lineage(at).skip(1));
-        CallSpans { all, timed, queue, inference, top: self.lineage(at).last().unwrap_or(at) }
+        let is_first = |&above: &usize| {
+            let first = self.branches[above]
+                .children
+                .iter()
+                .find(|&&child| self.branches[child].holds_call);
+            first.is_some_and(|first| self.lineage(at).any(|span| span == *first))
+        };
+        let mut above = self.lineage(at).skip(1).take_while(is_first);
+        let outer_compute =
+            above.find(|&span| self.branches[span].row.mark(Mark::ComputeStart as usize).is_some());
+        CallSpans {
+            all,
+            timed,
+            queue,
+            inference,
+            top: self.lineage(at).last().unwrap_or(at),
+            outer_compute,
+        }
     }
 
     /// Where a call ran, and the size of its batch.
@@ -156,17 +124,8 @@ impl Tree<'_> {
 
     #[inline]
     fn site_by(&self, at: usize, facts: &Facts, vocabulary: &Vocabulary) -> SiteKey {
-        let (row, fact) = (self.branches[at].row, |fact| facts[fact as usize]);
-        SiteKey {
-            service: row.service,
-            pod: fact(Fact::Pod),
-            host: fact(Fact::Host),
-            instance: vocabulary.instance(row),
-            gpu_uuid: fact(Fact::GpuUuid),
-            gpu_index: fact(Fact::GpuIndex).and_then(|index| vocabulary.number(index)),
-            mapped_gpu: vocabulary.mapped_gpu(row),
-            ..SiteKey::default()
-        }
+        let lineage = self.lineage(at).map(|span| self.branches[span].row);
+        SiteKey::within(self.branches[at].row, facts, lineage, vocabulary)
     }
 
     fn facts(&self, at: usize, spans: &[usize], vocabulary: &Vocabulary) -> Facts {
@@ -174,14 +133,34 @@ impl Tree<'_> {
         vocabulary.first_stated(sets, self.branches[at].row.resource)
     }
 
-    /// Whether the root is itself a call, or is Triton's span around one.
+    /// Whether the root is itself a stated call, or is Triton's span around one. A root whose model is
+    /// only inferred may be a whole service in one process.
     pub fn is_servers_own(&self, vocabulary: &Vocabulary) -> bool {
-        self.root().is_call
-            || self
-                .root()
-                .children
-                .iter()
-                .any(|&at| !self.is_remote(at) && vocabulary.is_tritons(self.branches[at].row))
+        let root = self.root();
+        let is_tritons =
+            |&at: &usize| !self.is_remote(at) && vocabulary.ignores_sampling(self.branches[at].row);
+        (root.is_call
+            && (!root.model_is_inferred
+                || vocabulary.framework(root.row).is_some_and(|(_, it)| it.serves_models)))
+            || root.children.iter().any(is_tritons)
+    }
+
+    /// If a span is a call or a consumer that works for another process, the span with which its own
+    /// process took that work. Such an operation is no verification where it comes with no context.
+    pub fn served_operation(&self, at: usize) -> Option<usize> {
+        let branch = &self.branches[at];
+        let top = (branch.is_call || branch.row.kind == Kind::Consumer)
+            .then(|| self.lineage(at).last())??;
+        self.branches[top].parent.filter(|&parent| parent > 0 || !self.is_session()).map(|_| top)
+    }
+
+    /// How many traces its spans come from.
+    pub fn trace_count(&self) -> usize {
+        let entries =
+            self.branches.iter().filter(|branch| branch.remote || branch.parent == Some(0));
+        let ids: rustc_hash::FxHashSet<_> =
+            entries.chain([self.root()]).map(|branch| branch.row.trace_id).collect();
+        ids.len()
     }
 
     /// Whether the root is a lone span whose model is only its process's. A health check is one.
@@ -189,6 +168,8 @@ impl Tree<'_> {
         self.root().is_call
             && self.root().children.is_empty()
             && vocabulary.of_span(self.root().row, Fact::Model).is_none()
+            && !self.root().model_is_inferred
+            && vocabulary.framework(self.root().row).is_none()
     }
 
     /// A call and its descendants in the same process.
@@ -239,26 +220,40 @@ impl Tree<'_> {
     }
 
     /// See [`CallFacts::gap_ns`].
-    pub fn gap_before(&self, &CallSpans { top, .. }: &CallSpans) -> i64 {
-        let row = self.branches[top].row;
-        let Some(caller) = self.sender(top).filter(|caller| !caller.odd && !row.odd) else {
-            return 0;
-        };
-        if row.kind == Kind::Consumer || row.follows {
-            (row.start_ns - caller.start_ns - caller.duration_ns).max(0)
-        } else if self.branches[top].parent.and_then(|parent| self.callee(parent)) == Some(top) {
-            (caller.duration_ns - row.duration_ns).max(0)
-        } else {
-            0
-        }
+    pub fn gap_before(&self, &CallSpans { top, outer_compute, .. }: &CallSpans) -> i64 {
+        let in_outer_queue = outer_compute.and_then(|at| {
+            let compute = &self.branches[at];
+            Some(
+                compute
+                    .row
+                    .start_ns
+                    .saturating_sub(self.branches[compute.parent?].row.start_ns)
+                    .max(0),
+            )
+        });
+        self.gap_of_hop(top).saturating_add(in_outer_queue.unwrap_or(0))
     }
 
-    fn sender(&self, at: usize) -> Option<&crate::SpanRow> {
-        let id = self.branches[at].row.parent?;
-        let parent = &self.branches[self.branches[at].parent?];
-        let near = [parent]
-            .into_iter()
-            .chain(parent.children.iter().map(|&sibling| &self.branches[sibling]));
-        near.map(|branch| branch.row).find(|row| row.span_id == id)
+    fn gap_of_hop(&self, top: usize) -> i64 {
+        let Branch { row, parent: Some(parent), .. } = self.branches[top] else { return 0 };
+        let caller = self.branches[parent].row;
+        let is_hop = self.callee(parent) == Some(top);
+        match () {
+            _ if caller.odd || row.odd || row.parent != Some(caller.span_id) => 0,
+            _ if row.kind == Kind::Consumer || row.follows => {
+                (row.start_ns - caller.start_ns - caller.duration_ns).max(0)
+            }
+            // A caller that gave up, or a router, did not see the end, so only the starts can be compared.
+            _ if is_hop
+                && (caller.error || caller.duration_ns < self.branches[parent].duration_ns()) =>
+            {
+                (row.start_ns + self.branches[top].shift_ns
+                    - caller.start_ns
+                    - self.branches[parent].shift_ns)
+                    .max(0)
+            }
+            _ if is_hop => (caller.duration_ns - row.duration_ns).max(0),
+            _ => 0,
+        }
     }
 }

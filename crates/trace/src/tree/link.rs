@@ -2,16 +2,16 @@
 
 use std::cmp::Reverse;
 
-use gpublame_telemetry::conventions::Fact;
 use gpublame_telemetry::time::SECOND;
 
-use gpublame_telemetry::SpanId;
 use gpublame_telemetry::stats::sort_nearly_sorted;
+use gpublame_telemetry::{Kind, Mark, SpanId};
 use rustc_hash::FxHashMap;
 
-use super::{Branch, Places, Tree};
+use super::{Branch, Places, Tree, models};
 use crate::SpanRow;
 use crate::Vocabulary;
+use crate::assembly::SESSION;
 
 /// The most that an orphan's start may differ from that of the client span that adopts it.
 const ADOPTION_SKEW_NS: i64 = SECOND;
@@ -129,13 +129,55 @@ pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
         strays: vec![],
         finished: true,
         conflicts,
+        left_out: 0,
+        answered_early: false,
+        failed: false,
     };
-    attach(&mut tree, &mut rows, root, None);
-    if tree.branches.len() < rows.len() {
+    attach(&mut tree, &mut rows, root, None, vocabulary);
+    if tree.branches.len() + tree.left_out < rows.len() {
         adopt_orphans(&mut tree, &mut rows, vocabulary);
         tree.strays.extend(rows.iter().filter(|tied| !tied.placed).map(|tied| tied.row));
     }
+    nest_within_compute(&mut tree);
+    stretch_routers(&mut tree, vocabulary);
     tree
+}
+
+/// Ray Serve's router ends its span once a replica has the request, though its caller goes on waiting.
+fn stretch_routers(tree: &mut Tree, vocabulary: &Vocabulary) {
+    for at in (1..tree.branches.len()).rev() {
+        let Branch { row, parent: Some(parent), end_ns, .. } = tree.branches[at] else { continue };
+        if vocabulary.is_of_a_replica(row)
+            && parent > 0
+            && tree.branches[parent].row.kind != Kind::Client
+        {
+            tree.branches[parent].end_ns = tree.branches[parent].end_ns.max(end_ns);
+        }
+    }
+}
+
+/// Triton reports a Python model's `compute` after the fact, beside the models that it called and not
+/// above them. Those that ran within it are its children.
+fn nest_within_compute(tree: &mut Tree) {
+    for at in 1..tree.branches.len() {
+        let has = |branch: &Branch, mark: Mark| branch.row.mark(mark as usize).is_some();
+        let branch = &tree.branches[at];
+        let Some(parent) = branch.parent.filter(|_| has(branch, Mark::QueueStart)) else {
+            continue;
+        };
+        let encloses = |&other: &usize| {
+            let compute = &tree.branches[other];
+            other < at
+                && has(compute, Mark::ComputeStart)
+                && !has(compute, Mark::QueueStart)
+                && branch.start_ns < compute.end_ns
+        };
+        if let Some(compute) =
+            tree.branches[parent].children.iter().copied().take(FEW).find(encloses)
+        {
+            tree.move_under(at, compute);
+        }
+    }
 }
 
 fn adopt_orphans<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], vocabulary: &Vocabulary) {
@@ -145,17 +187,16 @@ fn adopt_orphans<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], vocabulary: &Vo
     for (searches, orphan) in orphans.into_iter().enumerate() {
         let host = if searches < MAX_SEARCHES { best_fit(tree, rows[orphan].row) } else { None };
         let (before, host) = (tree.branches.len(), host.unwrap_or(0));
-        attach(tree, rows, orphan, Some(host));
+        attach(tree, rows, orphan, Some(host), vocabulary);
         // A model call matters wherever it goes. Other orphans would only be guessed at.
         let states_model = |branch: &Branch| {
-            vocabulary
-                .of_span(branch.row, Fact::Model)
-                .or(vocabulary.of_process(branch.row, Fact::Model))
-                .is_some()
+            let enters = branch.remote || branch.parent == Some(host);
+            models::stated(branch.row, vocabulary).is_some()
+                || (enters && models::inferred(branch.row, false, vocabulary).is_some())
         };
         if tree.branches[before..].iter().any(states_model) {
             tree.branches[before].adopted = true;
-        } else {
+        } else if tree.branches.len() > before {
             tree.branches[host].children.pop();
             tree.strays.extend(tree.branches.drain(before..).map(|branch| branch.row));
         }
@@ -177,8 +218,34 @@ fn best_fit(tree: &Tree, orphan: &SpanRow) -> Option<usize> {
     leaves.min_by_key(|(_, branch)| branch.row.duration_ns).map(|(at, _)| at)
 }
 
+/// Whether a childless span only repeats its parent's time, as `http send` does, or the `LPUSH` that
+/// sends a message.
+#[inline]
+fn is_bookkeeping(row: &SpanRow, parent: &SpanRow, vocabulary: &Vocabulary) -> bool {
+    vocabulary.hints(row.name).is_bookkeeping
+        || (parent.kind == Kind::Producer && row.kind == Kind::Client)
+}
+
+/// Whether a span begins a process's part of the trace. A process may also call or send to itself.
+#[inline]
+fn enters_a_process(row: &SpanRow, parent: &SpanRow, vocabulary: &Vocabulary) -> bool {
+    match (parent.kind, row.kind) {
+        (Kind::Client, Kind::Server) | (_, Kind::Consumer) => true,
+        _ => {
+            parent.span_id != SESSION
+                && (parent.resource != row.resource || vocabulary.is_of_a_replica(row))
+        }
+    }
+}
+
 /// Adds a span and all beneath it, depth first.
-fn attach<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], top: usize, under: Option<usize>) {
+fn attach<'a>(
+    tree: &mut Tree<'a>,
+    rows: &mut [Tied<'a>],
+    top: usize,
+    under: Option<usize>,
+    vocabulary: &Vocabulary,
+) {
     let mut pending = Vec::with_capacity(16);
     pending.push((top as u32, under.map_or(NONE, |under| under as u32)));
     while let Some((at, parent)) = pending.pop() {
@@ -189,8 +256,12 @@ fn attach<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], top: usize, under: Opt
         let (place, parent) = (tree.branches.len(), (parent != NONE).then_some(parent as usize));
         let (mut start_ns, mut remote) = (row.start_ns, false);
         if let Some(parent) = parent.map(|parent| &mut tree.branches[parent]) {
+            if last_child == NONE && is_bookkeeping(row, parent.row, vocabulary) {
+                tree.left_out += 1;
+                continue;
+            }
             parent.children.push(place);
-            remote = parent.row.resource != row.resource;
+            remote = enters_a_process(row, parent.row, vocabulary);
             // An odd span has no length, and sits at its parent's start.
             start_ns = if row.odd { parent.start_ns } else { start_ns };
         }
@@ -207,9 +278,11 @@ fn attach<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], top: usize, under: Opt
             end_ns: start_ns + if row.odd { 0 } else { row.duration_ns },
             waited: parent.is_none(),
             model: None,
+            model_is_inferred: false,
             is_call: false,
             holds_call: false,
             stage: row.name,
+            operation: row.name,
             own_ns: 0,
             path_ns: 0,
             inferred: false,

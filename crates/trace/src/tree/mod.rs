@@ -5,11 +5,15 @@
 
 mod calls;
 mod link;
+mod messages;
+mod models;
 pub mod path;
+mod sessions;
 mod shapes;
 mod stages;
 mod timing;
 
+use gpublame_telemetry::Kind;
 use smallvec::SmallVec;
 
 pub use calls::{CallFacts, CallSpans, Phases};
@@ -31,7 +35,7 @@ pub struct Branch<'a> {
     /// Its own parent never came, and it was put where it fits.
     pub adopted: bool,
     remote: bool,
-    /// It was moved up, from the span that sent its message to the one that waited for the reply.
+    /// It carries a message or serves one, and was moved up to the span that waited for that work.
     lifted: bool,
     /// What was added to its times to correct its host's clock.
     pub shift_ns: i64,
@@ -42,10 +46,14 @@ pub struct Branch<'a> {
     pub waited: bool,
     /// The model that it states, or that the client span above it states for it.
     pub model: Option<Word>,
+    /// No attribute or setting names that model, so it is named after its service or task.
+    pub model_is_inferred: bool,
     /// It is a model call, or the innermost of several spans that describe one.
     pub is_call: bool,
     pub holds_call: bool,
     pub stage: Word,
+    /// Its name, or its peer and route if it is an HTTP request that no traced server took.
+    pub operation: Word,
     /// Its time outside all children that it waited for.
     pub own_ns: i64,
     /// Its time on the critical path. Over the tree, these sum to the root's duration.
@@ -65,14 +73,20 @@ pub struct Tree<'a> {
     pub finished: bool,
     /// How many span ids came twice with different times.
     pub conflicts: usize,
+    /// How many spans were left out as an instrumentation's bookkeeping or a broker's chatter.
+    pub left_out: usize,
+    /// A request answered before its work was done, and is timed to the end of that work.
+    pub answered_early: bool,
+    /// The root ended in an error, or the last of the work that it set off did.
+    pub failed: bool,
 }
 
 impl<'a> Tree<'a> {
     /// `rows` are one trace's, at least one, in any order and with any repeats.
     pub fn grow(rows: &'a [SpanRow], vocabulary: &Vocabulary, end: &End) -> Tree<'a> {
         let mut tree = link::link(rows, vocabulary);
-        calls::find(&mut tree, vocabulary);
         timing::correct_clocks(&mut tree, vocabulary);
+        models::find_calls(&mut tree, vocabulary);
         timing::find_waits(&mut tree, end, vocabulary);
         stages::name(&mut tree, vocabulary);
         path::walk(&mut tree);
@@ -83,6 +97,12 @@ impl<'a> Tree<'a> {
     #[inline]
     pub fn root(&self) -> &Branch<'a> {
         &self.branches[0]
+    }
+
+    /// Whether its root stands for a session, whose requests are the root's children.
+    #[inline]
+    pub fn is_session(&self) -> bool {
+        self.root().row.span_id == crate::assembly::SESSION
     }
 
     /// Whether a span runs in another process than its parent.
@@ -100,8 +120,24 @@ impl<'a> Tree<'a> {
         }
     }
 
+    /// Makes a span the child of another, which must come before it.
+    fn move_under(&mut self, at: usize, parent: usize) {
+        let Some(old) = self.branches[at].parent.replace(parent).filter(|&old| old != parent)
+        else {
+            return;
+        };
+        self.branches[old].children.retain(|child| *child != at);
+        let start_ns = self.branches[at].start_ns;
+        let place = self.branches[parent]
+            .children
+            .partition_point(|&child| self.branches[child].start_ns <= start_ns);
+        self.branches[parent].children.insert(place, at);
+        let (row, above) = (self.branches[at].row, self.branches[parent].row);
+        self.branches[at].remote = row.resource != above.resource || row.kind == Kind::Consumer;
+    }
+
     /// The span and its ancestors in the same process.
-    pub fn lineage(&self, at: usize) -> impl Iterator<Item = usize> + '_ {
+    pub fn lineage(&self, at: usize) -> impl Iterator<Item = usize> + Clone + '_ {
         std::iter::successors(Some(at), |&at| {
             self.branches[at].parent.filter(|_| !self.is_remote(at))
         })

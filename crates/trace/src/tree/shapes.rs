@@ -6,7 +6,8 @@
 use gpublame_telemetry::Kind;
 use rustc_hash::FxHashMap;
 
-use super::{Branch, Tree, calls, link, path, stages, timing};
+use super::{Branch, Tree, link, messages, models, path, stages, timing};
+use crate::assembly::SESSION;
 use crate::{End, SpanRow, Vocabulary, Word};
 
 /// The most spans that the remembered shapes have together. Past it, all are forgotten.
@@ -15,13 +16,23 @@ const MAX_SPANS: usize = 1 << 16;
 const MAX_VARIANTS: usize = 64;
 
 /// All of a branch that calls and stages depend on.
-type Features = [u32; 7];
+type Features = [u32; 8];
+
+/// The fields of a branch that follow from the shape.
+#[derive(Clone, Copy)]
+struct Derived {
+    model: Option<Word>,
+    stage: Word,
+    operation: Word,
+    model_is_inferred: bool,
+    is_call: bool,
+    holds_call: bool,
+}
 
 struct Shape<T> {
     /// What [`stages::fans_out`] said of some branches.
     fan_outs: Vec<(usize, bool)>,
-    /// For each branch: its model, its stage, and whether it is a call and holds one.
-    branches: Vec<(Option<Word>, Word, bool, bool)>,
+    branches: Vec<Derived>,
     note: Option<T>,
 }
 
@@ -42,14 +53,30 @@ impl<T> Default for Shapes<T> {
 #[inline]
 fn features(branch: &Branch, vocabulary: &Vocabulary) -> Features {
     let Branch { row, adopted, remote, lifted, waited, is_call, holds_call, .. } = *branch;
-    let flags = [adopted, remote, lifted, waited, is_call, holds_call, row.odd];
+    let is_unanswered = row.kind == Kind::Client && branch.children.is_empty();
+    let flags = [
+        adopted,
+        remote,
+        lifted,
+        waited,
+        is_call,
+        holds_call,
+        row.odd,
+        row.parent.is_some(),
+        row.span_id == SESSION,
+        is_unanswered && row.error,
+        row.marks.is_some(),
+    ];
+    let (peer, route) = if row.kind == Kind::Client { vocabulary.peer(row) } else { (None, None) };
     [
         branch.parent.unwrap_or(0) as u32,
         flags.into_iter().fold(row.kind as u32, |bits, flag| 2 * bits + u32::from(flag)),
         row.name,
         row.service,
-        vocabulary.role(row.attributes),
-        vocabulary.role(row.resource),
+        vocabulary.meaning_number(row.attributes),
+        vocabulary.meaning_number(row.resource),
+        // A peer's address differs from replica to replica, and matters only where no server span came.
+        if is_unanswered { peer.or(route) } else { route }.unwrap_or(Word::MAX),
         branch.model.unwrap_or(Word::MAX),
     ]
 }
@@ -64,12 +91,12 @@ impl<T> Shapes<T> {
         end: &End,
     ) -> (Tree<'a>, &mut Option<T>) {
         let mut tree = link::link(rows, vocabulary);
-        // Whether a consumer is waited for depends on the calls beneath it.
-        let has_consumer = rows.iter().any(|row| row.kind == Kind::Consumer);
-        if has_consumer {
-            calls::find(&mut tree, vocabulary);
-        }
         timing::correct_clocks(&mut tree, vocabulary);
+        // Whether detached work is waited for depends on the calls beneath it.
+        let needs_calls = messages::may_apply(&tree, vocabulary);
+        if needs_calls {
+            models::find_calls(&mut tree, vocabulary);
+        }
         timing::find_waits(&mut tree, end, vocabulary);
         path::walk(&mut tree);
 
@@ -77,8 +104,8 @@ impl<T> Shapes<T> {
         let variants = &mut self.variants[place];
         let known = variants.iter().position(|shape| shape.fits(&mut tree));
         let known = known.unwrap_or_else(|| {
-            if !has_consumer && variants.is_empty() {
-                calls::find(&mut tree, vocabulary);
+            if !needs_calls && variants.is_empty() {
+                models::find_calls(&mut tree, vocabulary);
             }
             self.spans += tree.branches.len();
             variants.truncate(MAX_VARIANTS - 1);
@@ -94,6 +121,8 @@ impl<T> Shapes<T> {
         }
         self.features.clear();
         self.features.extend(tree.branches.iter().map(|branch| features(branch, vocabulary)));
+        // The root has no parent, which leaves room for what holds of the whole tree.
+        self.features[0][0] = u32::from(tree.answered_early);
         self.places.get(&self.features[..]).copied().unwrap_or_else(|| {
             self.places.insert(self.features[..].into(), self.variants.len());
             self.variants.push(vec![]);
@@ -105,16 +134,32 @@ impl<T> Shapes<T> {
 impl<T> Shape<T> {
     /// Names the stages of a tree whose calls are marked.
     fn of(tree: &mut Tree, vocabulary: &Vocabulary) -> Shape<T> {
-        tree.branches.iter_mut().for_each(|branch| branch.stage = branch.row.name);
+        tree.branches.iter_mut().for_each(|branch| {
+            (branch.stage, branch.operation) = (branch.row.name, branch.row.name)
+        });
         let fan_outs = stages::name(tree, vocabulary);
-        let branches = tree.branches.iter().map(|b| (b.model, b.stage, b.is_call, b.holds_call));
+        let branches = tree.branches.iter().map(
+            |&Branch {
+                 model, stage, operation, model_is_inferred, is_call, holds_call, ..
+             }| Derived {
+                model,
+                stage,
+                operation,
+                model_is_inferred,
+                is_call,
+                holds_call,
+            },
+        );
         Shape { fan_outs, branches: branches.collect(), note: None }
     }
 
     /// Gives a tree with the same features its calls and stages, and says whether the stages hold.
     fn fits(&self, tree: &mut Tree) -> bool {
         for (branch, &known) in tree.branches.iter_mut().zip(&self.branches) {
-            (branch.model, branch.stage, branch.is_call, branch.holds_call) = known;
+            (branch.model, branch.stage, branch.operation) =
+                (known.model, known.stage, known.operation);
+            (branch.model_is_inferred, branch.is_call, branch.holds_call) =
+                (known.model_is_inferred, known.is_call, known.holds_call);
         }
         self.fan_outs.iter().all(|&(at, answer)| stages::fans_out(tree, at) == answer)
     }

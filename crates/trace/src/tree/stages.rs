@@ -1,8 +1,10 @@
 //! Which stage each span belongs to.
 //!
 //! It is the nearest stated stage, on the span or above it. Otherwise it is the name of the span's
-//! ancestor directly beneath the root, passing through wrappers that hold several stages.
+//! ancestor directly beneath the root, passing through wrappers that hold several stages. Where that
+//! name is only a protocol's, such as `POST`, the stage is named after the callee.
 
+use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::Fact;
 
 use super::Tree;
@@ -41,13 +43,28 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
 
     // A model's parts (an ensemble) count as that model, so they never make it a wrapper.
     let mut models = vec![Models::None; count];
-    let mut divides = vec![false; count];
+    let mut labels = vec![0; count];
+    // Whether each span holds several steps, by their names and by their labels.
+    let (mut divides, mut calls_several) = (vec![false; count], vec![false; count]);
     for at in (0..count).rev() {
         let branch = &tree.branches[at];
         match branch.model {
             Some(model) => models[at] = Models::One(model),
-            None => divides[at] = holds_several(tree, at, &divides, vocabulary),
+            None => {
+                divides[at] = holds_several(tree, at, &divides, vocabulary, |child| {
+                    Some(tree.branches[child].row.name)
+                });
+                // A try that failed before it reached anybody is no step of its own.
+                let is_step = |child: &super::Branch| {
+                    !(child.row.error
+                        && child.row.kind == Kind::Client
+                        && child.children.is_empty())
+                };
+                let label = |child| is_step(&tree.branches[child]).then_some(labels[child]);
+                calls_several[at] = holds_several(tree, at, &calls_several, vocabulary, label);
+            }
         }
+        labels[at] = label(tree, at, models[at], vocabulary);
         if let Some(parent) = branch.parent {
             let beneath = models[at];
             models[parent].add(&beneath);
@@ -56,12 +73,29 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
 
     let mut is_wrapper = vec![false; count];
     is_wrapper[0] = true;
+    for (branch, &label) in tree.branches.iter_mut().zip(&labels) {
+        if branch.row.kind == Kind::Client
+            && branch.children.is_empty()
+            && vocabulary.is_generic(branch.row)
+        {
+            branch.operation =
+                if vocabulary.hints(branch.row.name).is_http { label } else { branch.row.name };
+        }
+    }
     let mut answers = Vec::new();
     for at in 1..count {
         let branch = &tree.branches[at];
         let Some(parent) = branch.parent else { continue };
         let stage = match &stated[at] {
             Some(stage) => *stage,
+            None if parent == 0
+                && tree.is_session()
+                && !branch.adopted
+                && branch.model.is_none() =>
+            {
+                is_wrapper[at] = true;
+                continue;
+            }
             None if !is_wrapper[parent] => tree.branches[parent].stage,
             // An adopted call has lost the span that named its stage.
             None if branch.adopted => match &models[at] {
@@ -76,12 +110,15 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
                         .filter(|&&child| tree.branches[child].waited)
                 };
                 let is_everything = branch.waited && waited().nth(1).is_none();
-                is_wrapper[at] = divides[at] && (is_everything || models[at] == Models::Several);
+                let has_several = models[at] == Models::Several;
+                is_wrapper[at] = (divides[at] && (is_everything || has_several))
+                    || (calls_several[at]
+                        && (is_everything || (has_several && vocabulary.is_generic(branch.row))));
                 if divides[at] && !is_wrapper[at] {
                     is_wrapper[at] = fans_out(tree, at);
                     answers.push((at, is_wrapper[at]));
                 }
-                continue;
+                labels[at]
             }
         };
         tree.branches[at].stage = stage;
@@ -89,17 +126,47 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
     answers
 }
 
+/// What a span is known by: its own name, or its callee where that name is only a protocol's.
+fn label(tree: &Tree, at: usize, models: Models, vocabulary: &Vocabulary) -> Word {
+    let (row, children) = (tree.branches[at].row, &tree.branches[at].children);
+    let is_database = row.kind == Kind::Client
+        && vocabulary.meaning(row).is_database
+        && vocabulary.hints(row.name).is_http;
+    if !vocabulary.is_generic(row) && !is_database {
+        return row.name;
+    }
+    let callee = children
+        .iter()
+        .find(|&&child| tree.is_remote(child))
+        .map(|&child| tree.branches[child].row);
+    let peer = vocabulary.peer(row).0.filter(|_| vocabulary.hints(row.name).is_http);
+    match models {
+        Models::One(model) => model,
+        _ => vocabulary
+            .meaning(row)
+            .task
+            .or(callee.map(|callee| callee.service))
+            .or(peer)
+            .unwrap_or(row.name),
+    }
+}
+
 /// Whether the span, or the only child that it leads to, has children of different names.
-fn holds_several(tree: &Tree, at: usize, divides: &[bool], vocabulary: &Vocabulary) -> bool {
+fn holds_several(
+    tree: &Tree,
+    at: usize,
+    divides: &[bool],
+    vocabulary: &Vocabulary,
+    name: impl Fn(usize) -> Option<Word>,
+) -> bool {
     match tree.branches[at].children[..] {
         [] => false,
         [only] => divides[only],
         ref children => {
             let steps = children
                 .iter()
-                .map(|&child| &tree.branches[child])
-                .filter(|child| vocabulary.phase(child.row).is_none());
-            let mut names = steps.map(|child| child.row.name);
+                .filter(|&&child| vocabulary.phase(tree.branches[child].row).is_none());
+            let mut names = steps.filter_map(|&child| name(child));
             names.next().is_some_and(|first| names.any(|name| name != first))
         }
     }

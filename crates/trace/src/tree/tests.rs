@@ -15,13 +15,15 @@ const START: i64 = 500_000 * HOUR;
 /// Any parent at all: none, itself, a descendant, or a span that never came.
 fn any_span() -> impl Strategy<Value = Span<&'static str>> {
     let texts = |choices: &'static [&'static str]| proptest::sample::select(choices);
-    let names = texts(&["a", "queue", "inference"]);
+    let names = texts(&["a", "queue", "inference", "POST", "a http send"]);
     let attributes = texts(&[
         "{}",
         r#"{"kyc.model":"m"}"#,
         r#"{"kyc.model":"n"}"#,
         r#"{"kyc.stage":"s"}"#,
         r#"{"host.name":"z"}"#,
+        r#"{"http.status_code":"202"}"#,
+        r#"{"http.method":"POST","server.address":"p","url.template":"/predict"}"#,
     ]);
     let resources = texts(&["{}", r#"{"host.name":"x"}"#, r#"{"host.name":"y"}"#]);
     (0..16u64, -50..100i64, 0..200i64, 0..6i64, 0..12, names, attributes, resources).prop_map(
@@ -63,7 +65,7 @@ proptest! {
             let tree = Tree::grow(&rows, &vocabulary, &end);
             prop_assert!(tree.branches.iter().all(|branch| branch.path_ns >= 0));
             prop_assert_eq!(tree.branches.iter().map(|branch| branch.path_ns).sum::<i64>(), tree.root().duration_ns());
-            prop_assert_eq!(tree.branches.len() + tree.strays.len(), rows.len());
+            prop_assert_eq!(tree.branches.len() + tree.strays.len() + tree.left_out, rows.len());
         }
     }
 }
@@ -116,7 +118,14 @@ proptest! {
 fn derived(tree: &Tree) -> Vec<impl PartialEq + std::fmt::Debug + use<>> {
     let of = |b: &super::Branch| {
         let times = [b.start_ns, b.end_ns, b.own_ns, b.path_ns];
-        (b.row.span_id, b.parent, b.model, b.stage, [b.waited, b.is_call, b.holds_call], times)
+        (
+            b.row.span_id,
+            b.parent,
+            b.model,
+            [b.stage, b.operation],
+            [b.waited, b.is_call, b.holds_call],
+            times,
+        )
     };
     tree.branches.iter().map(of).collect()
 }

@@ -6,7 +6,7 @@ use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::Fact;
 use gpublame_telemetry::time::MILLISECOND;
 
-use super::{Branch, Tree};
+use super::{Branch, Tree, messages, sessions};
 use crate::End;
 use crate::Vocabulary;
 use gpublame_telemetry::stats::Stretches;
@@ -47,6 +47,8 @@ fn shift_into(parent: &Branch, child: &Branch, only_child: bool) -> i64 {
     let overlaps = only_child && child.start_ns < parent.end_ns;
     match () {
         _ if early <= 0 && late <= 0 => 0,
+        // A server goes on with a request that its caller has given up.
+        _ if early <= 0 && is_hop && parent.row.error && !child.row.error => 0,
         _ if slack < 0 && is_hop => early,
         _ if slack >= 0 && (is_hop || overlaps) => early + slack / 2,
         _ if slack >= 0
@@ -61,9 +63,13 @@ fn shift_into(parent: &Branch, child: &Branch, only_child: bool) -> i64 {
 }
 
 pub fn find_waits(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) {
-    let needed = extend_to_end(tree, end, vocabulary);
-    if *end == End::Root {
-        lift_awaited_consumers(tree);
+    tree.failed = tree.root().row.error;
+    let mut needed = messages::lift(tree, end, vocabulary);
+    if tree.is_session() {
+        sessions::close_pauses(tree);
+    }
+    if end.is_past_the_root() {
+        needed = extend_to_end(tree, end, vocabulary);
     }
     let mut filled = BTreeMap::new();
     for at in 1..tree.branches.len() {
@@ -108,14 +114,14 @@ fn fills_a_hole(
     };
     (message.row.kind == Kind::Producer || message.holds_call)
         && !message.row.follows
-        && message.end_ns <= parent.end_ns
+        && (message.end_ns <= parent.end_ns || (message.lifted && parent.row.error))
         && filled.or_insert_with(by_the_others).share_of(message.start_ns, message.end_ns) < 0.5
 }
 
 /// A child that outlives its parent was not waited for, unless it overshoots only by the error of
 /// clocks and rounding, or the parent gave up on it.
 #[inline]
-fn waits_for(parent: &Branch, child: &Branch) -> bool {
+pub(super) fn waits_for(parent: &Branch, child: &Branch) -> bool {
     if child.row.follows || (child.start_ns >= parent.end_ns && child.duration_ns() > 0) {
         return false;
     }
@@ -124,19 +130,21 @@ fn waits_for(parent: &Branch, child: &Branch) -> bool {
     overshoot <= MILLISECOND || overshoot <= child.duration_ns() / 10 || parent.row.error || is_hop
 }
 
+/// Whether a span is one with which the user's setting lets a verification end.
+pub(super) fn may_end(branch: &Branch, end: &End, vocabulary: &Vocabulary) -> bool {
+    !branch.row.odd
+        && !matches!(end, End::Span(name) if **name != **vocabulary.name(branch.row.name))
+}
+
+pub(super) fn last_end(tree: &Tree, end: &End, vocabulary: &Vocabulary) -> Option<i64> {
+    let spans = tree.branches.iter().skip(usize::from(tree.is_session()));
+    spans.filter(|branch| may_end(branch, end, vocabulary)).map(|branch| branch.end_ns).max()
+}
+
 /// Stretches the root, and the spans between it and the final span, to where the verification
 /// ends. Marks the spans that are waited for on that account, if there are any.
 fn extend_to_end(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<bool> {
-    let candidates = tree.branches.iter().filter(|branch| !branch.row.odd);
-    let last = match end {
-        End::Root => return vec![],
-        End::LastSpan => candidates.map(|branch| branch.end_ns).max(),
-        End::Span(name) => candidates
-            .filter(|branch| **vocabulary.name(branch.row.name) == **name)
-            .map(|branch| branch.end_ns)
-            .max(),
-    };
-    let Some(last) = last else {
+    let Some(last) = last_end(tree, end, vocabulary) else {
         tree.finished = false;
         return vec![];
     };
@@ -154,28 +162,4 @@ fn extend_to_end(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<boo
     }
     tree.branches[0].end_ns = last.max(tree.branches[0].start_ns);
     needed
-}
-
-/// In request and reply over a queue, the consumer outlives the span that sent the message, and
-/// the span above that one does the waiting. So a consumer with a model call moves up to it.
-fn lift_awaited_consumers(tree: &mut Tree) {
-    for at in 1..tree.branches.len() {
-        let branch = &tree.branches[at];
-        let Some(sender) =
-            branch.parent.filter(|_| branch.row.kind == Kind::Consumer && branch.holds_call)
-        else {
-            continue;
-        };
-        let ends_within = |other: usize| branch.end_ns <= tree.branches[other].end_ns;
-        if let Some(waiter) = tree.branches[sender]
-            .parent
-            .filter(|&waiter| !ends_within(sender) && ends_within(waiter))
-        {
-            tree.branches[sender].children.retain(|child| *child != at);
-            tree.branches[waiter].children.push(at);
-            (tree.branches[at].parent, tree.branches[at].lifted) = (Some(waiter), true);
-            tree.branches[at].remote =
-                tree.branches[at].row.resource != tree.branches[waiter].row.resource;
-        }
-    }
 }

@@ -38,8 +38,13 @@ impl Tally {
         let counts = self.all.finish();
         let breaches = self.breaches;
 
-        let mut models: Vec<Model> =
-            self.models.into_iter().map(|(name, sums)| sums.finish(&name, &breaches)).collect();
+        let mut models: Vec<Model> = self
+            .models
+            .into_iter()
+            .map(|(name, sums)| {
+                sums.finish(&name, overview.outline.inferred_models.contains(&name), &breaches)
+            })
+            .collect();
         models.sort_by(|a, b| {
             b.breaches
                 .cmp(&a.breaches)
@@ -101,7 +106,7 @@ impl Tally {
 }
 
 impl ModelSums {
-    fn finish(mut self, name: &str, breaches: &[Breach]) -> Model {
+    fn finish(mut self, name: &str, inferred: bool, breaches: &[Breach]) -> Model {
         let mut causes: BTreeMap<Cause, usize> = BTreeMap::new();
         for breach in breaches.iter().filter(|breach| breach.model.as_deref() == Some(name)) {
             *causes.entry(breach.cause).or_default() += 1;
@@ -121,6 +126,7 @@ impl ModelSums {
         };
         Model {
             model: name.into(),
+            inferred,
             breaches: own,
             share: fraction(own, breaches.len()),
             causes,

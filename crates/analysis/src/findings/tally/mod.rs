@@ -129,6 +129,9 @@ pub struct Doubts {
     pub breaches_of_others: usize,
     /// Calls in traces that are a model server's own.
     pub loose_calls: usize,
+    /// Traces of which a sampler left out the caller, and those of which it left out a part.
+    pub without_caller: usize,
+    pub without_part: usize,
 }
 
 impl Doubts {
@@ -155,6 +158,8 @@ impl Doubts {
             .for_each(|(gpu, calls)| *self.untraced.entry(gpu).or_default() += calls);
         self.breaches_of_others += other.breaches_of_others;
         self.loose_calls += other.loose_calls;
+        self.without_caller += other.without_caller;
+        self.without_part += other.without_part;
     }
 }
 
@@ -187,6 +192,7 @@ pub fn breach(scene: &Scene, trace: &Trace) -> Breach {
         model: blame.model.as_deref().map(String::from),
         service: blame.operation.service.to_string(),
         operation: blame.operation.name.to_string(),
+        replica: blame.finding.replica.as_deref().map(String::from),
         gpu: blame.finding.gpu.as_deref().map(String::from),
         cause: blame.finding.cause,
         confidence: blame.finding.confidence,
@@ -267,6 +273,8 @@ impl Tally {
                     self.add_verification(scene, trace, &shares, &mut steps);
                 }
                 Role::Unfinished => self.unfinished += 1,
+                Role::Unsampled if trace.ignores_sampling => self.doubts.without_caller += 1,
+                Role::Unsampled => self.doubts.without_part += 1,
                 Role::Odd => self.doubts.odd_roots += 1,
                 Role::Other => self.doubts.loose_calls += trace.calls().len(),
             }
@@ -298,7 +306,8 @@ impl Tally {
         steps: &mut [StageSums],
     ) {
         let query = scene.query;
-        let (weight, too_long) = (weight(trace, query), trace.duration_ns > query.budget_ns);
+        let (weight, too_long) =
+            (weight(scene.hour, trace, query), trace.duration_ns > query.budget_ns);
         let breach = too_long
             .then(|| breach(scene, trace))
             .filter(|breach| query.model.is_none() || breach.model == query.model);
@@ -336,16 +345,18 @@ impl Tally {
         }
         let (model, gpus) =
             (self.models.entry(replica.model.clone()).or_default(), &replica.join.gpus);
-        let sums =
-            model.replicas.entry((replica.site.process(), gpus.clone())).or_insert_with(|| {
-                Replica {
-                    process: replica.site.process(),
-                    service: replica.site.service.to_string(),
-                    gpus: gpus.iter().map(ToString::to_string).collect(),
-                    gpu_labels: gpus.iter().map(|gpu| scene.roster.label(gpu)).collect(),
-                    card: replica.card.as_deref().map(String::from),
-                    ..Default::default()
-                }
+        let sums = model
+            .replicas
+            .entry((format!("{} {}", replica.name, replica.site.service), gpus.clone()))
+            .or_insert_with(|| Replica {
+                replica: replica.name.to_string(),
+                joined_by: replica.joined_by().into(),
+                process: replica.site.process(),
+                service: replica.site.service.to_string(),
+                gpus: gpus.iter().map(ToString::to_string).collect(),
+                gpu_labels: gpus.iter().map(|gpu| scene.roster.label(gpu)).collect(),
+                card: replica.card.as_deref().map(String::from),
+                ..Default::default()
             });
         let sampled: Vec<_> = gpus.iter().map(|gpu| scene.watch.sampled(gpu)).collect();
         for call in calls.iter().map(|&call| &scene.work.served[call]) {

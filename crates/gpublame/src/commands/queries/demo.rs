@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use flate2::read::GzDecoder;
-use gpublame_store::Store;
 
 use crate::cli::Serve;
 use crate::commands::serve::Terms;
@@ -23,7 +22,7 @@ pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
     let from_environment = std::env::var_os("GPUBLAME_STORE").map(PathBuf::from);
     let named =
         std::env::args_os().any(|argument| argument.as_encoded_bytes().starts_with(b"--store"));
-    let store = Store::open(
+    let store = config.open(
         store
             .filter(|store| named || Some(store) != from_environment.as_ref())
             .unwrap_or_else(|| out.join("store")),

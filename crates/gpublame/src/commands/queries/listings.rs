@@ -23,6 +23,7 @@ pub fn breaches(findings: &Findings, zone: &TimeZone) -> Page {
             breach.stage.clone(),
             cell(breach.model.as_ref()),
             breach.service.clone(),
+            cell(breach.replica.as_ref()),
             cell(breach.gpu.as_ref().map(label)),
             breach.cause.name().into(),
             breach.confidence.name().into(),
@@ -31,7 +32,18 @@ pub fn breaches(findings: &Findings, zone: &TimeZone) -> Page {
     let mut page = Page::default();
     if !findings.breach_list.is_empty() {
         page.table(
-            &["Trace", "Start", "Took", "Stage", "Model", "Service", "GPU", "Cause", "Confidence"],
+            &[
+                "Trace",
+                "Start",
+                "Took",
+                "Stage",
+                "Model",
+                "Service",
+                "Replica",
+                "GPU",
+                "Cause",
+                "Confidence",
+            ],
             findings.breach_list.iter().map(row),
         );
     }

@@ -1,0 +1,48 @@
+//! When each process was at work, by its spans alone and with no tree.
+
+use gpublame_telemetry::Kind;
+
+use crate::{SiteKey, SpanRow, Vocabulary};
+
+/// The most spans of a trace among which the waits for other processes are looked for.
+const MAX_SPANS: usize = 512;
+
+/// Visits each stretch in which a process served a request of one trace, and did not wait for another.
+pub fn stretches(
+    rows: &[SpanRow],
+    vocabulary: &Vocabulary,
+    mut visit: impl FnMut(SiteKey, i64, i64),
+) {
+    let serves = |row: &&SpanRow| {
+        let is_request = matches!(row.kind, Kind::Server | Kind::Consumer)
+            || vocabulary.names_its_model(row)
+            || vocabulary.is_of_a_replica(row);
+        is_request && !row.odd && !vocabulary.is_probe_or_poll(row)
+    };
+    for request in rows.iter().filter(serves) {
+        let (site, mut from, until) = (
+            SiteKey::of(request, vocabulary),
+            request.start_ns,
+            request.start_ns + request.duration_ns,
+        );
+        let is_wait = |row: &&SpanRow| {
+            row.kind == Kind::Client
+                && row.resource == request.resource
+                && !row.odd
+                && (from..until).contains(&row.start_ns)
+        };
+        let waits = rows
+            .iter()
+            .take(MAX_SPANS)
+            .filter(is_wait)
+            .map(|row| (row.start_ns, row.start_ns + row.duration_ns));
+        let mut waits = Vec::from_iter(waits);
+        waits.sort_unstable();
+        for (start, end) in waits.into_iter().chain([(until, until)]) {
+            if from < start {
+                visit(site, from, start);
+            }
+            from = from.max(end);
+        }
+    }
+}

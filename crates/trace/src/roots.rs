@@ -1,0 +1,159 @@
+//! Which root operations are verifications. Queries and the live watch both choose by this.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpublame_telemetry::Kind;
+use serde::{Deserialize, Serialize};
+
+use crate::{Operation, Tree, Vocabulary};
+
+/// How the roots were chosen.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RootsChosen {
+    /// The user named them.
+    Named,
+    /// They have a model call beneath them somewhere.
+    WithModelCalls,
+    /// No root has one, so every root counts, but for those of model servers.
+    EveryRoot,
+}
+
+/// What the top span of a trace is there for.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum RootRole {
+    /// It may be a verification.
+    #[default]
+    Request,
+    /// It is a model server's own span, for a call that came with no trace context.
+    Serving,
+    /// It is a health check, or a client's word with a broker or a database outside any request.
+    Chatter,
+    /// It asks for a result.
+    Poll,
+}
+
+impl RootRole {
+    /// The role of a tree's root. Trees of one shape agree in it.
+    pub fn of(tree: &Tree, vocabulary: &Vocabulary) -> RootRole {
+        let (root, hints) = (tree.root(), vocabulary.hints(tree.root().row.name));
+        let stays_in_its_process = !(0..tree.branches.len()).any(|at| tree.is_remote(at));
+        let is_idle = stays_in_its_process && !root.holds_call;
+        let asks_a_broker = root.row.kind == Kind::Client
+            || (root.row.kind != Kind::Server
+                && root.children.is_empty()
+                && vocabulary.meaning(root.row).is_protocol);
+        match () {
+            _ if hints.is_probe || (is_idle && asks_a_broker) => RootRole::Chatter,
+            _ if tree.is_servers_own(vocabulary) => RootRole::Serving,
+            _ if is_idle && hints.is_poll => RootRole::Poll,
+            _ => RootRole::Request,
+        }
+    }
+}
+
+/// The traces with one operation at their top.
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RootCounts {
+    /// Those of which it is the root.
+    pub traces: usize,
+    /// Those of them with a model call beneath it.
+    pub with_calls: usize,
+    serving: usize,
+    chatter: usize,
+    polls: usize,
+    /// Those that have lost their root, and have this operation at the top.
+    pub rootless: usize,
+    /// Those whose root ended in an error.
+    pub failed: usize,
+    /// The duration of the longest.
+    pub longest_ns: i64,
+}
+
+impl RootCounts {
+    /// Counts a trace.
+    #[inline]
+    pub fn count(&mut self, tree: &Tree, role: RootRole) {
+        let root = tree.root();
+        self.longest_ns = self.longest_ns.max(root.duration_ns());
+        if root.row.parent.is_some() {
+            self.rootless += 1;
+            return;
+        }
+        self.traces += 1;
+        self.with_calls += usize::from(root.holds_call);
+        self.serving += usize::from(role == RootRole::Serving);
+        self.chatter += usize::from(role == RootRole::Chatter);
+        self.polls += usize::from(role == RootRole::Poll);
+        self.failed += usize::from(tree.failed);
+    }
+
+    /// Adds the counts of another time.
+    pub fn add(&mut self, other: &RootCounts) {
+        self.traces += other.traces;
+        self.with_calls += other.with_calls;
+        self.serving += other.serving;
+        self.chatter += other.chatter;
+        self.polls += other.polls;
+        self.rootless += other.rootless;
+        self.failed += other.failed;
+        self.longest_ns = self.longest_ns.max(other.longest_ns);
+    }
+
+    /// Whether it is mostly a health check or a broker's chatter, and so never a verification.
+    pub fn is_chatter(&self) -> bool {
+        2 * self.chatter > self.traces
+    }
+}
+
+/// The root operations of verifications, and those of model servers.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// How `verifications` were chosen.
+    pub how: RootsChosen,
+    /// The roots of verifications.
+    pub verifications: BTreeSet<Operation>,
+    /// The roots of calls and tasks that came to their server with no trace context.
+    pub servers_own: BTreeSet<Operation>,
+}
+
+/// Chooses among the roots that have been seen. `servers` are the operations that have been seen to
+/// serve a call or a message for another process, and `named` are the user's names of roots.
+pub fn choose(
+    roots: &BTreeMap<Operation, RootCounts>,
+    servers: &BTreeSet<Operation>,
+    named: &[String],
+) -> Choice {
+    let select = |test: &dyn Fn(&Operation, &RootCounts) -> bool| -> BTreeSet<Operation> {
+        roots
+            .iter()
+            .filter(|(root, counts)| test(root, counts))
+            .map(|(root, _)| root.clone())
+            .collect()
+    };
+    let servers_own = select(&|root, counts| {
+        counts.traces > 0 && (2 * counts.serving > counts.traces || servers.contains(root))
+    });
+    let requests = |test: fn(&RootCounts) -> bool| {
+        select(&|root, counts| {
+            counts.traces > 0 && !counts.is_chatter() && !servers_own.contains(root) && test(counts)
+        })
+    };
+    let (with_calls, without_polls) = (
+        requests(|counts| counts.with_calls > 0),
+        requests(|counts| 2 * counts.polls <= counts.traces),
+    );
+    let (how, verifications) = match () {
+        _ if !named.is_empty() => {
+            (RootsChosen::Named, select(&|root, _| named.iter().any(|name| **name == *root.name)))
+        }
+        _ if !with_calls.is_empty() => (RootsChosen::WithModelCalls, with_calls),
+        _ if !without_polls.is_empty() => (RootsChosen::EveryRoot, without_polls),
+        // Where requests only read, they poll for nothing.
+        _ => (RootsChosen::EveryRoot, requests(|_| true)),
+    };
+    Choice { how, verifications, servers_own }
+}

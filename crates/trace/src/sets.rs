@@ -1,0 +1,111 @@
+//! What one set of attributes states, worked out once for all the spans that have it.
+
+use gpublame_telemetry::conventions::{Fact, Mapping, canonical_uuid};
+use gpublame_telemetry::frameworks::{self, Sign};
+
+use crate::vocabulary::Facts;
+use crate::{Labels, Word};
+
+/// An instance id of this length is taken to be unique, as a UUID is. A shorter one, such as a
+/// worker's index, may be shared by the replicas of several servers.
+const UNIQUE_ID_LENGTH: usize = 16;
+
+/// All of a set that bears on the calls and stages of a trace, and so on its shape.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Meaning {
+    pub model: Option<Word>,
+    pub stage: Option<Word>,
+    /// For each framework: whether the set has its sign, and the model that its keys name.
+    pub frameworks: [(bool, Option<Word>); frameworks::ALL.len()],
+    pub task: Option<Word>,
+    /// It comes from an instrumentation of HTTP, RPC or messaging, which names spans after the protocol.
+    pub is_protocol: bool,
+    pub is_database: bool,
+    /// The request was answered with 202 Accepted.
+    pub is_accepted: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Stated {
+    pub facts: Facts,
+    pub meaning: Meaning,
+    /// A framework's own name for the replica, or else the resource's instance id.
+    pub instance: Option<Word>,
+    pub has_unique_instance: bool,
+    pub pid: Option<Word>,
+    /// `host:port` of the server that a client span calls, or of a server span's own.
+    pub address: Option<Word>,
+    pub route: Option<Word>,
+    /// `POST host:port/route`, or a database's kind and address.
+    pub peer: Option<Word>,
+}
+
+impl Stated {
+    pub fn of(labels: &Labels, mapping: &Mapping, mut word: impl FnMut(&str) -> Word) -> Stated {
+        let get = |keys: &[&str]| {
+            keys.iter()
+                .find_map(|key| labels.get(*key).filter(|value| !value.is_empty()))
+                .map(String::as_str)
+        };
+        let facts = Fact::ALL.map(|fact| {
+            let value = mapping.find(fact, labels)?;
+            Some(if fact == Fact::GpuUuid { word(&canonical_uuid(value)) } else { word(value) })
+        });
+        let of_any = |key: fn(&frameworks::Framework) -> Option<&'static str>| {
+            frameworks::ALL.iter().find_map(|framework| get(&[key(framework)?]))
+        };
+        let (task, replica) =
+            (of_any(|framework| framework.task), of_any(|framework| framework.replica));
+        let instance = replica.or(get(&["service.instance.id"]));
+        let (method, database) =
+            (get(&["http.request.method", "http.method"]), get(&["db.system.name", "db.system"]));
+        let address = get(&["server.address"]).map(|host| match get(&["server.port"]) {
+            Some(port) => format!("{host}:{port}"),
+            None => host.to_owned(),
+        });
+        let route = get(&["url.template"]);
+        let place =
+            format!("{}{}", address.as_deref().unwrap_or_default(), route.unwrap_or_default());
+        let peer = match database.or(method) {
+            Some(what) if database.is_some() || !place.is_empty() => {
+                Some(format!("{what} {place}"))
+            }
+            _ => address.clone(),
+        };
+        let meaning = Meaning {
+            model: facts[Fact::Model as usize],
+            stage: facts[Fact::Stage as usize],
+            frameworks: std::array::from_fn(|at| {
+                let framework = &frameworks::ALL[at];
+                let has_sign = match framework.sign {
+                    Sign::Attribute(key) => labels.contains_key(key),
+                    Sign::Resource(passes) => passes(labels),
+                    _ => false,
+                };
+                (has_sign, get(framework.model).map(&mut word))
+            }),
+            task: task.map(&mut word),
+            is_protocol: task
+                .or(get(&["rpc.system.name", "rpc.system", "messaging.system"]))
+                .is_some(),
+            is_database: database.is_some(),
+            is_accepted: get(&["http.response.status_code", "http.status_code"]) == Some("202"),
+        };
+        Stated {
+            facts,
+            meaning,
+            instance: instance.map(&mut word),
+            has_unique_instance: replica.is_some()
+                || instance.is_some_and(|id| id.len() >= UNIQUE_ID_LENGTH),
+            pid: get(&["process.pid"]).map(&mut word),
+            address: address.as_deref().map(&mut word),
+            route: route.map(&mut word),
+            peer: peer.map(|peer| word(peer.trim_end())),
+        }
+    }
+
+    /// Whether it says anything of where a call ran.
+    pub fn is_telling(&self) -> bool {
+        self.facts.iter().any(Option::is_some) || self.instance.or(self.address).is_some()
+    }
+}

@@ -1,0 +1,41 @@
+//! Takes the pauses out of a session. Between its requests the person is acting, and that time is not ours.
+
+use gpublame_telemetry::Kind;
+
+use super::Tree;
+
+impl Tree<'_> {
+    /// For each request of a session that comes after a pause: its corrected start, and all pauses before it.
+    pub fn pauses(&self) -> impl Iterator<Item = (i64, i64)> {
+        let requests =
+            self.root().children.iter().filter(|_| self.is_session()).map(|&at| &self.branches[at]);
+        let paused = requests.filter(|request| request.waited && !request.row.odd);
+        paused
+            .map(|request| {
+                (request.start_ns, request.row.start_ns + request.shift_ns - request.start_ns)
+            })
+            .filter(|(_, ns)| *ns > 0)
+    }
+}
+
+/// Moves each request, with all beneath it, back to where the requests before it ended.
+pub fn close_pauses(tree: &mut Tree) {
+    let mut shifts = vec![0; tree.branches.len()];
+    let (mut paused_ns, mut busy_until) = (0, tree.root().start_ns);
+    for &at in &tree.root().children {
+        let request = &tree.branches[at];
+        // Before a consumer it was a queue that waited, and not a person.
+        if request.row.kind != Kind::Consumer && !request.adopted {
+            paused_ns += (request.start_ns - busy_until).max(0);
+        }
+        (shifts[at], busy_until) = (paused_ns, busy_until.max(request.end_ns));
+    }
+    for (at, branch) in tree.branches.iter_mut().enumerate().skip(1) {
+        if let Some(parent) = branch.parent.filter(|&parent| parent > 0) {
+            shifts[at] = shifts[parent];
+        }
+        (branch.start_ns, branch.end_ns) =
+            (branch.start_ns - shifts[at], branch.end_ns - shifts[at]);
+    }
+    tree.branches[0].end_ns = busy_until - paused_ns;
+}

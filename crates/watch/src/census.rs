@@ -1,0 +1,78 @@
+//! Which roots are verifications, by the rule of a query and from the traces that have come so far.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpublame_telemetry::text::list;
+use gpublame_trace::roots::{self, Choice, RootCounts, RootRole, RootsChosen};
+use gpublame_trace::{Operation, Query, Tree, Vocabulary};
+
+/// Further roots are not followed.
+const MAX_OPERATIONS: usize = 1000;
+
+pub struct Census {
+    named: Vec<String>,
+    roots: BTreeMap<Operation, RootCounts>,
+    servers: BTreeSet<Operation>,
+    choice: Choice,
+}
+
+impl Census {
+    pub fn new(query: &Query) -> Census {
+        let (roots, servers) = Default::default();
+        Census {
+            choice: roots::choose(&roots, &servers, &query.roots),
+            named: query.roots.clone(),
+            roots,
+            servers,
+        }
+    }
+
+    /// Whether the roots are those with model calls beneath them, as they are once one has been seen.
+    pub fn has_calls(&self) -> bool {
+        self.choice.how == RootsChosen::WithModelCalls
+    }
+
+    pub fn learn(&mut self, tree: &Tree, vocabulary: &Vocabulary) {
+        let operation = |at: usize| {
+            vocabulary.operation(tree.branches[at].row.service, tree.branches[at].operation)
+        };
+        let mut is_news = false;
+        for server in (0..tree.branches.len()).filter_map(|at| tree.served_operation(at)) {
+            is_news |=
+                self.servers.len() < MAX_OPERATIONS && self.servers.insert(operation(server));
+        }
+        let root = operation(0);
+        // Scanners ask for many routes, which must not crowd out one with model calls.
+        let room = MAX_OPERATIONS * if tree.root().holds_call { 2 } else { 1 };
+        if self.roots.len() < room || self.roots.contains_key(&root) {
+            let counts = self.roots.entry(root).or_default();
+            counts.count(tree, RootRole::of(tree, vocabulary));
+            // The choice rests on majorities, which change slowly.
+            is_news |= (counts.traces + counts.rootless).is_power_of_two()
+                || (tree.root().holds_call && counts.with_calls == 1);
+        }
+        if is_news {
+            self.choice = roots::choose(&self.roots, &self.servers, &self.named);
+        }
+    }
+
+    pub fn is_verification(&self, tree: &Tree, vocabulary: &Vocabulary) -> bool {
+        let root = tree.root();
+        (root.row.parent.is_none() || self.choice.how == RootsChosen::Named)
+            && self
+                .choice
+                .verifications
+                .contains(&vocabulary.operation(root.row.service, root.operation))
+    }
+
+    /// The names of the commonest top spans that might be verifications. None if only chatter has come.
+    pub fn candidates(&self) -> Option<String> {
+        let mut roots =
+            Vec::from_iter(self.roots.iter().filter(|(_, counts)| !counts.is_chatter()));
+        roots.sort_by_key(|(_, counts)| Reverse(counts.traces + counts.rootless));
+        let names =
+            Vec::from_iter(roots.iter().take(5).map(|(root, _)| format!("`{}`", root.name)));
+        (!names.is_empty()).then(|| list(&names))
+    }
+}

@@ -84,6 +84,20 @@ pub struct AttributeSettings {
 }
 
 impl AttributeSettings {
+    /// The user's own keys for a fact.
+    pub fn keys_mut(&mut self, fact: Fact) -> &mut Vec<String> {
+        match fact {
+            Fact::Model => &mut self.model,
+            Fact::Version => &mut self.version,
+            Fact::Stage => &mut self.stage,
+            Fact::BatchSize => &mut self.batch_size,
+            Fact::GpuUuid => &mut self.gpu_uuid,
+            Fact::GpuIndex => &mut self.gpu_index,
+            Fact::Pod => &mut self.pod,
+            Fact::Host => &mut self.host,
+        }
+    }
+
     /// The keys that state a fact: the user's, then the standard ones.
     pub fn keys(&self, fact: Fact) -> impl Iterator<Item = &str> {
         let own = match fact {

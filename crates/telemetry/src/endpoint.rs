@@ -70,6 +70,9 @@ pub(crate) fn attributes(kind: Kind, raw: &Attributes) -> Vec<(&'static str, Str
             .is_some_and(|code| code.starts_with('4'));
         let model = path.and_then(frameworks::model_in_path).filter(|_| !is_refused);
         found.extend(model.map(|model| ("model.name", mask::name(model))));
+        let agent = get(&["user_agent.original", "http.user_agent"]).unwrap_or_default();
+        let prober = frameworks::PROBERS.into_iter().find(|prober| agent.starts_with(prober));
+        found.extend(prober.map(|prober| ("user_agent.name", prober.to_owned())));
     }
     // A gRPC server states only its caller's port, so a port without a host is not kept.
     if let Some(host) = host.filter(|host| host.len() <= 253) {

@@ -94,6 +94,17 @@ pub const ALL: &[Framework] = &[
     },
 ];
 
+/// The user agents of health checkers. Of all user agents, only these names are stored.
+pub const PROBERS: [&str; 7] = [
+    "kube-probe",
+    "ELB-HealthChecker",
+    "GoogleHC",
+    "Prometheus",
+    "Blackbox Exporter",
+    "Consul Health Check",
+    "Envoy/HC",
+];
+
 /// BentoML leaves no name of its own. It states the bento and its version, and its worker's index as the instance id.
 fn is_a_bento(resource: &BTreeMap<String, String>) -> bool {
     let get = |key| resource.get(key).map(String::as_str);

@@ -14,7 +14,7 @@ const PROBE_METHODS: [&str; 6] =
 const INFERENCE: &str =
     "predict prediction predictions predictor infer inference invocations completions";
 /// What models of a particular kind do.
-const MODEL_WORK: &str = "ocr mrz liveness antispoof spoof spoofing deepfake face faces facematch facial \
+const MODEL_WORK: &str = "ocr mrz liveness antispoof spoof spoofing deepfake face faces facematch facial selfie \
     embed embedder embedding embeddings classify classifier detect detector recognize recognise \
     recognition recognizer rerank reranker transcribe asr llm vlm vision";
 /// What only a service that runs models is called.
@@ -57,7 +57,7 @@ impl Hints {
         let is_probe = has("healthz healthcheck readyz livez")
             || PROBE_METHODS.iter().any(|ending| name.ends_with(ending))
             || (only_reads
-                && has("health ready readiness live liveness alive startup ping metrics"))
+                && has("health ready readiness live liveness alive up startup ping metrics"))
             || (words.len() <= 2 && method != "POST" && has("health ping heartbeat"));
         Hints {
             is_bookkeeping: ASGI_ENDINGS.iter().any(|ending| name.ends_with(ending)),

@@ -68,6 +68,8 @@ impl Progress {
 pub struct UsualParts {
     requests: FxHashMap<Word, usize>,
     answered: FxHashSet<Word>,
+    /// Some session has had several requests. A key that none shares makes no request a missing one.
+    has_joined: bool,
 }
 
 impl UsualParts {
@@ -83,6 +85,7 @@ impl UsualParts {
         {
             *self.requests.entry(*request).or_default() += 1;
         }
+        self.has_joined |= progress.requests.len() > 1;
         self.answered.extend(&progress.answered);
     }
 
@@ -99,7 +102,8 @@ impl UsualParts {
 
     fn lacks_request(&self, progress: &Progress, share: f64) -> bool {
         let least = share * self.requests.values().copied().max().unwrap_or(0) as f64;
-        !progress.requests.is_empty()
+        self.has_joined
+            && !progress.requests.is_empty()
             && self.requests.iter().any(|(request, &count)| {
                 count as f64 >= least && !progress.requests.contains(request)
             })

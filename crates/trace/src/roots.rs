@@ -45,9 +45,16 @@ impl RootRole {
                 && root.children.is_empty()
                 && vocabulary.meaning(root.row).is_protocol);
         match () {
-            _ if hints.is_probe || (is_idle && asks_a_broker) => RootRole::Chatter,
+            _ if hints.is_probe
+                || vocabulary.meaning(root.row).is_probe
+                || (is_idle && asks_a_broker) =>
+            {
+                RootRole::Chatter
+            }
             _ if tree.is_servers_own(vocabulary) => RootRole::Serving,
-            _ if is_idle && hints.is_poll => RootRole::Poll,
+            _ if is_idle && (hints.is_poll || (hints.only_reads && root.children.is_empty())) => {
+                RootRole::Poll
+            }
             _ => RootRole::Request,
         }
     }

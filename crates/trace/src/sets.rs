@@ -21,6 +21,8 @@ pub(crate) struct Meaning {
     /// It comes from an instrumentation of HTTP, RPC or messaging, which names spans after the protocol.
     pub is_protocol: bool,
     pub is_database: bool,
+    /// Its caller is known to send health checks.
+    pub is_probe: bool,
     /// The request was answered with 202 Accepted.
     pub is_accepted: bool,
 }
@@ -89,6 +91,8 @@ impl Stated {
                 .or(get(&["rpc.system.name", "rpc.system", "messaging.system"]))
                 .is_some(),
             is_database: database.is_some(),
+            is_probe: get(&["user_agent.name"])
+                .is_some_and(|agent| frameworks::PROBERS.contains(&agent)),
             is_accepted: get(&["http.response.status_code", "http.status_code"]) == Some("202"),
         };
         Stated {

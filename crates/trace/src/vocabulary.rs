@@ -330,7 +330,7 @@ impl Vocabulary {
     /// Whether a span that enters a process is a health check or asks for a result.
     pub fn is_probe_or_poll(&self, row: &SpanRow) -> bool {
         let hints = self.hints(row.name);
-        hints.is_probe || hints.is_poll
+        hints.is_probe || hints.is_poll || self.meaning(row).is_probe
     }
 
     pub(crate) fn phase(&self, row: &SpanRow) -> Option<Phase> {

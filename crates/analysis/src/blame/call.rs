@@ -62,6 +62,9 @@ impl Scene<'_> {
         }
 
         let charge = |(suspect, ms)| {
+            let is_load =
+                matches!(suspect, Suspect::Episode(episode) if self.is_from_load(episode));
+            let suspect = if is_load { Suspect::Load } else { suspect };
             let mut finding = match suspect {
                 Suspect::Episode(episode) => self.episode_finding(episode).clone(),
                 Suspect::Load => self.load_finding(at, queue_began_ns),

@@ -22,6 +22,10 @@ const EXPECTED_CALLS: f64 = 5.0;
 
 /// A rise of this many standard deviations of a count of random arrivals is a surge.
 const SURGE_DEVIATIONS: f64 = 3.0;
+/// The same for the time in which a queue grew, which always had more than its share of arrivals.
+const BURST_DEVIATIONS: f64 = 4.0;
+/// A slow replica's calls can have started a queue at its sibling this long after it recovered.
+const SPILL_NS: i64 = 10 * SECOND;
 /// A wait of this many calls' work is more than chance, whatever the traffic.
 const LONG_QUEUE: f64 = 4.0;
 
@@ -83,11 +87,45 @@ impl Traffic {
             (now + self.rate(replica, during), usual + self.usual[replica])
         })
     }
+
+    /// How many times their usual calls some replicas got, if that is clearly more than chance.
+    fn burst_ratio(&self, replicas: &[usize], during: (i64, i64), weight: f64) -> Option<f64> {
+        let (rate, usual) = self.compare(replicas, during);
+        let seconds = (during.1 - during.0) as f64 / SECOND as f64 / weight;
+        let is_clear =
+            (rate - usual) * seconds >= BURST_DEVIATIONS * (usual * seconds).max(1.0).sqrt();
+        (is_clear && rate >= RISEN * usual).then(|| rate / usual)
+    }
 }
 
 impl Scene<'_> {
     fn replicas_where(&self, test: impl Fn(&Replica) -> bool) -> Vec<usize> {
         (0..self.work.replicas.len()).filter(|&at| test(&self.work.replicas[at])).collect()
+    }
+
+    /// Whether an episode is only a symptom of load. A busy server slows a little, as its host work
+    /// competes. So where calls rose by more than they slowed, and no GPU shows a fault, load came first.
+    pub(super) fn is_from_load(&self, at: usize) -> bool {
+        let episode = &self.episodes[at];
+        let replica = &self.work.replicas[episode.replica];
+        let weight = self.work.served[replica.calls[episode.calls.start]].weight;
+        // Its calls came earlier than they were served, by the time that they queued.
+        let arrivals = replica.calls[episode.calls.clone()]
+            .iter()
+            .map(|&call| self.work.served[call].arrival_ns);
+        let during = arrivals.clone().min().zip(arrivals.max()).unwrap_or(episode.during);
+        let during = (during.0.min(during.1 - SPILL_NS), during.1);
+        let rose = || {
+            let traffic = self.traffic.get_or_init(|| Traffic::of(&self.work));
+            traffic.burst_ratio(
+                &self.replicas_where(|other| other.model == replica.model),
+                during,
+                weight,
+            )
+        };
+        episode.symptom == Symptom::Gpu
+            && matches!(self.episode_finding(at).cause, Cause::Unknown | Cause::NotGpu)
+            && rose().is_some_and(|ratio| ratio > episode.ratio)
     }
 
     pub(super) fn load_finding(&self, at: usize, queue_began_ns: i64) -> Finding {
@@ -96,12 +134,18 @@ impl Scene<'_> {
         let traffic = self.traffic.get_or_init(|| Traffic::of(&self.work));
         let since = queue_began_ns
             .clamp(call.arrival_ns - LOOK_BACK_NS.1, call.arrival_ns - LOOK_BACK_NS.0);
-        let lately = (since, call.arrival_ns);
         let siblings = self.replicas_where(|other| other.model == replica.model);
+        // A burst of some seconds is lost in the rate of a whole minute.
+        let burst = (queue_began_ns.max(since), call.arrival_ns);
+        let lately = if traffic.burst_ratio(&siblings, burst, call.weight).is_some() {
+            burst
+        } else {
+            (since, call.arrival_ns)
+        };
         let (rate, usual_rate) = traffic.compare(&siblings, lately);
 
         let spill = || {
-            self.spill_over(call, traffic, &siblings, (queue_began_ns.min(since), call.start_ns))
+            self.spill_over(call, traffic, &siblings, (queue_began_ns - SPILL_NS, call.start_ns))
                 .filter(|_| rate < RISEN * usual_rate)
         };
         if let Some(finding) =

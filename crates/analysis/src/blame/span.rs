@@ -149,13 +149,21 @@ impl Scene<'_> {
                 JoinedBy::Uuid | JoinedBy::Pod | JoinedBy::HostAndIndex | JoinedBy::Config
             );
         let unmapped = !self.roots.has_models && !self.roster.gpus.is_empty();
+        // Where models are known only by their names, a worker with another name may run one too.
+        let may_be_unnamed = !has_model
+            && is_worker
+            && step.is_leaf
+            && node.remote()
+            && !step.is_outgoing
+            && self.roster.gpus.is_empty()
+            && !self.hour.outline.inferred_models.is_empty();
         let hidden_queue =
             has_model && step.is_hop && crate::work::weight(self.hour, trace, self.query) > 1.0;
         // A model server that sends no spans is known only by the route that is asked of it.
         let is_untraced_model = step.is_leaf
             && step.is_outgoing
             && gpublame_trace::names::is_inference(&step.operation.name);
-        if holds_gpu || unmapped || hidden_queue || is_untraced_model {
+        if holds_gpu || unmapped || may_be_unnamed || hidden_queue || is_untraced_model {
             Cause::Unknown
         } else {
             Cause::NotGpu

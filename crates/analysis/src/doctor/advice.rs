@@ -64,6 +64,14 @@ fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, outline: &Outl
             .then(|| "No span names a model, so nothing can be tied to a GPU.".into()),
         &format!("Set the attribute `kyc.model` on the span of each model call{suggestion}."),
     );
+    advice.add(
+        some(checkup.inferred_models.iter()).map(|models| format!("No attribute names the models of {models}, so they were inferred, from GPU evidence or from names.")),
+        "If that is right, nothing need change. To give one its real name, put `model = \"MODEL\"` under [services.\"NAME\"] in the config.",
+    );
+    advice.add(
+        (notes.without_caller > 0 && counts.sampled_verifications == 0).then(|| format!("{} reached Triton from callers that sent no spans.", counted(notes.without_caller, "trace"))),
+        "Triton exports a call even if its caller was not sampled. Give the share that the callers keep: --sample-rate 0.1, or `sample_rate = 0.1` in the config.",
+    );
     // A bulk job sends some calls of its own. A caller that passes no context sends nearly all.
     let cut_off = notes
         .services
@@ -77,7 +85,7 @@ fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, outline: &Outl
     );
     advice.add(
         (fraction(notes.outlived_by_calls, notes.with_models) > 0.5).then(|| "Most roots end before their model calls do, so their durations say nothing of the models.".into()),
-        "If the pipeline answers at once and finishes through a queue, put `ends = \"last_span\"` under [verification] in the config, or `end_span = \"NAME\"`.",
+        "If the pipeline answers at once and finishes through a queue, take `ends = \"root\"` out of the config, or put `end_span = \"NAME\"` under [verification].",
     );
     let top = outline
         .roots
@@ -127,7 +135,7 @@ fn of_calls(advice: &mut List, checkup: &Checkup, notes: &Notes) {
     advice.add(
         services(&|service| lacks(service.gpu + service.several_gpus, service)).map(|services| format!("Nothing says which GPU the calls of {services} ran on.")),
         "Set `gpu.uuid` on the worker's resource (OTEL_RESOURCE_ATTRIBUTES=gpu.uuid=GPU-…), or set `k8s.pod.name` and start dcgm-exporter with -k. \
-         With no change to the worker, put `gpu = \"HOST/INDEX\"` under [services.\"NAME\"] in the config.",
+         With no change to the worker, sample the GPUs more often, so that its behaviour shows which, or put `gpu = \"HOST/INDEX\"` under [services.\"NAME\"] in the config.",
     );
     advice.add(
         services(&|service| fraction(service.several_gpus, service.calls) > LACKING).map(
@@ -150,7 +158,7 @@ fn of_calls(advice: &mut List, checkup: &Checkup, notes: &Notes) {
     );
     advice.add(
         services(&|service| lacks(service.wait, service)).map(|services| format!("No span shows how long calls wait at {services}, so waits are inferred from how calls overlap.")),
-        "Add a child span named `queue` to each call, or map yours: `[spans.\"NAME\"]` with `phase = \"queue\"`. Inference needs every call, so sampling defeats it.",
+        "That needs every call. If traces are sampled, add a child span named `queue` to each call, or map yours: `[spans.\"NAME\"]` with `phase = \"queue\"`.",
     );
     advice.add(
         services(&|service| lacks(service.phases, service)).map(|services| format!("No span tells GPU work from host work at {services}.")),

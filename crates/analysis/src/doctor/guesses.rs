@@ -1,194 +1,173 @@
 //! Guesses the config that maps a newcomer's spans, from the names of their keys and spans.
+//! Each guess is tried before it is suggested.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use gpublame_telemetry::conventions::Mapping;
+use gpublame_telemetry::conventions::{Fact, Mapping, Phase};
+use gpublame_telemetry::key;
+use gpublame_telemetry::text::{has_any, words};
+use gpublame_trace::names;
 
 use super::{Checkup, Notes};
+use crate::reduce::Name;
 
-/// The words of a name: `gpuDevice.id` has gpu, device and id.
-fn words(name: &str) -> Vec<String> {
-    let mut spaced = String::new();
-    let mut after_lower = false;
-    for c in name.chars() {
-        if after_lower && c.is_uppercase() {
-            spaced.push(' ');
-        }
-        after_lower = c.is_lowercase();
-        spaced.extend(c.to_lowercase());
-    }
-    spaced
-        .split(|c: char| !c.is_alphanumeric())
-        .filter(|word| !word.is_empty())
-        .map(String::from)
-        .collect()
-}
+/// A service whose requests take less than this of its own runs no model worth planning for.
+const LEAST_WORK_MS: f64 = 30.0;
+/// The most keys and the most phases that are tried, since each takes a pass through an hour.
+const MAX_GUESSES: usize = 6;
 
-fn has_any(words: &[String], any: &[&str]) -> bool {
-    words.iter().any(|word| any.contains(&word.as_str()))
+/// A setting that might help.
+#[derive(Debug, Clone)]
+pub enum Guess {
+    Key(String),
+    /// An attribute that states a fact, with the name of its setting.
+    Attribute(Fact, &'static str, String),
+    /// A service that runs a model, and whether its name says so.
+    Service(Name, bool),
+    /// A span that is a model call within the root's own process.
+    Span(Name),
+    Phase(Name, Phase),
 }
 
 /// The setting under `[attributes]` that a key seems to belong to.
 fn setting_for(key: &str) -> Option<&'static str> {
     let words = words(key);
-    let has = |any: &[&str]| has_any(&words, any);
-    // The make of an applicant's phone is not a model, and their device's id is not a GPU's.
-    if has(&[
-        "user",
-        "applicant",
-        "customer",
-        "client",
-        "browser",
-        "phone",
-        "http",
-        "url",
-        "net",
-        "server",
-        "peer",
-        "db",
-        "messaging",
-        "os",
-    ]) {
+    let has = |any: &str| has_any(&words, any);
+    // The make of an applicant's phone is not a model, and their device's id is not a GPU's. Celery's
+    // `hostname` is that of the process which sent the task.
+    if has(
+        "user applicant customer client browser phone http url net server peer db messaging os celery",
+    ) {
         return None;
     }
-    let on_gpu = has(&["gpu", "cuda", "accelerator", "nvidia", "nvml"]);
-    let is_name = words.last().is_some_and(|last| {
-        [
-            "model", "name", "id", "engine", "network", "stage", "step", "pod", "host", "hostname",
-            "node", "machine",
-        ]
-        .contains(&last.as_str())
-    });
+    let on_gpu = has("gpu cuda accelerator nvidia nvml");
+    let last = &words[words.len().saturating_sub(1)..];
+    let is_name =
+        has_any(last, "model name id engine network stage step pod host hostname node machine");
     Some(match () {
-        _ if on_gpu && has(&["uuid"]) => "gpu_uuid",
-        _ if on_gpu && has(&["index", "idx", "ordinal", "number", "device", "slot"]) => "gpu_index",
-        _ if on_gpu && (has(&["id"]) || has_any(&words[words.len() - 1..], &["gpu"])) => "gpu_uuid",
-        _ if on_gpu || has(&["device"]) => return None,
-        _ if has(&["model"]) && has(&["version", "revision", "rev"]) => "version",
-        _ if has(&["batch"]) && has(&["size"]) => "batch_size",
-        _ if is_name && has(&["model", "engine"]) => "model",
-        _ if is_name && has(&["stage", "step"]) => "stage",
-        _ if is_name && has(&["pod"]) => "pod",
-        _ if is_name && has(&["hostname", "node", "machine"]) || key == "host" => "host",
+        _ if on_gpu && has("uuid") => "gpu_uuid",
+        _ if on_gpu && has("index idx ordinal number device slot") => "gpu_index",
+        _ if on_gpu && (has("id") || has_any(last, "gpu")) => "gpu_uuid",
+        _ if on_gpu || has("device") => return None,
+        _ if has("model") && has("version revision rev") => "version",
+        _ if has("batch") && has("size") => "batch_size",
+        _ if is_name && has("model engine") && !has("multiplexed") => "model",
+        _ if is_name && has("stage step") => "stage",
+        _ if is_name && has("pod") => "pod",
+        _ if is_name && has("hostname node machine") || key == "host" => "host",
         _ => return None,
     })
 }
 
-fn phase_for(name: &str) -> Option<&'static str> {
+fn phase_for(name: &str) -> Option<Phase> {
+    let kinds = [
+        (Phase::Queue, "queue queued queueing wait waiting pending acquire"),
+        (Phase::Inference, "inference infer forward compute execute predict gpu cuda"),
+    ];
     let words = words(name);
-    let kinds: [(&str, &[&str]); 4] = [
-        ("queue", &["queue", "queued", "queueing", "wait", "waiting", "pending", "acquire"]),
-        ("preprocess", &["preprocess", "preprocessing", "pre", "prep", "decode", "resize"]),
-        ("postprocess", &["postprocess", "postprocessing"]),
-        (
-            "inference",
-            &["inference", "infer", "forward", "compute", "execute", "predict", "gpu", "cuda"],
-        ),
-    ];
-    kinds.into_iter().find(|(_, any)| has_any(&words, any)).map(|(phase, _)| phase)
+    let is_host_work = has_any(
+        &words,
+        "preprocess preprocessing pre prep decode resize postprocess postprocessing",
+    );
+    kinds.into_iter().find(|(_, any)| has_any(&words, any) && !is_host_work).map(|(phase, _)| phase)
 }
 
-/// A TOML string. JSON's escapes are a subset of TOML's, but for the delete character.
-fn quoted(text: &str) -> String {
-    serde_json::Value::from(text).to_string().replace('\u{7f}', "\\u007f")
-}
-
-pub(super) fn config(checkup: &Checkup, notes: &Notes, mapping: &Mapping) -> Option<String> {
-    let lacks = |share: Option<f64>| share.is_none_or(|share| share < 0.9);
-    let (shares, no_models) = (&checkup.shares, checkup.counts.calls == 0);
-    let mut sections = Vec::new();
-
-    let known = |key: &String| {
-        gpublame_telemetry::conventions::Fact::ALL
-            .iter()
-            .any(|&fact| mapping.attributes.keys(fact).any(|k| k == key))
-    };
-    let wanted = [
-        ("model", lacks(shares.model)),
-        ("version", true),
-        ("stage", lacks(shares.stage)),
-        ("batch_size", true),
-        ("gpu_uuid", lacks(shares.gpu)),
-        ("gpu_index", lacks(shares.gpu)),
-        ("pod", lacks(shares.gpu)),
-        ("host", lacks(shares.gpu)),
-    ];
-    let mut lines = Vec::new();
-    for (setting, _) in wanted.into_iter().filter(|(_, wanted)| *wanted) {
-        let keys = checkup
-            .dropped_keys
-            .keys()
-            .chain(checkup.stored_keys.keys())
-            .filter(|key| !known(key) && setting_for(key) == Some(setting));
-        let keys: BTreeSet<String> = keys.map(|key| quoted(key)).collect();
-        lines.extend(
-            (!keys.is_empty())
-                .then(|| format!("{setting} = [{}]", Vec::from_iter(keys).join(", "))),
-        );
-    }
-    let has_model_key = lines.iter().any(|line| line.starts_with("model"));
-    if !lines.is_empty() {
-        sections.push(format!("# Values that were dropped are not in the store: import again, or restart `serve`.\n[attributes]\n{}", lines.join("\n")));
-    }
-
-    // With no key for it, a model is known by the span that enters a worker, or by its name.
-    let seems_a_model = |name: &str| {
-        has_any(
+/// The attributes that might be a key, the likeliest first.
+pub(super) fn keys(checkup: &Checkup) -> Vec<Guess> {
+    let all = checkup.dropped_keys.iter().chain(&checkup.stored_keys);
+    // A key stands on nearly every request. These ids are of one request, or of what many runs share.
+    let may_be_one = |(name, spans): &(&String, &usize)| {
+        let is_too_narrow_or_wide = has_any(
             &words(name),
-            &[
-                "ocr",
-                "liveness",
-                "face",
-                "infer",
-                "inference",
-                "predict",
-                "embed",
-                "detect",
-                "classify",
-                "model",
-            ],
-        )
-    };
-    let is_call = |(operation, unnamed): &(&crate::reduce::Operation, &super::Unnamed)| {
-        unnamed.is_entry
-            && (unnamed.holds_gpu
-                || seems_a_model(&operation.service)
-                || seems_a_model(&operation.name)
-                || seems_a_model(&unnamed.stage))
-    };
-    let workers: BTreeSet<&str> =
-        notes.unnamed.iter().filter(is_call).map(|(operation, _)| &*operation.service).collect();
-    let local = notes.unnamed.iter().filter(|(operation, unnamed)| {
-        workers.is_empty() && operation.name == unnamed.stage && seems_a_model(&operation.name)
-    });
-    if no_models && !has_model_key {
-        sections.extend(
-            workers.iter().map(|service| format!("[services.{0}]\nmodel = {0}", quoted(service))),
+            "request message trace span thread process instance replica client tenant messaging",
         );
-        sections.extend(
-            local
-                .map(|(operation, _)| format!("[spans.{0}]\nmodel = {0}", quoted(&operation.name)))
-                .collect::<BTreeSet<_>>(),
-        );
+        key::is_an_id(name) && !is_too_narrow_or_wide && 2 * **spans >= checkup.counts.verifications
+    };
+    let names = BTreeSet::from_iter(
+        all.filter(may_be_one).map(|(name, _)| (!key::is_candidate(name), name)),
+    );
+    let names = names.into_iter().take(MAX_GUESSES).filter(|_| checkup.scope.roots.len() > 1);
+    names.map(|(_, name)| Guess::Key(name.clone())).collect()
+}
+
+/// The attributes that seem to state a fact which is lacking.
+pub(super) fn attributes(checkup: &Checkup, notes: &Notes, mapping: &Mapping) -> Vec<Guess> {
+    let lacks = |share: Option<f64>| share.is_none_or(|share| share < 0.9);
+    let (shares, lacks_gpus) = (&checkup.shares, lacks(checkup.shares.gpu));
+    let wanted = [
+        (Fact::Model, "model", lacks(shares.model) || notes.inferred_models > 0),
+        (Fact::Version, "version", true),
+        (Fact::Stage, "stage", lacks(shares.stage)),
+        (Fact::BatchSize, "batch_size", true),
+        (Fact::GpuUuid, "gpu_uuid", lacks_gpus),
+        (Fact::GpuIndex, "gpu_index", lacks_gpus),
+        (Fact::Pod, "pod", lacks_gpus),
+        (Fact::Host, "host", lacks_gpus),
+    ];
+    let is_known = |key: &str| {
+        let of_frameworks = gpublame_telemetry::frameworks::ALL
+            .iter()
+            .flat_map(|framework| framework.model.iter().copied());
+        Fact::ALL
+            .iter()
+            .flat_map(|&fact| mapping.attributes.keys(fact))
+            .chain(of_frameworks)
+            .any(|known| known == key)
+    };
+    let keys = BTreeSet::from_iter(
+        checkup.dropped_keys.keys().chain(checkup.stored_keys.keys()).filter(|key| !is_known(key)),
+    );
+    let guess = |key: &String| {
+        let &(fact, setting, _) = wanted
+            .iter()
+            .find(|(_, setting, is_wanted)| *is_wanted && setting_for(key) == Some(setting))?;
+        Some(Guess::Attribute(fact, setting, key.clone()))
+    };
+    keys.into_iter().filter_map(guess).take(2 * MAX_GUESSES).collect()
+}
+
+/// The services that do real work of their own and are known as no model; failing any, the root's own spans.
+pub(super) fn models(checkup: &Checkup, notes: &Notes) -> Vec<Guess> {
+    let mut services = BTreeMap::new();
+    for (operation, spans) in notes
+        .unnamed
+        .iter()
+        .filter(|(operation, spans)| spans.is_entry && !names::does_no_work(&operation.name))
+    {
+        let works =
+            spans.own_ms >= LEAST_WORK_MS * spans.spans as f64 && 2.0 * spans.own_ms >= spans.ms;
+        if works
+            && !notes.services.contains_key(&operation.service)
+            && !notes.by_root.keys().any(|root| root.service == operation.service)
+        {
+            *services.entry(&operation.service).or_insert(false) |=
+                names::suggests_a_model(&spans.stage);
+        }
     }
-    let in_workers = notes.unnamed.iter().filter(|(operation, unnamed)| {
-        no_models && !unnamed.is_entry && workers.contains(&*operation.service)
-    });
-    let inner: BTreeSet<&str> = notes
+    let is_local = |(operation, spans): &(&crate::reduce::Operation, &super::Unnamed)| {
+        services.is_empty()
+            && checkup.counts.calls == 0
+            && operation.name == spans.stage
+            && names::suggests_a_model(&operation.name)
+    };
+    let local = BTreeSet::from_iter(
+        notes.unnamed.iter().filter(is_local).map(|(operation, _)| &operation.name),
+    );
+    let services =
+        services.iter().map(|(&service, &is_named)| Guess::Service(service.clone(), is_named));
+    services.chain(local.into_iter().cloned().map(Guess::Span)).collect()
+}
+
+/// The spans within calls that seem to be their waits or their GPU work.
+pub(super) fn phases(notes: &Notes, mapping: &Mapping) -> Vec<Guess> {
+    let unmapped = notes
         .inner_names
         .iter()
-        .chain(in_workers.map(|(operation, _)| &operation.name))
-        .map(|name| &**name)
-        .collect();
-    if lacks(shares.wait) || lacks(shares.phases) {
-        let unmapped = inner
-            .into_iter()
-            .filter(|name| mapping.phase(name).is_none() && !mapping.spans.contains_key(*name));
-        sections.extend(unmapped.filter_map(|name| {
-            Some(format!("[spans.{}]\nphase = \"{}\"", quoted(name), phase_for(name)?))
-        }));
-    }
-    (!sections.is_empty()).then(|| sections.join("\n\n") + "\n")
+        .filter(|name| mapping.phase(name).is_none() && !mapping.spans.contains_key(&***name));
+    unmapped
+        .filter_map(|name| Some(Guess::Phase(name.clone(), phase_for(name)?)))
+        .take(MAX_GUESSES)
+        .collect()
 }
 
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 mod advice;
 mod guesses;
+mod notes;
+mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,13 +12,12 @@ use gpublame_telemetry::Field;
 use gpublame_telemetry::time::{MINUTE, SECOND, Time};
 use serde::Serialize;
 
-use crate::blame::Scene;
 use crate::frame::{Columns, Frame};
-use crate::reduce::{Name, Operation};
-use crate::roots::Role;
+use crate::reduce::Name;
 use crate::survey::Overview;
 use crate::{Result, Scope, Survey};
 use gpublame_telemetry::stats::{fraction, median};
+use notes::{Notes, Service, Unnamed};
 
 /// Samples are missing when none comes for this many of the usual intervals, and for a minute.
 const GAP_INTERVALS: i64 = 3;
@@ -39,9 +40,12 @@ pub struct Checkup {
     /// How many spans have each key, in the hours that the window touches.
     pub stored_keys: BTreeMap<String, usize>,
     pub dropped_keys: BTreeMap<String, usize>,
+    /// The models that no attribute or setting names.
+    pub inferred_models: Vec<String>,
     /// The most serious first.
     pub advice: Vec<Advice>,
-    /// TOML to add to the config, guessed from names. None if there is nothing to add.
+    /// TOML to add to the config. Its comments say what each part changed when it was tried on the data.
+    /// None if there is nothing to add.
     pub suggested_config: Option<String>,
 }
 
@@ -108,141 +112,12 @@ impl Checkup {
     }
 }
 
-/// One service's calls, and how many of them have each thing.
-#[derive(Debug, Default)]
-struct Service {
-    calls: usize,
-    staged: usize,
-    wait: usize,
-    phases: usize,
-    gpu: usize,
-    several_gpus: usize,
-    samples: usize,
-    loose: usize,
-    /// Its GPUs' utilisation does not follow its calls, or is far more than they account for.
-    misjoined: bool,
-    /// Its calls on GPUs with much more work than traces show, less its other calls with a GPU.
-    untraced: i64,
-}
-
-/// A kind of span outside all calls, which may be a call that nothing names.
-#[derive(Debug, Default)]
-struct Unnamed {
-    spans: usize,
-    stage: Name,
-    /// Its process is entered from another here.
-    is_entry: bool,
-    holds_gpu: bool,
-}
-
-#[derive(Default)]
-struct Notes {
-    counts: Counts,
-    with_models: usize,
-    joins: BTreeMap<&'static str, usize>,
-    services: BTreeMap<Name, Service>,
-    unnamed: BTreeMap<Operation, Unnamed>,
-    /// The names of spans within calls.
-    inner_names: BTreeSet<Name>,
-    outlived_by_calls: usize,
-}
-
-impl Notes {
-    fn add(&mut self, scene: &Scene) {
-        let hour = scene.hour;
-        for (trace, role) in scene.selected() {
-            let counts = &mut self.counts;
-            counts.traces += 1;
-            counts.spans += trace.flaws.spans as usize;
-            counts.odd_spans += trace.flaws.odd as usize;
-            counts.conflicting_spans += trace.flaws.conflicts as usize;
-            counts.orphan_spans += if trace.has_root { trace.flaws.orphans as usize } else { 0 };
-            counts.lost_roots += usize::from(!trace.has_root && role == Role::Unfinished);
-            if role == Role::Verification {
-                counts.verifications += 1;
-                counts.sampled_verifications +=
-                    usize::from(crate::work::weight(hour, trace, scene.query) > 1.0);
-                self.with_models += usize::from(!trace.calls().is_empty());
-                self.outlived_by_calls += usize::from(
-                    !trace.calls().is_empty()
-                        && hour.nodes_of(trace).iter().all(|node| node.call().is_none()),
-                );
-                self.add_spans(scene, trace);
-            }
-            let is_loose = trace.has_root
-                && role == Role::Other
-                && scene.roots.servers_own.contains(hour.root_of(trace));
-            for call in trace
-                .calls()
-                .filter_map(|call| scene.work.place(call))
-                .map(|call| &scene.work.served[call])
-            {
-                let (replica, counts) = (&scene.work.replicas[call.replica], &mut self.counts);
-                let service = self.services.entry(replica.site.service.clone()).or_default();
-                counts.calls += 1;
-                counts.calls_without_context += usize::from(is_loose);
-                *self.joins.entry(replica.joined_by()).or_default() += 1;
-                service.calls += 1;
-                service.loose += usize::from(is_loose);
-                service.staged += usize::from(trace.staged);
-                service.wait += usize::from(call.wait_measured);
-                service.phases += usize::from(call.split);
-                service.several_gpus += usize::from(replica.join.gpus.len() > 1);
-                service.samples += usize::from(
-                    replica
-                        .join
-                        .gpus
-                        .iter()
-                        .any(|gpu| scene.watch.sampled(gpu).contains(call.start_ns)),
-                );
-                if let Some(gpu) = replica.join.gpu() {
-                    service.gpu += 1;
-                    service.misjoined |= scene.watch.follows_the_calls(gpu) == Some(false);
-                    service.untraced += if call.weight == 1.0 && scene.watch.is_mostly_untraced(gpu)
-                    {
-                        1
-                    } else {
-                        -1
-                    };
-                }
-            }
-        }
-    }
-
-    fn add_spans(&mut self, scene: &Scene, trace: &crate::reduce::Trace) {
-        let (hour, nodes) = (scene.hour, scene.hour.nodes_of(trace));
-        for node in &nodes[1..] {
-            let step = hour.step(node);
-            if node.call().is_some() {
-                self.inner_names.extend(
-                    (nodes[node.parent()].call() == node.call())
-                        .then(|| step.operation.name.clone()),
-                );
-                continue;
-            }
-            let unnamed = self.unnamed.entry(step.operation.clone()).or_insert_with(|| Unnamed {
-                stage: step.stage.clone(),
-                holds_gpu: !scene.roster.join(hour.site(node.site), trace.start_ns).gpus.is_empty(),
-                ..Default::default()
-            });
-            unnamed.spans += 1;
-            unnamed.is_entry |= node.remote();
-        }
-    }
-}
-
 impl Survey<'_> {
     /// Examines the window's telemetry.
     pub fn checkup(&self) -> Result<Checkup> {
-        let (mut notes, Overview { outline, scope, .. }) = (Notes::default(), self.overview()?);
-        self.for_each_scene(|scene| {
-            notes.add(scene);
-            Ok(())
-        })?;
-        let of_calls = |count: fn(&Service) -> usize| {
-            (notes.counts.calls > 0)
-                .then(|| fraction(notes.services.values().map(count).sum(), notes.counts.calls))
-        };
+        let (notes, Overview { outline, scope, .. }) = (self.notes()?, self.overview()?);
+        let of_calls =
+            |part| (notes.counts.calls > 0).then(|| fraction(notes.sum(part), notes.counts.calls));
         let shares = Shares {
             model: (notes.counts.verifications > 0)
                 .then(|| fraction(notes.with_models, notes.counts.verifications)),
@@ -265,10 +140,11 @@ impl Survey<'_> {
             gpus: self.sampling()?,
             stored_keys: outline.kept_keys.clone(),
             dropped_keys: outline.dropped_keys.clone(),
+            inferred_models: outline.inferred_models.iter().map(ToString::to_string).collect(),
             advice: vec![],
             suggested_config: None,
         };
-        checkup.suggested_config = guesses::config(&checkup, &notes, &self.query.mapping);
+        checkup.suggested_config = self.suggestion(&checkup, &notes)?;
         checkup.advice = advice::all(&checkup, &notes, outline, self.damage());
         Ok(checkup)
     }

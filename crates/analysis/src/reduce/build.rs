@@ -118,6 +118,7 @@ impl Builder {
             finished: tree.finished,
             lacks_a_part: false,
             is_stalled: false,
+            is_session: tree.is_session(),
             ignores_sampling: recipe.role == RootRole::Serving
                 && recipe.calls.iter().all(|call| call.ignores_sampling),
             parts: if self.hour.is_joined {

@@ -116,6 +116,8 @@ pub struct Trace {
     pub is_stalled: bool,
     /// All its spans come from a server that ignores sampling.
     pub ignores_sampling: bool,
+    /// Its root stands for the requests that share a key.
+    pub is_session: bool,
     /// How many traces it is made of.
     pub parts: u8,
     pub failed: bool,

@@ -54,7 +54,7 @@ impl<T> Memo<T> {
 }
 
 pub struct Shelf<'a> {
-    store: &'a Store,
+    pub store: &'a Store,
     pub query: &'a Query,
     pub snapshot: Snapshot,
     outlines: Memo<Outline>,

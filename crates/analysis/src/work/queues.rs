@@ -15,6 +15,8 @@ const MAX_CONCURRENCY: usize = 16;
 const OVERTAKING: f64 = 0.03;
 /// ...and the calls that waited do not come out much faster than those that did not.
 const LEAST_WORK_RATIO: f64 = 0.72;
+/// With fewer calls that overlap, their lowest tenth shows nothing.
+const LEAST_OVERLAPS: usize = 20;
 /// A gap before a call is a wait if its replica was busy for this much of it.
 const BUSY_GAP: f64 = 0.7;
 
@@ -58,9 +60,12 @@ pub fn reconstruct(replica: &mut Replica, served: &mut [Served]) {
         };
         batches.sort_by_key(|batch| times(batch));
         let times: Vec<(i64, i64)> = batches.iter().map(|batch| times(batch)).collect();
-        let starts = (1..=MAX_CONCURRENCY)
-            .map(|lanes| starts(&times, lanes))
-            .find(|starts| is_plausible(&times, starts));
+        let in_order = || {
+            (1..=MAX_CONCURRENCY)
+                .map(|lanes| starts(&times, lanes))
+                .find(|starts| is_plausible(&times, starts))
+        };
+        let starts = starts_behind_a_lock(&times).or_else(in_order);
         for (batch, start_ns) in batches.iter().zip(starts.unwrap_or_default()) {
             for &call in *batch {
                 let call = &mut served[call];
@@ -107,6 +112,33 @@ pub fn find_unseen_waits(replicas: &[Replica], served: &mut [Served]) {
     }
 }
 
+/// One at a time, in any order, as behind a lock: each begins when the one that left before it ended.
+/// None if the calls that waited would then have worked much faster than the others.
+fn starts_behind_a_lock(times: &[(i64, i64)]) -> Option<Vec<i64>> {
+    let mut by_end = Vec::from_iter(0..times.len());
+    sort_by(&mut by_end, |call| times[call].1);
+    let (mut starts, mut waited, mut direct) = (vec![0; times.len()], Vec::new(), Vec::new());
+    let (mut freed, mut busy_since) = (0, 0);
+    for call in by_end {
+        let (arrival, end) = times[call];
+        // A call that was there while the lock stood free was held up by something else.
+        let was_passed_over = arrival < busy_since - (end - arrival) / 10;
+        starts[call] = if was_passed_over { arrival } else { arrival.max(freed) };
+        if arrival >= freed {
+            direct.push(ms(end - arrival));
+            busy_since = arrival;
+        } else {
+            waited.push(ms(end - freed));
+        }
+        freed = end;
+    }
+    // Calls that run side by side often end just after one another, which shows in the lowest tenth.
+    let fits = quantile(&mut waited, 0.1)
+        .zip(quantile(&mut direct, 0.1))
+        .is_some_and(|(waited, direct)| waited >= LEAST_WORK_RATIO * direct);
+    (fits && waited.len() >= LEAST_OVERLAPS).then_some(starts)
+}
+
 /// First come, first served on `lanes` lanes: the nth to arrive begins once `n - lanes` have left.
 fn starts(times: &[(i64, i64)], lanes: usize) -> Vec<i64> {
     let mut ends: Vec<i64> = times.iter().map(|time| time.1).collect();
@@ -139,7 +171,10 @@ pub fn share_gpus(replicas: &[Replica], served: &mut [Served]) {
         // A replica with no name of its own may be many machines, and one with several GPUs is several devices.
         let is_one_device = replica.join.gpus.is_empty() && replica.site.is_one_machine();
         if replica.join.gpu().is_some() || is_one_device {
-            devices.entry(replica.join.gpu().ok_or(at)).or_default().push(replica);
+            // With no GPU known, the models of one process are taken to share one.
+            let first =
+                || replicas.iter().position(|other| other.is_same_process(replica)).unwrap_or(at);
+            devices.entry(replica.join.gpu().ok_or_else(first)).or_default().push(replica);
         }
     }
     for users in devices.into_values().filter(|users| users.len() > 1 || users[0].overlaps) {

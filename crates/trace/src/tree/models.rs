@@ -29,7 +29,10 @@ pub(super) fn inferred(row: &SpanRow, is_root: bool, vocabulary: &Vocabulary) ->
         (vocabulary.hints(task.unwrap_or(row.name)), vocabulary.hints(row.service));
     let (is_on_gpus, states_models) = vocabulary.evidence(row);
     let is_work = !matches!(row.kind, Kind::Client | Kind::Producer)
-        && !(request.is_probe || request.only_reads || request.is_chore);
+        && !(request.is_probe
+            || vocabulary.is_probe_or_poll(row)
+            || request.only_reads
+            || request.is_chore);
     let is_served = vocabulary.framework(row).is_some_and(|(_, framework)| framework.serves_models);
     let is_named = (request.is_inference || request.is_model_work || service.is_model_service)
         && !service.is_no_model_service

@@ -74,7 +74,7 @@ pub fn page(checkup: &Checkup) -> Page {
     }
     if let Some(config) = &checkup.suggested_config {
         page.heading(
-            "Suggested config, guessed from names. Check it, save it, and pass it with --config:",
+            "Suggested config, with what it changed when tried. Save it, and pass it with --config:",
         )
         .line("");
         for line in config.lines() {

@@ -1,0 +1,186 @@
+//! What a pass through the window counts, for the checkup and for each trial of a guess.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpublame_telemetry::time::ms;
+
+use super::Counts;
+use crate::blame::Scene;
+use crate::reduce::{Name, Operation};
+use crate::roots::Role;
+use crate::{Result, Survey};
+
+/// A call has queued if it waited for this share of its work.
+const QUEUED: f64 = 0.1;
+
+/// One service's calls, and how many of them have each thing.
+#[derive(Debug, Default, Clone)]
+pub struct Service {
+    pub calls: usize,
+    pub staged: usize,
+    pub versioned: usize,
+    pub batched: usize,
+    pub queued: usize,
+    /// The sums of its calls' waits and of their GPU work.
+    pub wait_ms: f64,
+    pub gpu_ms: f64,
+    pub wait: usize,
+    pub phases: usize,
+    pub gpu: usize,
+    pub several_gpus: usize,
+    pub samples: usize,
+    pub loose: usize,
+    /// Its GPUs' utilisation does not follow its calls, or is far more than they account for.
+    pub misjoined: bool,
+    /// Its calls on GPUs with much more work than traces show, less its other calls with a GPU.
+    pub untraced: i64,
+}
+
+/// A kind of span outside all calls, which may be a call that nothing names.
+#[derive(Debug, Default, Clone)]
+pub struct Unnamed {
+    pub spans: usize,
+    pub stage: Name,
+    /// Its process is entered from another here.
+    pub is_entry: bool,
+    /// The sums of their durations and of their own times.
+    pub ms: f64,
+    pub own_ms: f64,
+}
+
+#[derive(Default, Clone)]
+pub struct Notes {
+    pub counts: Counts,
+    pub with_models: usize,
+    pub breaches: usize,
+    pub inferred_models: usize,
+    pub has_sessions: bool,
+    /// The verifications of each root, and the traces of each hour.
+    pub by_root: BTreeMap<Operation, usize>,
+    pub by_hour: BTreeMap<i64, usize>,
+    /// The traces that reached a server which ignores sampling, from a caller that was not sampled.
+    pub without_caller: usize,
+    pub joins: BTreeMap<&'static str, usize>,
+    pub services: BTreeMap<Name, Service>,
+    pub unnamed: BTreeMap<Operation, Unnamed>,
+    /// The names of spans within calls.
+    pub inner_names: BTreeSet<Name>,
+    pub outlived_by_calls: usize,
+}
+
+impl Survey<'_> {
+    pub(super) fn notes(&self) -> Result<Notes> {
+        let mut notes = Notes {
+            inferred_models: self.overview()?.outline.inferred_models.len(),
+            ..Notes::default()
+        };
+        self.for_each_scene(|scene| {
+            notes.add(scene);
+            Ok(())
+        })?;
+        Ok(notes)
+    }
+}
+
+impl Notes {
+    /// A count over all services.
+    pub fn sum(&self, part: fn(&Service) -> usize) -> usize {
+        self.services.values().map(part).sum()
+    }
+
+    fn add(&mut self, scene: &Scene) {
+        let hour = scene.hour;
+        for (trace, role) in scene.selected() {
+            let counts = &mut self.counts;
+            counts.traces += 1;
+            *self.by_hour.entry(scene.number).or_default() += 1;
+            self.has_sessions |= trace.is_session;
+            self.without_caller += usize::from(role == Role::Unsampled && trace.ignores_sampling);
+            counts.spans += trace.flaws.spans as usize;
+            counts.odd_spans += trace.flaws.odd as usize;
+            counts.conflicting_spans += trace.flaws.conflicts as usize;
+            counts.orphan_spans += if trace.has_root { trace.flaws.orphans as usize } else { 0 };
+            counts.lost_roots += usize::from(!trace.has_root && role == Role::Unfinished);
+            if role == Role::Verification {
+                counts.verifications += 1;
+                self.breaches += usize::from(trace.duration_ns > scene.query.budget_ns);
+                *self.by_root.entry(hour.root_of(trace).clone()).or_default() += 1;
+                counts.sampled_verifications +=
+                    usize::from(crate::work::weight(hour, trace, scene.query) > 1.0);
+                self.with_models += usize::from(!trace.calls().is_empty());
+                self.outlived_by_calls += usize::from(
+                    !trace.calls().is_empty()
+                        && hour.nodes_of(trace).iter().all(|node| node.call().is_none()),
+                );
+                self.add_spans(scene, trace);
+            }
+            let is_loose = trace.has_root
+                && role == Role::Other
+                && scene.roots.servers_own.contains(hour.root_of(trace));
+            for call in trace
+                .calls()
+                .filter_map(|call| scene.work.place(call))
+                .map(|call| &scene.work.served[call])
+            {
+                let (replica, counts) = (&scene.work.replicas[call.replica], &mut self.counts);
+                let service = self.services.entry(replica.site.service.clone()).or_default();
+                counts.calls += 1;
+                counts.calls_without_context += usize::from(is_loose);
+                *self.joins.entry(replica.joined_by()).or_default() += 1;
+                service.calls += 1;
+                service.loose += usize::from(is_loose);
+                service.staged += usize::from(trace.staged);
+                service.versioned += usize::from(scene.work.kind(call).version.is_some());
+                service.batched += usize::from(call.batch > 1);
+                service.queued += usize::from(call.wait_ms > QUEUED * call.work_ms());
+                service.wait_ms += call.wait_ms;
+                service.gpu_ms += call.gpu_ms;
+                service.wait += usize::from(call.wait_measured);
+                service.phases += usize::from(call.split);
+                service.several_gpus += usize::from(replica.join.gpus.len() > 1);
+                service.samples += usize::from(
+                    replica
+                        .join
+                        .gpus
+                        .iter()
+                        .any(|gpu| scene.watch.sampled(gpu).contains(call.start_ns)),
+                );
+                if let Some(gpu) = replica.join.gpu() {
+                    service.gpu += 1;
+                    service.misjoined |= scene.watch.follows_the_calls(gpu) == Some(false);
+                    service.untraced += if call.weight == 1.0 && scene.watch.is_mostly_untraced(gpu)
+                    {
+                        1
+                    } else {
+                        -1
+                    };
+                }
+            }
+        }
+    }
+
+    fn add_spans(&mut self, scene: &Scene, trace: &crate::reduce::Trace) {
+        let (hour, nodes) = (scene.hour, scene.hour.nodes_of(trace));
+        for node in &nodes[1..] {
+            let step = hour.step(node);
+            if step.is_outgoing {
+                continue;
+            }
+            if node.call().is_some() {
+                self.inner_names.extend(
+                    (nodes[node.parent()].call() == node.call())
+                        .then(|| step.operation.name.clone()),
+                );
+                continue;
+            }
+            let unnamed = self
+                .unnamed
+                .entry(step.operation.clone())
+                .or_insert_with(|| Unnamed { stage: step.stage.clone(), ..Default::default() });
+            unnamed.spans += 1;
+            unnamed.ms += ms(node.duration_ns());
+            unnamed.own_ms += node.own_ms();
+            unnamed.is_entry |= node.remote();
+        }
+    }
+}

@@ -12,13 +12,15 @@ from .device import PATIENCE
 
 # The body is in Triton's protocol. The other callees ignore it.
 BODY = {"inputs": [{"name": "IN", "datatype": "FP32", "shape": [1, 1], "data": [0]}]}
+LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=4)
 replicas = {callee: itertools.cycle(urls) for callee, urls in json.loads(os.environ["CALLEES"]).items()}
+# httpx walks its whole pool for each request, so with one pool a backlog at OCR would slow every call.
+clients = {callee: httpx.AsyncClient(limits=LIMITS) for callee in replicas}
 app = FastAPI()
-client = httpx.AsyncClient(limits=httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2))
 
 
 async def call(callee: str, seconds: float = 60) -> None:
-    (await client.post(next(replicas[callee]), json=BODY, timeout=seconds)).raise_for_status()
+    (await clients[callee].post(next(replicas[callee]), json=BODY, timeout=seconds)).raise_for_status()
 
 
 @app.get("/healthz")

@@ -1,8 +1,9 @@
 # Merge this into an OpenTelemetry Collector's config: otelcol --config yours.yaml --config collector.yaml
 #
-# It adds a second pipeline on your `otlp` receiver, so gpublame gets its copy before any sampling
-# processor. A tail sampler keeps the slow traces, which would raise the breach rate, spoil the
-# baseline and hide the load.
+# It adds pipelines on your `otlp` receiver, so gpublame gets its copy before any sampling processor.
+# A tail sampler keeps the slow traces, which would raise the breach rate, spoil the baseline and hide
+# the load. The copy passes by your other processors too. On Kubernetes, add collector-kubernetes.yaml,
+# or the spans will not name their pods.
 processors:
   batch/gpublame:
     send_batch_max_size: 8192
@@ -16,6 +17,11 @@ exporters:
 service:
   pipelines:
     traces/gpublame:
+      receivers: [otlp]
+      processors: [batch/gpublame]
+      exporters: [otlp/gpublame]
+    # gpublame keeps the metrics of GPUs and of allocators, and passes over the rest.
+    metrics/gpublame:
       receivers: [otlp]
       processors: [batch/gpublame]
       exporters: [otlp/gpublame]

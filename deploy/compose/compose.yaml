@@ -1,4 +1,4 @@
-# One GPU host, with the NVIDIA Container Toolkit: docker compose up --build
+# One GPU host, with the NVIDIA Container Toolkit: NODE_NAME=$(hostname) docker compose up --build
 # Every port is published on loopback alone. Grafana is on port 3000.
 name: gpublame
 
@@ -34,6 +34,8 @@ services:
     <<: *after-exports
     image: nvidia/dcgm-exporter:3.3.5-3.4.1-ubuntu22.04
     command: [-f, /exports/counters.csv, -c, "5000"]
+    # Without it the samples name the container's id as their host, and match no span's `host.name`.
+    environment: [NODE_NAME]
     cap_add: [SYS_ADMIN] # The PROF counters need it.
     deploy: {resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}}
     volumes: ["exports:/exports:ro"]

@@ -4,17 +4,17 @@ use crate::blame::{answers, is_sick, samples, steady};
 use crate::support::*;
 
 #[test]
-fn a_newcomer_gets_to_the_right_blame_in_one_edit() {
+fn a_newcomer_gets_the_right_blame_at_once_and_the_models_own_name_in_one_edit() {
     let sandbox = Sandbox::new();
-    let foreign =
-        lines(&steady(|n| if is_sick(n) { 4000 } else { 1000 })).replace("kyc.model", "acme.thing");
-    sandbox.import(foreign, "").ok();
+    let foreign = lines(&steady(|n| if is_sick(n) { 4000 } else { 1000 }));
+    let foreign = foreign.replace("kyc.model", "acme.engine");
+    sandbox.import(&foreign, "").ok();
     sandbox.import(samples(0, "ocr-0", true), "").ok();
-    sandbox
-        .run("doctor")
-        .says(0, &["No span names a model", "Dropped keys  acme.thing", "Suggested config"]);
-    sandbox.configure(sandbox.json("doctor")["suggested_config"].as_str().unwrap());
     assert_eq!(answers(&sandbox, ""), ["read worker GPU-0 thermal_throttle"]);
+    sandbox.run("doctor").says(0, &["were inferred", "Dropped keys  acme.engine", "import again"]);
+    sandbox.configure(sandbox.json("doctor")["suggested_config"].as_str().unwrap());
+    sandbox.import(&foreign, "").ok();
+    assert_eq!(answers(&sandbox, ""), ["read ocr GPU-0 thermal_throttle"]);
 }
 
 #[test]
@@ -42,4 +42,29 @@ fn complete_telemetry_shows_its_shares_and_its_join() {
         (&checkup["shares"]["samples"], &checkup["shares"]["phases"], &checkup["joins"]["pod"]),
         (&1.0.into(), &0.0.into(), &300.into())
     );
+}
+
+#[test]
+fn a_key_is_tried_on_stored_hashes_and_its_effect_is_told() {
+    let sandbox = Sandbox::with(&Vec::from_iter((1..=60).flat_map(crate::joined::session)));
+    assert_eq!(sandbox.counts(), [120, 0]);
+    let checkup = sandbox.json("doctor");
+    let suggested = checkup["suggested_config"].as_str().unwrap();
+    assert!(suggested.contains("verifications from 120 to 60"), "{suggested}");
+    sandbox.configure(suggested);
+    assert_eq!(sandbox.counts(), [60, 0]);
+}
+
+#[test]
+fn a_span_that_is_named_like_gpu_work_and_holds_none_of_it_is_not_suggested() {
+    let suggestion = |inner_ms: i64| {
+        let mut spans = steady(|_| 1000);
+        spans.extend((1..=300).map(|n| {
+            let inner = span(n, 5, 3, "forward", n * 20_000 + 5020, inner_ms).service("worker");
+            inner.resource("host.name", "n1").resource("k8s.pod.name", "ocr-0")
+        }));
+        Sandbox::with(&spans).json("doctor")["suggested_config"].as_str().map(String::from)
+    };
+    assert_eq!(suggestion(2), None);
+    assert!(suggestion(900).unwrap().contains("[spans.\"forward\"]\nphase = \"inference\""));
 }

@@ -77,8 +77,8 @@ fn a_verification_may_last_to_its_final_span_or_to_a_named_one() {
         sandbox.sql("select duration_ms from verifications")
     };
     assert_eq!(
-        [took(""), took("ends = 'last_span'"), took("end_span = 'decide'")],
-        [["20.0"], ["12000.0"], ["9000.0"]]
+        ["", "ends = 'root'", "ends = 'last_span'", "end_span = 'decide'"].map(took),
+        [["9000.0"], ["20.0"], ["12000.0"], ["9000.0"]]
     );
     assert!(took("end_span = 'never'").is_empty());
 }

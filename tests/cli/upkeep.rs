@@ -106,7 +106,7 @@ fn a_window_read_from_slices_of_busy_hours_is_answered_as_from_raw_spans() {
 #[test]
 fn a_kept_hour_follows_late_spans_another_budget_and_roots_that_a_far_hour_reveals() {
     let sandbox =
-        Sandbox::with(&[span(1, 1, 0, "verify", 0, 9000), span(2, 1, 0, "GET /healthz", 0, 9000)]);
+        Sandbox::with(&[span(1, 1, 0, "verify", 0, 9000), span(2, 1, 0, "POST /login", 0, 9000)]);
     let breaches =
         |flags: &str| sandbox.json(&format!("analyze {flags}"))["breaches"].as_u64().unwrap();
     assert_eq!((breaches(""), breaches("--budget 10s"), breaches("")), (2, 0, 2));

@@ -89,7 +89,9 @@ def test_systemd_accepts_the_units(tmp_path):
     assert done.returncode == 0 and "gpublame" not in done.stderr, done.stderr
 
 
-def test_the_collectors_pipeline_names_only_what_the_snippet_defines():
-    config = yaml.safe_load((DEPLOY / "collector.yaml").read_text())
-    (pipeline,) = config["service"]["pipelines"].values()
-    assert [pipeline[kind] for kind in ("processors", "exporters")] == [[*config["processors"]], [*config["exporters"]]]
+def test_the_collectors_pipelines_name_only_what_the_snippets_define():
+    base, pods = (yaml.safe_load((DEPLOY / f"collector{end}.yaml").read_text()) for end in ("", "-kubernetes"))
+    assert [*base["service"]["pipelines"]] == [*pods["service"]["pipelines"]] == ["traces/gpublame", "metrics/gpublame"]
+    for name, pipeline in base["service"]["pipelines"].items():
+        assert (pipeline["processors"], pipeline["exporters"]) == ([*base["processors"]], [*base["exporters"]])
+        assert pods["service"]["pipelines"][name]["processors"] == [*pods["processors"], *base["processors"]]

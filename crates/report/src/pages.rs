@@ -364,8 +364,11 @@ impl<'a> ModelPage<'a> {
                 ]
             });
         let replicas = model.replicas.iter().map(|replica| {
-            let gpus =
+            let mut gpus =
                 or_dash(Some(replica.gpu_labels.join(" or ")).filter(|gpus| !gpus.is_empty()));
+            if replica.joined_by == "behaviour" {
+                gpus += " (by behaviour)";
+            }
             let figures = [
                 count(replica.calls),
                 count(replica.errors),
@@ -373,7 +376,7 @@ impl<'a> ModelPage<'a> {
                 millis(replica.work_ms),
                 format!("{:.1}", replica.batch),
             ];
-            [replica.process.clone(), gpus, or_dash(replica.card.clone())]
+            [replica.replica.clone(), gpus, or_dash(replica.card.clone())]
                 .into_iter()
                 .chain(figures)
                 .collect()

@@ -104,8 +104,9 @@ impl<'a> Incidents<'a> {
                 findings.scope.since.zip(findings.scope.until),
             ),
             size: format!(
-                "{}; curing it would have saved {}",
+                "{}{}; curing it would have saved {}",
                 counted(incident.breaches, "breach"),
+                incident.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default(),
                 count(incident.saved)
             ),
         };

@@ -21,12 +21,14 @@ pub struct Progress {
     /// The messages whose work was waited for, and those that nobody has taken.
     answered: Vec<Word>,
     unanswered: Vec<Word>,
+    /// It has itself shown that its work goes on after its answer.
+    answered_early: bool,
 }
 
 impl Progress {
     /// Reads it from a tree.
     pub fn of(tree: &Tree) -> Progress {
-        let mut progress = Progress::default();
+        let mut progress = Progress { answered_early: tree.answered_early, ..Progress::default() };
         if tree.is_session() {
             progress
                 .requests
@@ -34,12 +36,16 @@ impl Progress {
             progress.requests.sort_unstable();
             progress.requests.dedup();
         }
+        // A request whose message was never taken has no call, and looks as if it had waited for all.
+        let may_be_early = tree.answered_early || !tree.root().holds_call;
         // An adopted call shows that the work went on, and only a span on its way was lost.
-        if tree.answered_early && !tree.branches.iter().any(|branch| branch.adopted) {
+        if may_be_early && !tree.branches.iter().any(|branch| branch.adopted) {
             for branch in tree.branches.iter().filter(|branch| branch.row.kind == Kind::Producer) {
                 if branch.children.is_empty() {
                     progress.unanswered.push(branch.row.name);
-                } else if branch.children.iter().any(|&child| tree.branches[child].waited) {
+                } else if tree.answered_early
+                    && branch.children.iter().any(|&child| tree.branches[child].waited)
+                {
                     progress.answered.push(branch.row.name);
                 }
             }
@@ -57,9 +63,9 @@ impl Progress {
         !self.unanswered.is_empty()
     }
 
-    /// Whether it has sent messages, and nobody has taken any.
+    /// Whether it has answered early and sent messages, and nobody has taken any.
     pub fn is_stalled(&self) -> bool {
-        self.has_unanswered() && self.answered.is_empty()
+        self.answered_early && self.has_unanswered() && self.answered.is_empty()
     }
 }
 

@@ -72,7 +72,7 @@ impl Stated {
             Some(what) if database.is_some() || !place.is_empty() => {
                 Some(format!("{what} {place}"))
             }
-            _ => address.clone(),
+            _ => Some(place).filter(|_| address.is_some()),
         };
         let meaning = Meaning {
             model: facts[Fact::Model as usize],

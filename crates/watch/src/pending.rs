@@ -44,7 +44,7 @@ pub enum Standing {
 pub trait Taker {
     /// Whether some root is known to have model calls beneath it.
     fn expects_calls(&self) -> bool;
-    /// Sees a trace that is about to be handed on, while no such root is known.
+    /// Sees a trace before it is handed on, while no such root is known.
     fn preview(&mut self, tree: &Tree, vocabulary: &Vocabulary);
     fn take(&mut self, tree: &Tree, vocabulary: &Vocabulary, standing: Standing);
 }
@@ -54,6 +54,7 @@ pub struct Pending {
     usual: UsualParts,
     /// When the first verification of several parts was looked at. What is usual is not known at once.
     learning_since: Option<i64>,
+    next_preview: i64,
     relations: Relations,
     traces: FxHashMap<TraceId, Held>,
     /// Each trace once, in the order of arrival.
@@ -74,6 +75,7 @@ impl Pending {
             vocabulary,
             usual,
             learning_since,
+            next_preview: i64::MIN,
             relations,
             traces,
             order,
@@ -137,11 +139,17 @@ impl Pending {
             MAX_SPANS
         };
         let mut order = std::mem::take(&mut self.order);
+        // A poll is due before the request that it asks about, whose work goes on. So now and then
+        // the traces that are not due are shown too.
+        let shows_all = clock >= self.next_preview;
+        if shows_all {
+            self.next_preview = clock.saturating_add(self.settle_ns / 2);
+        }
         for &id in &order {
             if taker.expects_calls() {
                 break;
             }
-            if self.traces[&id].due <= clock && self.first(id) == id {
+            if (shows_all || self.traces[&id].due <= clock) && self.first(id) == id {
                 let rows = self.rows_of(id);
                 if !rows.is_empty() {
                     taker.preview(

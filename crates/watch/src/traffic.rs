@@ -97,7 +97,7 @@ impl Taker for Counter<'_> {
     }
 
     fn preview(&mut self, tree: &Tree, vocabulary: &Vocabulary) {
-        if tree.root().holds_call {
+        if tree.root().holds_call || tree.answered_early {
             self.traffic.census.learn(tree, vocabulary);
         }
     }

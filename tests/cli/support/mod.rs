@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub use server::{Running, Served, stub};
-pub use spans::{Span, T0_MS, lines, span};
+pub use spans::{CLIENT, CONSUMER, PRODUCER, SERVER, Span, T0_MS, lines, one_request, span};
 
 pub struct Sandbox {
     folder: tempfile::TempDir,
@@ -83,6 +83,7 @@ impl Sandbox {
             .env("GPUBLAME_STORE", "store")
             .env_remove("GPUBLAME_CONFIG")
             .env_remove("GPUBLAME_TOKEN")
+            .env_remove("GPUBLAME_KEY_SECRET")
             .env("NO_PROXY", "*");
         if self.path("config.toml").exists() {
             command.env("GPUBLAME_CONFIG", "config.toml");
@@ -111,6 +112,17 @@ impl Sandbox {
     pub fn sql(&self, query: &str) -> Vec<String> {
         let rows = Run::of(self.command("sql --format csv").arg(query)).ok();
         rows.lines().skip(1).map(String::from).collect()
+    }
+
+    /// The verifications and the breaches that `analyze` counts.
+    pub fn counts(&self) -> [u64; 2] {
+        let found = self.json("analyze");
+        ["verifications", "breaches"].map(|key| found[key].as_u64().unwrap())
+    }
+
+    /// The different values that the breaches have in some columns.
+    pub fn blamed(&self, columns: &str) -> Vec<String> {
+        self.sql(&format!("select distinct {columns} from breaches order by {columns}"))
     }
 
     pub fn count(&self, table: &str) -> usize {

@@ -26,7 +26,33 @@ pub fn span(trace: i64, id: i64, parent: i64, name: &str, start_ms: i64, ms: i64
     Span { fields, attributes: vec![], resource: vec![pair("service.name", "gateway")] }
 }
 
+/// OTLP's kinds of span.
+pub const SERVER: i64 = 2;
+pub const CLIENT: i64 = 3;
+pub const PRODUCER: i64 = 4;
+pub const CONSUMER: i64 = 5;
+
 impl Span {
+    pub fn kind(self, kind: i64) -> Span {
+        self.set("kind", kind)
+    }
+
+    pub fn failed(self) -> Span {
+        self.set("status", json!({"code": 2}))
+    }
+
+    /// Links it to spans of other traces, each given as its trace and its id.
+    pub fn links(self, targets: &[(i64, i64)]) -> Span {
+        let link = |(trace, id): &(i64, i64)| json!({"traceId": format!("{trace:032x}"), "spanId": format!("{id:016x}")});
+        self.set("links", Vec::from_iter(targets.iter().map(link)))
+    }
+
+    /// Adds events, each given as its name and its time.
+    pub fn events(self, events: &[(&str, i64)]) -> Span {
+        let event = |(name, ms): &(&str, i64)| json!({"name": name, "timeUnixNano": ((T0_MS + ms) * 1_000_000).to_string()});
+        self.set("events", Vec::from_iter(events.iter().map(event)))
+    }
+
     pub fn set(mut self, field: &str, value: impl Into<Value>) -> Span {
         self.fields[field] = value.into();
         self
@@ -60,4 +86,12 @@ impl Span {
 
 pub fn lines(spans: &[Span]) -> String {
     spans.iter().map(|span| span.request() + "\n").collect()
+}
+
+/// Spans as the body of one request to `serve`.
+pub fn one_request(spans: &[Span]) -> String {
+    let own = |span: &Span| {
+        serde_json::from_str::<Value>(&span.request()).unwrap()["resourceSpans"][0].take()
+    };
+    json!({"resourceSpans": Vec::from_iter(spans.iter().map(own))}).to_string()
 }

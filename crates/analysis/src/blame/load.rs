@@ -23,7 +23,7 @@ const EXPECTED_CALLS: f64 = 5.0;
 /// A rise of this many standard deviations of a count of random arrivals is a surge.
 const SURGE_DEVIATIONS: f64 = 3.0;
 /// The same for the time in which a queue grew, which always had more than its share of arrivals.
-const BURST_DEVIATIONS: f64 = 4.0;
+const BURST_DEVIATIONS: f64 = 3.5;
 /// A slow replica's calls can have started a queue at its sibling this long after it recovered.
 const SPILL_NS: i64 = 10 * SECOND;
 /// A wait of this many calls' work is more than chance, whatever the traffic.
@@ -92,8 +92,9 @@ impl Traffic {
     fn burst_ratio(&self, replicas: &[usize], during: (i64, i64), weight: f64) -> Option<f64> {
         let (rate, usual) = self.compare(replicas, during);
         let seconds = (during.1 - during.0) as f64 / SECOND as f64 / weight;
+        // Twice the root of a Poisson count has a deviation of 1, even where the count is small.
         let is_clear =
-            (rate - usual) * seconds >= BURST_DEVIATIONS * (usual * seconds).max(1.0).sqrt();
+            2.0 * ((rate * seconds).sqrt() - (usual * seconds).sqrt()) >= BURST_DEVIATIONS;
         (is_clear && rate >= RISEN * usual).then(|| rate / usual)
     }
 }
@@ -114,18 +115,41 @@ impl Scene<'_> {
             .iter()
             .map(|&call| self.work.served[call].arrival_ns);
         let during = arrivals.clone().min().zip(arrivals.max()).unwrap_or(episode.during);
-        let during = (during.0.min(during.1 - SPILL_NS), during.1);
-        let rose = || {
+        let rose = |during| {
             let traffic = self.traffic.get_or_init(|| Traffic::of(&self.work));
-            traffic.burst_ratio(
-                &self.replicas_where(|other| other.model == replica.model),
-                during,
-                weight,
-            )
+            let siblings = self.replicas_where(|other| other.model == replica.model);
+            traffic
+                .burst_ratio(&siblings, during, weight)
+                .is_some_and(|ratio| ratio > episode.ratio)
         };
         episode.symptom == Symptom::Gpu
             && matches!(self.episode_finding(at).cause, Cause::Unknown | Cause::NotGpu)
-            && rose().is_some_and(|ratio| ratio > episode.ratio)
+            && (rose(during)
+                || rose((during.1 - SPILL_NS, during.1))
+                || self.is_made_up_for(episode))
+    }
+
+    /// Whether the other models on its device seem faster by about what this one lost. How they divide
+    /// the device is assumed, and only their sum is measured, so then nothing was slow.
+    fn is_made_up_for(&self, episode: &Episode) -> bool {
+        let own = &self.work.replicas[episode.replica];
+        let lost_ms = |replica: &Replica| {
+            let from =
+                |time| replica.calls.partition_point(|&at| self.work.served[at].start_ns < time);
+            let calls = &replica.calls[from(episode.during.0)..from(episode.during.1)];
+            let lost = |&at: &usize| {
+                let (call, usual) = (&self.work.served[at], self.usual[at].as_ref()?);
+                Some((call.alone_ms - usual.alone.ms) / f64::from(call.mates.max(1)))
+            };
+            calls.iter().filter_map(lost).sum::<f64>()
+        };
+        let shares_it = |other: &&Replica| match own.join.gpu() {
+            Some(gpu) => other.join.gpu() == Some(gpu),
+            None => other.is_same_process(own),
+        };
+        let own_ms = lost_ms(own);
+        own_ms > 0.0
+            && self.work.replicas.iter().filter(shares_it).map(lost_ms).sum::<f64>() < own_ms / 2.0
     }
 
     pub(super) fn load_finding(&self, at: usize, queue_began_ns: i64) -> Finding {

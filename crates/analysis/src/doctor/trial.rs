@@ -20,6 +20,9 @@ const LEAST_OF_PHASE: f64 = 0.2;
 /// which many verifications share, leaves fewer.
 const ONE_EACH: std::ops::RangeInclusive<f64> = 0.7..=1.3;
 
+/// The settings of one table of the config, each with its values.
+type Settings = BTreeMap<&'static str, Vec<String>>;
+
 /// The config with the guesses that have held so far, and what the hour gives with it.
 struct Trial<'a> {
     survey: &'a Survey<'a>,
@@ -196,8 +199,7 @@ impl Trial<'_> {
     }
 
     fn toml(&self) -> Option<String> {
-        let mut tables: BTreeMap<String, (BTreeSet<&str>, BTreeMap<&str, Vec<String>>)> =
-            BTreeMap::new();
+        let mut tables = BTreeMap::<String, (BTreeSet<&str>, Settings)>::new();
         for (guess, change) in &self.held {
             let (table, setting, value) = guess.setting();
             let (comments, settings) = tables.entry(table).or_default();

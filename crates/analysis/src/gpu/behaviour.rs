@@ -25,6 +25,14 @@ const LEAST_PARTIAL: f64 = 0.3;
 /// The process, alone or with one that shares the GPU, must correlate this well with utilisation.
 /// A stage that merely comes after the GPU's own stays below it.
 const LEAST_FIT: f64 = 0.75;
+/// Beside a process that fits the GPU better, it must explain this much more of the variance. Less may
+/// be the other's rounding, which a stage that runs beside it happens to mend.
+const LEAST_GAIN: f64 = 0.05;
+/// A GPU works no longer than the process that feeds it. Utilisation that rises this many times as
+/// steeply as busy time is another's, however well the two correlate.
+const STEEPEST: f64 = 2.0;
+/// A request that takes this many times as long as most may hang, so samples during it say nothing.
+const STUCK: f64 = 8.0;
 /// How many standard errors the GPU must lead another that also passes.
 const LEAD: f64 = 4.0;
 
@@ -40,25 +48,43 @@ pub struct Activity {
     life: Window,
     /// The steps of busy time from the start of its life to each step.
     sums: Vec<f32>,
+    stuck: Stretches,
 }
 
 impl Activity {
     pub fn of(busy: Vec<(i64, i64)>, within: Window) -> Activity {
         let (since, until) =
             busy.iter().fold((i64::MAX, i64::MIN), |(a, b), it| (a.min(it.0), b.max(it.1)));
+        let usual_ns = median(busy.iter().map(|(start, end)| (end - start) as f64)).unwrap_or(0.0);
+        let longest_ns = ((STUCK * usual_ns) as i64).max(SECOND);
+        let stuck = busy.iter().copied().filter(|(start, end)| end - start > longest_ns).collect();
         let (life, busy) = (Window { since, until }.intersect(within), Stretches::from_iter(busy));
         let steps = (0..=life.length() / STEP_NS + 1)
             .map(|step| busy.within(life.since, life.since + step * STEP_NS));
-        Activity { life, sums: steps.map(|ns| ns as f32 / STEP_NS as f32).collect() }
+        Activity { life, sums: steps.map(|ns| ns as f32 / STEP_NS as f32).collect(), stuck }
     }
 
     /// The share of the time from `start` to `end` in which it was busy.
     fn share(&self, start: i64, end: i64) -> f64 {
         let sum = |time: i64| {
-            self.sums[((time - self.life.since + STEP_NS / 2) / STEP_NS)
-                .clamp(0, self.sums.len() as i64 - 1) as usize]
+            let steps = ((time - self.life.since) as f64 / STEP_NS as f64).max(0.0);
+            let at = |step: usize| f64::from(self.sums[step.min(self.sums.len() - 1)]);
+            let (before, after) = (at(steps as usize), at(steps as usize + 1));
+            before + (after - before) * steps.fract()
         };
-        f64::from(sum(end) - sum(start)) * STEP_NS as f64 / (end - start) as f64
+        (sum(end) - sum(start)) * STEP_NS as f64 / (end - start) as f64
+    }
+
+    /// The samples that cover no time in which it was stuck, at any lag between two. None if too few are left.
+    fn unstuck(
+        &self,
+        samples: impl Iterator<Item = Sample>,
+        lags_ns: (i64, i64),
+    ) -> Option<Vec<Sample>> {
+        let is_telling = |sample: &Sample| {
+            self.stuck.within(sample.time_ns - lags_ns.1 - SECOND, sample.time_ns - lags_ns.0) == 0
+        };
+        Some(Vec::from_iter(samples.filter(is_telling))).filter(|left| left.len() >= SAMPLES.0)
     }
 
     /// Its share of the second that each sample covers.
@@ -68,6 +94,11 @@ impl Activity {
             .map(|sample| self.share(sample.time_ns - lag_ns - SECOND, sample.time_ns - lag_ns))
             .collect()
     }
+}
+
+fn deviation(values: &[f64]) -> f64 {
+    let mean = values.iter().sum::<f64>() / values.len() as f64;
+    (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64).sqrt()
 }
 
 /// Pearson's correlation, or 0 where either side is constant.
@@ -92,23 +123,37 @@ struct Fit {
 impl Fit {
     fn of(process: &Activity, gpu: usize, all: &[Sample]) -> Option<Fit> {
         let from = |time| all.partition_point(|sample| sample.time_ns < time);
-        let own = all
-            .get(from(process.life.since)..from(process.life.until))
-            .filter(|own| own.len() >= SAMPLES.0)?;
+        let own = all.get(from(process.life.since)..from(process.life.until))?;
         let every_ns = median(
             own.windows(2).take(SAMPLES.1).map(|pair| (pair[1].time_ns - pair[0].time_ns) as f64),
         )? as i64;
-        let samples = Vec::from_iter(own.iter().copied().step_by(own.len().div_ceil(SAMPLES.1)));
+        let oldest_ns = every_ns.clamp(SECOND, LAGS_NS.1);
+        let samples = own.iter().copied().step_by(own.len().div_ceil(SAMPLES.1));
+        let samples = process.unstuck(samples, (0, oldest_ns))?;
         let utils = Vec::from_iter(samples.iter().map(|sample| sample.util));
-        let lags = (LAGS_NS.0..=every_ns.clamp(SECOND, LAGS_NS.1)).step_by(LAG_STEP_NS as usize);
+        let lags = (LAGS_NS.0..=oldest_ns).step_by(LAG_STEP_NS as usize);
         let fits = lags.map(|lag_ns| (lag_ns, correlation(&process.at(&samples, lag_ns), &utils)));
         let (lag_ns, r) = fits.max_by(|a, b| a.1.total_cmp(&b.1))?;
         Some(Fit { gpu, samples, utils, lag_ns, r })
     }
 
+    /// The same on the samples at which a rival was not stuck, where it has a fair chance.
+    fn fair_to(&self, process: &Activity, rival: &Activity) -> Fit {
+        let lags_ns = (self.lag_ns - SECOND, self.lag_ns + SECOND);
+        let samples = rival.unstuck(self.samples.iter().copied(), lags_ns);
+        let samples = samples.unwrap_or_else(|| self.samples.clone());
+        let utils = Vec::from_iter(samples.iter().map(|sample| sample.util));
+        let r = correlation(&process.at(&samples, self.lag_ns), &utils);
+        Fit { samples, utils, r, ..*self }
+    }
+
     /// A correlation in standard errors, by Fisher's transformation.
     fn score(&self, r: f64) -> f64 {
         r.atanh() * (self.samples.len() as f64 - 4.0).sqrt()
+    }
+
+    fn is_clear(&self, partial: f64) -> bool {
+        partial >= LEAST_PARTIAL && self.score(partial) >= SIGNIFICANCE.1
     }
 
     /// The correlation once a rival's part in both is taken out, and that of the two together.
@@ -126,19 +171,23 @@ impl Fit {
         let trend = |sample: &Sample| {
             processes[process].share(sample.time_ns - TREND_NS, sample.time_ns + TREND_NS)
         };
-        let is_clear =
-            |partial: f64| partial >= LEAST_PARTIAL && self.score(partial) >= SIGNIFICANCE.1;
-        if !is_clear(self.beside(&own, &Vec::from_iter(self.samples.iter().map(trend))).0) {
+        let trend = Vec::from_iter(self.samples.iter().map(trend));
+        let slope = self.r * deviation(&self.utils) / 100.0 / deviation(&own);
+        if slope > STEEPEST || !self.is_clear(self.beside(&own, &trend).0) {
             return None;
         }
         let mut fit = self.r;
         for (_, rival) in processes.iter().enumerate().filter(|(other, _)| *other != process) {
+            let fair = self.fair_to(processes[process], rival);
+            let own = processes[process].at(&fair.samples, self.lag_ns);
             // The rival may fit best at another lag, as the stage before this one does.
-            let lags =
-                [Some(self.lag_ns), Fit::of(rival, self.gpu, &self.samples).map(|fit| fit.lag_ns)];
-            for lag_ns in lags.into_iter().flatten() {
-                let (partial, together) = self.beside(&own, &rival.at(&self.samples, lag_ns));
-                if !is_clear(partial) {
+            let best = Fit::of(rival, self.gpu, &self.samples).map(|fit| fit.lag_ns);
+            for lag_ns in [Some(self.lag_ns), best].into_iter().flatten() {
+                let rival = rival.at(&fair.samples, lag_ns);
+                let ((partial, together), alone) =
+                    (fair.beside(&own, &rival), correlation(&rival, &fair.utils));
+                let adds_little = alone > fair.r && together.powi(2) - alone.powi(2) < LEAST_GAIN;
+                if !fair.is_clear(partial) || adds_little {
                     return None;
                 }
                 fit = if lag_ns == self.lag_ns { fit.max(together) } else { fit };
@@ -223,6 +272,18 @@ mod tests {
             found(&[&[&one[..], &two].concat()], &[sampled(&[&one], 1, 0), sampled(&[&two], 1, 0)]),
             [None]
         );
+    }
+
+    #[test]
+    fn requests_that_hang_while_the_gpu_idles_do_not_hide_it() {
+        let work = calls(1, 0, 150);
+        let hangs = (0..20).map(|n| ((100 + 9 * n) * SECOND, (105 + 9 * n) * SECOND));
+        let spans = Vec::from_iter(work.iter().copied().chain(hangs));
+        // The stage after it counts its finished calls, and so follows the GPU through the hangs.
+        for later_ms in [2, 150] {
+            let later = calls(1, 150, later_ms);
+            assert_eq!(found(&[&spans, &later], &[sampled(&[&work], 1, 0)]), [Some(0), None]);
+        }
     }
 
     #[test]

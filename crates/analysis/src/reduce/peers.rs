@@ -52,11 +52,14 @@ struct Try {
     reached: Option<u32>,
 }
 
+/// Who answered each of a span's requests, in the order of time.
+type Callees = Vec<Option<u32>>;
+
 #[derive(Default)]
 pub struct Peers {
     traces: usize,
     /// How often the calls in a place reached each sequence of steps, where none failed.
-    sequences: FxHashMap<Place, Vec<(Vec<Option<u32>>, usize)>>,
+    sequences: FxHashMap<Place, Vec<(Callees, usize)>>,
     /// The calls beneath each parent of which some reached nobody, and where each parent's calls end.
     tries: Vec<Try>,
     ends: Vec<usize>,

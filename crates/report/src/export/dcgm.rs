@@ -39,6 +39,7 @@ pub fn dcgm_counters(version: &str, interval_ms: i64) -> Result<String, String> 
         "# The counters that gpublame uses, for dcgm-exporter {major}.x. They replace its default list.\n\
          # Save this as gpublame.csv and start it with the line below. -k adds the pods, so leave it out outside Kubernetes.\n\
          #   dcgm-exporter -f gpublame.csv -c {interval_ms} -k\n\
+         # On time-sliced GPUs it names one pod of each, unless its version has --kubernetes-virtual-gpus and gets it.\n\
          # Scrape it every {interval_ms} ms too. Faster scrapes only repeat its values.\n"
     );
     for (field, kind, help) in FIELDS {

@@ -5,6 +5,7 @@
 
 use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::{Fact, Phase};
+use gpublame_telemetry::frameworks::Sign;
 
 use super::Tree;
 use crate::{SpanRow, Vocabulary, Word};
@@ -28,12 +29,13 @@ pub(super) fn inferred(row: &SpanRow, is_root: bool, vocabulary: &Vocabulary) ->
     let (request, service) =
         (vocabulary.hints(task.unwrap_or(row.name)), vocabulary.hints(row.service));
     let (is_on_gpus, states_models) = vocabulary.evidence(row);
-    let is_work = !matches!(row.kind, Kind::Client | Kind::Producer)
-        && !(request.is_probe
-            || vocabulary.is_probe_or_poll(row)
-            || request.only_reads
-            || request.is_chore);
-    let is_served = vocabulary.framework(row).is_some_and(|(_, framework)| framework.serves_models);
+    let is_work = !(matches!(row.kind, Kind::Client | Kind::Producer)
+        || request.is_probe
+        || vocabulary.is_probe_or_poll(row)
+        || request.only_reads
+        || request.is_chore);
+    let framework = vocabulary.framework(row).map(|(_, framework)| framework);
+    let is_served = framework.is_some_and(|framework| framework.serves_models);
     let is_named = (request.is_inference || request.is_model_work || service.is_model_service)
         && !service.is_no_model_service
         && (!is_root || row.kind == Kind::Consumer);
@@ -41,8 +43,10 @@ pub(super) fn inferred(row: &SpanRow, is_root: bool, vocabulary: &Vocabulary) ->
         return None;
     }
     // One service may serve several models, each under a route of its own.
+    let has_a_fixed_name =
+        framework.is_some_and(|framework| matches!(framework.sign, Sign::Name(_)));
     let names_it_better = vocabulary.name(row.service).starts_with("unknown_service")
-        || (request.is_model_work && !service.is_model_work);
+        || (request.is_model_work && !service.is_model_work && !has_a_fixed_name);
     Some(task.unwrap_or(if names_it_better { row.name } else { row.service }))
 }
 

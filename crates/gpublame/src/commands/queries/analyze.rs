@@ -86,8 +86,9 @@ pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
             incident.cause.name(),
             incident.confidence.name(),
         );
+        let at = incident.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default();
         page.line(format!(
-            "  {breaches}; curing it would have saved {}. Cause {cause}, confidence {confidence}.",
+            "  {breaches}{at}; curing it would have saved {}. Cause {cause}, confidence {confidence}.",
             count(incident.saved)
         ));
         page.line(format!("  {}", incident.evidence))

@@ -43,7 +43,9 @@ pub fn page(explanation: &Explanation) -> Page {
             let model =
                 blame.model.as_ref().map(|model| format!(", model {model}")).unwrap_or_default();
             let gpu = blame.gpu.as_ref().map(|gpu| format!(", GPU {gpu}")).unwrap_or_default();
-            page.heading(format!("Blame     stage {}{model}{gpu}", blame.stage));
+            let replica =
+                blame.replica.as_ref().map(|name| format!(", replica {name}")).unwrap_or_default();
+            page.heading(format!("Blame     stage {}{model}{replica}{gpu}", blame.stage));
             page.line(format!(
                 "Cause     {}, confidence {}",
                 blame.cause.name(),

@@ -77,7 +77,7 @@ stacks: build $(STACKS_VENV)/ready $(if $(filter celery%,$(STACKS)),programs) \
 
 notebooks: build $(VENV)/ready
 	test -n "$$GPUBLAME_STORE" || $(BIN) demo --out $(TARGET)/sample >/dev/null
-	PATH="$(dir $(BIN)):$$PATH" GPUBLAME_STORE="$${GPUBLAME_STORE:-$(TARGET)/sample/store}" $(VENV)/bin/marimo edit notebooks
+	PATH="$(dir $(BIN)):$$PATH" GPUBLAME_STORE="$${GPUBLAME_STORE:-$(TARGET)/sample/store}" $(VENV)/bin/marimo edit --skip-update-check notebooks
 
 dist: NAME = gpublame-$(lastword $(shell $(FAST) --version))-$(shell uname -m)-linux
 dist: FOLDER = $(TARGET)/dist/$(NAME)
@@ -93,6 +93,7 @@ dist: release
 accuracy: release
 	python3 tools/accuracy.py $(FAST)
 	python3 tools/plan_error.py $(FAST)
+	python3 tools/join_data.py $(FAST)
 
 bench: release $(VENV)/ready $(TARGET)/crates/bin/otlp2parquet
 	$(PYTHON) tools/bench/bench.py $(FAST) $(TARGET)/bench $(PARTS)

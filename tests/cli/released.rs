@@ -21,17 +21,20 @@ fn holds(answer: &Value, expected: &Value) -> bool {
     }
 }
 
+fn copy_of(format: &str) -> Sandbox {
+    let (stores, sandbox) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/stores"), Sandbox::new());
+    let folder = stores.join(format!("format-{format}/."));
+    Run::of(Command::new("cp").arg("-R").arg(folder).arg(sandbox.path(""))).ok();
+    sandbox
+}
+
 #[test]
 fn every_format_has_a_store_that_gives_its_answers_before_and_after_upkeep() {
     let formats = (1..=gpublame_store::FORMAT).map(|format| format.to_string());
     for format in formats.chain(["1-log".into()]) {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join(format!("../../tests/stores/format-{format}"));
-        let sandbox = Sandbox::new();
-        Run::of(Command::new("cp").arg("-R").arg(folder.join("store")).arg(sandbox.path("store")))
-            .ok();
-        let answers: Value =
-            serde_json::from_slice(&std::fs::read(folder.join("answers.json")).unwrap()).unwrap();
+        let sandbox = copy_of(&format);
+        let answers: Value = serde_json::from_str(&sandbox.read("answers.json")).unwrap();
         let check = || {
             for (line, expected) in answers.as_object().unwrap() {
                 let answer = sandbox.json(line);
@@ -43,4 +46,17 @@ fn every_format_has_a_store_that_gives_its_answers_before_and_after_upkeep() {
         sandbox.run("compact").ok();
         check();
     }
+}
+
+#[test]
+fn one_store_holds_both_formats_and_merges_them() {
+    let sandbox = copy_of("1");
+    let [verifications, breaches] = sandbox.counts();
+    let send = span(1, 2, 1, "publish", 5, 2).kind(PRODUCER);
+    let task = span(2, 1, 0, "process", 30, 9000).kind(CONSUMER).service("pool").model("new");
+    sandbox.import(lines(&[span(1, 1, 0, "accept", 0, 20), send, task.links(&[(1, 2)])]), "").ok();
+    assert_eq!(sandbox.counts(), [verifications + 1, breaches + 1]);
+    sandbox.run("compact").ok();
+    assert_eq!(sandbox.counts(), [verifications + 1, breaches + 1]);
+    assert_eq!(sandbox.sql("select duration_ms from verifications where service = 'gateway'"), ["9030.0"]);
 }

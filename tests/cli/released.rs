@@ -58,5 +58,8 @@ fn one_store_holds_both_formats_and_merges_them() {
     assert_eq!(sandbox.counts(), [verifications + 1, breaches + 1]);
     sandbox.run("compact").ok();
     assert_eq!(sandbox.counts(), [verifications + 1, breaches + 1]);
-    assert_eq!(sandbox.sql("select duration_ms from verifications where service = 'gateway'"), ["9030.0"]);
+    assert_eq!(
+        sandbox.sql("select duration_ms from verifications where service = 'gateway'"),
+        ["9030.0"]
+    );
 }

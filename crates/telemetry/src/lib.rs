@@ -17,6 +17,7 @@ pub mod stats;
 pub mod text;
 pub mod throttle;
 pub mod time;
+pub mod xid;
 
 pub use ids::{SpanId, TraceId};
 pub use sample::{Field, GpuId, GpuSample, Process, Values};

@@ -274,3 +274,22 @@ fn the_models_on_metrics_are_bounded() {
     eventually(|| served.metric(&["model_calls_total", "other"]) == Some(30.0));
     assert_eq!(served.get("/metrics").matches("gpublame_model_calls_total{").count(), 101);
 }
+
+#[test]
+fn a_gpu_alerts_once_under_its_uuid_whichever_source_is_heard_first() {
+    for (bare_ms, named_ms) in [(0, 4000), (4000, 0), (0, 200_000)] {
+        let page = |labels: &str, first_ms: i64| {
+            let line = |n: i64| {
+                format!(
+                    "DCGM_FI_DEV_GPU_TEMP{{{labels}gpu=\"1\",Hostname=\"n7\"}} 88 {}\n",
+                    T0_MS + first_ms + n * 15_000
+                )
+            };
+            (0..30).map(line).collect::<String>()
+        };
+        let sandbox = Sandbox::new();
+        sandbox.import(page("", bare_ms) + &page("UUID=\"GPU-b\",", named_ms), "").ok();
+        assert_eq!(firings(&sandbox, ""), ["temperature 09:00 -"]);
+        assert_eq!(sandbox.list("alerts")[0]["gpu"], sandbox.list("gpus")[0]["gpu"]);
+    }
+}

@@ -1,6 +1,7 @@
 """Each exported rule, under `promtool test rules`: it fires on its fault, and on nothing that only looks like one."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -9,6 +10,7 @@ from conftest import program
 
 # A value a minute, for an hour.
 HEALTHY = {"GPU_UTIL": "60x60", "FB_USED": "9000x60", "FB_FREE": "15000x60", "GPU_TEMP": "70x60", "XID_ERRORS": "0x60"}
+FALLEN = {"SM_CLOCK": "1500x50 800x9"}
 CASES = {
     "healthy": ({}, []),
     "idle": ({"GPU_UTIL": "10x60"}, ["gpu_util_low"]),
@@ -23,6 +25,19 @@ CASES = {
     "a warm-up": ({"FB_USED": "2000x44 2000+900x8 9200x6"}, []),
     "throttled": ({"CLOCKS_EVENT_REASONS": "0x50 32x9"}, ["silent_throttling"]),
     "the power cap's bit alone": ({"CLOCKS_EVENT_REASONS": "4x60"}, []),
+    "a hardware slowdown": ({"CLOCKS_EVENT_REASONS": "0x50 8x9"}, ["silent_throttling"]),
+    "the power cap with a fallen clock": ({"CLOCKS_EVENT_REASONS": "4x60", **FALLEN}, ["silent_throttling"]),
+    "the power counter with a fallen clock": (
+        {"CLOCKS_EVENT_REASONS": "0x60", "POWER_VIOLATION": "0+45e9x60", **FALLEN},
+        ["silent_throttling"],
+    ),
+    "a fallen clock with no bits": (FALLEN, ["silent_throttling"]),
+    "a clock set by hand": ({"CLOCKS_EVENT_REASONS": "2x60", **FALLEN}, []),
+    "the thermal counter": ({"THERMAL_VIOLATION": "0+40e9x60"}, ["silent_throttling"]),
+    "the thermal counter now and then": ({"THERMAL_VIOLATION": "0+20e9x60"}, []),
+    "throttled while idle": ({"GPU_UTIL": "40x60", "CLOCKS_EVENT_REASONS": "32x60"}, []),
+    "an XID that was cleared": ({"XID_ERRORS": "0x54 79 0x4"}, ["xid"]),
+    "an XID series that begins": ({"XID_ERRORS": "_x56 79x4"}, ["xid"]),
     "a new XID": ({"XID_ERRORS": "0x55 79x4"}, ["xid"]),
     "an old XID": ({"XID_ERRORS": "0x10 79x49"}, []),
     "breaches": ({"gpublame_breaches_total": "0+20x60"}, ["breach_rate"]),
@@ -71,3 +86,30 @@ def test_exactly_the_right_rules_fire(rules, tmp_path, case):
     command = [program("promtool"), "test", "rules", "test.yml"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def minutes(notation: str) -> list[float | None]:
+    """The values of a series in promtool's notation, with None where it has no sample."""
+    values: list[float | None] = []
+    for part in notation.split():
+        found = re.fullmatch(r"(_|\d+)([+-][\de]+)?(?:x(\d+))?", part)
+        assert found, part
+        first, step, times = found[1], float(found[2] or 0), int(found[3] or 0)
+        values += [None] * times if first == "_" else [float(first) + step * n for n in range(times + 1)]
+    return values
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_built_in_alerts_agree_on_throttling_and_xids(sandbox, tmp_path, case):
+    changes, alerts = CASES[case]
+    lines = [
+        f'DCGM_FI_DEV_{name}{{UUID="GPU-a",Hostname="n1",gpu="0"}} {value} {1_773_133_200_000 + 60_000 * minute}\n'
+        for name, notation in {**HEALTHY, **changes}.items()
+        for minute, value in enumerate(minutes(notation))
+        if value is not None and name.isupper()
+    ]
+    (tmp_path / "page.prom").write_text("".join(lines))
+    sandbox.run("import", "page.prom")
+    firing = {each["alert"] for each in sandbox.json("alerts") if not each["end"]}
+    shared = {"silent_throttling", "xid"}
+    assert firing & shared == set(alerts) & shared

@@ -150,6 +150,18 @@ impl GpuId {
             None => board,
         })
     }
+
+    /// The name of this GPU among all known sources, for both queries and live alerts. A source with
+    /// no UUID takes the UUID that the others give for its host and index, if they give exactly one.
+    pub fn name_among<'a>(&self, all: impl IntoIterator<Item = &'a GpuId>) -> Option<String> {
+        let is_same_slot = |other: &&GpuId| {
+            (&other.host, other.index, other.mig) == (&self.host, self.index, self.mig)
+        };
+        let candidates = all.into_iter().take_while(|_| self.uuid.is_none());
+        let mut twins = candidates.filter(is_same_slot).filter(|twin| twin.uuid.is_some());
+        let only = twins.next().filter(|first| twins.all(|twin| twin.uuid == first.uuid));
+        only.unwrap_or(self).name()
+    }
 }
 
 /// What one source read from one GPU at one moment.
@@ -233,5 +245,18 @@ mod tests {
         let slice = GpuId { uuid: Some("GPU-a".into()), mig: Some(3), ..by_host };
         assert_eq!(slice.name().unwrap(), "GPU-a/mig-3");
         assert_eq!(GpuId::default().name(), None);
+    }
+
+    #[test]
+    fn a_source_with_no_uuid_takes_the_only_uuid_of_its_slot() {
+        let id = |uuid: Option<&str>, index| GpuId {
+            uuid: uuid.map(String::from),
+            host: Some("n1".into()),
+            index: Some(index),
+            mig: None,
+        };
+        let all = [id(Some("a"), 0), id(Some("a"), 0), id(Some("b"), 1), id(Some("c"), 1)];
+        let names = [0, 1, 2].map(|index| id(None, index).name_among(&all).unwrap());
+        assert_eq!(names, ["a", "n1/1", "n1/2"]);
     }
 }

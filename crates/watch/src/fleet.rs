@@ -36,31 +36,42 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// A source that knows only host and index takes the UUID that another gives for them.
-    fn name(&mut self, sample: &GpuSample) -> Option<Name> {
+    /// The name under which a sample's GPU is watched. It is None past the limit on GPUs.
+    fn name(&mut self, board: &mut Board, sample: &GpuSample) -> Option<Name> {
         let id = &sample.id;
         if let Some(name) = self.names.get(id) {
             return Some(name.clone());
         }
-        let is_twin = |other: &GpuId| {
-            id.uuid.is_none()
-                && other.uuid.is_some()
-                && (&other.host, other.index, other.mig) == (&id.host, id.index, id.mig)
-        };
-        let name = self
-            .names
-            .iter()
-            .find(|(other, _)| is_twin(other))
-            .map(|(_, name)| name.clone())
-            .or(id.name().map(Name::from))?;
+        let name = Name::from(id.name_among(self.names.keys())?);
         if self.names.len() >= 4 * MAX_GPUS
             || (self.gpus.len() >= MAX_GPUS && !self.gpus.contains_key(&name))
         {
             self.unwatched += 1;
             return None;
         }
+        // A new UUID may change the name of a source that knows only this host and index.
+        let slot = GpuId { uuid: None, ..id.clone() };
+        self.names.remove(&slot);
         self.names.insert(id.clone(), name.clone());
+        if let Some(old) = slot.name().filter(|old| **old != *name)
+            && slot.name_among(self.names.keys()).as_deref() == Some(&*name)
+            && self.gpus.get(&*old).is_some_and(|watched| watched.gpu.identity.id == slot)
+        {
+            self.rename(board, &old, &name, sample.time_ns);
+        }
         Some(name)
+    }
+
+    /// Moves a GPU's history and alerts to its new name. If that name has its own, the old alerts end.
+    fn rename(&mut self, board: &mut Board, old: &str, new: &Name, now: i64) {
+        let entry = self.roster.gpus.remove(old).unwrap_or_default();
+        let mut watched = self.gpus.remove(old).unwrap_or_default();
+        if self.roster.gpus.contains_key(new) {
+            watched.alerts.latches.iter_mut().for_each(|latch| latch.end(board, now));
+        } else {
+            self.roster.gpus.insert(new.clone(), entry);
+            self.gpus.insert(new.clone(), watched);
+        }
     }
 
     /// Gives the GPU, if a throttle has set in on it.
@@ -70,7 +81,7 @@ impl Fleet {
         sample: &GpuSample,
         clock: i64,
     ) -> Option<(&Gpu, Throttle)> {
-        let (name, now) = (self.name(sample)?, sample.time_ns);
+        let (name, now) = (self.name(board, sample)?, sample.time_ns);
         let Watched { gpu, alerts, silence, is_silent } =
             self.gpus.entry(name.clone()).or_default();
         let entry = self.roster.gpus.entry(name.clone()).or_default();
@@ -132,7 +143,7 @@ impl Fleet {
             !is_forgotten
         });
         if self.gpus.len() < before {
-            self.names.retain(|_, name| self.gpus.contains_key(name));
+            self.names.retain(|id, name| id.uuid.is_some() && self.gpus.contains_key(name));
             self.roster.gpus.retain(|name, _| self.gpus.contains_key(name));
         }
     }

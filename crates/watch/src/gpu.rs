@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use gpublame_telemetry::stats::Stretches;
-use gpublame_telemetry::time::{MINUTE, SECOND};
-use gpublame_telemetry::{Field, GpuSample, Process, Values, throttle};
+use gpublame_telemetry::throttle::{self, BUSY_UTIL, CLOCK_FELL_FAR, Reason};
+use gpublame_telemetry::time::MINUTE;
+use gpublame_telemetry::{Field, GpuSample, Process, Values};
 use gpublame_trace::{Identity, Name, Site};
 
 use crate::Subject;
@@ -17,10 +18,11 @@ const LEFT_NS: i64 = 15 * MINUTE;
 const SPLIT_NS: i64 = MINUTE;
 /// The most utilisation samples, and stretches of one model's work, that are kept.
 const MAX_KEPT: usize = 4096;
-/// An idle GPU lowers its clock by itself, so throttling counts from this utilisation.
-const BUSY: f64 = 0.5;
-/// The power cap is routine under load. It holds a GPU back once the clock is below this share of its best.
-const CLOCK_FELL: f64 = 0.7;
+/// A violation counter also adds up blips. They count towards the alert, but make no throttle event.
+const LEAST_EVENT_SHARE: f64 = 0.25;
+/// A sample with none of these fields says nothing about throttling.
+pub(crate) const THROTTLE_FIELDS: [Field; 4] =
+    [Field::ThrottleReasons, Field::SmClock, Field::ThermalViolation, Field::PowerViolation];
 
 /// Why a GPU is held back.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -69,6 +71,9 @@ pub struct Gpu {
     pub throttle: Option<Throttle>,
     /// How often each [`Throttle`] has set in.
     pub throttle_events: [u64; 3],
+    /// The share of its newest sample's time for which it was throttled, from 0 to 1.
+    pub(crate) throttled_share: f64,
+    counter_shares: [Option<f64>; Reason::ALL.len()],
     readings: [Option<(i64, f64)>; Field::ALL.len()],
     utilisation: VecDeque<(i64, f64)>,
     best_clock_mhz: f64,
@@ -86,7 +91,15 @@ impl Values for Gpu {
 impl Gpu {
     /// Takes the readings that are newer than those it has, and says whether a throttle has set in.
     pub(crate) fn add(&mut self, sample: &GpuSample) -> Option<Throttle> {
-        let (now, counted) = (sample.time_ns, self.readings[Field::ThermalViolation as usize]);
+        let now = sample.time_ns;
+        for (reason, share) in Reason::ALL.into_iter().zip(&mut self.counter_shares) {
+            if let Some(seconds) = sample.stated(reason.counter())
+                && let Some((then, earlier)) = self.readings[reason.counter() as usize]
+                && then < now
+            {
+                *share = throttle::counter_share(seconds - earlier, now - then);
+            }
+        }
         if self.newest_ns.is_none_or(|newest| now >= newest) {
             // A worker's own figures say nothing of who else is there.
             if self.newest_ns == Some(now)
@@ -124,49 +137,33 @@ impl Gpu {
                 self.utilisation.pop_front();
             }
         }
-        // A counter sees what happens between two samples.
-        let counter =
-            sample.stated(Field::ThermalViolation).zip(counted.filter(|before| before.0 < now));
-        let was_hot = counter.is_some_and(|(seconds, before)| {
-            (seconds - before.1) * SECOND as f64 >= 0.25 * (now - before.0) as f64
-        });
-        if [Field::ThrottleReasons, Field::SmClock, Field::ThermalViolation]
-            .iter()
-            .all(|&field| sample.stated(field).is_none())
-        {
-            return None;
-        }
-        let throttle = self.held_back(was_hot);
+        THROTTLE_FIELDS.iter().find_map(|&field| sample.stated(field))?;
+        let throttle = self.judge_throttling();
         let before = std::mem::replace(&mut self.throttle, throttle);
         throttle
             .filter(|_| before != throttle)
             .inspect(|&reason| self.throttle_events[reason as usize] += 1)
     }
 
-    fn held_back(&mut self, was_hot: bool) -> Option<Throttle> {
+    fn judge_throttling(&mut self) -> Option<Throttle> {
         let clock = self.get(Field::SmClock).filter(|_| self.is_busy());
         self.best_clock_mhz = self.best_clock_mhz.max(clock.unwrap_or(0.0));
         // Many cards never reach their highest clock under load, but none works at half of it.
-        let best = self.best_clock_mhz.max(CLOCK_FELL * self.get(Field::MaxSmClock).unwrap_or(0.0));
-        let (fell, has) = (clock.is_some_and(|clock| clock < CLOCK_FELL * best), |bits| {
-            self.has_reason(bits) == Some(true)
-        });
-        match () {
-            _ if was_hot || has(throttle::THERMAL) => Some(Throttle::Thermal),
-            _ if has(throttle::POWER_BRAKE) || (fell && has(throttle::SW_POWER_CAP)) => {
-                Some(Throttle::Power)
-            }
-            _ if has(throttle::HW_SLOWDOWN)
-                || (fell && self.get(Field::ThrottleReasons).is_none()) =>
-            {
-                Some(Throttle::Unknown)
-            }
-            _ => None,
-        }
+        let lowest_usual = CLOCK_FELL_FAR * self.get(Field::MaxSmClock).unwrap_or(0.0);
+        let usual = self.best_clock_mhz.max(lowest_usual);
+        let fell = clock.is_some_and(|clock| clock < CLOCK_FELL_FAR * usual);
+        let share = |of: Reason| self.stated(of.counter()).and(self.counter_shares[of as usize]);
+        let found = throttle::throttled(self, share, fell);
+        self.throttled_share = found.share;
+        (found.share >= LEAST_EVENT_SHARE).then_some(match found.reason {
+            Some(Reason::Thermal) => Throttle::Thermal,
+            Some(Reason::Power) => Throttle::Power,
+            _ => Throttle::Unknown,
+        })
     }
 
     pub(crate) fn is_busy(&self) -> bool {
-        self.busy().is_none_or(|busy| busy >= BUSY)
+        self.busy().is_none_or(|busy| busy >= BUSY_UTIL)
     }
 
     pub(crate) fn add_call(&mut self, model: &Name, site: &Site, on_gpu: (i64, i64), weight: f64) {

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use gpublame_telemetry::text::{count, millis};
 use gpublame_telemetry::time::{MINUTE, SECOND, ms};
-use gpublame_telemetry::{Field, GpuSample, Values};
+use gpublame_telemetry::{Field, GpuSample, Values, xid};
 
 use crate::firing::{Board, Finding, Latch};
+use crate::gpu::THROTTLE_FIELDS;
 use crate::leak::{History, Leak};
 use crate::trailing::{Above, Trailing};
 use crate::{Gpu, Kind, Throttle};
@@ -32,7 +33,7 @@ pub struct GpuAlerts {
     by_process: BTreeMap<u32, History>,
     pods: VecDeque<String>,
     running_out_since: Option<i64>,
-    xid: f64,
+    xid: Option<f64>,
     xid_since: Option<i64>,
 }
 
@@ -77,12 +78,8 @@ impl GpuAlerts {
             is_new(Field::Xid, sample.get(Field::Xid)),
         );
         let used = is_new(Field::VramUsed, sample.get(Field::VramUsed));
-        let says_throttle = is_new(
-            Field::SmClock,
-            [Field::ThrottleReasons, Field::SmClock, Field::ThermalViolation]
-                .iter()
-                .find_map(|&field| sample.get(field)),
-        );
+        let says_throttle =
+            is_new(Field::SmClock, THROTTLE_FIELDS.iter().find_map(|&field| sample.get(field)));
 
         if let Some(util) = util {
             self.above(board, &case, (Kind::GpuUtilHigh, 0), util, |pct| {
@@ -106,19 +103,18 @@ impl GpuAlerts {
         if says_throttle.is_some() {
             self.throttling(board, &case);
         }
-        // The gauge keeps its last code for good, so one that is there from the start is old.
-        if let Some(code) = xid
-            && std::mem::replace(&mut self.xid, code) != code
-            && code > 0.0
-            && now - first_ns >= SECOND / 2
-        {
+        // The fields of one scrape may come as several samples, a few milliseconds apart.
+        let earlier = (now - first_ns >= SECOND / 2).then_some(self.xid);
+        self.xid = xid.or(self.xid);
+        if xid::new_code(earlier, xid).is_some() {
             self.xid_since = Some(now);
             self.latches[Kind::Xid as usize].end(board, now);
         }
         let began =
             self.xid_since.filter(|since| now - since <= board.rules.of(Kind::Xid).duration_ns);
         self.latches[Kind::Xid as usize].set(board, Kind::Xid, now, began, || {
-            case.finding(self.xid, format!("reported XID {}", self.xid))
+            let code = self.xid.unwrap_or(0.0);
+            case.finding(code, format!("reported XID {code}"))
         });
     }
 
@@ -166,12 +162,8 @@ impl GpuAlerts {
 
     fn throttling(&mut self, board: &mut Board, case: &Case) {
         let (gpu, rule) = (case.gpu, board.rules.of(Kind::SilentThrottling));
-        self.throttled.add(
-            case.now,
-            if gpu.throttle.is_some() { 100.0 } else { 0.0 },
-            f64::from(gpu.is_busy()),
-            rule.duration_ns,
-        );
+        let weight = f64::from(gpu.is_busy());
+        self.throttled.add(case.now, 100.0 * gpu.throttled_share, weight, rule.duration_ns);
         // One sample under load among idle ones is no share of anything.
         let pct = self
             .throttled

@@ -98,18 +98,16 @@ pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<F
     let mut note = |watch: &Watch, news: Vec<Firing>| {
         for mut firing in news {
             let subject = &mut firing.finding.subject;
-            // Calls may have come only after it fired.
-            if let Some((name, watched)) =
-                subject.gpu.as_deref().and_then(|name| watch.fleet.gpus.get_key_value(name))
-            {
+            let key = (firing.start, firing.alert, subject.gpu.clone(), firing.fired);
+            // The GPU's UUID and its calls may have come only after the alert fired.
+            let name = subject.gpu.as_deref().map(|name| watch.fleet.roster.named(name));
+            if let Some((name, watched)) = name.and_then(|it| watch.fleet.gpus.get_key_value(&it)) {
                 let known = watched.gpu.subject(name);
-                (subject.model, subject.pod) =
-                    (subject.model.take().or(known.model), subject.pod.take().or(known.pod));
+                subject.gpu = known.gpu;
+                subject.model = subject.model.take().or(known.model);
+                subject.pod = subject.pod.take().or(known.pod);
             }
-            all.insert(
-                (firing.start, firing.alert, firing.finding.subject.gpu.clone(), firing.fired),
-                firing,
-            );
+            all.insert(key, firing);
         }
     };
     let mut watch = Watch::new(query, rules, SETTLE_NS).with_key(snapshot.key());

@@ -2,6 +2,7 @@
 //!
 //! Every selector is bounded, because a driver sometimes reports an impossible value.
 
+use gpublame_telemetry::throttle::{self, BUSY_UTIL, CLOCK_FELL_FAR};
 use gpublame_telemetry::time::SECOND;
 use gpublame_watch::{Kind, Rules, Severity};
 use serde_json::{Value, json};
@@ -11,6 +12,7 @@ const USED: &str = "(DCGM_FI_DEV_FB_USED < 4e6)";
 const FREE: &str = "(DCGM_FI_DEV_FB_FREE < 4e6)";
 const REASONS: &str =
     "((DCGM_FI_DEV_CLOCKS_EVENT_REASONS or DCGM_FI_DEV_CLOCK_THROTTLE_REASONS) < 65536)";
+const XID: &str = "DCGM_FI_DEV_XID_ERRORS";
 /// Any series that a GPU which is watched has.
 const SIGNS_OF_LIFE: [&str; 2] = ["DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_GPU_UTIL"];
 const WHO: &str = "GPU {{ or $labels.Hostname $labels.hostname }}/{{ $labels.gpu }} (pod {{ or $labels.exported_pod $labels.pod }}\
@@ -36,6 +38,49 @@ fn leak(rules: &Rules) -> String {
         rise(2),
         rise(3),
         rise(1)
+    )
+}
+
+/// The percentage of a GPU's busy time in which it was throttled, as [`throttle::throttled`] defines it.
+fn throttled_pct(range: i64) -> String {
+    let has = |mask: u32| {
+        let bits = (0..16).map(|at| 1 << at).filter(|bit| mask & bit != 0);
+        let each = Vec::from_iter(bits.map(|bit| format!("floor({REASONS} / {bit}) % 2")));
+        format!("({} > bool 0)", each.join(" + "))
+    };
+    // A share is not cut at 1 here, since a counter that is scraped faster than it moves grows in jumps.
+    let counter = |name| format!("(irate(DCGM_FI_DEV_{name}_VIOLATION[3m]) / 1e9 < 100)");
+    let idle = format!("{UTIL} < {}", 100.0 * BUSY_UTIL);
+    let clock = format!("((DCGM_FI_DEV_SM_CLOCK >= 1 <= 10000) unless {idle})");
+    let lowest_usual = format!("{CLOCK_FELL_FAR} * (DCGM_FI_DEV_MAX_SM_CLOCK <= 10000)");
+    let usual = largest(&[format!("max_over_time({clock}[6h:1m])"), lowest_usual]);
+    let fell = format!("({clock} < bool {CLOCK_FELL_FAR} * {usual})");
+    let power = largest(&[has(throttle::POWER), counter("POWER")]);
+    let share = largest(&[
+        has(throttle::THERMAL | throttle::POWER_BRAKE | throttle::HW_SLOWDOWN),
+        counter("THERMAL"),
+        // A fallen clock counts for the share of the power cap, or in full if the GPU reports no bits.
+        format!("{fell} * ({power} and {REASONS} or {clock} ^ 0)"),
+    ]);
+    format!("clamp_max(100 * avg_over_time(({share} unless {idle})[{range}s:15s]), 100)")
+}
+
+/// The largest of several values of each GPU, some of which may be missing.
+fn largest(values: &[String]) -> String {
+    let tag = |(at, value)| format!(r#"label_replace({value}, "part", "{at}", "", "")"#);
+    let tagged = Vec::from_iter(values.iter().enumerate().map(tag));
+    format!("max without (part) ({})", tagged.join(" or "))
+}
+
+/// Each code that was new within the range, as [`gpublame_telemetry::xid::new_code`] defines it.
+/// A new code starts a new series, so the earlier sample is found by the GPU's UUID.
+fn new_xid(range: i64) -> String {
+    let alive = SIGNS_OF_LIFE.map(|name| format!("{name} offset 15s")).join(" or ");
+    let earlier = format!(
+        "max by (UUID) ({XID} offset 15s) or 0 * group by (UUID) ({alive}) or max by (UUID) (last_over_time({XID}[{range}s] offset 15s))"
+    );
+    format!(
+        "last_over_time((({XID} > 0 <= 1000) != on (UUID) group_left () ({earlier}))[{range}s:15s])"
     )
 }
 
@@ -82,24 +127,12 @@ fn rule(rules: &Rules, kind: Kind) -> Value {
             duration,
             format!("{WHO} leaks, and will be full in {{{{ $value | humanizeDuration }}}}."),
         ),
-        // The bits 0x20 and 0x40 are heat, and 0x80 is the power brake.
         Kind::SilentThrottling => (
-            format!(
-                "100 * avg_over_time((floor({REASONS} / 32) % 8 > bool 0)[{range}s:15s]) > {threshold} or rate(DCGM_FI_DEV_THERMAL_VIOLATION[{range}s]) / 1e7 > {threshold} <= 110"
-            ),
+            format!("{} > {threshold}", throttled_pct(range)),
             0,
-            format!("{WHO} was held back for {{{{ $value | humanize }}}}% of the time."),
+            format!("{WHO} was throttled for {{{{ $value | humanize }}}}% of its busy time."),
         ),
-        // The gauge keeps its code for good, and a new code starts a new series.
-        Kind::Xid => (
-            format!(
-                "DCGM_FI_DEV_XID_ERRORS > 0 <= 1000 and on (UUID) ({}) unless on (UUID) max by (UUID) (DCGM_FI_DEV_XID_ERRORS) == max by (UUID) (DCGM_FI_DEV_XID_ERRORS offset {range}s)",
-                signs(&|name| format!("{name} offset {range}s"))
-                    + &format!(" or DCGM_FI_DEV_XID_ERRORS offset {range}s")
-            ),
-            0,
-            format!("{WHO} reported XID {{{{ $value }}}}."),
-        ),
+        Kind::Xid => (new_xid(range), 0, format!("{WHO} reported XID {{{{ $value }}}}.")),
         Kind::BreachRate => {
             let [breaches, all] = ["breaches", "verifications"]
                 .map(|name| format!("sum(increase(gpublame_{name}_total[{range}s]))"));

@@ -82,15 +82,19 @@ impl<F: FnMut(TraceId) -> Vec<SpanRow>> Builder<'_, F> {
         is_known: impl Fn(TraceId) -> bool,
     ) -> Option<(usize, bool)> {
         let mut rows = (self.rows_of)(trace);
+        let mut linking =
+            self.relations.leaders(trace, is_known).map(|edge| edge.follower.span_id).peekable();
+        let by_id: FxHashMap<SpanId, &SpanRow> = match linking.peek() {
+            Some(_) => rows.iter().map(|row| (row.span_id, row)).collect(),
+            None => FxHashMap::default(),
+        };
         // A consumer beneath its own process's poll of the broker belongs only to the trace that it links to.
         let is_beneath_a_poll = |id: &SpanId| {
-            let find = |id| rows.iter().find(|row| Some(row.span_id) == id);
-            let pair = find(Some(*id)).and_then(|row| Some((row, find(row.parent)?)));
+            let pair = by_id.get(id).and_then(|row| Some((row, by_id.get(&row.parent?)?)));
             pair.is_some_and(|(row, parent)| {
                 parent.resource == row.resource && parent.kind != Kind::Producer
             })
         };
-        let linking = self.relations.leaders(trace, is_known).map(|edge| edge.follower.span_id);
         let others = subtrees(&rows, linking.filter(is_beneath_a_poll));
         rows.retain(|row| !others.contains(&row.span_id));
         let rank = |(_, row): &(usize, &SpanRow)| {
@@ -163,21 +167,22 @@ impl Assembly {
         };
         let polls = Vec::from_iter(polls.into_iter().map(|(top, _)| rows[top].trace_id));
         rows.retain(|row| !polls.contains(&row.trace_id));
+        let consumers = rows.iter().filter(|row| row.kind == Kind::Consumer);
+        let mut taken: FxHashSet<SpanId> = consumers.filter_map(|row| row.parent).collect();
         for request in &requests {
             // A consumer that shares only the key was sent by the last message that nobody has taken.
             let is_free = |row: &&SpanRow| {
                 row.kind == Kind::Producer
                     && (request.kind == Kind::Consumer && row.start_ns <= request.start_ns)
                     && vocabulary.meaning(row).task == vocabulary.meaning(request).task
-                    && !rows.iter().any(|other| {
-                        other.parent == Some(row.span_id) && other.kind == Kind::Consumer
-                    })
+                    && !taken.contains(&row.span_id)
             };
             let parent = rows
                 .iter()
                 .filter(is_free)
                 .max_by_key(|row| row.start_ns)
                 .map_or(SESSION, |row| row.span_id);
+            taken.insert(parent);
             rows.iter_mut()
                 .filter(|row| row.span_id == request.span_id)
                 .for_each(|row| row.parent = Some(parent));

@@ -86,8 +86,10 @@ impl UsualParts {
 
     /// Learns from the parts that a verification has had since it was last learnt from.
     pub fn learn_since(&mut self, progress: &Progress, earlier: &Progress) {
-        for request in
-            progress.requests.iter().filter(|request| !earlier.requests.contains(request))
+        for request in progress
+            .requests
+            .iter()
+            .filter(|request| earlier.requests.binary_search(request).is_err())
         {
             *self.requests.entry(*request).or_default() += 1;
         }
@@ -111,7 +113,7 @@ impl UsualParts {
         self.has_joined
             && !progress.requests.is_empty()
             && self.requests.iter().any(|(request, &count)| {
-                count as f64 >= least && !progress.requests.contains(request)
+                count as f64 >= least && progress.requests.binary_search(request).is_err()
             })
     }
 }

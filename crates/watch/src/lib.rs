@@ -212,3 +212,6 @@ impl Watch {
             .filter(|(_, gpu)| gpu.newest_ns.is_some())
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -187,6 +187,7 @@ impl Traffic {
         let (weight, is_breach) =
             (query.weight(root.row.weight), root.duration_ns() > query.budget_ns);
         let mut grew_most: Option<(f64, Arc<Site>)> = None;
+        let lacks_its_caller = root.row.parent.is_some() && tree.is_servers_own(vocabulary);
         if self.joined.len() > MAX_SITES {
             self.forget_joins();
         }
@@ -206,9 +207,7 @@ impl Traffic {
                 }
             });
             // A server that ignores sampling sends each call, with or without its caller.
-            self.has_unsampled_callers |= vocabulary.ignores_sampling(row)
-                && root.row.parent.is_some()
-                && tree.is_servers_own(vocabulary);
+            self.has_unsampled_callers |= lacks_its_caller && vocabulary.ignores_sampling(row);
             let weight = if self.has_unsampled_callers && vocabulary.ignores_sampling(row) {
                 1.0
             } else {

@@ -9,6 +9,9 @@ use crate::vocabulary::Facts;
 use crate::{SiteKey, Vocabulary};
 use gpublame_telemetry::stats::Stretches;
 
+/// A call with more siblings before it is not taken for its caller's first, which bounds the search.
+const MAX_EARLIER_SIBLINGS: usize = 64;
+
 /// What the spans say of a call's phases. Times are nanoseconds from the call's start.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Phases {
@@ -64,22 +67,21 @@ impl Tree<'_> {
             timed.iter().copied().skip(1).filter(is_named).collect()
         });
         all.extend(self.lineage(at).skip(1));
-        let is_first = |&above: &usize| {
-            let first = self.branches[above]
-                .children
-                .iter()
-                .find(|&&child| self.branches[child].holds_call);
-            first.is_some_and(|first| self.lineage(at).any(|span| span == *first))
+        let is_first = |&(span, above): &(usize, usize)| {
+            let mut children = self.branches[above].children.iter().take(MAX_EARLIER_SIBLINGS);
+            children.find(|&&child| self.branches[child].holds_call) == Some(&span)
         };
-        let mut above = self.lineage(at).skip(1).take_while(is_first);
-        let outer_compute =
-            above.find(|&span| self.branches[span].row.mark(Mark::ComputeStart as usize).is_some());
+        let steps = self.lineage(at).zip(self.lineage(at).skip(1));
+        let outer_compute = steps
+            .take_while(is_first)
+            .map(|(_, above)| above)
+            .find(|&span| self.branches[span].row.mark(Mark::ComputeStart as usize).is_some());
         CallSpans {
             all,
             timed,
             queue,
             inference,
-            top: self.lineage(at).last().unwrap_or(at),
+            top: self.branches[at].process_top,
             outer_compute,
         }
     }
@@ -149,8 +151,8 @@ impl Tree<'_> {
     /// process took that work. Such an operation is no verification where it comes with no context.
     pub fn served_operation(&self, at: usize) -> Option<usize> {
         let branch = &self.branches[at];
-        let top = (branch.is_call || branch.row.kind == Kind::Consumer)
-            .then(|| self.lineage(at).last())??;
+        let top =
+            (branch.is_call || branch.row.kind == Kind::Consumer).then_some(branch.process_top)?;
         self.branches[top].parent.filter(|&parent| parent > 0 || !self.is_session()).map(|_| top)
     }
 

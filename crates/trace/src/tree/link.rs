@@ -178,6 +178,7 @@ fn nest_within_compute(tree: &mut Tree) {
             tree.move_under(at, compute);
         }
     }
+    tree.finish_moves();
 }
 
 fn adopt_orphans<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], vocabulary: &Vocabulary) {
@@ -254,7 +255,7 @@ fn attach<'a>(
             continue;
         }
         let (place, parent) = (tree.branches.len(), (parent != NONE).then_some(parent as usize));
-        let (mut start_ns, mut remote) = (row.start_ns, false);
+        let (mut start_ns, mut remote, mut process_top) = (row.start_ns, false, place);
         if let Some(parent) = parent.map(|parent| &mut tree.branches[parent]) {
             if last_child == NONE && is_bookkeeping(row, parent.row, vocabulary) {
                 tree.left_out += 1;
@@ -262,6 +263,7 @@ fn attach<'a>(
             }
             parent.children.push(place);
             remote = enters_a_process(row, parent.row, vocabulary);
+            process_top = if remote { place } else { parent.process_top };
             // An odd span has no length, and sits at its parent's start.
             start_ns = if row.odd { parent.start_ns } else { start_ns };
         }
@@ -272,6 +274,8 @@ fn attach<'a>(
             children: Places::new(),
             adopted: false,
             remote,
+            process_top,
+            gained_children: false,
             lifted: false,
             shift_ns: 0,
             start_ns,

@@ -143,6 +143,7 @@ pub fn lift(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<bool> {
             lifting.lift(tree, at, &spans, early[span.request]);
         }
     }
+    tree.finish_moves();
     for (branch, cut) in tree.branches.iter_mut().zip(&lifting.cuts) {
         branch.end_ns = cut.map_or(branch.end_ns, |cut| cut.clamp(branch.start_ns, branch.end_ns));
     }

@@ -25,6 +25,10 @@ use crate::{End, SpanRow, Vocabulary, Word};
 /// Places among a tree's branches. Most lists are short enough to need no allocation.
 type Places<const N: usize> = SmallVec<[usize; N]>;
 
+/// The most ancestors that are searched for a span's attributes, beside the outermost in its process.
+/// The limit keeps the time for a trace linear in its spans.
+const MAX_LINEAGE: usize = 64;
+
 /// A span in its tree. Parents come before their children, and siblings in the order of their starts.
 #[derive(Debug)]
 #[allow(missing_docs)]
@@ -35,6 +39,10 @@ pub struct Branch<'a> {
     /// Its own parent never came, and it was put where it fits.
     pub adopted: bool,
     remote: bool,
+    /// The outermost of its ancestors in the same process, or else itself.
+    process_top: usize,
+    /// Whether a span has been moved under it since [`Tree::finish_moves`].
+    gained_children: bool,
     /// It carries a message or serves one, and was moved up to the span that waited for that work.
     lifted: bool,
     /// What was added to its times to correct its host's clock.
@@ -120,27 +128,38 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Makes a span the child of another, which must come before it.
+    /// Makes a span the child of an earlier one. [`Tree::finish_moves`] must follow the last move.
     fn move_under(&mut self, at: usize, parent: usize) {
-        let Some(old) = self.branches[at].parent.replace(parent).filter(|&old| old != parent)
-        else {
-            return;
-        };
-        self.branches[old].children.retain(|child| *child != at);
-        let start_ns = self.branches[at].start_ns;
-        let place = self.branches[parent]
-            .children
-            .partition_point(|&child| self.branches[child].start_ns <= start_ns);
-        self.branches[parent].children.insert(place, at);
-        let (row, above) = (self.branches[at].row, self.branches[parent].row);
-        self.branches[at].remote = row.resource != above.resource || row.kind == Kind::Consumer;
+        if self.branches[at].parent.replace(parent).is_some_and(|old| old != parent) {
+            self.branches[parent].children.push(at);
+            self.branches[parent].gained_children = true;
+            let (row, above) = (self.branches[at].row, self.branches[parent].row);
+            self.branches[at].remote = row.resource != above.resource || row.kind == Kind::Consumer;
+        }
     }
 
-    /// The span and its ancestors in the same process.
+    /// Takes the moved spans from their old parents, and sorts the children of their new ones.
+    fn finish_moves(&mut self) {
+        if !self.branches.iter().any(|branch| branch.gained_children) {
+            return;
+        }
+        for at in 0..self.branches.len() {
+            let mut children = std::mem::take(&mut self.branches[at].children);
+            children.retain(|child| self.branches[*child].parent == Some(at));
+            if std::mem::take(&mut self.branches[at].gained_children) {
+                children.sort_by_key(|&child| self.branches[child].start_ns);
+            }
+            let above = self.branches[at].parent.filter(|_| !self.is_remote(at));
+            self.branches[at].process_top = above.map_or(at, |it| self.branches[it].process_top);
+            self.branches[at].children = children;
+        }
+    }
+
+    /// The span and its ancestors in the same process: the nearest 64, and always the outermost.
     pub fn lineage(&self, at: usize) -> impl Iterator<Item = usize> + Clone + '_ {
-        std::iter::successors(Some(at), |&at| {
-            self.branches[at].parent.filter(|_| !self.is_remote(at))
-        })
+        let top = self.branches[at].process_top;
+        let line = std::iter::successors(Some(at), |&at| self.branches[at].parent);
+        line.take_while(move |&at| at != top).take(MAX_LINEAGE).chain([top])
     }
 }
 

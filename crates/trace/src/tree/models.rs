@@ -6,6 +6,7 @@
 use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::{Fact, Phase};
 use gpublame_telemetry::frameworks::Sign;
+use rustc_hash::FxHashSet;
 
 use super::Tree;
 use crate::{SpanRow, Vocabulary, Word};
@@ -64,6 +65,7 @@ fn of_framework(tree: &Tree, at: usize, vocabulary: &Vocabulary) -> Option<Word>
 }
 
 fn name_stated(tree: &mut Tree, vocabulary: &Vocabulary) {
+    let mut checked = FxHashSet::default();
     for at in usize::from(tree.is_session())..tree.branches.len() {
         let branch = &tree.branches[at];
         // What a probe or a poll does within its process is no more a call than it is itself.
@@ -86,7 +88,9 @@ fn name_stated(tree: &mut Tree, vocabulary: &Vocabulary) {
         let holder = branch.parent.filter(|&parent| {
             model.is_some() && is_phase(at) && !tree.is_remote(at) && parent != 0
         });
-        if let Some(holder) = holder.filter(|&holder| tree.branches[holder].model.is_none()) {
+        if let Some(holder) =
+            holder.filter(|&holder| tree.branches[holder].model.is_none() && checked.insert(holder))
+        {
             let mut phases = tree.branches[holder]
                 .children
                 .iter()

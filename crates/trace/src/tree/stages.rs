@@ -43,7 +43,7 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
 
     // A model's parts (an ensemble) count as that model, so they never make it a wrapper.
     let mut models = vec![Models::None; count];
-    let mut labels = vec![0; count];
+    let (mut labels, mut waited_children) = (vec![0; count], vec![0; count]);
     // Whether each span holds several steps, by their names and by their labels.
     let (mut divides, mut calls_several) = (vec![false; count], vec![false; count]);
     for at in (0..count).rev() {
@@ -68,6 +68,7 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
         if let Some(parent) = branch.parent {
             let beneath = models[at];
             models[parent].add(&beneath);
+            waited_children[parent] += u32::from(branch.waited);
         }
     }
 
@@ -103,13 +104,7 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
                 _ => continue,
             },
             None => {
-                let waited = || {
-                    tree.branches[parent]
-                        .children
-                        .iter()
-                        .filter(|&&child| tree.branches[child].waited)
-                };
-                let is_everything = branch.waited && waited().nth(1).is_none();
+                let is_everything = branch.waited && waited_children[parent] == 1;
                 let has_several = models[at] == Models::Several;
                 is_wrapper[at] = (divides[at] && (is_everything || has_several))
                     || (calls_several[at]

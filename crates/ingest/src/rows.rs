@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::correlation::Link;
-use gpublame_telemetry::door::{Door, Resource};
+use gpublame_telemetry::filter::{AttributeFilter, Resource};
 use gpublame_telemetry::time::plausible;
 use gpublame_telemetry::{Attributes, Batch, Field, GpuId, GpuSample, Process, RawSpan};
 use jiff::tz::TimeZone;
@@ -18,7 +18,7 @@ pub(crate) type Linked = (RawSpan, Vec<Link>);
 #[derive(Debug, Clone, Default)]
 pub struct Options {
     /// The allow-list.
-    pub door: Door,
+    pub door: AttributeFilter,
     /// The host of GPU samples that name none.
     pub host: Option<String>,
     /// The time of GPU samples that have none.

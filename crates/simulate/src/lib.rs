@@ -13,7 +13,7 @@ mod truth;
 mod workload;
 
 use gpublame_telemetry::Batch;
-use gpublame_telemetry::door::Door;
+use gpublame_telemetry::filter::AttributeFilter;
 use gpublame_telemetry::time::{DAY, SECOND};
 
 pub use faults::FaultKind;
@@ -137,16 +137,16 @@ impl Simulation {
     pub fn batches<'a>(
         &'a self,
         telemetry: Telemetry,
-        door: &'a Door,
+        filter: &'a AttributeFilter,
     ) -> impl Iterator<Item = Batch> + 'a {
         const ROWS: usize = 250_000;
         let resources: Vec<_> = traces::resources(self, telemetry.style)
             .into_iter()
-            .map(|r| door.resource(r))
+            .map(|r| filter.resource(r))
             .collect();
         let mut spans = traces::all(self, telemetry)
             .flatten()
-            .map(move |(at, raw)| door.span(&resources[at], raw));
+            .map(move |(at, raw)| filter.span(&resources[at], raw));
         let mut samples = gpu_samples::all(self, telemetry);
         std::iter::from_fn(move || {
             let batch = Batch {
@@ -178,7 +178,7 @@ mod tests {
     }
 
     fn rows(simulation: &Simulation) -> Vec<Batch> {
-        simulation.batches(Telemetry::default(), &Door::default()).collect()
+        simulation.batches(Telemetry::default(), &AttributeFilter::default()).collect()
     }
 
     #[test]

@@ -6,10 +6,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+#[doc(hidden)]
+pub use {Attribute as Fact, MappingRule as Meaning};
+
 /// A fact that an attribute can state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum Fact {
+pub enum Attribute {
     Model,
     Version,
     Stage,
@@ -20,35 +23,35 @@ pub enum Fact {
     Host,
 }
 
-impl Fact {
+impl Attribute {
     /// Every fact.
-    pub const ALL: [Fact; 8] = [
-        Fact::Model,
-        Fact::Version,
-        Fact::Stage,
-        Fact::BatchSize,
-        Fact::GpuUuid,
-        Fact::GpuIndex,
-        Fact::Pod,
-        Fact::Host,
+    pub const ALL: [Attribute; 8] = [
+        Attribute::Model,
+        Attribute::Version,
+        Attribute::Stage,
+        Attribute::BatchSize,
+        Attribute::GpuUuid,
+        Attribute::GpuIndex,
+        Attribute::Pod,
+        Attribute::Host,
     ];
 
     /// The keys that need no setting, in the order in which they are tried.
     pub fn standard_keys(self) -> &'static [&'static str] {
         match self {
-            Fact::Model => {
+            Attribute::Model => {
                 &["kyc.model", "gen_ai.request.model", "triton.model_name", "model.name"]
             }
-            Fact::Version => {
+            Attribute::Version => {
                 &["kyc.model_version", "kyc.model.version", "triton.model_version", "model.version"]
             }
-            Fact::Stage => &["kyc.stage"],
-            Fact::BatchSize => &["kyc.batch_size", "batch.size"],
-            Fact::GpuUuid => &["gpu.uuid"],
-            Fact::GpuIndex => &["gpu.index"],
-            Fact::Pod => &["k8s.pod.name"],
+            Attribute::Stage => &["kyc.stage"],
+            Attribute::BatchSize => &["kyc.batch_size", "batch.size"],
+            Attribute::GpuUuid => &["gpu.uuid"],
+            Attribute::GpuIndex => &["gpu.index"],
+            Attribute::Pod => &["k8s.pod.name"],
             // In a pod `host.name` is the pod's own name, so the node's comes first.
-            Fact::Host => &["k8s.node.name", "host.name", "hostname"],
+            Attribute::Host => &["k8s.node.name", "host.name", "hostname"],
         }
     }
 }
@@ -64,7 +67,7 @@ pub enum Phase {
     Postprocess,
 }
 
-/// The `[attributes]` table of the config: what is stored, and further keys for each [`Fact`].
+/// The `[attributes]` table of the config: what is stored, and further keys for each [`Attribute`].
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[allow(missing_docs)]
@@ -85,32 +88,32 @@ pub struct AttributeSettings {
 
 impl AttributeSettings {
     /// The user's own keys for a fact.
-    pub fn keys_mut(&mut self, fact: Fact) -> &mut Vec<String> {
-        match fact {
-            Fact::Model => &mut self.model,
-            Fact::Version => &mut self.version,
-            Fact::Stage => &mut self.stage,
-            Fact::BatchSize => &mut self.batch_size,
-            Fact::GpuUuid => &mut self.gpu_uuid,
-            Fact::GpuIndex => &mut self.gpu_index,
-            Fact::Pod => &mut self.pod,
-            Fact::Host => &mut self.host,
+    pub fn keys_mut(&mut self, attribute: Attribute) -> &mut Vec<String> {
+        match attribute {
+            Attribute::Model => &mut self.model,
+            Attribute::Version => &mut self.version,
+            Attribute::Stage => &mut self.stage,
+            Attribute::BatchSize => &mut self.batch_size,
+            Attribute::GpuUuid => &mut self.gpu_uuid,
+            Attribute::GpuIndex => &mut self.gpu_index,
+            Attribute::Pod => &mut self.pod,
+            Attribute::Host => &mut self.host,
         }
     }
 
     /// The keys that state a fact: the user's, then the standard ones.
-    pub fn keys(&self, fact: Fact) -> impl Iterator<Item = &str> {
-        let own = match fact {
-            Fact::Model => &self.model,
-            Fact::Version => &self.version,
-            Fact::Stage => &self.stage,
-            Fact::BatchSize => &self.batch_size,
-            Fact::GpuUuid => &self.gpu_uuid,
-            Fact::GpuIndex => &self.gpu_index,
-            Fact::Pod => &self.pod,
-            Fact::Host => &self.host,
+    pub fn keys(&self, attribute: Attribute) -> impl Iterator<Item = &str> {
+        let own = match attribute {
+            Attribute::Model => &self.model,
+            Attribute::Version => &self.version,
+            Attribute::Stage => &self.stage,
+            Attribute::BatchSize => &self.batch_size,
+            Attribute::GpuUuid => &self.gpu_uuid,
+            Attribute::GpuIndex => &self.gpu_index,
+            Attribute::Pod => &self.pod,
+            Attribute::Host => &self.host,
         };
-        own.iter().map(String::as_str).chain(fact.standard_keys().iter().copied())
+        own.iter().map(String::as_str).chain(attribute.standard_keys().iter().copied())
     }
 }
 
@@ -118,7 +121,7 @@ impl AttributeSettings {
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[allow(missing_docs)]
-pub struct Meaning {
+pub struct MappingRule {
     pub model: Option<String>,
     pub stage: Option<String>,
     pub phase: Option<Phase>,
@@ -132,19 +135,19 @@ pub struct Mapping {
     /// By attribute key.
     pub attributes: AttributeSettings,
     /// By span name.
-    pub spans: BTreeMap<String, Meaning>,
+    pub spans: BTreeMap<String, MappingRule>,
     /// By service name.
-    pub services: BTreeMap<String, Meaning>,
+    pub services: BTreeMap<String, MappingRule>,
 }
 
 impl Mapping {
-    /// The first value that states `fact`. An empty value states nothing.
+    /// The first value that states `attribute`. An empty value states nothing.
     pub fn find<'a>(
         &self,
-        fact: Fact,
+        attribute: Attribute,
         attributes: &'a BTreeMap<String, String>,
     ) -> Option<&'a str> {
-        let mut values = self.attributes.keys(fact).filter_map(|key| attributes.get(key));
+        let mut values = self.attributes.keys(attribute).filter_map(|key| attributes.get(key));
         values.find(|value| !value.is_empty()).map(String::as_str)
     }
 
@@ -179,9 +182,9 @@ mod tests {
         let mut mapping = Mapping::default();
         let attributes = [("model.name", "b"), ("kyc.model", ""), ("net", "a")];
         let attributes = attributes.map(|(k, v)| (k.to_owned(), v.to_owned())).into();
-        assert_eq!(mapping.find(Fact::Model, &attributes), Some("b"));
+        assert_eq!(mapping.find(Attribute::Model, &attributes), Some("b"));
         mapping.attributes.model.push("net".into());
-        assert_eq!(mapping.find(Fact::Model, &attributes), Some("a"));
+        assert_eq!(mapping.find(Attribute::Model, &attributes), Some("a"));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Attributes, Mark, Marks};
+use crate::{Attributes, PhaseEvent, PhaseOffsets};
 
 /// How a framework's span for one request is recognised.
 #[derive(Debug, Clone, Copy)]
@@ -135,7 +135,7 @@ pub(crate) fn has_failed(attributes: &Attributes) -> bool {
 }
 
 /// The marks that a span's stated times amount to. As attributes they would make every span's set unique.
-pub(crate) fn stated_marks(attributes: &Attributes) -> Option<Marks> {
+pub(crate) fn stated_marks(attributes: &Attributes) -> Option<PhaseOffsets> {
     let ns = |key| {
         let seconds = value(attributes, key)?
             .parse::<f64>()
@@ -144,10 +144,10 @@ pub(crate) fn stated_marks(attributes: &Attributes) -> Option<Marks> {
         Some((seconds * 1e9) as i64)
     };
     ALL.iter().filter_map(|framework| framework.seconds).find_map(|[waiting, working]| {
-        let (mut marks, wait_ns) = (Marks::default(), ns(waiting)?);
-        marks[Mark::QueueStart as usize] = Some(0);
-        marks[Mark::ComputeStart as usize] = Some(wait_ns);
-        marks[Mark::ComputeEnd as usize] = ns(working).map(|work_ns| wait_ns + work_ns);
+        let (mut marks, wait_ns) = (PhaseOffsets::default(), ns(waiting)?);
+        marks[PhaseEvent::QueueStart as usize] = Some(0);
+        marks[PhaseEvent::ComputeStart as usize] = Some(wait_ns);
+        marks[PhaseEvent::ComputeEnd as usize] = ns(working).map(|work_ns| wait_ns + work_ns);
         Some(marks)
     })
 }

@@ -3,8 +3,8 @@
 pub mod columns;
 pub mod conventions;
 pub mod correlation;
-pub mod door;
 mod endpoint;
+pub mod filter;
 pub mod frameworks;
 mod ids;
 pub mod key;
@@ -21,14 +21,17 @@ pub mod xid;
 
 pub use ids::{SpanId, TraceId};
 pub use sample::{Field, GpuId, GpuSample, Process, Values};
-pub use span::{Attributes, Event, Kind, Mark, Marks, RawSpan, Span, Text};
+pub use span::{Attributes, Event, Kind, PhaseEvent, PhaseOffsets, RawSpan, Span, Text};
+
+#[doc(hidden)]
+pub use {PhaseEvent as Mark, PhaseOffsets as Marks, filter as door};
 
 use serde::{Deserialize, Serialize};
 
 /// Rows on their way to the store.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
-    /// Spans that have passed the [`door::Door`].
+    /// Spans that have passed the [`door::AttributeFilter`].
     pub spans: Vec<Span>,
     /// GPU samples.
     pub samples: Vec<GpuSample>,

@@ -9,7 +9,7 @@ use arrow_array::{
 use arrow_schema::ArrowError;
 
 use crate::correlation::Correlation;
-use crate::{Field, GpuSample, Mark, Span, SpanId, Values};
+use crate::{Field, GpuSample, PhaseEvent, Span, SpanId, Values};
 
 /// What stands between the names in the column `pods`. A pod's name cannot hold it.
 pub const POD_SEPARATOR: &str = ",";
@@ -61,7 +61,7 @@ pub fn spans(rows: &[&Span]) -> Result<RecordBatch, ArrowError> {
         ("resource", texts(each().map(|s| &*s.resource)), false),
         ("dropped_keys", texts(each().map(|s| &*s.dropped_keys)), false),
     ];
-    for (at, (_, column)) in Mark::NAMES.into_iter().enumerate() {
+    for (at, (_, column)) in PhaseEvent::NAMES.into_iter().enumerate() {
         columns.push((column, integers(each().map(|s| s.mark(at))), true));
     }
     columns.push(("links", optional_texts(split.iter().map(|(_, own)| own.links)), true));

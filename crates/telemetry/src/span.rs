@@ -64,7 +64,7 @@ impl Kind {
 /// The span events with which Triton divides a request into phases.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum Mark {
+pub enum PhaseEvent {
     QueueStart,
     ComputeStart,
     ComputeInputEnd,
@@ -72,7 +72,7 @@ pub enum Mark {
     ComputeEnd,
 }
 
-impl Mark {
+impl PhaseEvent {
     /// The event's name and the store's column for each mark, in the order of [`Span::marks`].
     pub const NAMES: [(&str, &str); 5] = [
         ("QUEUE_START", "queue_start_ns"),
@@ -112,8 +112,8 @@ pub struct RawSpan {
     pub events: Vec<Event>,
 }
 
-/// Nanoseconds from a span's start to each [`Mark`].
-pub type Marks = [Option<i64>; Mark::NAMES.len()];
+/// Nanoseconds from a span's start to each [`PhaseEvent`].
+pub type PhaseOffsets = [Option<i64>; PhaseEvent::NAMES.len()];
 
 /// One of the texts of a [`Span`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -147,7 +147,7 @@ pub struct Span<T = Arc<str>> {
     /// How many spans this one stands for, where its tracestate says.
     pub weight: Option<f64>,
     /// None where it has no mark at all.
-    pub marks: Option<Box<Marks>>,
+    pub marks: Option<Box<PhaseOffsets>>,
     /// The kept attributes, as a JSON object with sorted keys, and then any [`crate::correlation`].
     pub attributes: T,
     /// The same for the resource.

@@ -1,5 +1,8 @@
 //! Order statistics over small lists.
 
+#[doc(hidden)]
+pub use IntervalSet as Stretches;
+
 /// The value at a share of the way through, between the two nearest. It reorders `values`.
 pub fn quantile<T: Copy + Into<f64>>(values: &mut [T], share: f64) -> Option<f64> {
     let place = share * values.len().checked_sub(1)? as f64;
@@ -74,9 +77,9 @@ pub fn sort_nearly_sorted<T: Copy, K: Ord>(list: &mut [T], key: impl Fn(&T) -> K
 
 /// Stretches of time, sorted and without overlaps. Each has the length of all those before it.
 #[derive(Debug, Default)]
-pub struct Stretches(Vec<(i64, i64, i64)>);
+pub struct IntervalSet(Vec<(i64, i64, i64)>);
 
-impl FromIterator<(i64, i64)> for Stretches {
+impl FromIterator<(i64, i64)> for IntervalSet {
     fn from_iter<I: IntoIterator<Item = (i64, i64)>>(stretches: I) -> Self {
         let stretches = stretches.into_iter();
         let mut list = Vec::with_capacity(stretches.size_hint().0);
@@ -93,11 +96,11 @@ impl FromIterator<(i64, i64)> for Stretches {
             }
             overlaps
         });
-        Stretches(list)
+        IntervalSet(list)
     }
 }
 
-impl Stretches {
+impl IntervalSet {
     /// How much of the time from `start` to `end` they cover.
     pub fn within(&self, start: i64, end: i64) -> i64 {
         let begun =
@@ -152,7 +155,7 @@ mod tests {
 
     #[test]
     fn overlapping_stretches_count_once() {
-        let stretches: Stretches = [(5, 9), (0, 6), (20, 30)].into_iter().collect();
+        let stretches: IntervalSet = [(5, 9), (0, 6), (20, 30)].into_iter().collect();
         assert_eq!(
             [(2, 25), (10, 15), (25, 22), (-9, 99)]
                 .map(|(start, end)| stretches.within(start, end)),

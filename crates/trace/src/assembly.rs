@@ -9,7 +9,7 @@ use gpublame_telemetry::relations::{MAX_TRACES, Relations};
 use gpublame_telemetry::{Kind, SpanId, TraceId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{SpanRow, Vocabulary};
+use crate::{Interner, SpanRow};
 
 /// The id of the root that stands for a session.
 pub(crate) const SESSION: SpanId = SpanId(u64::MAX);
@@ -154,10 +154,10 @@ impl<F: FnMut(TraceId) -> Vec<SpanRow>> Builder<'_, F> {
 
 impl Assembly {
     /// Its spans. In a session, a request that only reads from its own process is a poll, and is left out.
-    pub fn rows(self, vocabulary: &Vocabulary) -> Vec<SpanRow> {
+    pub fn rows(self, interner: &Interner) -> Vec<SpanRow> {
         let Assembly { mut rows, tops, first } = self;
         let is_poll = |&(top, is_alone): &(usize, bool)| {
-            is_alone && vocabulary.hints(rows[top].name).only_reads
+            is_alone && interner.hints(rows[top].name).only_reads
         };
         let (polls, requests): (Vec<_>, Vec<_>) = tops.into_iter().partition(is_poll);
         let requests = Vec::from_iter(requests.into_iter().map(|(top, _)| rows[top].clone()));
@@ -174,7 +174,7 @@ impl Assembly {
             let is_free = |row: &&SpanRow| {
                 row.kind == Kind::Producer
                     && (request.kind == Kind::Consumer && row.start_ns <= request.start_ns)
-                    && vocabulary.meaning(row).task == vocabulary.meaning(request).task
+                    && interner.shape(row).task == interner.shape(request).task
                     && !taken.contains(&row.span_id)
             };
             let parent = rows

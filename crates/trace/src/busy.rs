@@ -2,7 +2,7 @@
 
 use gpublame_telemetry::Kind;
 
-use crate::{SiteKey, SpanRow, Vocabulary};
+use crate::{Interner, ReplicaKey, SpanRow};
 
 /// The most spans of a trace among which the waits for other processes are looked for.
 const MAX_SPANS: usize = 512;
@@ -10,18 +10,18 @@ const MAX_SPANS: usize = 512;
 /// Visits each stretch in which a process served a request of one trace, and did not wait for another.
 pub fn stretches(
     rows: &[SpanRow],
-    vocabulary: &Vocabulary,
-    mut visit: impl FnMut(SiteKey, i64, i64),
+    interner: &Interner,
+    mut visit: impl FnMut(ReplicaKey, i64, i64),
 ) {
     let serves = |row: &&SpanRow| {
         let is_request = matches!(row.kind, Kind::Server | Kind::Consumer)
-            || vocabulary.names_its_model(row)
-            || vocabulary.is_of_a_replica(row);
-        is_request && !row.odd && !vocabulary.is_probe_or_poll(row)
+            || interner.names_its_model(row)
+            || interner.is_of_a_replica(row);
+        is_request && !row.odd && !interner.is_probe_or_poll(row)
     };
     for request in rows.iter().filter(serves) {
         let (site, mut from, until) = (
-            SiteKey::of(request, vocabulary),
+            ReplicaKey::of(request, interner),
             request.start_ns,
             request.start_ns + request.duration_ns,
         );

@@ -4,23 +4,29 @@
 
 mod assembly;
 pub mod busy;
+mod interner;
+mod inventory;
 pub mod names;
 mod progress;
 mod query;
+mod replica;
 pub mod roots;
-mod roster;
 mod sets;
-mod site;
 pub mod tree;
-mod vocabulary;
 
 pub use assembly::{Assembly, assemble};
+pub use interner::{Interner, ModelEvidence, SpanRow, Symbol};
+pub use inventory::{Device, GpuInventory, Identity, Join, JoinedBy, PodAllocation};
 pub use progress::{Progress, UsualParts};
 pub use query::{Condition, End, Labels, Query, values};
-pub use roster::{Entry, Hold, Identity, Join, JoinedBy, Roster};
-pub use site::{Operation, Site, SiteKey};
+pub use replica::{Operation, ReplicaId, ReplicaKey};
 pub use tree::Tree;
-pub use vocabulary::{ModelEvidence, SpanRow, Vocabulary, Word};
+
+#[doc(hidden)]
+pub use {
+    Device as Entry, GpuInventory as Roster, Interner as Vocabulary, PodAllocation as Hold,
+    ReplicaId as Site, ReplicaKey as SiteKey, Symbol as Word,
+};
 
 /// A name from telemetry.
 pub type Name = std::sync::Arc<str>;

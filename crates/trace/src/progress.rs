@@ -6,7 +6,7 @@
 use gpublame_telemetry::Kind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Tree, Word};
+use crate::{Symbol, Tree};
 
 /// A session needs each request that comes this often, as a share of the commonest. The alternatives
 /// at a fork, such as passport or identity card, stay below it.
@@ -17,10 +17,10 @@ const LIKELY: f64 = 0.25;
 /// The parts that one verification has had, by the names of their spans. Trees of one shape agree in it.
 #[derive(Debug, Default, Clone)]
 pub struct Progress {
-    requests: Vec<Word>,
+    requests: Vec<Symbol>,
     /// The messages whose work was waited for, and those that nobody has taken.
-    answered: Vec<Word>,
-    unanswered: Vec<Word>,
+    answered: Vec<Symbol>,
+    unanswered: Vec<Symbol>,
     /// It has itself shown that its work goes on after its answer.
     answered_early: bool,
 }
@@ -39,14 +39,14 @@ impl Progress {
         // A request whose message was never taken has no call, and looks as if it had waited for all.
         let may_be_early = tree.answered_early || !tree.root().holds_call;
         // An adopted call shows that the work went on, and only a span on its way was lost.
-        if may_be_early && !tree.branches.iter().any(|branch| branch.adopted) {
-            for branch in tree.branches.iter().filter(|branch| branch.row.kind == Kind::Producer) {
-                if branch.children.is_empty() {
-                    progress.unanswered.push(branch.row.name);
+        if may_be_early && !tree.branches.iter().any(|node| node.adopted) {
+            for node in tree.branches.iter().filter(|node| node.row.kind == Kind::Producer) {
+                if node.children.is_empty() {
+                    progress.unanswered.push(node.row.name);
                 } else if tree.answered_early
-                    && branch.children.iter().any(|&child| tree.branches[child].waited)
+                    && node.children.iter().any(|&child| tree.branches[child].waited)
                 {
-                    progress.answered.push(branch.row.name);
+                    progress.answered.push(node.row.name);
                 }
             }
         }
@@ -69,11 +69,11 @@ impl Progress {
     }
 }
 
-/// The parts that verifications usually have. Its words are those of one [`crate::Vocabulary`].
+/// The parts that verifications usually have. Its words are those of one [`crate::Interner`].
 #[derive(Debug, Default)]
 pub struct UsualParts {
-    requests: FxHashMap<Word, usize>,
-    answered: FxHashSet<Word>,
+    requests: FxHashMap<Symbol, usize>,
+    answered: FxHashSet<Symbol>,
     /// Some session has had several requests. A key that none shares makes no request a missing one.
     has_joined: bool,
 }

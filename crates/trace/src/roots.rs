@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpublame_telemetry::Kind;
 use serde::{Deserialize, Serialize};
 
-use crate::{Operation, Tree, Vocabulary};
+use crate::{Interner, Operation, Tree};
 
 /// How the roots were chosen.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -36,22 +36,22 @@ pub enum RootRole {
 
 impl RootRole {
     /// The role of a tree's root. Trees of one shape agree in it.
-    pub fn of(tree: &Tree, vocabulary: &Vocabulary) -> RootRole {
-        let (root, hints) = (tree.root(), vocabulary.hints(tree.root().row.name));
+    pub fn of(tree: &Tree, interner: &Interner) -> RootRole {
+        let (root, hints) = (tree.root(), interner.hints(tree.root().row.name));
         let stays_in_its_process = !(0..tree.branches.len()).any(|at| tree.is_remote(at));
         let is_idle = stays_in_its_process && !root.holds_call;
         let asks_a_broker = root.row.kind == Kind::Client
             || (root.row.kind != Kind::Server
                 && root.children.is_empty()
-                && vocabulary.meaning(root.row).is_protocol);
+                && interner.shape(root.row).is_protocol);
         match () {
             _ if hints.is_probe
-                || vocabulary.meaning(root.row).is_probe
+                || interner.shape(root.row).is_probe
                 || (is_idle && asks_a_broker) =>
             {
                 RootRole::Chatter
             }
-            _ if tree.is_servers_own(vocabulary) => RootRole::Serving,
+            _ if tree.is_servers_own(interner) => RootRole::Serving,
             _ if is_idle && (hints.is_poll || (hints.only_reads && root.children.is_empty())) => {
                 RootRole::Poll
             }

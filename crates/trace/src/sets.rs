@@ -1,10 +1,10 @@
 //! What one set of attributes states, worked out once for all the spans that have it.
 
-use gpublame_telemetry::conventions::{Fact, Mapping, canonical_uuid};
+use gpublame_telemetry::conventions::{Attribute, Mapping, canonical_uuid};
 use gpublame_telemetry::frameworks::{self, Sign};
 
-use crate::vocabulary::Facts;
-use crate::{Labels, Word};
+use crate::interner::AttributeValues;
+use crate::{Labels, Symbol};
 
 /// An instance id of this length is taken to be unique, as a UUID is. A shorter one, such as a
 /// worker's index, may be shared by the replicas of several servers.
@@ -12,12 +12,12 @@ const UNIQUE_ID_LENGTH: usize = 16;
 
 /// All of a set that bears on the calls and stages of a trace, and so on its shape.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Meaning {
-    pub model: Option<Word>,
-    pub stage: Option<Word>,
+pub(crate) struct ShapeAttributes {
+    pub model: Option<Symbol>,
+    pub stage: Option<Symbol>,
     /// For each framework: whether the set has its sign, and the model that its keys name.
-    pub frameworks: [(bool, Option<Word>); frameworks::ALL.len()],
-    pub task: Option<Word>,
+    pub frameworks: [(bool, Option<Symbol>); frameworks::ALL.len()],
+    pub task: Option<Symbol>,
     /// It comes from an instrumentation of HTTP, RPC or messaging, which names spans after the protocol.
     pub is_protocol: bool,
     pub is_database: bool,
@@ -29,29 +29,37 @@ pub(crate) struct Meaning {
 
 #[derive(Debug)]
 pub(crate) struct Stated {
-    pub facts: Facts,
-    pub meaning: Meaning,
+    pub values: AttributeValues,
+    pub shape: ShapeAttributes,
     /// A framework's own name for the replica, or else the resource's instance id.
-    pub instance: Option<Word>,
+    pub instance: Option<Symbol>,
     pub has_unique_instance: bool,
-    pub pid: Option<Word>,
+    pub pid: Option<Symbol>,
     /// `host:port` of the server that a client span calls, or of a server span's own.
-    pub address: Option<Word>,
-    pub route: Option<Word>,
+    pub address: Option<Symbol>,
+    pub route: Option<Symbol>,
     /// `POST host:port/route`, or a database's kind and address.
-    pub peer: Option<Word>,
+    pub peer: Option<Symbol>,
 }
 
 impl Stated {
-    pub fn of(labels: &Labels, mapping: &Mapping, mut word: impl FnMut(&str) -> Word) -> Stated {
+    pub fn of(
+        labels: &Labels,
+        mapping: &Mapping,
+        mut symbol: impl FnMut(&str) -> Symbol,
+    ) -> Stated {
         let get = |keys: &[&str]| {
             keys.iter()
                 .find_map(|key| labels.get(*key).filter(|value| !value.is_empty()))
                 .map(String::as_str)
         };
-        let facts = Fact::ALL.map(|fact| {
-            let value = mapping.find(fact, labels)?;
-            Some(if fact == Fact::GpuUuid { word(&canonical_uuid(value)) } else { word(value) })
+        let values = Attribute::ALL.map(|attribute| {
+            let value = mapping.find(attribute, labels)?;
+            Some(if attribute == Attribute::GpuUuid {
+                symbol(&canonical_uuid(value))
+            } else {
+                symbol(value)
+            })
         });
         let of_any = |key: fn(&frameworks::Framework) -> Option<&'static str>| {
             frameworks::ALL.iter().find_map(|framework| get(&[key(framework)?]))
@@ -74,9 +82,9 @@ impl Stated {
             }
             _ => Some(place).filter(|_| address.is_some()),
         };
-        let meaning = Meaning {
-            model: facts[Fact::Model as usize],
-            stage: facts[Fact::Stage as usize],
+        let shape = ShapeAttributes {
+            model: values[Attribute::Model as usize],
+            stage: values[Attribute::Stage as usize],
             frameworks: std::array::from_fn(|at| {
                 let framework = &frameworks::ALL[at];
                 let has_sign = match framework.sign {
@@ -84,9 +92,9 @@ impl Stated {
                     Sign::Resource(passes) => passes(labels),
                     _ => false,
                 };
-                (has_sign, get(framework.model).map(&mut word))
+                (has_sign, get(framework.model).map(&mut symbol))
             }),
-            task: task.map(&mut word),
+            task: task.map(&mut symbol),
             is_protocol: task
                 .or(get(&["rpc.system.name", "rpc.system", "messaging.system"]))
                 .is_some(),
@@ -96,20 +104,20 @@ impl Stated {
             is_accepted: get(&["http.response.status_code", "http.status_code"]) == Some("202"),
         };
         Stated {
-            facts,
-            meaning,
-            instance: instance.map(&mut word),
+            values,
+            shape,
+            instance: instance.map(&mut symbol),
             has_unique_instance: replica.is_some()
                 || instance.is_some_and(|id| id.len() >= UNIQUE_ID_LENGTH),
-            pid: get(&["process.pid"]).map(&mut word),
-            address: address.as_deref().map(&mut word),
-            route: route.map(&mut word),
-            peer: peer.map(|peer| word(peer.trim_end())),
+            pid: get(&["process.pid"]).map(&mut symbol),
+            address: address.as_deref().map(&mut symbol),
+            route: route.map(&mut symbol),
+            peer: peer.map(|peer| symbol(peer.trim_end())),
         }
     }
 
     /// Whether it says anything of where a call ran.
-    pub fn is_telling(&self) -> bool {
-        self.facts.iter().any(Option::is_some) || self.instance.or(self.address).is_some()
+    pub fn locates_call(&self) -> bool {
+        self.values.iter().any(Option::is_some) || self.instance.or(self.address).is_some()
     }
 }

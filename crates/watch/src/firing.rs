@@ -65,19 +65,19 @@ impl Firing {
 }
 
 /// The rules, and the firings that have begun or ended and have not been told yet.
-pub struct Board {
+pub struct Alerter {
     pub rules: Rules,
-    pub news: Vec<Firing>,
+    pub events: Vec<Firing>,
 }
 
 /// Whether one alert fires for one subject.
 #[derive(Debug, Default)]
-pub struct Latch {
+pub struct AlertState {
     pub firing: Option<Box<Firing>>,
     clear_since: Option<i64>,
 }
 
-impl Latch {
+impl AlertState {
     pub fn is_firing(&self) -> bool {
         self.firing.is_some()
     }
@@ -85,13 +85,13 @@ impl Latch {
     /// `began` is since when the condition holds, if it does.
     pub fn set(
         &mut self,
-        board: &mut Board,
+        alerter: &mut Alerter,
         alert: Kind,
         now: i64,
         began: Option<i64>,
         finding: impl FnOnce() -> Finding,
     ) {
-        let severity = board.rules.of(alert).severity;
+        let severity = alerter.rules.of(alert).severity;
         match began.filter(|_| severity != Severity::Off) {
             Some(_) if self.is_firing() => self.clear_since = None,
             Some(began) => {
@@ -114,13 +114,13 @@ impl Latch {
                     finding,
                     command,
                 };
-                board.news.push(firing.clone());
+                alerter.events.push(firing.clone());
                 self.firing = Some(firing.into());
             }
             None if self.is_firing() => {
                 let since = *self.clear_since.get_or_insert(now);
-                if now - since >= board.rules.resolve_after_ns() {
-                    self.end(board, since);
+                if now - since >= alerter.rules.resolve_after_ns() {
+                    self.end(alerter, since);
                 }
             }
             None => {}
@@ -128,9 +128,9 @@ impl Latch {
     }
 
     /// Ends it at once.
-    pub fn end(&mut self, board: &mut Board, now: i64) {
+    pub fn end(&mut self, alerter: &mut Alerter, now: i64) {
         let end = self.clear_since.take().unwrap_or(now);
-        board.news.extend(
+        alerter.events.extend(
             self.firing
                 .take()
                 .map(|firing| Firing { end: Some(Time(end).max(firing.fired)), ..*firing }),
@@ -138,9 +138,9 @@ impl Latch {
     }
 
     /// Ends it if its condition has gone, because nothing more will be seen.
-    pub fn settle(&mut self, board: &mut Board) {
+    pub fn settle(&mut self, alerter: &mut Alerter) {
         if let Some(since) = self.clear_since {
-            self.end(board, since);
+            self.end(alerter, since);
         }
     }
 }

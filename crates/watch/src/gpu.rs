@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use gpublame_telemetry::stats::Stretches;
+use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::throttle::{self, BUSY_UTIL, CLOCK_FELL_FAR, Reason};
 use gpublame_telemetry::time::MINUTE;
 use gpublame_telemetry::{Field, GpuSample, Process, Values};
-use gpublame_trace::{Identity, Name, Site};
+use gpublame_trace::{Identity, Name, ReplicaId};
 
 use crate::Subject;
 
@@ -166,7 +166,13 @@ impl Gpu {
         self.busy().is_none_or(|busy| busy >= BUSY_UTIL)
     }
 
-    pub(crate) fn add_call(&mut self, model: &Name, site: &Site, on_gpu: (i64, i64), weight: f64) {
+    pub(crate) fn add_call(
+        &mut self,
+        model: &Name,
+        site: &ReplicaId,
+        on_gpu: (i64, i64),
+        weight: f64,
+    ) {
         let user = self.users.entry(model.clone()).or_insert_with(|| User {
             pod: None,
             last_ns: 0,
@@ -235,7 +241,7 @@ impl Gpu {
                     .on_gpu
                     .iter()
                     .copied()
-                    .collect::<Stretches>()
+                    .collect::<IntervalSet>()
                     .share_of((end - SPLIT_NS).max(kept_from), end)
         };
         let parts: Vec<(&Name, f64)> =

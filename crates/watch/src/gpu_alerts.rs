@@ -6,10 +6,10 @@ use gpublame_telemetry::text::{count, millis};
 use gpublame_telemetry::time::{MINUTE, SECOND, ms};
 use gpublame_telemetry::{Field, GpuSample, Values, xid};
 
-use crate::firing::{Board, Finding, Latch};
+use crate::firing::{AlertState, Alerter, Finding};
 use crate::gpu::THROTTLE_FIELDS;
 use crate::leak::{History, Leak};
-use crate::trailing::{Above, Trailing};
+use crate::sliding_window::{Above, SlidingWindow};
 use crate::{Gpu, Kind, Throttle};
 
 /// An alert that fires goes on until its value is this far back past the threshold.
@@ -21,14 +21,14 @@ const ENDED_NS: i64 = 2 * MINUTE;
 
 #[derive(Debug, Default)]
 pub struct GpuAlerts {
-    pub latches: [Latch; Kind::ALL.len()],
+    pub states: [AlertState; Kind::ALL.len()],
     first_ns: Option<i64>,
     /// The newest time of each field that has been judged.
     judged: [i64; Field::ALL.len()],
     /// For utilisation, memory and temperature.
     above: [Above; 3],
-    utilisation: Trailing,
-    throttled: Trailing,
+    utilisation: SlidingWindow,
+    throttled: SlidingWindow,
     memory: History,
     by_process: BTreeMap<u32, History>,
     pods: VecDeque<String>,
@@ -38,13 +38,13 @@ pub struct GpuAlerts {
 }
 
 /// What a sample is judged with.
-struct Case<'a> {
+struct Evaluation<'a> {
     name: &'a str,
     gpu: &'a Gpu,
     now: i64,
 }
 
-impl Case<'_> {
+impl Evaluation<'_> {
     fn finding(&self, value: f64, sentence: String) -> Finding {
         Finding {
             subject: self.gpu.subject(self.name),
@@ -57,15 +57,15 @@ impl Case<'_> {
 
 impl GpuAlerts {
     /// Ends all but the alert about silence, since nothing is known of the time that follows.
-    pub fn interrupt(&mut self, board: &mut Board, last_ns: i64) {
+    pub fn interrupt(&mut self, alerter: &mut Alerter, last_ns: i64) {
         let others = Kind::ALL.into_iter().filter(|&kind| kind != Kind::TelemetryGone);
-        others.for_each(|kind| self.latches[kind as usize].end(board, last_ns));
+        others.for_each(|kind| self.states[kind as usize].end(alerter, last_ns));
         (self.above, self.utilisation, self.throttled) = Default::default();
     }
 
     /// `gpu` has taken the sample already.
-    pub fn add(&mut self, board: &mut Board, name: &str, gpu: &Gpu, sample: &GpuSample) {
-        let (case, now) = (Case { name, gpu, now: sample.time_ns }, sample.time_ns);
+    pub fn add(&mut self, alerter: &mut Alerter, name: &str, gpu: &Gpu, sample: &GpuSample) {
+        let (eval, now) = (Evaluation { name, gpu, now: sample.time_ns }, sample.time_ns);
         let first_ns = *self.first_ns.get_or_insert(now);
         let mut is_new = |field: Field, value: Option<f64>| {
             value
@@ -82,88 +82,88 @@ impl GpuAlerts {
             is_new(Field::SmClock, THROTTLE_FIELDS.iter().find_map(|&field| sample.get(field)));
 
         if let Some(util) = util {
-            self.above(board, &case, (Kind::GpuUtilHigh, 0), util, |pct| {
+            self.above(alerter, &eval, (Kind::GpuUtilHigh, 0), util, |pct| {
                 format!("is {pct:.0}% busy")
             });
-            self.idle(board, &case, util);
+            self.idle(alerter, &eval, util);
         }
         if let Some(pct) = used.and(gpu.fullness()).map(|share| 100.0 * share) {
-            self.above(board, &case, (Kind::VramUsage, 1), pct, |pct| {
+            self.above(alerter, &eval, (Kind::VramUsage, 1), pct, |pct| {
                 format!("has {pct:.0}% of its memory in use")
             });
         }
         if let Some(temp) = temp {
-            self.above(board, &case, (Kind::Temperature, 2), temp, |temp| {
+            self.above(alerter, &eval, (Kind::Temperature, 2), temp, |temp| {
                 format!("is at {temp:.0} °C")
             });
         }
         if let Some(used) = used {
-            self.leaks(board, &case, sample, used);
+            self.leaks(alerter, &eval, sample, used);
         }
         if says_throttle.is_some() {
-            self.throttling(board, &case);
+            self.throttling(alerter, &eval);
         }
         // The fields of one scrape may come as several samples, a few milliseconds apart.
         let earlier = (now - first_ns >= SECOND / 2).then_some(self.xid);
         self.xid = xid.or(self.xid);
         if xid::new_code(earlier, xid).is_some() {
             self.xid_since = Some(now);
-            self.latches[Kind::Xid as usize].end(board, now);
+            self.states[Kind::Xid as usize].end(alerter, now);
         }
         let began =
-            self.xid_since.filter(|since| now - since <= board.rules.of(Kind::Xid).duration_ns);
-        self.latches[Kind::Xid as usize].set(board, Kind::Xid, now, began, || {
+            self.xid_since.filter(|since| now - since <= alerter.rules.of(Kind::Xid).duration_ns);
+        self.states[Kind::Xid as usize].set(alerter, Kind::Xid, now, began, || {
             let code = self.xid.unwrap_or(0.0);
-            case.finding(code, format!("reported XID {code}"))
+            eval.finding(code, format!("reported XID {code}"))
         });
     }
 
     fn above(
         &mut self,
-        board: &mut Board,
-        case: &Case,
+        alerter: &mut Alerter,
+        eval: &Evaluation,
         (kind, slot): (Kind, usize),
         value: f64,
-        state: fn(f64) -> String,
+        describe: fn(f64) -> String,
     ) {
-        let (rule, latch) = (board.rules.of(kind), &mut self.latches[kind as usize]);
-        let (threshold, duration_ns) = if latch.is_firing() {
+        let (rule, state) = (alerter.rules.of(kind), &mut self.states[kind as usize]);
+        let (threshold, duration_ns) = if state.is_firing() {
             (rule.threshold - MARGIN, 0)
         } else {
             (rule.threshold, rule.duration_ns)
         };
         let began = self.above[slot]
-            .add(case.now, value, threshold)
-            .filter(|began| case.now - began >= duration_ns);
-        latch.set(board, kind, case.now, began, || {
+            .add(eval.now, value, threshold)
+            .filter(|began| eval.now - began >= duration_ns);
+        state.set(alerter, kind, eval.now, began, || {
             let lasted = if duration_ns > 0 {
                 format!(" for {}", millis(ms(duration_ns)))
             } else {
                 String::new()
             };
-            case.finding(value, format!("{}, above {threshold}{lasted}", state(value)))
+            eval.finding(value, format!("{}, above {threshold}{lasted}", describe(value)))
         });
     }
 
-    fn idle(&mut self, board: &mut Board, case: &Case, util: f64) {
-        let (rule, latch) =
-            (board.rules.of(Kind::GpuUtilLow), &mut self.latches[Kind::GpuUtilLow as usize]);
-        self.utilisation.add(case.now, util, 1.0, rule.duration_ns);
+    fn idle(&mut self, alerter: &mut Alerter, eval: &Evaluation, util: f64) {
+        let (rule, state) =
+            (alerter.rules.of(Kind::GpuUtilLow), &mut self.states[Kind::GpuUtilLow as usize]);
+        self.utilisation.add(eval.now, util, 1.0, rule.duration_ns);
         let (mean, threshold) = (
             self.utilisation.mean().unwrap_or(util).max(0.0),
-            rule.threshold + if latch.is_firing() { MARGIN } else { 0.0 },
+            rule.threshold + if state.is_firing() { MARGIN } else { 0.0 },
         );
-        let began = (self.utilisation.covers(case.now, rule.duration_ns) && mean < threshold)
-            .then_some(case.now - rule.duration_ns);
-        latch.set(board, Kind::GpuUtilLow, case.now, began, || {
-            case.finding(mean, format!("was {mean:.0}% busy over {}", millis(ms(rule.duration_ns))))
+        let began = (self.utilisation.covers(eval.now, rule.duration_ns) && mean < threshold)
+            .then_some(eval.now - rule.duration_ns);
+        state.set(alerter, Kind::GpuUtilLow, eval.now, began, || {
+            eval.finding(mean, format!("was {mean:.0}% busy over {}", millis(ms(rule.duration_ns))))
         });
     }
 
-    fn throttling(&mut self, board: &mut Board, case: &Case) {
-        let (gpu, rule) = (case.gpu, board.rules.of(Kind::SilentThrottling));
+    fn throttling(&mut self, alerter: &mut Alerter, eval: &Evaluation) {
+        let (gpu, rule) = (eval.gpu, alerter.rules.of(Kind::SilentThrottling));
         let weight = f64::from(gpu.is_busy());
-        self.throttled.add(case.now, 100.0 * gpu.throttled_share, weight, rule.duration_ns);
+        self.throttled.add(eval.now, 100.0 * gpu.throttled_share, weight, rule.duration_ns);
         // One sample under load among idle ones is no share of anything.
         let pct = self
             .throttled
@@ -173,11 +173,11 @@ impl GpuAlerts {
         let began = self
             .throttled
             .first_positive()
-            .filter(|_| pct > rule.threshold && self.throttled.covers(case.now, rule.duration_ns));
-        self.latches[Kind::SilentThrottling as usize].set(
-            board,
+            .filter(|_| pct > rule.threshold && self.throttled.covers(eval.now, rule.duration_ns));
+        self.states[Kind::SilentThrottling as usize].set(
+            alerter,
             Kind::SilentThrottling,
-            case.now,
+            eval.now,
             began,
             || {
                 let why = match gpu.throttle {
@@ -189,7 +189,7 @@ impl GpuAlerts {
                     .get(Field::SmClock)
                     .map(|mhz| format!(", and runs at {mhz:.0} MHz"))
                     .unwrap_or_default();
-                case.finding(
+                eval.finding(
                     pct,
                     format!("was held back{why} for {pct:.0}% of its busy time{clock}"),
                 )
@@ -197,9 +197,9 @@ impl GpuAlerts {
         );
     }
 
-    fn leaks(&mut self, board: &mut Board, case: &Case, sample: &GpuSample, used: f64) {
-        let (now, rule, fullness) =
-            (case.now, board.rules.of(Kind::VramLeak), case.gpu.fullness().unwrap_or(0.0));
+    fn leaks(&mut self, alerter: &mut Alerter, eval: &Evaluation, sample: &GpuSample, used: f64) {
+        let (now, rule, memory_share) =
+            (eval.now, alerter.rules.of(Kind::VramLeak), eval.gpu.fullness().unwrap_or(0.0));
         let mut has_newcomer = false;
         for pod in &sample.pods {
             if !self.pods.contains(pod) {
@@ -215,7 +215,7 @@ impl GpuAlerts {
                 self.by_process.entry(process.pid).or_default().add(
                     now,
                     process.vram_used_mib,
-                    fullness,
+                    memory_share,
                     rule,
                 );
             }
@@ -224,7 +224,7 @@ impl GpuAlerts {
         if has_newcomer && self.memory.leak.is_none() {
             self.memory = History::default();
         }
-        self.memory.add(now, used, fullness, rule);
+        self.memory.add(now, used, memory_share, rule);
 
         let of_process = sample
             .processes
@@ -234,7 +234,7 @@ impl GpuAlerts {
             .max_by(|a, b| a.0.mib_per_hour.total_cmp(&b.0.mib_per_hour))
             .or(self.memory.leak.map(|leak| (leak, None)));
         let seconds = |leak: Leak| {
-            case.gpu.get(Field::VramFree).map(|free| (3600.0 * free / leak.mib_per_hour).round())
+            eval.gpu.get(Field::VramFree).map(|free| (3600.0 * free / leak.mib_per_hour).round())
         };
         let finding = || {
             let Some((leak, process)) = leak else { return Finding::default() };
@@ -243,7 +243,7 @@ impl GpuAlerts {
             });
             let whose = process
                 .clone()
-                .or(case.gpu.subject(case.name).pod)
+                .or(eval.gpu.subject(eval.name).pod)
                 .map(|owner| format!(" to {owner}"))
                 .unwrap_or_default();
             let full = seconds(leak)
@@ -257,26 +257,26 @@ impl GpuAlerts {
                 mib_per_hour: Some(leak.mib_per_hour.round()),
                 seconds_until_full: seconds(leak),
                 process,
-                ..case.finding(leak.grown_mib, sentence)
+                ..eval.finding(leak.grown_mib, sentence)
             }
         };
-        self.latches[Kind::VramLeak as usize].set(
-            board,
+        self.states[Kind::VramLeak as usize].set(
+            alerter,
             Kind::VramLeak,
             now,
             leak.map(|(leak, _)| leak.began),
             finding,
         );
 
-        let rule = board.rules.of(Kind::VramExhaustion);
+        let rule = alerter.rules.of(Kind::VramExhaustion);
         let minutes = leak
             .and_then(|(leak, _)| seconds(leak))
             .map(|seconds| seconds / 60.0)
             .filter(|&minutes| minutes <= rule.threshold);
         self.running_out_since = minutes.map(|_| self.running_out_since.unwrap_or(now));
         let began = self.running_out_since.filter(|since| now - since >= rule.duration_ns);
-        self.latches[Kind::VramExhaustion as usize].set(
-            board,
+        self.states[Kind::VramExhaustion as usize].set(
+            alerter,
             Kind::VramExhaustion,
             now,
             began,

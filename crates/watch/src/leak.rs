@@ -51,7 +51,7 @@ impl History {
     }
 
     /// `fullness` is the GPU's.
-    pub fn add(&mut self, now: i64, mib: f64, fullness: f64, rule: Rule) {
+    pub fn add(&mut self, now: i64, mib: f64, memory_share: f64, rule: Rule) {
         self.lowest = Some((mib as f32).min(self.lowest.unwrap_or(f32::MAX)));
         if let Some(last) = self.floors.back_mut().filter(|last| now - last.0 < BUCKET_NS) {
             last.1 = last.1.min(mib as f32);
@@ -59,9 +59,9 @@ impl History {
         }
         self.floors.push_back((now, mib as f32));
         while self.floors.pop_front_if(|first| first.0 < now - LONGEST_NS - BUCKET_NS).is_some() {}
-        let (suspect, is_full) = (self.suspect.take(), fullness >= NEARLY_FULL);
+        let (suspect, is_full) = (self.suspect.take(), memory_share >= NEARLY_FULL);
         self.leak = match self.leak {
-            Some(leak) => self.goes_on(leak, now, mib, fullness).then_some(leak),
+            Some(leak) => self.goes_on(leak, now, mib, memory_share).then_some(leak),
             None if mib - f64::from(self.lowest.unwrap_or(0.0)) < rule.threshold => None,
             None => match self.find(now, rule) {
                 Some((growth, has_lasted)) if has_lasted || is_full => Some(growth),
@@ -142,13 +142,13 @@ impl History {
     }
 
     /// It ends with a fall, or once memory has stayed level while there was room.
-    fn goes_on(&self, leak: Leak, now: i64, mib: f64, fullness: f64) -> bool {
+    fn goes_on(&self, leak: Leak, now: i64, mib: f64, memory_share: f64) -> bool {
         let part = leak.over_ns / PARTS as i64;
         let Some((_, before)) = self.floor(now - 4 * part, now - 2 * part) else { return true };
         let has_grown = self
             .floor(now - part, now + 1)
             .is_some_and(|(_, recent)| recent - before >= EVEN * leak.grown_mib / PARTS as f64);
-        mib > before - leak.grown_mib / 10.0 && (has_grown || fullness >= NEARLY_FULL)
+        mib > before - leak.grown_mib / 10.0 && (has_grown || memory_share >= NEARLY_FULL)
     }
 }
 

@@ -3,7 +3,6 @@
 //! One [`Watch`] serves `serve`, which feeds it what arrives, and `alerts`, which feeds it a store.
 //! It reads no clock: the caller says what time it is. All that it holds is bounded.
 
-mod census;
 mod firing;
 mod fleet;
 mod gpu;
@@ -14,16 +13,17 @@ pub mod notify;
 mod pending;
 mod recall;
 mod replay;
+mod root_chooser;
 mod rules;
-mod silence;
+mod sliding_window;
+mod staleness;
 mod traffic;
-mod trailing;
 
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::time::{MINUTE, SECOND};
 use gpublame_telemetry::{GpuSample, Span};
-use gpublame_trace::{ModelEvidence, Name, Query, SiteKey};
+use gpublame_trace::{ModelEvidence, Name, Query, ReplicaKey};
 
 pub use firing::{Finding, Firing, Subject};
 pub use gpu::{Gpu, Throttle};
@@ -32,10 +32,10 @@ pub use recall::recent_spans;
 pub use replay::alerts;
 pub use rules::{Kind, Rule, Rules, Severity};
 
-use firing::{Board, Latch};
+use firing::{AlertState, Alerter};
 use fleet::Fleet;
 use pending::{PATIENCE, Pending};
-use silence::Silence;
+use staleness::Staleness;
 use traffic::{Counter, Traffic};
 
 /// How long a trace is waited for after its last span. SDKs send every five seconds.
@@ -45,8 +45,8 @@ pub const SETTLE_NS: i64 = 10 * SECOND;
 struct Target {
     is_up: bool,
 
-    silence: Silence,
-    latch: Latch,
+    staleness: Staleness,
+    state: AlertState,
 }
 
 /// The state of the GPUs and the traffic.
@@ -56,7 +56,7 @@ pub struct Watch {
     /// When the processes were last held against the GPUs' labels.
     placed_at: i64,
     has_told_of_no_count: bool,
-    board: Board,
+    alerter: Alerter,
     fleet: Fleet,
     pending: Pending,
     traffic: Traffic,
@@ -71,7 +71,7 @@ impl Watch {
             key: None,
             placed_at: i64::MIN,
             has_told_of_no_count: false,
-            board: Board { rules: rules.clone(), news: vec![] },
+            alerter: Alerter { rules: rules.clone(), events: vec![] },
             fleet: Fleet::default(),
             pending: Pending::new(query, None, settle_ns),
             traffic: Traffic::new(query),
@@ -90,7 +90,7 @@ impl Watch {
         let mut in_order: Vec<&GpuSample> = samples.iter().collect();
         in_order.sort_by_key(|sample| sample.time_ns);
         for sample in in_order {
-            if let Some((gpu, throttle)) = self.fleet.add(&mut self.board, sample, clock) {
+            if let Some((gpu, throttle)) = self.fleet.add(&mut self.alerter, sample, clock) {
                 gpu.models().for_each(|model| {
                     self.traffic
                         .models
@@ -107,18 +107,21 @@ impl Watch {
             }
         }
         if !spans.is_empty() {
-            self.traffic.silence.hear(clock);
+            self.traffic.staleness.observe(clock);
         }
     }
 
     /// Notes whether a target answered, and says whether that is news.
     pub fn asked(&mut self, target: &str, is_up: bool, clock: i64) -> bool {
-        let new =
-            || Target { is_up: true, silence: Silence::expected(clock), latch: Latch::default() };
+        let new = || Target {
+            is_up: true,
+            staleness: Staleness::expected(clock),
+            state: AlertState::default(),
+        };
         let target = self.targets.entry(target.into()).or_insert_with(new);
 
         if is_up {
-            target.silence.heard_ns = clock;
+            target.staleness.last_seen_ns = clock;
         }
         std::mem::replace(&mut target.is_up, is_up) != is_up
     }
@@ -127,12 +130,12 @@ impl Watch {
     pub fn keep_targets(&mut self, names: &[String], clock: i64) {
         self.targets
             .extract_if(.., |name, _| !names.contains(name))
-            .for_each(|(_, mut target)| target.latch.end(&mut self.board, clock));
+            .for_each(|(_, mut target)| target.state.end(&mut self.alerter, clock));
     }
 
     fn release(&mut self, due: i64, clock: i64) {
-        let Watch { query, board, fleet, pending, traffic, .. } = self;
-        if pending.release(due, query, &mut Counter { traffic, query, fleet, board, clock }) {
+        let Watch { query, alerter, fleet, pending, traffic, .. } = self;
+        if pending.release(due, query, &mut Counter { traffic, query, fleet, alerter, clock }) {
             traffic.forget_joins();
         }
     }
@@ -142,14 +145,14 @@ impl Watch {
         if clock.saturating_sub(self.placed_at) < self.pending.settle_ns.min(MINUTE) {
             return;
         }
-        let (mut evidence, vocabulary) = (ModelEvidence::default(), &mut self.pending.vocabulary);
+        let (mut evidence, interner) = (ModelEvidence::default(), &mut self.pending.interner);
         for (_, row) in self.pending.processes.drain() {
-            let site = SiteKey::of(&row, vocabulary).site(vocabulary);
+            let site = ReplicaKey::of(&row, interner).site(interner);
             evidence.on_gpus.extend(
-                self.fleet.roster.shows_holding(&site, row.start_ns).then_some(site.service),
+                self.fleet.inventory.shows_holding(&site, row.start_ns).then_some(site.service),
             );
         }
-        vocabulary.weigh(&evidence);
+        interner.weigh(&evidence);
         self.placed_at = clock;
     }
 
@@ -162,7 +165,7 @@ impl Watch {
         {
             return None;
         }
-        let candidates = self.traffic.census.candidates()?;
+        let candidates = self.traffic.root_chooser.candidates()?;
         self.has_told_of_no_count = true;
         Some(format!(
             "No trace so far is a finished verification, so none is counted and `breach_rate` cannot fire. The commonest top spans are {candidates}. Name the right one in `roots` under [verification], or see `gpublame doctor`."
@@ -174,33 +177,33 @@ impl Watch {
         self.traffic.forget_joins();
         self.place_processes(clock);
         self.release(clock, clock);
-        self.traffic.tick(&mut self.board, &self.query, clock);
-        self.fleet.tick(&mut self.board, clock);
+        self.traffic.tick(&mut self.alerter, &self.query, clock);
+        self.fleet.tick(&mut self.alerter, clock);
         for (name, target) in &mut self.targets {
             let who =
                 || (name.clone(), Subject { source: Some(name.clone()), ..Subject::default() });
-            target.silence.judge(&mut self.board, &mut target.latch, clock, 0.0, who);
+            target.staleness.judge(&mut self.alerter, &mut target.state, clock, 0.0, who);
         }
-        std::mem::take(&mut self.board.news)
+        std::mem::take(&mut self.alerter.events)
     }
 
     /// As [`Watch::tick`], where no more rows will come.
     pub fn finish(&mut self, clock: i64) -> Vec<Firing> {
         self.release(i64::MAX, clock);
-        let mut news = self.tick(clock);
-        let of_gpus = self.fleet.gpus.values_mut().flat_map(|watched| &mut watched.alerts.latches);
-        of_gpus.chain(&mut self.traffic.latches).for_each(|latch| latch.settle(&mut self.board));
-        news.append(&mut self.board.news);
-        news
+        let mut events = self.tick(clock);
+        let of_gpus = self.fleet.gpus.values_mut().flat_map(|watched| &mut watched.alerts.states);
+        of_gpus.chain(&mut self.traffic.states).for_each(|state| state.settle(&mut self.alerter));
+        events.append(&mut self.alerter.events);
+        events
     }
 
     /// The alerts that fire now.
     pub fn firing(&self) -> impl Iterator<Item = &Firing> {
-        let of_gpus = self.fleet.gpus.values().flat_map(|watched| &watched.alerts.latches);
+        let of_gpus = self.fleet.gpus.values().flat_map(|watched| &watched.alerts.states);
         of_gpus
-            .chain(&self.traffic.latches)
-            .chain(self.targets.values().map(|target| &target.latch))
-            .filter_map(|latch| latch.firing.as_deref())
+            .chain(&self.traffic.states)
+            .chain(self.targets.values().map(|target| &target.state))
+            .filter_map(|state| state.firing.as_deref())
     }
 
     /// The GPUs that samples have come from, by name.

@@ -249,7 +249,7 @@ impl Watch {
                 (
                     labels([
                         ("alert", kind.name()),
-                        ("severity", self.board.rules.of(kind).severity.name()),
+                        ("severity", self.alerter.rules.of(kind).severity.name()),
                     ]),
                     firing(kind),
                 )

@@ -145,8 +145,8 @@ impl Outbox {
     }
 
     /// Adds news, and gives how much had to be dropped for it.
-    pub fn add(&mut self, news: impl IntoIterator<Item = Firing>) -> usize {
-        self.waiting.extend(news);
+    pub fn add(&mut self, events: impl IntoIterator<Item = Firing>) -> usize {
+        self.waiting.extend(events);
         self.waiting.drain(..self.waiting.len().saturating_sub(MAX_WAITING)).count()
     }
 

@@ -6,20 +6,20 @@ use std::collections::VecDeque;
 use gpublame_telemetry::correlation::Correlation;
 use gpublame_telemetry::relations::{LONGEST_PAUSE_NS, Relations};
 use gpublame_telemetry::{Kind, Span, Text, TraceId};
-use gpublame_trace::{End, Progress, Query, SpanRow, Tree, UsualParts, Vocabulary, assemble};
+use gpublame_trace::{End, Interner, Progress, Query, SpanRow, Tree, UsualParts, assemble};
 use rustc_hash::FxHashMap;
 
 /// Past either limit, traces are let go early, the oldest first.
 const MAX_SPANS: usize = 100_000;
-const MAX_VOCABULARY_BYTES: usize = 16 << 20;
+const MAX_INTERNER_BYTES: usize = 16 << 20;
 /// A trace that lacks its root, or that goes on after it, is waited for this many times as long.
 pub const PATIENCE: i64 = 6;
 
 #[derive(Default)]
-struct Held {
+struct PendingTrace {
     rows: Vec<SpanRow>,
     /// When its last span came, and when it is next looked at.
-    heard: i64,
+    last_seen: i64,
     due: i64,
     is_whole: bool,
     /// The parts of its verification that have been learnt from.
@@ -31,7 +31,7 @@ struct Held {
 
 /// How a verification stands when it is handed on.
 #[derive(Debug, Clone, Copy)]
-pub enum Standing {
+pub enum Completion {
     /// It is past the budget, and is still waited for. It is handed on again later.
     Overdue,
     Done {
@@ -41,22 +41,22 @@ pub enum Standing {
 }
 
 /// Takes the verifications, and the other traces, that [`Pending`] hands on.
-pub trait Taker {
+pub trait TraceSink {
     /// Whether some root is known to have model calls beneath it.
     fn expects_calls(&self) -> bool;
     /// Sees a trace before it is handed on, while no such root is known.
-    fn preview(&mut self, tree: &Tree, vocabulary: &Vocabulary);
-    fn take(&mut self, tree: &Tree, vocabulary: &Vocabulary, standing: Standing);
+    fn preview(&mut self, tree: &Tree, interner: &Interner);
+    fn take(&mut self, tree: &Tree, interner: &Interner, completion: Completion);
 }
 
 pub struct Pending {
-    pub vocabulary: Vocabulary,
+    pub interner: Interner,
     usual: UsualParts,
     /// When the first verification of several parts was looked at. What is usual is not known at once.
     learning_since: Option<i64>,
     next_preview: i64,
     relations: Relations,
-    traces: FxHashMap<TraceId, Held>,
+    traces: FxHashMap<TraceId, PendingTrace>,
     /// Each trace once, in the order of arrival.
     order: VecDeque<TraceId>,
     /// A span of each process that has been heard from since these were last taken.
@@ -70,9 +70,9 @@ pub struct Pending {
 impl Pending {
     pub fn new(query: &Query, key: Option<&str>, settle_ns: i64) -> Pending {
         let (usual, learning_since, traces, order, processes, spans, early) = Default::default();
-        let (vocabulary, relations) = (Vocabulary::new(&query.mapping), Relations::new(key));
+        let (interner, relations) = (Interner::new(&query.mapping), Relations::new(key));
         Pending {
-            vocabulary,
+            interner,
             usual,
             learning_since,
             next_preview: i64::MIN,
@@ -88,14 +88,14 @@ impl Pending {
 
     /// Exchanges what has been learnt, and the words that it is in, with another.
     pub fn swap_learning(&mut self, other: &mut Pending) {
-        std::mem::swap(&mut self.vocabulary, &mut other.vocabulary);
+        std::mem::swap(&mut self.interner, &mut other.interner);
         std::mem::swap(&mut self.usual, &mut other.usual);
     }
 
     pub fn add(&mut self, span: &Span, clock: i64, query: &Query) {
         let held = self.traces.entry(span.trace_id).or_insert_with(|| {
             self.order.push_back(span.trace_id);
-            Held::default()
+            PendingTrace::default()
         });
         held.is_whole |= match &query.end {
             end if !end.is_past_the_root() => {
@@ -104,33 +104,33 @@ impl Pending {
             End::Span(name) => **name == *span.name,
             _ => false,
         };
-        (held.heard, held.due) =
+        (held.last_seen, held.due) =
             (clock, clock + self.settle_ns * if held.is_whole { 1 } else { PATIENCE });
         let (shared, correlation) = Correlation::split(&span.attributes);
         if !correlation.is_empty() {
             self.relations.add(span, correlation);
         }
         let row = span.with_texts(|kind, text| {
-            self.vocabulary.place(kind, if kind == Text::Attributes { &shared } else { text })
+            self.interner.place(kind, if kind == Text::Attributes { &shared } else { text })
         });
-        self.vocabulary.note_stated_model(&row);
+        self.interner.note_stated_model(&row);
         self.processes.entry(row.resource).or_insert_with(|| row.clone());
         held.rows.push(row);
         self.spans += 1;
     }
 
     pub fn is_full(&self) -> bool {
-        self.spans > MAX_SPANS || self.vocabulary.bytes() > MAX_VOCABULARY_BYTES
+        self.spans > MAX_SPANS || self.interner.bytes() > MAX_INTERNER_BYTES
     }
 
     pub fn is_nearly_full(&self) -> bool {
-        self.vocabulary.bytes() > MAX_VOCABULARY_BYTES / 2
+        self.interner.bytes() > MAX_INTERNER_BYTES / 2
     }
 
     /// Lets go of the traces that are due, and of as many more as make room. Says whether the
     /// vocabulary was emptied, after which its words mean something else.
-    pub fn release(&mut self, clock: i64, query: &Query, taker: &mut impl Taker) -> bool {
-        let starts_anew = self.vocabulary.bytes() > MAX_VOCABULARY_BYTES;
+    pub fn release(&mut self, clock: i64, query: &Query, sink: &mut impl TraceSink) -> bool {
+        let starts_anew = self.interner.bytes() > MAX_INTERNER_BYTES;
         let room = if starts_anew {
             0
         } else if self.spans > MAX_SPANS {
@@ -146,16 +146,13 @@ impl Pending {
             self.next_preview = clock.saturating_add(self.settle_ns / 2);
         }
         for &id in &order {
-            if taker.expects_calls() {
+            if sink.expects_calls() {
                 break;
             }
             if (shows_all || self.traces[&id].due <= clock) && self.first(id) == id {
                 let rows = self.rows_of(id);
                 if !rows.is_empty() {
-                    taker.preview(
-                        &Tree::grow(&rows, &self.vocabulary, &query.end),
-                        &self.vocabulary,
-                    );
+                    sink.preview(&Tree::grow(&rows, &self.interner, &query.end), &self.interner);
                 }
             }
         }
@@ -163,24 +160,24 @@ impl Pending {
             let Some(held) = self.traces.get(&id) else { continue };
             let (is_due, must_go) = (
                 held.due <= clock,
-                self.spans > room || clock.saturating_sub(held.heard) > LONGEST_PAUSE_NS,
+                self.spans > room || clock.saturating_sub(held.last_seen) > LONGEST_PAUSE_NS,
             );
             self.early += u64::from(must_go && !is_due);
             if must_go {
-                self.look_at(self.first(id), clock, true, query, taker);
+                self.review(self.first(id), clock, true, query, sink);
             } else if is_due
                 && self.first(id) == id
                 && self.relations.leaders(id, |id| self.traces.contains_key(&id)).next().is_none()
             {
-                self.look_at(id, clock, false, query, taker);
+                self.review(id, clock, false, query, sink);
             }
         }
         order.retain(|id| self.traces.contains_key(id));
         self.order = order;
         if starts_anew {
             std::mem::take(&mut self.order).into_iter().for_each(|id| self.remove(id));
-            (self.vocabulary, self.usual, self.learning_since) =
-                (Vocabulary::new(&query.mapping), UsualParts::default(), None);
+            (self.interner, self.usual, self.learning_since) =
+                (Interner::new(&query.mapping), UsualParts::default(), None);
             self.processes.clear();
         }
         starts_anew
@@ -200,27 +197,27 @@ impl Pending {
             return own(first).into();
         }
         assemble(first, &self.relations, |id| self.traces.contains_key(&id), |id| own(id).to_vec())
-            .rows(&self.vocabulary)
+            .rows(&self.interner)
             .into()
     }
 
     /// Hands on the verification that begins with a trace, unless more of it may come.
-    fn look_at(
+    fn review(
         &mut self,
         first: TraceId,
         clock: i64,
         must_go: bool,
         query: &Query,
-        taker: &mut impl Taker,
+        sink: &mut impl TraceSink,
     ) {
         let members = self.relations.verification(first, |id| self.traces.contains_key(&id));
-        let heard = members
+        let last_seen = members
             .iter()
             .filter_map(|id| self.traces.get(id))
-            .map(|held| held.heard)
+            .map(|held| held.last_seen)
             .max()
             .unwrap_or(clock);
-        let (idle_ns, patience_ns) = (clock.saturating_sub(heard), PATIENCE * self.settle_ns);
+        let (idle_ns, patience_ns) = (clock.saturating_sub(last_seen), PATIENCE * self.settle_ns);
         if !must_go && idle_ns < self.settle_ns {
             return;
         }
@@ -233,11 +230,11 @@ impl Pending {
             && (!held.is_lent
                 || rows.iter().any(|row| row.parent.is_none() && row.kind == Kind::Server))
         {
-            let tree = Tree::grow(&rows, &self.vocabulary, &query.end);
+            let tree = Tree::grow(&rows, &self.interner, &query.end);
             progress = Progress::of(&tree);
             usual.learn_since(&progress, &held.learnt);
             let is_stalled = progress.is_stalled() && !tree.root().holds_call;
-            let lacks_a_part = usual.lacks(&progress) || (is_stalled && taker.expects_calls());
+            let lacks_a_part = usual.lacks(&progress) || (is_stalled && sink.expects_calls());
             let is_learning = !progress.is_plain()
                 && clock.saturating_sub(self.learning_since.unwrap_or(clock)) < patience_ns;
             let may_go_on =
@@ -254,17 +251,17 @@ impl Pending {
                 if progress.has_unanswered() && idle_ns >= patience_ns { idle_ns } else { 0 };
             let is_late = tree.root().duration_ns().saturating_add(queued_ns) > query.budget_ns;
             if !waits {
-                taker.take(
+                sink.take(
                     &tree,
-                    &self.vocabulary,
-                    Standing::Done { lacks_a_part, was_overdue: is_overdue },
+                    &self.interner,
+                    Completion::Done { lacks_a_part, was_overdue: is_overdue },
                 );
             } else if !is_overdue
                 && lacks_a_part
                 && is_late
                 && query.weight(tree.root().row.weight) == 1.0
             {
-                taker.take(&tree, &self.vocabulary, Standing::Overdue);
+                sink.take(&tree, &self.interner, Completion::Overdue);
                 is_overdue = true;
             }
         }
@@ -275,12 +272,12 @@ impl Pending {
                 (held.learnt, held.is_overdue, held.due) =
                     (progress, is_overdue, clock + self.settle_ns)
             }
-            None => self.let_go(first, &members),
+            None => self.evict(first, &members),
         }
     }
 
     /// Removes a verification's traces, but for a batch that other verifications still need.
-    fn let_go(&mut self, first: TraceId, members: &[TraceId]) {
+    fn evict(&mut self, first: TraceId, members: &[TraceId]) {
         let is_known = |id| self.traces.contains_key(&id);
         let stays = |&id: &TraceId| {
             let mut leaders = self.relations.leaders(id, is_known);

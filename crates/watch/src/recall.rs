@@ -3,11 +3,11 @@
 use gpublame_store::{Result, Snapshot, Table};
 use gpublame_telemetry::Span;
 use gpublame_telemetry::time::{HOUR, MINUTE, SECOND, Time, Window};
-use gpublame_trace::{Tree, Vocabulary};
+use gpublame_trace::{Interner, Tree};
 
 use crate::Watch;
-use crate::census::Census;
-use crate::pending::{Pending, Standing, Taker};
+use crate::pending::{Completion, Pending, TraceSink};
+use crate::root_chooser::RootChooser;
 
 /// The newest spans are read for this long a time, or for less where they would take more bytes in the store.
 const LONGEST_NS: i64 = 10 * MINUTE;
@@ -33,17 +33,17 @@ pub fn recent_spans(snapshot: &Snapshot) -> Result<Vec<Span>> {
     Ok(spans)
 }
 
-struct Learner<'a>(&'a mut Census);
+struct Learner<'a>(&'a mut RootChooser);
 
-impl Taker for Learner<'_> {
+impl TraceSink for Learner<'_> {
     fn expects_calls(&self) -> bool {
         true
     }
 
-    fn preview(&mut self, _: &Tree, _: &Vocabulary) {}
+    fn preview(&mut self, _: &Tree, _: &Interner) {}
 
-    fn take(&mut self, tree: &Tree, vocabulary: &Vocabulary, _: Standing) {
-        self.0.learn(tree, vocabulary);
+    fn take(&mut self, tree: &Tree, interner: &Interner, _: Completion) {
+        self.0.learn(tree, interner);
     }
 }
 
@@ -58,7 +58,7 @@ impl Watch {
                 earlier.add(span, 0, &self.query);
             }
         }
-        earlier.release(i64::MAX, &self.query, &mut Learner(&mut self.traffic.census));
+        earlier.release(i64::MAX, &self.query, &mut Learner(&mut self.traffic.root_chooser));
         earlier.swap_learning(&mut self.pending);
     }
 }

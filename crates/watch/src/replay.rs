@@ -60,8 +60,8 @@ impl Watch {
                     (1..=STEPS_IN_A_GAP as i64).map(move |n| last + n * n * STEP_NS)
                 });
                 for quiet in silent.take_while(|&quiet| quiet < next) {
-                    let news = self.tick(quiet);
-                    tell(self, news);
+                    let events = self.tick(quiet);
+                    tell(self, events);
                 }
                 let until = (next / STEP_NS + 1) * STEP_NS;
                 let samples = own
@@ -78,8 +78,8 @@ impl Watch {
                     .unwrap_or(next);
                 self.add(spans, samples, now);
                 clock = Some(now);
-                let news = self.tick(now);
-                tell(self, news);
+                let events = self.tick(now);
+                tell(self, events);
             }
             waiting.drain(..ended);
         }
@@ -95,12 +95,12 @@ pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<F
     );
     let from = |before: i64| Window { since: window.since.saturating_sub(before), ..window };
     let mut all = BTreeMap::new();
-    let mut note = |watch: &Watch, news: Vec<Firing>| {
-        for mut firing in news {
+    let mut note = |watch: &Watch, events: Vec<Firing>| {
+        for mut firing in events {
             let subject = &mut firing.finding.subject;
             let key = (firing.start, firing.alert, subject.gpu.clone(), firing.fired);
             // The GPU's UUID and its calls may have come only after the alert fired.
-            let name = subject.gpu.as_deref().map(|name| watch.fleet.roster.named(name));
+            let name = subject.gpu.as_deref().map(|name| watch.fleet.inventory.named(name));
             if let Some((name, watched)) = name.and_then(|it| watch.fleet.gpus.get_key_value(&it)) {
                 let known = watched.gpu.subject(name);
                 subject.gpu = known.gpu;
@@ -117,9 +117,9 @@ pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<F
         from(rules.of(Kind::BreachRate).duration_ns + HOUR),
         &mut note,
     )? {
-        let mut news = watch.finish(clock);
-        news.extend(watch.firing().cloned());
-        note(&watch, news);
+        let mut events = watch.finish(clock);
+        events.extend(watch.firing().cloned());
+        note(&watch, events);
     }
     let is_of_model =
         |firing: &Firing| query.model.as_ref().is_none_or(|model| firing.is_about(model));

@@ -5,23 +5,23 @@ use std::sync::Arc;
 
 use gpublame_telemetry::text::{count, exact_millis, millis, percent};
 use gpublame_telemetry::time::{SECOND, ms};
-use gpublame_trace::{Name, Query, Site, SiteKey, Tree, Vocabulary};
+use gpublame_trace::{Interner, Name, Query, ReplicaId, ReplicaKey, Tree};
 use prometheus_client::metrics::histogram::Histogram;
 use rustc_hash::FxHashMap;
 
-use crate::census::Census;
-use crate::firing::{Board, Finding, Latch};
+use crate::firing::{AlertState, Alerter, Finding};
 use crate::fleet::Fleet;
-use crate::pending::{Standing, Taker};
-use crate::silence::Silence;
-use crate::trailing::Trailing;
+use crate::pending::{Completion, TraceSink};
+use crate::root_chooser::RootChooser;
+use crate::sliding_window::SlidingWindow;
+use crate::staleness::Staleness;
 use crate::{Kind, Subject};
 
 /// Further models are counted together, as `other`. Further replicas are not followed.
 const MAX_MODELS: usize = 100;
-const MAX_SITES: usize = 10_000;
+const MAX_REPLICAS: usize = 10_000;
 /// Arrivals are random, so traffic has stopped only once this many usual gaps have passed.
-const GAPS_OF_SILENCE: f64 = 20.0;
+const STALE_AFTER_GAPS: f64 = 20.0;
 const BUCKETS_S: [f64; 18] = [
     0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 12.0, 30.0,
     60.0,
@@ -59,7 +59,7 @@ pub struct Model {
 
 /// A replica, and the GPU that it is on.
 struct Joined {
-    site: Arc<Site>,
+    site: Arc<ReplicaId>,
     model: Name,
     gpu: Option<Name>,
 }
@@ -69,17 +69,17 @@ pub struct Traffic {
     pub breaches: f64,
     pub models: BTreeMap<Name, Model>,
     /// For the breach rate, and for silence.
-    pub latches: [Latch; 2],
-    pub census: Census,
+    pub states: [AlertState; 2],
+    pub root_chooser: RootChooser,
     /// When the first trace was handed on that was no verification.
     pub passed_over_since: Option<i64>,
     has_unsampled_callers: bool,
-    joined: FxHashMap<SiteKey, Joined>,
-    rate: Trailing,
-    stored_breaches: Trailing,
+    joined: FxHashMap<ReplicaKey, Joined>,
+    rate: SlidingWindow,
+    stored_breaches: SlidingWindow,
     /// For each replica, the recent breaches in which its call had grown most.
-    grown: BTreeMap<Arc<Site>, usize>,
-    pub silence: Silence,
+    grown: BTreeMap<Arc<ReplicaId>, usize>,
+    pub staleness: Staleness,
 }
 
 /// The traffic, with all that it needs to take traces at one moment.
@@ -87,42 +87,41 @@ pub struct Counter<'a> {
     pub traffic: &'a mut Traffic,
     pub query: &'a Query,
     pub fleet: &'a mut Fleet,
-    pub board: &'a Board,
+    pub alerter: &'a Alerter,
     pub clock: i64,
 }
 
-impl Taker for Counter<'_> {
+impl TraceSink for Counter<'_> {
     fn expects_calls(&self) -> bool {
-        self.traffic.census.has_calls()
+        self.traffic.root_chooser.has_calls()
     }
 
-    fn preview(&mut self, tree: &Tree, vocabulary: &Vocabulary) {
+    fn preview(&mut self, tree: &Tree, interner: &Interner) {
         if tree.root().holds_call || tree.answered_early {
-            self.traffic.census.learn(tree, vocabulary);
+            self.traffic.root_chooser.learn(tree, interner);
         }
     }
 
-    fn take(&mut self, tree: &Tree, vocabulary: &Vocabulary, standing: Standing) {
-        let Counter { traffic, query, fleet, board, clock } = self;
-        let (root, length_ns) = (tree.root(), board.rules.of(Kind::BreachRate).duration_ns);
-        let sets =
-            tree.branches.iter().flat_map(|branch| [branch.row.attributes, branch.row.resource]);
-        if tree.may_be_no_call(vocabulary)
-            || !query.admits(sets.map(|set| &vocabulary.sets[set as usize]))
+    fn take(&mut self, tree: &Tree, interner: &Interner, completion: Completion) {
+        let Counter { traffic, query, fleet, alerter, clock } = self;
+        let (root, length_ns) = (tree.root(), alerter.rules.of(Kind::BreachRate).duration_ns);
+        let sets = tree.branches.iter().flat_map(|node| [node.row.attributes, node.row.resource]);
+        if tree.may_be_no_call(interner)
+            || !query.admits(sets.map(|set| &interner.sets[set as usize]))
         {
             return;
         }
-        traffic.census.learn(tree, vocabulary);
+        traffic.root_chooser.learn(tree, interner);
         let (weight, is_chosen) = (
             query.weight(root.row.weight),
-            traffic.census.is_verification(tree, vocabulary) && !root.row.odd,
+            traffic.root_chooser.is_verification(tree, interner) && !root.row.odd,
         );
         let add_to_rate = |traffic: &mut Traffic, is_breach: bool| {
             traffic.rate.add(*clock, f64::from(is_breach), weight, length_ns);
             traffic.stored_breaches.add(*clock, f64::from(is_breach), 1.0, length_ns);
         };
         // The alert must not wait for a queue that nobody reads. The counters wait, so that they agree with a query.
-        let Standing::Done { lacks_a_part, was_overdue } = standing else {
+        let Completion::Done { lacks_a_part, was_overdue } = completion else {
             if is_chosen {
                 add_to_rate(traffic, true);
             }
@@ -131,7 +130,7 @@ impl Taker for Counter<'_> {
         let is_whole =
             !lacks_a_part || (weight == 1.0 && query.is_decided(root.duration_ns(), tree.failed));
         let is_verification = is_chosen && tree.finished && is_whole;
-        let grew_most = traffic.add_calls(tree, vocabulary, is_verification, query, fleet, *clock);
+        let grew_most = traffic.add_calls(tree, interner, is_verification, query, fleet, *clock);
         if !is_verification {
             traffic.passed_over_since.get_or_insert(*clock);
             return;
@@ -142,7 +141,7 @@ impl Taker for Counter<'_> {
         if !was_overdue {
             add_to_rate(traffic, is_breach);
         }
-        if let Some(site) = grew_most.filter(|_| traffic.grown.len() < MAX_SITES) {
+        if let Some(site) = grew_most.filter(|_| traffic.grown.len() < MAX_REPLICAS) {
             *traffic.grown.entry(site).or_default() += 1;
         }
     }
@@ -150,21 +149,21 @@ impl Taker for Counter<'_> {
 
 impl Traffic {
     pub fn new(query: &Query) -> Traffic {
-        let (models, latches, passed_over_since, joined, rate, stored_breaches, grown, silence) =
+        let (models, states, passed_over_since, joined, rate, stored_breaches, grown, staleness) =
             Default::default();
         Traffic {
             verifications: Counts::new(query),
             breaches: 0.0,
             models,
-            latches,
-            census: Census::new(query),
+            states,
+            root_chooser: RootChooser::new(query),
             passed_over_since,
             has_unsampled_callers: false,
             joined,
             rate,
             stored_breaches,
             grown,
-            silence,
+            staleness,
         }
     }
 
@@ -177,38 +176,38 @@ impl Traffic {
     fn add_calls(
         &mut self,
         tree: &Tree,
-        vocabulary: &Vocabulary,
+        interner: &Interner,
         is_verification: bool,
         query: &Query,
         fleet: &mut Fleet,
         clock: i64,
-    ) -> Option<Arc<Site>> {
+    ) -> Option<Arc<ReplicaId>> {
         let root = tree.root();
         let (weight, is_breach) =
             (query.weight(root.row.weight), root.duration_ns() > query.budget_ns);
-        let mut grew_most: Option<(f64, Arc<Site>)> = None;
-        let lacks_its_caller = root.row.parent.is_some() && tree.is_servers_own(vocabulary);
-        if self.joined.len() > MAX_SITES {
+        let mut grew_most: Option<(f64, Arc<ReplicaId>)> = None;
+        let lacks_its_caller = root.row.parent.is_some() && tree.is_servers_own(interner);
+        if self.joined.len() > MAX_REPLICAS {
             self.forget_joins();
         }
-        for (at, branch) in
-            tree.branches.iter().enumerate().filter(|(_, branch)| branch.is_call && !branch.row.odd)
+        for (at, node) in
+            tree.branches.iter().enumerate().filter(|(_, node)| node.is_call && !node.row.odd)
         {
-            let (row, call) = (branch.row, tree.call(at, vocabulary));
+            let (row, call) = (node.row, tree.call(at, interner));
             let joined = self.joined.entry(call.site).or_insert_with(|| {
-                let site = call.site.site(vocabulary);
+                let site = call.site.site(interner);
                 let model = site.model.clone().filter(|model| {
                     self.models.len() < MAX_MODELS || self.models.contains_key(model)
                 });
                 Joined {
-                    gpu: fleet.roster.join(&site, row.start_ns).gpu().cloned(),
+                    gpu: fleet.inventory.join(&site, row.start_ns).gpu().cloned(),
                     site: site.into(),
                     model: model.unwrap_or("other".into()),
                 }
             });
             // A server that ignores sampling sends each call, with or without its caller.
-            self.has_unsampled_callers |= lacks_its_caller && vocabulary.ignores_sampling(row);
-            let weight = if self.has_unsampled_callers && vocabulary.ignores_sampling(row) {
+            self.has_unsampled_callers |= lacks_its_caller && interner.ignores_sampling(row);
+            let weight = if self.has_unsampled_callers && interner.ignores_sampling(row) {
                 1.0
             } else {
                 weight
@@ -232,7 +231,7 @@ impl Traffic {
             }
             let (took, usual) = (ms(row.duration_ns), model.usual_ms);
             match usual.map(|usual| took - usual) {
-                _ if !is_verification || !branch.waited => {}
+                _ if !is_verification || !node.waited => {}
                 _ if !is_breach => {
                     model.usual_ms =
                         Some(usual.map_or(took, |usual| usual + (took - usual) / 100.0))
@@ -249,19 +248,19 @@ impl Traffic {
         grew_most.map(|(_, site)| site)
     }
 
-    pub fn tick(&mut self, board: &mut Board, query: &Query, clock: i64) {
-        let (rule, [rate_latch, silence_latch]) =
-            (board.rules.of(Kind::BreachRate), &mut self.latches);
+    pub fn tick(&mut self, alerter: &mut Alerter, query: &Query, clock: i64) {
+        let (rule, [rate_state, stale_state]) =
+            (alerter.rules.of(Kind::BreachRate), &mut self.states);
         [&mut self.rate, &mut self.stored_breaches]
             .into_iter()
-            .for_each(|trailing| trailing.forget(clock - rule.duration_ns));
+            .for_each(|sliding_window| sliding_window.forget(clock - rule.duration_ns));
         let (share, breaches) = (self.rate.mean().unwrap_or(0.0), self.stored_breaches.sum());
         // Once it fires, it goes on until the rate is clearly lower.
-        let threshold = rule.threshold * if rate_latch.is_firing() { 0.8 } else { 1.0 };
+        let threshold = rule.threshold * if rate_state.is_firing() { 0.8 } else { 1.0 };
         let began = self.rate.first_positive().filter(|_| {
-            100.0 * share > threshold && breaches >= f64::from(board.rules.least_breaches())
+            100.0 * share > threshold && breaches >= f64::from(alerter.rules.least_breaches())
         });
-        rate_latch.set(board, Kind::BreachRate, clock, began, || {
+        rate_state.set(alerter, Kind::BreachRate, clock, began, || {
             let mut by_model: BTreeMap<&Option<Name>, usize> = BTreeMap::new();
             self.grown
                 .iter()
@@ -279,7 +278,7 @@ impl Traffic {
             let lead = model
                 .map(|model| format!(" In most of them, the calls of {model} had grown most."))
                 .unwrap_or_default();
-            let of_site = |part: fn(&Site) -> &Option<Name>| {
+            let of_site = |part: fn(&ReplicaId) -> &Option<Name>| {
                 site.and_then(|site| part(site).as_deref().map(String::from))
             };
             let (all, budget) =
@@ -310,6 +309,6 @@ impl Traffic {
                 Subject { source: Some("traces".into()), ..Subject::default() },
             )
         };
-        self.silence.judge(board, silence_latch, clock, GAPS_OF_SILENCE, who);
+        self.staleness.judge(alerter, stale_state, clock, STALE_AFTER_GAPS, who);
     }
 }

@@ -37,7 +37,7 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
     }
     // The config's zone is the reader's. A log's zone is its host's, and only the flag says that.
     let options = Options {
-        door: config.door(store)?,
+        door: config.attribute_filter(store)?,
         host: flags.host.clone(),
         at,
         zone: flags.tz.clone(),

@@ -129,7 +129,7 @@ where
         writer.clone(),
     ));
     live.recall(store.clone());
-    let options = Options { door: config.door(store)?, ..Default::default() };
+    let options = Options { door: config.attribute_filter(store)?, ..Default::default() };
     let intake =
         Arc::new(Intake::new(writer.clone(), options, terms.limits, terms.token, live.clone()));
     let served = runtime.block_on(async {

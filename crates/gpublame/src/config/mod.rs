@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 
 use gpublame_store::Store;
-use gpublame_telemetry::conventions::{AttributeSettings, Mapping, Meaning};
-use gpublame_telemetry::door::Door;
+use gpublame_telemetry::conventions::{AttributeSettings, Mapping, MappingRule};
+use gpublame_telemetry::filter::AttributeFilter;
 use gpublame_telemetry::time::{Time, Window, parse_duration, parse_instant, parse_zone};
 use gpublame_trace::{End, Query};
 use jiff::tz::TimeZone;
@@ -33,8 +33,8 @@ pub struct Config {
     tz: Option<TimeZone>,
     verification: Verification,
     pub attributes: AttributeSettings,
-    spans: BTreeMap<String, Meaning>,
-    services: BTreeMap<String, Meaning>,
+    spans: BTreeMap<String, MappingRule>,
+    services: BTreeMap<String, MappingRule>,
     pub serve: tables::Serve,
     pub store: tables::Store,
     pub alerts: gpublame_watch::Rules,
@@ -155,17 +155,17 @@ impl Config {
     }
 
     /// The allow-list for spans on their way into a store.
-    pub fn door(&self, store: &Store) -> Result<Door> {
+    pub fn attribute_filter(&self, store: &Store) -> Result<AttributeFilter> {
         let secret = match std::env::var_os("GPUBLAME_KEY_SECRET") {
             Some(secret) if secret.is_empty() => bail!("GPUBLAME_KEY_SECRET is set and empty"),
             Some(secret) => Ok(secret.into_encoded_bytes()),
             None => store.secret(),
         };
-        let door = Door::new(&self.attributes);
+        let filter = AttributeFilter::new(&self.attributes);
         match (secret, store.key()) {
-            (Ok(secret), key) => Ok(door.hashing(&secret, key)),
+            (Ok(secret), key) => Ok(filter.hashing(&secret, key)),
             // With no key in the config, a bucket that is away or a disk that is full must not keep a receiver from starting.
-            (Err(gpublame_store::Error::Io { .. }), None) => Ok(door),
+            (Err(gpublame_store::Error::Io { .. }), None) => Ok(filter),
             (Err(error), _) => Err(error).context(
                 "keys cannot be hashed without the store's secret, or one in GPUBLAME_KEY_SECRET",
             ),

@@ -1,7 +1,7 @@
 //! A metric's name and labels, from OTLP or Prometheus, as one field of one GPU.
 
 use gpublame_telemetry::conventions::canonical_uuid;
-use gpublame_telemetry::door::MAX_NAME;
+use gpublame_telemetry::filter::MAX_NAME;
 use gpublame_telemetry::text::clip;
 use gpublame_telemetry::{Field, GpuId, Process};
 

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use gpublame_telemetry::conventions::canonical_uuid;
-use gpublame_telemetry::door::MAX_NAME;
+use gpublame_telemetry::filter::MAX_NAME;
 use gpublame_telemetry::text::clip;
 use gpublame_telemetry::{Field, GpuId};
 
 use super::smi_cells::{self as cells, BadTime, Clock};
-use super::smi_columns::{self, Column, Meaning};
+use super::smi_columns::{self, Column, Role};
 use crate::rows::Gpu;
 use crate::{Options, Rows, Unreadable};
 
@@ -170,28 +170,28 @@ impl<'a> Reader<'a> {
                 cells::reading(cell, field, column.unit.as_deref()).map(|x| (field, x)).map_err(bad)
             };
             let text = || Some(clip(cell, MAX_NAME).to_owned());
-            match column.meaning {
-                Meaning::Time => match self.clock.read(cell) {
+            match column.role {
+                Role::Time => match self.clock.read(cell) {
                     Ok(ns) => time = Some(ns),
                     Err(BadTime::Cell(cause)) => return Err(bad(cause)),
                     Err(BadTime::File(cause)) => return Err(Trouble::File(cause)),
                 },
-                Meaning::Index => {
+                Role::Index => {
                     let index = cell.strip_suffix(".0").unwrap_or(cell).parse();
                     gpu.id.index =
                         Some(index.map_err(|_| bad(format!("`{cell}` is not an index")))?);
                 }
-                Meaning::Uuid => gpu.id.uuid = text().map(|uuid| canonical_uuid(&uuid)),
-                Meaning::Card => gpu.card = text(),
-                Meaning::Host => gpu.id.host = text(),
-                Meaning::Reading(field) => readings.push(number(field)?),
-                Meaning::Fallback(field) => fallbacks.push(number(field)?),
-                Meaning::Reason(bit) => match cell.to_ascii_lowercase().as_str() {
+                Role::Uuid => gpu.id.uuid = text().map(|uuid| canonical_uuid(&uuid)),
+                Role::Card => gpu.card = text(),
+                Role::Host => gpu.id.host = text(),
+                Role::Reading(field) => readings.push(number(field)?),
+                Role::Fallback(field) => fallbacks.push(number(field)?),
+                Role::Reason(bit) => match cell.to_ascii_lowercase().as_str() {
                     "active" => *reasons.get_or_insert(0) |= bit,
                     "not active" => *reasons.get_or_insert(0) |= 0,
                     _ => return Err(bad(format!("`{cell}` is neither Active nor Not Active"))),
                 },
-                Meaning::Other => {}
+                Role::Other => {}
             }
         }
         for fallback in
@@ -209,22 +209,22 @@ impl<'a> Reader<'a> {
     /// Completes a row's host and time. Two different rows for one GPU and moment would be merged
     /// into a reading that never was, so they are refused.
     fn place(&mut self, id: &mut GpuId, time: Option<i64>, line: &str) -> Result<i64, Trouble> {
-        let has = |meaning| self.columns.iter().any(|column| column.meaning == meaning);
+        let has = |role| self.columns.iter().any(|column| column.role == role);
         if id.host.is_none() {
             id.host.clone_from(&self.options.host);
         }
         if id.name().is_none() {
             return Err(Trouble::File(super::NO_HOST.into()));
         }
-        if (time.is_none() && has(Meaning::Time))
-            || (id.index.is_none() && id.uuid.is_none() && has(Meaning::Index))
+        if (time.is_none() && has(Role::Time))
+            || (id.index.is_none() && id.uuid.is_none() && has(Role::Index))
         {
             return Err(Trouble::Line("its time or its index is empty".into()));
         }
         let time = time.or(self.options.at).ok_or(Trouble::File(super::NO_TIME.into()))?;
         let before = self.latest.insert(id.clone(), (time, line.trim().to_owned()));
         let clashes = before.is_some_and(|(then, row)| then == time && row != line.trim());
-        if clashes && !has(Meaning::Time) {
+        if clashes && !has(Role::Time) {
             let cause = "it holds several readings of one GPU and no times, and --at gives only one; \
                          add `timestamp` to nvidia-smi's --query-gpu";
             return Err(Trouble::File(cause.into()));

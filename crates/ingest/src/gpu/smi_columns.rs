@@ -15,7 +15,7 @@ pub const DEFAULT: [&str; 8] = [
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Meaning {
+pub enum Role {
     Time,
     Index,
     Uuid,
@@ -32,7 +32,7 @@ pub enum Meaning {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Column {
     pub name: String,
-    pub meaning: Meaning,
+    pub role: Role,
     /// The unit in the header's brackets.
     pub unit: Option<String>,
 }
@@ -47,56 +47,56 @@ impl Column {
         let words: Vec<&str> =
             name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
         let unit = unit.map(|unit| unit.trim_matches([']', ')', ' ']).to_owned());
-        Column { name: name.to_owned(), meaning: meaning(&words.concat().to_lowercase()), unit }
+        Column { name: name.to_owned(), role: role(&words.concat().to_lowercase()), unit }
     }
 
     pub fn is_reading(&self) -> bool {
-        matches!(self.meaning, Meaning::Reading(_) | Meaning::Fallback(_) | Meaning::Reason(_))
+        matches!(self.role, Role::Reading(_) | Role::Fallback(_) | Role::Reason(_))
     }
 }
 
-fn meaning(name: &str) -> Meaning {
+fn role(name: &str) -> Role {
     use Field::*;
     // From driver 535 on, nvidia-smi answers a query for the second name under the first.
     if let Some(reason) =
         name.strip_prefix("clockseventreasons").or(name.strip_prefix("clocksthrottlereasons"))
     {
         return match reason {
-            "active" => Meaning::Reading(ThrottleReasons),
-            "gpuidle" => Meaning::Reason(throttle::IDLE),
-            "applicationsclockssetting" => Meaning::Reason(throttle::APPLICATION_CLOCKS),
-            "swpowercap" => Meaning::Reason(throttle::SW_POWER_CAP),
-            "hwslowdown" => Meaning::Reason(throttle::HW_SLOWDOWN),
-            "syncboost" => Meaning::Reason(throttle::SYNC_BOOST),
-            "swthermalslowdown" => Meaning::Reason(throttle::SW_THERMAL),
-            "hwthermalslowdown" => Meaning::Reason(throttle::HW_THERMAL),
-            "hwpowerbrakeslowdown" => Meaning::Reason(throttle::POWER_BRAKE),
-            "countersswpowercap" => Meaning::Reading(PowerViolation),
-            "countersswthermalslowdown" => Meaning::Reading(ThermalViolation),
-            _ => Meaning::Other,
+            "active" => Role::Reading(ThrottleReasons),
+            "gpuidle" => Role::Reason(throttle::IDLE),
+            "applicationsclockssetting" => Role::Reason(throttle::APPLICATION_CLOCKS),
+            "swpowercap" => Role::Reason(throttle::SW_POWER_CAP),
+            "hwslowdown" => Role::Reason(throttle::HW_SLOWDOWN),
+            "syncboost" => Role::Reason(throttle::SYNC_BOOST),
+            "swthermalslowdown" => Role::Reason(throttle::SW_THERMAL),
+            "hwthermalslowdown" => Role::Reason(throttle::HW_THERMAL),
+            "hwpowerbrakeslowdown" => Role::Reason(throttle::POWER_BRAKE),
+            "countersswpowercap" => Role::Reading(PowerViolation),
+            "countersswthermalslowdown" => Role::Reading(ThermalViolation),
+            _ => Role::Other,
         };
     }
     match name {
-        "timestamp" | "time" | "datetime" => Meaning::Time,
-        "index" | "gpuindex" | "gpu" => Meaning::Index,
-        "uuid" | "gpuuuid" => Meaning::Uuid,
-        "name" | "gpuname" => Meaning::Card,
-        "hostname" | "host" => Meaning::Host,
-        "utilizationgpu" => Meaning::Reading(Util),
-        "utilizationmemory" => Meaning::Reading(MemCopyUtil),
-        "memoryused" => Meaning::Reading(VramUsed),
-        "memoryfree" => Meaning::Reading(VramFree),
-        "memoryreserved" => Meaning::Reading(VramReserved),
-        "memorytotal" => Meaning::Reading(VramTotal),
-        "temperaturegpu" => Meaning::Reading(Temp),
-        "powerdraw" => Meaning::Reading(Power),
-        "powerdrawaverage" | "powerdrawinstant" => Meaning::Fallback(Power),
-        "enforcedpowerlimit" => Meaning::Reading(PowerLimit),
-        "powerlimit" => Meaning::Fallback(PowerLimit),
-        "clockscurrentsm" | "clockssm" => Meaning::Reading(SmClock),
-        "clockscurrentgraphics" | "clocksgr" => Meaning::Fallback(SmClock),
-        "clocksmaxsm" => Meaning::Reading(MaxSmClock),
-        "clocksmaxgraphics" | "clocksmaxgr" => Meaning::Fallback(MaxSmClock),
-        _ => Meaning::Other,
+        "timestamp" | "time" | "datetime" => Role::Time,
+        "index" | "gpuindex" | "gpu" => Role::Index,
+        "uuid" | "gpuuuid" => Role::Uuid,
+        "name" | "gpuname" => Role::Card,
+        "hostname" | "host" => Role::Host,
+        "utilizationgpu" => Role::Reading(Util),
+        "utilizationmemory" => Role::Reading(MemCopyUtil),
+        "memoryused" => Role::Reading(VramUsed),
+        "memoryfree" => Role::Reading(VramFree),
+        "memoryreserved" => Role::Reading(VramReserved),
+        "memorytotal" => Role::Reading(VramTotal),
+        "temperaturegpu" => Role::Reading(Temp),
+        "powerdraw" => Role::Reading(Power),
+        "powerdrawaverage" | "powerdrawinstant" => Role::Fallback(Power),
+        "enforcedpowerlimit" => Role::Reading(PowerLimit),
+        "powerlimit" => Role::Fallback(PowerLimit),
+        "clockscurrentsm" | "clockssm" => Role::Reading(SmClock),
+        "clockscurrentgraphics" | "clocksgr" => Role::Fallback(SmClock),
+        "clocksmaxsm" => Role::Reading(MaxSmClock),
+        "clocksmaxgraphics" | "clocksmaxgr" => Role::Fallback(MaxSmClock),
+        _ => Role::Other,
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use gpublame_telemetry::correlation::Link;
-use gpublame_telemetry::door::Resource;
+use gpublame_telemetry::filter::Resource;
 use gpublame_telemetry::{Attributes, Event, Kind, RawSpan, SpanId, TraceId};
 use serde::Deserialize;
 

@@ -12,7 +12,7 @@ use prefetch_index::prefetch_index;
 
 use super::{BadColumn, Texts, integer, optional, required};
 use crate::correlation::Correlation;
-use crate::{Kind, Mark, Marks, Span, SpanId, Text, TraceId};
+use crate::{Kind, PhaseEvent, PhaseOffsets, Span, SpanId, Text, TraceId};
 
 /// How many rows ahead of those being read are fetched into the processor's cache.
 const AHEAD: usize = 64;
@@ -122,7 +122,7 @@ impl SpanColumns {
     pub fn of(batch: &RecordBatch) -> Result<SpanColumns, BadColumn> {
         let texts = |name| Texts::required(batch, name);
         let mut marks: [Option<Int64Array>; 5] = Default::default();
-        for (column, (_, name)) in marks.iter_mut().zip(Mark::NAMES) {
+        for (column, (_, name)) in marks.iter_mut().zip(PhaseEvent::NAMES) {
             *column = optional(batch, name)?;
         }
         let flag = |name| {
@@ -306,7 +306,7 @@ impl SpanLabels {
     }
 }
 
-fn marks(columns: &[Option<Int64Array>; 5], row: usize) -> Option<Box<Marks>> {
+fn marks(columns: &[Option<Int64Array>; 5], row: usize) -> Option<Box<PhaseOffsets>> {
     let marks = columns.each_ref().map(|column| integer(column, row));
     marks.iter().any(Option::is_some).then(|| Box::new(marks))
 }

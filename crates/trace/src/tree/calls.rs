@@ -1,13 +1,13 @@
 //! Where each model call ran, and how it divides into waiting, host work and GPU work.
 
-use gpublame_telemetry::conventions::{Fact, Phase};
-use gpublame_telemetry::{Kind, Mark};
+use gpublame_telemetry::conventions::{Attribute, Phase};
+use gpublame_telemetry::{Kind, PhaseEvent};
 use serde::{Deserialize, Serialize};
 
-use super::{Branch, Tree};
-use crate::vocabulary::Facts;
-use crate::{SiteKey, Vocabulary};
-use gpublame_telemetry::stats::Stretches;
+use super::{SpanNode, Tree};
+use crate::interner::AttributeValues;
+use crate::{Interner, ReplicaKey};
+use gpublame_telemetry::stats::IntervalSet;
 
 /// A call with more siblings before it is not taken for its caller's first, which bounds the search.
 const MAX_EARLIER_SIBLINGS: usize = 64;
@@ -25,7 +25,7 @@ pub struct Phases {
 #[derive(Debug, Clone, Copy)]
 #[allow(missing_docs)]
 pub struct CallFacts {
-    pub site: SiteKey,
+    pub site: ReplicaKey,
     pub phases: Phases,
     /// The time that passed before its process took it up and that no span shows: the gap of the
     /// hop, the time in a broker, or in the queue of the model that called it. It is a wait if the replica turns out to have been busy.
@@ -51,19 +51,19 @@ pub struct CallSpans {
 
 impl Tree<'_> {
     /// Reads the call at a branch.
-    pub fn call(&self, at: usize, vocabulary: &Vocabulary) -> CallFacts {
-        let spans = &self.call_spans(at, vocabulary);
-        let (site, batch) = self.call_site(spans, vocabulary);
+    pub fn call(&self, at: usize, interner: &Interner) -> CallFacts {
+        let spans = &self.call_spans(at, interner);
+        let (site, batch) = self.call_site(spans, interner);
         let (phases, gap_ns) = (self.phases(spans), self.gap_before(spans));
         CallFacts { site, phases, gap_ns, batch, error: self.call_failed(spans) }
     }
 
     /// Finds the spans of the call at a branch. They serve every tree of this shape.
-    pub fn call_spans(&self, at: usize, vocabulary: &Vocabulary) -> CallSpans {
+    pub fn call_spans(&self, at: usize, interner: &Interner) -> CallSpans {
         let mut all = self.within_call(at);
         let timed = Vec::from_iter(all.iter().copied().filter(|&at| !self.branches[at].row.odd));
         let [queue, inference] = [Phase::Queue, Phase::Inference].map(|phase| {
-            let is_named = |&at: &usize| vocabulary.phase(self.branches[at].row) == Some(phase);
+            let is_named = |&at: &usize| interner.phase(self.branches[at].row) == Some(phase);
             timed.iter().copied().skip(1).filter(is_named).collect()
         });
         all.extend(self.lineage(at).skip(1));
@@ -72,10 +72,9 @@ impl Tree<'_> {
             children.find(|&&child| self.branches[child].holds_call) == Some(&span)
         };
         let steps = self.lineage(at).zip(self.lineage(at).skip(1));
-        let outer_compute = steps
-            .take_while(is_first)
-            .map(|(_, above)| above)
-            .find(|&span| self.branches[span].row.mark(Mark::ComputeStart as usize).is_some());
+        let outer_compute = steps.take_while(is_first).map(|(_, above)| above).find(|&span| {
+            self.branches[span].row.mark(PhaseEvent::ComputeStart as usize).is_some()
+        });
         CallSpans {
             all,
             timed,
@@ -87,29 +86,25 @@ impl Tree<'_> {
     }
 
     /// Where a call ran, and the size of its batch.
-    pub fn call_site(&self, spans: &CallSpans, vocabulary: &Vocabulary) -> (SiteKey, Option<u32>) {
+    pub fn call_site(&self, spans: &CallSpans, interner: &Interner) -> (ReplicaKey, Option<u32>) {
         let at = spans.all[0];
-        let (branch, facts) = (&self.branches[at], self.facts(at, &spans.all, vocabulary));
-        let site = SiteKey {
-            model: branch.model,
-            version: facts[Fact::Version as usize],
-            entry: Some(branch.row.name),
-            ..self.site_by(at, &facts, vocabulary)
+        let (node, values) = (&self.branches[at], self.values(at, &spans.all, interner));
+        let site = ReplicaKey {
+            model: node.model,
+            version: values[Attribute::Version as usize],
+            entry: Some(node.row.name),
+            ..self.site_by(at, &values, interner)
         };
-        let batch = facts[Fact::BatchSize as usize].and_then(|size| vocabulary.number(size));
+        let batch = values[Attribute::BatchSize as usize].and_then(|size| interner.number(size));
         (site, batch.filter(|&size| size > 0))
     }
 
     /// The sets of attributes that, with the shape, decide [`Tree::call_site`].
     #[inline]
-    pub fn call_sets(
-        &self,
-        spans: &CallSpans,
-        vocabulary: &Vocabulary,
-    ) -> impl Iterator<Item = u32> {
+    pub fn call_sets(&self, spans: &CallSpans, interner: &Interner) -> impl Iterator<Item = u32> {
         let sets = spans.all.iter().map(|&span| self.branches[span].row.attributes);
         let resource = self.branches[spans.all[0]].row.resource;
-        sets.filter(|&set| vocabulary.is_telling(set)).chain([resource])
+        sets.filter(|&set| interner.locates_call(set)).chain([resource])
     }
 
     /// Whether one of a call's spans ended in an error. The root's counts only if it is the call.
@@ -120,58 +115,56 @@ impl Tree<'_> {
     }
 
     /// Where a span ran, by the first of `spans` that says, or else by its resource.
-    pub fn site(&self, at: usize, spans: &[usize], vocabulary: &Vocabulary) -> SiteKey {
-        self.site_by(at, &self.facts(at, spans, vocabulary), vocabulary)
+    pub fn site(&self, at: usize, spans: &[usize], interner: &Interner) -> ReplicaKey {
+        self.site_by(at, &self.values(at, spans, interner), interner)
     }
 
     #[inline]
-    fn site_by(&self, at: usize, facts: &Facts, vocabulary: &Vocabulary) -> SiteKey {
+    fn site_by(&self, at: usize, values: &AttributeValues, interner: &Interner) -> ReplicaKey {
         let lineage = self.lineage(at).map(|span| self.branches[span].row);
-        SiteKey::within(self.branches[at].row, facts, lineage, vocabulary)
+        ReplicaKey::within(self.branches[at].row, values, lineage, interner)
     }
 
-    fn facts(&self, at: usize, spans: &[usize], vocabulary: &Vocabulary) -> Facts {
+    fn values(&self, at: usize, spans: &[usize], interner: &Interner) -> AttributeValues {
         let sets = spans.iter().map(|&span| self.branches[span].row.attributes);
-        vocabulary.first_stated(sets, self.branches[at].row.resource)
+        interner.first_stated(sets, self.branches[at].row.resource)
     }
 
     /// Whether the root is itself a stated call, or is Triton's span around one. A root whose model is
     /// only inferred may be a whole service in one process.
-    pub fn is_servers_own(&self, vocabulary: &Vocabulary) -> bool {
+    pub fn is_servers_own(&self, interner: &Interner) -> bool {
         let root = self.root();
         let is_tritons =
-            |&at: &usize| !self.is_remote(at) && vocabulary.ignores_sampling(self.branches[at].row);
+            |&at: &usize| !self.is_remote(at) && interner.ignores_sampling(self.branches[at].row);
         (root.is_call
             && (!root.model_is_inferred
-                || vocabulary.framework(root.row).is_some_and(|(_, it)| it.serves_models)))
+                || interner.framework(root.row).is_some_and(|(_, it)| it.serves_models)))
             || root.children.iter().any(is_tritons)
     }
 
     /// If a span is a call or a consumer that works for another process, the span with which its own
     /// process took that work. Such an operation is no verification where it comes with no context.
     pub fn served_operation(&self, at: usize) -> Option<usize> {
-        let branch = &self.branches[at];
-        let top =
-            (branch.is_call || branch.row.kind == Kind::Consumer).then_some(branch.process_top)?;
+        let node = &self.branches[at];
+        let top = (node.is_call || node.row.kind == Kind::Consumer).then_some(node.process_top)?;
         self.branches[top].parent.filter(|&parent| parent > 0 || !self.is_session()).map(|_| top)
     }
 
     /// How many traces its spans come from.
     pub fn trace_count(&self) -> usize {
-        let entries =
-            self.branches.iter().filter(|branch| branch.remote || branch.parent == Some(0));
+        let entries = self.branches.iter().filter(|node| node.remote || node.parent == Some(0));
         let ids: rustc_hash::FxHashSet<_> =
-            entries.chain([self.root()]).map(|branch| branch.row.trace_id).collect();
+            entries.chain([self.root()]).map(|node| node.row.trace_id).collect();
         ids.len()
     }
 
     /// Whether the root is a lone span whose model is only its process's. A health check is one.
-    pub fn may_be_no_call(&self, vocabulary: &Vocabulary) -> bool {
+    pub fn may_be_no_call(&self, interner: &Interner) -> bool {
         self.root().is_call
             && self.root().children.is_empty()
-            && vocabulary.of_span(self.root().row, Fact::Model).is_none()
+            && interner.of_span(self.root().row, Attribute::Model).is_none()
             && !self.root().model_is_inferred
-            && vocabulary.framework(self.root().row).is_none()
+            && interner.framework(self.root().row).is_none()
     }
 
     /// A call and its descendants in the same process.
@@ -194,18 +187,18 @@ impl Tree<'_> {
         let offset = |ns: i64| ns.saturating_sub(start).clamp(0, length);
 
         let mark =
-            |mark: Mark| {
+            |mark: PhaseEvent| {
                 spans.timed.iter().map(row).find_map(|row| {
                     Some(offset(row.start_ns.saturating_add(row.mark(mark as usize)?)))
                 })
             };
-        if let Some(computing) = mark(Mark::ComputeStart) {
-            let from = mark(Mark::ComputeInputEnd).unwrap_or(computing).max(computing);
-            let to = mark(Mark::ComputeOutputStart)
-                .or(mark(Mark::ComputeEnd))
+        if let Some(computing) = mark(PhaseEvent::ComputeStart) {
+            let from = mark(PhaseEvent::ComputeInputEnd).unwrap_or(computing).max(computing);
+            let to = mark(PhaseEvent::ComputeOutputStart)
+                .or(mark(PhaseEvent::ComputeEnd))
                 .unwrap_or(length)
                 .max(from);
-            let wait_ns = computing - mark(Mark::QueueStart).unwrap_or(0).min(computing);
+            let wait_ns = computing - mark(PhaseEvent::QueueStart).unwrap_or(0).min(computing);
             return Phases { wait_ns: Some(wait_ns), gpu: Some((from, to, to - from)) };
         }
 
@@ -215,7 +208,7 @@ impl Tree<'_> {
             several => {
                 let times = several.iter().map(times);
                 let (from, to) = times.clone().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
-                Some((from, to, times.collect::<Stretches>().within(from, to)))
+                Some((from, to, times.collect::<IntervalSet>().within(from, to)))
             }
         });
         Phases { wait_ns: wait.map(|(_, _, ns)| ns), gpu }
@@ -237,7 +230,7 @@ impl Tree<'_> {
     }
 
     fn gap_of_hop(&self, top: usize) -> i64 {
-        let Branch { row, parent: Some(parent), .. } = self.branches[top] else { return 0 };
+        let SpanNode { row, parent: Some(parent), .. } = self.branches[top] else { return 0 };
         let caller = self.branches[parent].row;
         let is_hop = self.callee(parent) == Some(top);
         match () {

@@ -5,12 +5,12 @@ use std::cmp::Reverse;
 use gpublame_telemetry::time::SECOND;
 
 use gpublame_telemetry::stats::sort_nearly_sorted;
-use gpublame_telemetry::{Kind, Mark, SpanId};
+use gpublame_telemetry::{Kind, PhaseEvent, SpanId};
 use rustc_hash::FxHashMap;
 
-use super::{Branch, Places, Tree, models};
+use super::{Indexes, SpanNode, Tree, models};
+use crate::Interner;
 use crate::SpanRow;
-use crate::Vocabulary;
 use crate::assembly::SESSION;
 
 /// The most that an orphan's start may differ from that of the client span that adopts it.
@@ -25,7 +25,7 @@ const NONE: u32 = u32::MAX;
 
 /// A span, with the places of its kin among the trace's rows.
 #[derive(Clone, Copy)]
-struct Tied<'a> {
+struct Linked<'a> {
     row: &'a SpanRow,
     parent: u32,
     last_child: u32,
@@ -39,7 +39,7 @@ struct Tied<'a> {
 /// imported again under a wider allow-list). The choice does not depend on the order of arrival.
 pub fn distinct<'a>(
     rows: &'a [SpanRow],
-    vocabulary: &Vocabulary,
+    interner: &Interner,
 ) -> (Vec<(SpanId, &'a SpanRow)>, usize) {
     let mut sorted: Vec<(SpanId, &SpanRow)> = rows.iter().map(|row| (row.span_id, row)).collect();
     sorted.sort_unstable_by_key(|(id, _)| *id);
@@ -55,7 +55,7 @@ pub fn distinct<'a>(
                 conflicts.push(*id);
             }
             let rank = |row: &SpanRow| {
-                let spelt = row.with_texts(|kind, &place| vocabulary.text(kind, place));
+                let spelt = row.with_texts(|kind, &place| interner.text(kind, place));
                 (!row.odd, row.duration_ns, spelt.attributes.len() + spelt.resource.len(), spelt)
             };
             if rank(next) > rank(kept) {
@@ -68,15 +68,15 @@ pub fn distinct<'a>(
 }
 
 /// The rows in the order of their starts and ids, each with its parent's place. None if an id repeats.
-fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Tied<'a>>> {
-    let tied =
-        |row| Tied { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
-    let mut rows: Vec<Tied> = rows.map(tied).collect();
-    sort_nearly_sorted(&mut rows, |tied| (tied.row.start_ns, tied.row.span_id));
+fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Linked<'a>>> {
+    let linked =
+        |row| Linked { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
+    let mut rows: Vec<Linked> = rows.map(linked).collect();
+    sort_nearly_sorted(&mut rows, |linked| (linked.row.start_ns, linked.row.span_id));
     if rows.len() <= FEW {
         // One more than the place of the last id with these low bits. It is nearly always the only one.
         let (mut ids, mut hints) = ([SpanId(0); FEW], [0u8; HINTS]);
-        for (at, Tied { row, .. }) in rows.iter().enumerate() {
+        for (at, Linked { row, .. }) in rows.iter().enumerate() {
             let hint = &mut hints[row.span_id.0 as usize % HINTS];
             if *hint > 0 && ids[..at].contains(&row.span_id) {
                 return None;
@@ -90,7 +90,7 @@ fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Tied<'a>>> {
         });
     } else {
         let places: FxHashMap<SpanId, usize> =
-            rows.iter().map(|tied| tied.row.span_id).zip(0..).collect();
+            rows.iter().map(|linked| linked.row.span_id).zip(0..).collect();
         if places.len() < rows.len() {
             return None;
         }
@@ -99,7 +99,7 @@ fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Tied<'a>>> {
     Some(rows)
 }
 
-fn tie(rows: &mut [Tied], place: impl Fn(SpanId) -> Option<usize>) {
+fn tie(rows: &mut [Linked], place: impl Fn(SpanId) -> Option<usize>) {
     for at in 0..rows.len() {
         if let Some(parent) = rows[at].row.parent.and_then(&place).filter(|&parent| parent != at) {
             let before = std::mem::replace(&mut rows[parent].last_child, at as u32);
@@ -108,11 +108,11 @@ fn tie(rows: &mut [Tied], place: impl Fn(SpanId) -> Option<usize>) {
     }
 }
 
-pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
+pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
     let mut conflicts = 0;
     let without_repeats = || {
         let different;
-        (different, conflicts) = distinct(rows, vocabulary);
+        (different, conflicts) = distinct(rows, interner);
         index(different.into_iter().map(|(_, row)| row))
     };
     let mut rows = index(rows.iter()).or_else(without_repeats).unwrap_or_default();
@@ -133,21 +133,23 @@ pub fn link<'a>(rows: &'a [SpanRow], vocabulary: &Vocabulary) -> Tree<'a> {
         answered_early: false,
         failed: false,
     };
-    attach(&mut tree, &mut rows, root, None, vocabulary);
+    attach(&mut tree, &mut rows, root, None, interner);
     if tree.branches.len() + tree.left_out < rows.len() {
-        adopt_orphans(&mut tree, &mut rows, vocabulary);
-        tree.strays.extend(rows.iter().filter(|tied| !tied.placed).map(|tied| tied.row));
+        adopt_orphans(&mut tree, &mut rows, interner);
+        tree.strays.extend(rows.iter().filter(|linked| !linked.placed).map(|linked| linked.row));
     }
     nest_within_compute(&mut tree);
-    stretch_routers(&mut tree, vocabulary);
+    stretch_routers(&mut tree, interner);
     tree
 }
 
 /// Ray Serve's router ends its span once a replica has the request, though its caller goes on waiting.
-fn stretch_routers(tree: &mut Tree, vocabulary: &Vocabulary) {
+fn stretch_routers(tree: &mut Tree, interner: &Interner) {
     for at in (1..tree.branches.len()).rev() {
-        let Branch { row, parent: Some(parent), end_ns, .. } = tree.branches[at] else { continue };
-        if vocabulary.is_of_a_replica(row)
+        let SpanNode { row, parent: Some(parent), end_ns, .. } = tree.branches[at] else {
+            continue;
+        };
+        if interner.is_of_a_replica(row)
             && parent > 0
             && tree.branches[parent].row.kind != Kind::Client
         {
@@ -160,17 +162,17 @@ fn stretch_routers(tree: &mut Tree, vocabulary: &Vocabulary) {
 /// above them. Those that ran within it are its children.
 fn nest_within_compute(tree: &mut Tree) {
     for at in 1..tree.branches.len() {
-        let has = |branch: &Branch, mark: Mark| branch.row.mark(mark as usize).is_some();
-        let branch = &tree.branches[at];
-        let Some(parent) = branch.parent.filter(|_| has(branch, Mark::QueueStart)) else {
+        let has = |node: &SpanNode, mark: PhaseEvent| node.row.mark(mark as usize).is_some();
+        let node = &tree.branches[at];
+        let Some(parent) = node.parent.filter(|_| has(node, PhaseEvent::QueueStart)) else {
             continue;
         };
         let encloses = |&other: &usize| {
             let compute = &tree.branches[other];
             other < at
-                && has(compute, Mark::ComputeStart)
-                && !has(compute, Mark::QueueStart)
-                && branch.start_ns < compute.end_ns
+                && has(compute, PhaseEvent::ComputeStart)
+                && !has(compute, PhaseEvent::QueueStart)
+                && node.start_ns < compute.end_ns
         };
         if let Some(compute) =
             tree.branches[parent].children.iter().copied().take(FEW).find(encloses)
@@ -181,25 +183,25 @@ fn nest_within_compute(tree: &mut Tree) {
     tree.finish_moves();
 }
 
-fn adopt_orphans<'a>(tree: &mut Tree<'a>, rows: &mut [Tied<'a>], vocabulary: &Vocabulary) {
+fn adopt_orphans<'a>(tree: &mut Tree<'a>, rows: &mut [Linked<'a>], interner: &Interner) {
     let mut orphans: Vec<usize> =
         (0..rows.len()).filter(|&at| rows[at].parent == NONE && !rows[at].placed).collect();
     orphans.sort_unstable_by_key(|&orphan| rows[orphan].row.span_id);
     for (searches, orphan) in orphans.into_iter().enumerate() {
         let host = if searches < MAX_SEARCHES { best_fit(tree, rows[orphan].row) } else { None };
         let (before, host) = (tree.branches.len(), host.unwrap_or(0));
-        attach(tree, rows, orphan, Some(host), vocabulary);
+        attach(tree, rows, orphan, Some(host), interner);
         // A model call matters wherever it goes. Other orphans would only be guessed at.
-        let states_model = |branch: &Branch| {
-            let enters = branch.remote || branch.parent == Some(host);
-            models::stated(branch.row, vocabulary).is_some()
-                || (enters && models::inferred(branch.row, false, vocabulary).is_some())
+        let states_model = |node: &SpanNode| {
+            let enters = node.remote || node.parent == Some(host);
+            models::stated(node.row, interner).is_some()
+                || (enters && models::inferred(node.row, false, interner).is_some())
         };
         if tree.branches[before..].iter().any(states_model) {
             tree.branches[before].adopted = true;
         } else if tree.branches.len() > before {
             tree.branches[host].children.pop();
-            tree.strays.extend(tree.branches.drain(before..).map(|branch| branch.row));
+            tree.strays.extend(tree.branches.drain(before..).map(|node| node.row));
         }
     }
 }
@@ -215,26 +217,26 @@ fn best_fit(tree: &Tree, orphan: &SpanRow) -> Option<usize> {
         .branches
         .iter()
         .enumerate()
-        .filter(|(_, branch)| branch.children.is_empty() && fits(branch.row));
-    leaves.min_by_key(|(_, branch)| branch.row.duration_ns).map(|(at, _)| at)
+        .filter(|(_, node)| node.children.is_empty() && fits(node.row));
+    leaves.min_by_key(|(_, node)| node.row.duration_ns).map(|(at, _)| at)
 }
 
 /// Whether a childless span only repeats its parent's time, as `http send` does, or the `LPUSH` that
 /// sends a message.
 #[inline]
-fn is_bookkeeping(row: &SpanRow, parent: &SpanRow, vocabulary: &Vocabulary) -> bool {
-    vocabulary.hints(row.name).is_bookkeeping
+fn is_bookkeeping(row: &SpanRow, parent: &SpanRow, interner: &Interner) -> bool {
+    interner.hints(row.name).is_bookkeeping
         || (parent.kind == Kind::Producer && row.kind == Kind::Client)
 }
 
 /// Whether a span begins a process's part of the trace. A process may also call or send to itself.
 #[inline]
-fn enters_a_process(row: &SpanRow, parent: &SpanRow, vocabulary: &Vocabulary) -> bool {
+fn enters_a_process(row: &SpanRow, parent: &SpanRow, interner: &Interner) -> bool {
     match (parent.kind, row.kind) {
         (Kind::Client, Kind::Server) | (_, Kind::Consumer) => true,
         _ => {
             parent.span_id != SESSION
-                && (parent.resource != row.resource || vocabulary.is_of_a_replica(row))
+                && (parent.resource != row.resource || interner.is_of_a_replica(row))
         }
     }
 }
@@ -242,36 +244,36 @@ fn enters_a_process(row: &SpanRow, parent: &SpanRow, vocabulary: &Vocabulary) ->
 /// Adds a span and all beneath it, depth first.
 fn attach<'a>(
     tree: &mut Tree<'a>,
-    rows: &mut [Tied<'a>],
+    rows: &mut [Linked<'a>],
     top: usize,
     under: Option<usize>,
-    vocabulary: &Vocabulary,
+    interner: &Interner,
 ) {
     let mut pending = Vec::with_capacity(16);
     pending.push((top as u32, under.map_or(NONE, |under| under as u32)));
     while let Some((at, parent)) = pending.pop() {
-        let Tied { row, last_child, ref mut placed, .. } = rows[at as usize];
+        let Linked { row, last_child, ref mut placed, .. } = rows[at as usize];
         if std::mem::replace(placed, true) {
             continue;
         }
         let (place, parent) = (tree.branches.len(), (parent != NONE).then_some(parent as usize));
         let (mut start_ns, mut remote, mut process_top) = (row.start_ns, false, place);
         if let Some(parent) = parent.map(|parent| &mut tree.branches[parent]) {
-            if last_child == NONE && is_bookkeeping(row, parent.row, vocabulary) {
+            if last_child == NONE && is_bookkeeping(row, parent.row, interner) {
                 tree.left_out += 1;
                 continue;
             }
             parent.children.push(place);
-            remote = enters_a_process(row, parent.row, vocabulary);
+            remote = enters_a_process(row, parent.row, interner);
             process_top = if remote { place } else { parent.process_top };
             // An odd span has no length, and sits at its parent's start.
             start_ns = if row.odd { parent.start_ns } else { start_ns };
         }
         let start_ns = start_ns.clamp(0, i64::MAX / 8 * 7);
-        tree.branches.push(Branch {
+        tree.branches.push(SpanNode {
             row,
             parent,
-            children: Places::new(),
+            children: Indexes::new(),
             adopted: false,
             remote,
             process_top,

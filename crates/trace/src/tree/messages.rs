@@ -10,26 +10,26 @@
 use gpublame_telemetry::Kind;
 
 use super::timing::{last_end, may_end, waits_for};
-use super::{Branch, Tree, models};
-use crate::{End, Vocabulary};
+use super::{SpanNode, Tree, models};
+use crate::{End, Interner};
 
 /// The most ancestors that are asked whether they waited. Past them, the request itself did.
 const MAX_ANCESTORS: usize = 64;
 
 /// Whether any of this could apply to a tree. For most it cannot.
 #[inline]
-pub fn may_apply(tree: &Tree, vocabulary: &Vocabulary) -> bool {
+pub fn may_apply(tree: &Tree, interner: &Interner) -> bool {
     let root = tree.root();
     tree.is_session()
-        || vocabulary.meaning(root.row).is_accepted
+        || interner.shape(root.row).is_accepted
         || tree
             .branches
             .iter()
-            .any(|branch| branch.row.kind == Kind::Consumer || branch.end_ns > root.end_ns)
+            .any(|node| node.row.kind == Kind::Consumer || node.end_ns > root.end_ns)
 }
 
-fn is_carrier(branch: &Branch) -> bool {
-    branch.row.kind == Kind::Producer && !branch.children.is_empty()
+fn is_carrier(node: &SpanNode) -> bool {
+    node.row.kind == Kind::Producer && !node.children.is_empty()
 }
 
 #[derive(Debug, Default, Clone, Copy)]
@@ -54,23 +54,23 @@ struct Calls {
     some_outlive: bool,
 }
 
-fn survey(tree: &Tree, vocabulary: &Vocabulary) -> (Vec<Span>, Vec<Calls>) {
+fn classify(tree: &Tree, interner: &Interner) -> (Vec<Span>, Vec<Calls>) {
     let mut spans: Vec<Span> = Vec::with_capacity(tree.branches.len());
     let mut calls = vec![Calls::default(); tree.branches.len()];
-    for (at, branch) in tree.branches.iter().enumerate() {
-        let span = match branch.parent.filter(|&parent| parent > 0 || !tree.is_session()) {
+    for (at, node) in tree.branches.iter().enumerate() {
+        let span = match node.parent.filter(|&parent| parent > 0 || !tree.is_session()) {
             None => Span { request: at, ..Span::default() },
             Some(above) => {
-                let (parent, row) = (&tree.branches[above], branch.row);
+                let (parent, row) = (&tree.branches[above], node.row);
                 let is_carried = is_carrier(parent);
-                let is_message = is_carrier(branch) || (row.kind == Kind::Consumer && !is_carried);
+                let is_message = is_carrier(node) || (row.kind == Kind::Consumer && !is_carried);
                 // A call that began after its caller had given up is not work that was left for later.
                 let is_left =
-                    !is_carried && parent.row.kind != Kind::Client && !waits_for(parent, branch);
+                    !is_carried && parent.row.kind != Kind::Client && !waits_for(parent, node);
                 let is_detached = is_message || is_left;
                 let names = [row.name, if is_carried { row.service } else { row.name }];
                 let is_aside = (is_detached || is_carried)
-                    && names.iter().any(|&name| vocabulary.hints(name).is_aside);
+                    && names.iter().any(|&name| interner.hints(name).is_aside);
                 let above = spans[above];
                 Span {
                     is_message,
@@ -81,11 +81,11 @@ fn survey(tree: &Tree, vocabulary: &Vocabulary) -> (Vec<Span>, Vec<Calls>) {
                 }
             }
         };
-        if branch.is_call && !span.is_aside {
+        if node.is_call && !span.is_aside {
             let own = &mut calls[span.request];
-            own.last_start_ns = own.last_start_ns.max(Some(branch.start_ns));
+            own.last_start_ns = own.last_start_ns.max(Some(node.start_ns));
             own.some_waited_for |= !span.is_beyond;
-            own.some_outlive |= branch.end_ns > tree.branches[span.request].end_ns;
+            own.some_outlive |= node.end_ns > tree.branches[span.request].end_ns;
         }
         spans.push(span);
     }
@@ -93,29 +93,29 @@ fn survey(tree: &Tree, vocabulary: &Vocabulary) -> (Vec<Span>, Vec<Calls>) {
 }
 
 /// Moves detached work to the spans that wait for it, and marks the spans that are surely waited for.
-pub fn lift(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<bool> {
-    if !may_apply(tree, vocabulary) {
+pub fn lift(tree: &mut Tree, end: &End, interner: &Interner) -> Vec<bool> {
+    if !may_apply(tree, interner) {
         return vec![];
     }
-    let (mut spans, calls) = survey(tree, vocabulary);
+    let (mut spans, calls) = classify(tree, interner);
     // A failed request that its calls outlive has given up on them.
     let answers_early = |request: usize| {
         let (row, calls) = (tree.branches[request].row, calls[request]);
         let has_left_its_calls = calls.some_outlive && !calls.some_waited_for && !row.error;
         end.is_past_the_root()
-            || (*end == End::Root && (vocabulary.meaning(row).is_accepted || has_left_its_calls))
+            || (*end == End::Root && (interner.shape(row).is_accepted || has_left_its_calls))
     };
     let early =
         Vec::from_iter((0..spans.len()).map(|at| spans[at].request == at && answers_early(at)));
     let stated_end =
-        end.is_past_the_root().then(|| last_end(tree, end, vocabulary).unwrap_or(i64::MAX));
+        end.is_past_the_root().then(|| last_end(tree, end, interner).unwrap_or(i64::MAX));
 
-    for (at, branch) in tree.branches.iter().enumerate().rev() {
-        let (span, parent) = (spans[at], branch.parent.unwrap_or(0));
+    for (at, node) in tree.branches.iter().enumerate().rev() {
+        let (span, parent) = (spans[at], node.parent.unwrap_or(0));
         let sent = if is_carrier(&tree.branches[parent]) {
             Some(&tree.branches[parent])
         } else {
-            span.is_detached.then_some(branch)
+            span.is_detached.then_some(node)
         };
         let follows_the_calls = sent
             .is_some_and(|sent| Some(sent.start_ns) >= calls[span.request].last_start_ns)
@@ -124,14 +124,11 @@ pub fn lift(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<bool> {
         spans[at].is_work = match stated_end {
             Some(last) => {
                 span.is_work
-                    || (!is_carrier(branch)
-                        && (branch.end_ns <= last || may_end(branch, end, vocabulary)))
+                    || (!is_carrier(node) && (node.end_ns <= last || may_end(node, end, interner)))
             }
             None => {
                 !span.is_aside
-                    && (span.is_work
-                        || branch.is_call
-                        || (follows_the_calls && !is_carrier(branch)))
+                    && (span.is_work || node.is_call || (follows_the_calls && !is_carrier(node)))
             }
         };
         spans[parent].is_work |= spans[at].is_work;
@@ -144,16 +141,16 @@ pub fn lift(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<bool> {
         }
     }
     tree.finish_moves();
-    for (branch, cut) in tree.branches.iter_mut().zip(&lifting.cuts) {
-        branch.end_ns = cut.map_or(branch.end_ns, |cut| cut.clamp(branch.start_ns, branch.end_ns));
+    for (node, cut) in tree.branches.iter_mut().zip(&lifting.cuts) {
+        node.end_ns = cut.map_or(node.end_ns, |cut| cut.clamp(node.start_ns, node.end_ns));
     }
     tree.answered_early = *end == End::Root && early.contains(&true);
     let awaited = tree
         .branches
         .iter()
         .zip(&lifting.needed)
-        .filter(|(branch, needed)| **needed && !is_carrier(branch));
-    let last = awaited.map(|(branch, _)| branch).max_by_key(|branch| branch.end_ns);
+        .filter(|(node, needed)| **needed && !is_carrier(node));
+    let last = awaited.map(|(node, _)| node).max_by_key(|node| node.end_ns);
     tree.failed |= tree.answered_early && last.is_some_and(|last| last.row.error);
     models::mark_holders(tree);
     lifting.needed
@@ -167,18 +164,13 @@ struct Lifting {
 
 impl Lifting {
     fn lift(&mut self, tree: &mut Tree, at: usize, spans: &[Span], answers_early: bool) {
-        let (branch, request) = (&tree.branches[at], spans[at].request);
-        let consumers = branch
-            .children
-            .iter()
-            .copied()
-            .filter(|&child| is_carrier(branch) && spans[child].is_work);
+        let (node, request) = (&tree.branches[at], spans[at].request);
+        let consumers =
+            node.children.iter().copied().filter(|&child| is_carrier(node) && spans[child].is_work);
         let consumers = Vec::from_iter(consumers);
-        let end_ns = consumers
-            .iter()
-            .map(|&child| tree.branches[child].end_ns)
-            .fold(branch.end_ns, i64::max);
-        let ancestors = std::iter::successors(branch.parent, |&above| tree.branches[above].parent);
+        let end_ns =
+            consumers.iter().map(|&child| tree.branches[child].end_ns).fold(node.end_ns, i64::max);
+        let ancestors = std::iter::successors(node.parent, |&above| tree.branches[above].parent);
         let ancestors =
             Vec::from_iter(ancestors.take_while(|&above| above != request).take(MAX_ANCESTORS));
         let waits = |&above: &usize| {

@@ -20,10 +20,13 @@ pub use calls::{CallFacts, CallSpans, Phases};
 pub use link::distinct;
 pub use shapes::Shapes;
 
-use crate::{End, SpanRow, Vocabulary, Word};
+#[doc(hidden)]
+pub use SpanNode as Branch;
+
+use crate::{End, Interner, SpanRow, Symbol};
 
 /// Places among a tree's branches. Most lists are short enough to need no allocation.
-type Places<const N: usize> = SmallVec<[usize; N]>;
+type Indexes<const N: usize> = SmallVec<[usize; N]>;
 
 /// The most ancestors that are searched for a span's attributes, beside the outermost in its process.
 /// The limit keeps the time for a trace linear in its spans.
@@ -32,10 +35,10 @@ const MAX_LINEAGE: usize = 64;
 /// A span in its tree. Parents come before their children, and siblings in the order of their starts.
 #[derive(Debug)]
 #[allow(missing_docs)]
-pub struct Branch<'a> {
+pub struct SpanNode<'a> {
     pub row: &'a SpanRow,
     pub parent: Option<usize>,
-    pub children: Places<3>,
+    pub children: Indexes<3>,
     /// Its own parent never came, and it was put where it fits.
     pub adopted: bool,
     remote: bool,
@@ -53,15 +56,15 @@ pub struct Branch<'a> {
     /// The root could not end before it did.
     pub waited: bool,
     /// The model that it states, or that the client span above it states for it.
-    pub model: Option<Word>,
+    pub model: Option<Symbol>,
     /// No attribute or setting names that model, so it is named after its service or task.
     pub model_is_inferred: bool,
     /// It is a model call, or the innermost of several spans that describe one.
     pub is_call: bool,
     pub holds_call: bool,
-    pub stage: Word,
+    pub stage: Symbol,
     /// Its name, or its peer and route if it is an HTTP request that no traced server took.
-    pub operation: Word,
+    pub operation: Symbol,
     /// Its time outside all children that it waited for.
     pub own_ns: i64,
     /// Its time on the critical path. Over the tree, these sum to the root's duration.
@@ -74,7 +77,7 @@ pub struct Branch<'a> {
 #[derive(Debug)]
 pub struct Tree<'a> {
     /// The root is the first.
-    pub branches: Vec<Branch<'a>>,
+    pub branches: Vec<SpanNode<'a>>,
     /// Spans that hang on nothing in the tree.
     pub strays: Vec<&'a SpanRow>,
     /// The span that ends the verification has come.
@@ -91,19 +94,19 @@ pub struct Tree<'a> {
 
 impl<'a> Tree<'a> {
     /// `rows` are one trace's, at least one, in any order and with any repeats.
-    pub fn grow(rows: &'a [SpanRow], vocabulary: &Vocabulary, end: &End) -> Tree<'a> {
-        let mut tree = link::link(rows, vocabulary);
-        timing::correct_clocks(&mut tree, vocabulary);
-        models::find_calls(&mut tree, vocabulary);
-        timing::find_waits(&mut tree, end, vocabulary);
-        stages::name(&mut tree, vocabulary);
+    pub fn grow(rows: &'a [SpanRow], interner: &Interner, end: &End) -> Tree<'a> {
+        let mut tree = link::link(rows, interner);
+        timing::correct_clocks(&mut tree, interner);
+        models::find_calls(&mut tree, interner);
+        timing::find_waits(&mut tree, end, interner);
+        stages::name(&mut tree, interner);
         path::walk(&mut tree);
         tree
     }
 
     /// The top span.
     #[inline]
-    pub fn root(&self) -> &Branch<'a> {
+    pub fn root(&self) -> &SpanNode<'a> {
         &self.branches[0]
     }
 
@@ -140,7 +143,7 @@ impl<'a> Tree<'a> {
 
     /// Takes the moved spans from their old parents, and sorts the children of their new ones.
     fn finish_moves(&mut self) {
-        if !self.branches.iter().any(|branch| branch.gained_children) {
+        if !self.branches.iter().any(|node| node.gained_children) {
             return;
         }
         for at in 0..self.branches.len() {
@@ -163,7 +166,7 @@ impl<'a> Tree<'a> {
     }
 }
 
-impl Branch<'_> {
+impl SpanNode<'_> {
     /// Its corrected length.
     #[inline]
     pub fn duration_ns(&self) -> i64 {

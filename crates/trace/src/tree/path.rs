@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::time::MILLISECOND;
 
-use super::{Branch, Tree};
+use super::{SpanNode, Tree};
 
 /// How far a span may end after the next one's start, and still count as coming before it.
 /// Within a process that is rounding; between hosts it is what correcting their clocks left over.
@@ -34,19 +34,18 @@ pub(super) fn walk(tree: &mut Tree) {
     tree.branches[0].path_ns = tree.root().duration_ns();
     let mut children = Vec::with_capacity(16);
     for at in 0..tree.branches.len() {
-        let branch = &tree.branches[at];
-        if !branch.waited {
+        let node = &tree.branches[at];
+        if !node.waited {
             continue;
         }
-        let (start_ns, length_ns, on_path_ns) =
-            (branch.start_ns, branch.duration_ns(), branch.path_ns);
-        if branch.children.is_empty() {
+        let (start_ns, length_ns, on_path_ns) = (node.start_ns, node.duration_ns(), node.path_ns);
+        if node.children.is_empty() {
             tree.branches[at].own_ns = length_ns;
             continue;
         }
         children.clear();
-        for &at in branch.children.iter() {
-            let Branch { waited, start_ns, end_ns, .. } = tree.branches[at];
+        for &at in node.children.iter() {
+            let SpanNode { waited, start_ns, end_ns, .. } = tree.branches[at];
             if waited && start_ns < end_ns {
                 children.push(Child { at, start_ns, end_ns });
             }
@@ -77,9 +76,9 @@ fn choose(tree: &mut Tree, children: &mut Vec<Child>, limit: i64) -> i64 {
     let (mut cursor, mut after, mut taken_ns) = (limit, None, 0);
     while let Some(child) = take_before(tree, children, (cursor, limit), after) {
         let (from, to) = (child.start_ns, child.end_ns.min(cursor));
-        let branch = &mut tree.branches[child.at];
-        branch.path_ns = to - from;
-        branch.inferred = children.last().is_some_and(|other| {
+        let node = &mut tree.branches[child.at];
+        node.path_ns = to - from;
+        node.inferred = children.last().is_some_and(|other| {
             other.end_ns - from > leeway_ns(other.end_ns - other.start_ns, false)
                 && other.start_ns < to
         });

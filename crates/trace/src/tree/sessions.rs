@@ -30,12 +30,11 @@ pub fn close_pauses(tree: &mut Tree) {
         }
         (shifts[at], busy_until) = (paused_ns, busy_until.max(request.end_ns));
     }
-    for (at, branch) in tree.branches.iter_mut().enumerate().skip(1) {
-        if let Some(parent) = branch.parent.filter(|&parent| parent > 0) {
+    for (at, node) in tree.branches.iter_mut().enumerate().skip(1) {
+        if let Some(parent) = node.parent.filter(|&parent| parent > 0) {
             shifts[at] = shifts[parent];
         }
-        (branch.start_ns, branch.end_ns) =
-            (branch.start_ns - shifts[at], branch.end_ns - shifts[at]);
+        (node.start_ns, node.end_ns) = (node.start_ns - shifts[at], node.end_ns - shifts[at]);
     }
     tree.branches[0].end_ns = busy_until - paused_ns;
 }

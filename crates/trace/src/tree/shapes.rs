@@ -6,9 +6,9 @@
 use gpublame_telemetry::Kind;
 use rustc_hash::FxHashMap;
 
-use super::{Branch, Tree, link, messages, models, path, stages, timing};
+use super::{SpanNode, Tree, link, messages, models, path, stages, timing};
 use crate::assembly::SESSION;
-use crate::{End, SpanRow, Vocabulary, Word};
+use crate::{End, Interner, SpanRow, Symbol};
 
 /// The most spans that the remembered shapes have together. Past it, all are forgotten.
 const MAX_SPANS: usize = 1 << 16;
@@ -21,9 +21,9 @@ type Features = [u32; 8];
 /// The fields of a branch that follow from the shape.
 #[derive(Clone, Copy)]
 struct Derived {
-    model: Option<Word>,
-    stage: Word,
-    operation: Word,
+    model: Option<Symbol>,
+    stage: Symbol,
+    operation: Symbol,
     model_is_inferred: bool,
     is_call: bool,
     holds_call: bool,
@@ -36,7 +36,7 @@ struct Shape<T> {
     note: Option<T>,
 }
 
-/// The shapes of the trees so far, each with a note of the caller's. It serves one [`Vocabulary`].
+/// The shapes of the trees so far, each with a note of the caller's. It serves one [`Interner`].
 pub struct Shapes<T> {
     places: FxHashMap<Box<[Features]>, usize>,
     variants: Vec<Vec<Shape<T>>>,
@@ -51,9 +51,9 @@ impl<T> Default for Shapes<T> {
 }
 
 #[inline]
-fn features(branch: &Branch, vocabulary: &Vocabulary) -> Features {
-    let Branch { row, adopted, remote, lifted, waited, is_call, holds_call, .. } = *branch;
-    let is_unanswered = row.kind == Kind::Client && branch.children.is_empty();
+fn features(node: &SpanNode, interner: &Interner) -> Features {
+    let SpanNode { row, adopted, remote, lifted, waited, is_call, holds_call, .. } = *node;
+    let is_unanswered = row.kind == Kind::Client && node.children.is_empty();
     let flags = [
         adopted,
         remote,
@@ -67,17 +67,17 @@ fn features(branch: &Branch, vocabulary: &Vocabulary) -> Features {
         is_unanswered && row.error,
         row.marks.is_some(),
     ];
-    let (peer, route) = if row.kind == Kind::Client { vocabulary.peer(row) } else { (None, None) };
+    let (peer, route) = if row.kind == Kind::Client { interner.peer(row) } else { (None, None) };
     [
-        branch.parent.unwrap_or(0) as u32,
+        node.parent.unwrap_or(0) as u32,
         flags.into_iter().fold(row.kind as u32, |bits, flag| 2 * bits + u32::from(flag)),
         row.name,
         row.service,
-        vocabulary.meaning_number(row.attributes),
-        vocabulary.meaning_number(row.resource),
+        interner.shape_id(row.attributes),
+        interner.shape_id(row.resource),
         // A peer's address differs from replica to replica, and matters only where no server span came.
-        if is_unanswered { peer.or(route) } else { route }.unwrap_or(Word::MAX),
-        branch.model.unwrap_or(Word::MAX),
+        if is_unanswered { peer.or(route) } else { route }.unwrap_or(Symbol::MAX),
+        node.model.unwrap_or(Symbol::MAX),
     ]
 }
 
@@ -87,40 +87,40 @@ impl<T> Shapes<T> {
     pub fn grow<'a>(
         &mut self,
         rows: &'a [SpanRow],
-        vocabulary: &Vocabulary,
+        interner: &Interner,
         end: &End,
     ) -> (Tree<'a>, &mut Option<T>) {
-        let mut tree = link::link(rows, vocabulary);
-        timing::correct_clocks(&mut tree, vocabulary);
+        let mut tree = link::link(rows, interner);
+        timing::correct_clocks(&mut tree, interner);
         // Whether detached work is waited for depends on the calls beneath it.
-        let needs_calls = messages::may_apply(&tree, vocabulary);
+        let needs_calls = messages::may_apply(&tree, interner);
         if needs_calls {
-            models::find_calls(&mut tree, vocabulary);
+            models::find_calls(&mut tree, interner);
         }
-        timing::find_waits(&mut tree, end, vocabulary);
+        timing::find_waits(&mut tree, end, interner);
         path::walk(&mut tree);
 
-        let place = self.place(&tree, vocabulary);
+        let place = self.place(&tree, interner);
         let variants = &mut self.variants[place];
         let known = variants.iter().position(|shape| shape.fits(&mut tree));
         let known = known.unwrap_or_else(|| {
             if !needs_calls && variants.is_empty() {
-                models::find_calls(&mut tree, vocabulary);
+                models::find_calls(&mut tree, interner);
             }
             self.spans += tree.branches.len();
             variants.truncate(MAX_VARIANTS - 1);
-            variants.push(Shape::of(&mut tree, vocabulary));
+            variants.push(Shape::of(&mut tree, interner));
             variants.len() - 1
         });
         (tree, &mut variants[known].note)
     }
 
-    fn place(&mut self, tree: &Tree, vocabulary: &Vocabulary) -> usize {
+    fn place(&mut self, tree: &Tree, interner: &Interner) -> usize {
         if self.spans > MAX_SPANS {
             *self = Shapes::default();
         }
         self.features.clear();
-        self.features.extend(tree.branches.iter().map(|branch| features(branch, vocabulary)));
+        self.features.extend(tree.branches.iter().map(|node| features(node, interner)));
         // The root has no parent, which leaves room for what holds of the whole tree.
         self.features[0][0] = u32::from(tree.answered_early);
         self.places.get(&self.features[..]).copied().unwrap_or_else(|| {
@@ -133,13 +133,13 @@ impl<T> Shapes<T> {
 
 impl<T> Shape<T> {
     /// Names the stages of a tree whose calls are marked.
-    fn of(tree: &mut Tree, vocabulary: &Vocabulary) -> Shape<T> {
-        tree.branches.iter_mut().for_each(|branch| {
-            (branch.stage, branch.operation) = (branch.row.name, branch.row.name)
-        });
-        let fan_outs = stages::name(tree, vocabulary);
+    fn of(tree: &mut Tree, interner: &Interner) -> Shape<T> {
+        tree.branches
+            .iter_mut()
+            .for_each(|node| (node.stage, node.operation) = (node.row.name, node.row.name));
+        let fan_outs = stages::name(tree, interner);
         let branches = tree.branches.iter().map(
-            |&Branch {
+            |&SpanNode {
                  model, stage, operation, model_is_inferred, is_call, holds_call, ..
              }| Derived {
                 model,
@@ -155,10 +155,9 @@ impl<T> Shape<T> {
 
     /// Gives a tree with the same features its calls and stages, and says whether the stages hold.
     fn fits(&self, tree: &mut Tree) -> bool {
-        for (branch, &known) in tree.branches.iter_mut().zip(&self.branches) {
-            (branch.model, branch.stage, branch.operation) =
-                (known.model, known.stage, known.operation);
-            (branch.model_is_inferred, branch.is_call, branch.holds_call) =
+        for (node, &known) in tree.branches.iter_mut().zip(&self.branches) {
+            (node.model, node.stage, node.operation) = (known.model, known.stage, known.operation);
+            (node.model_is_inferred, node.is_call, node.holds_call) =
                 (known.model_is_inferred, known.is_call, known.holds_call);
         }
         self.fan_outs.iter().all(|&(at, answer)| stages::fans_out(tree, at) == answer)

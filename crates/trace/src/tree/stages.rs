@@ -5,16 +5,16 @@
 //! name is only a protocol's, such as `POST`, the stage is named after the callee.
 
 use gpublame_telemetry::Kind;
-use gpublame_telemetry::conventions::Fact;
+use gpublame_telemetry::conventions::Attribute;
 
 use super::Tree;
-use crate::{Vocabulary, Word};
+use crate::{Interner, Symbol};
 
 /// The models beneath a span, as far as it matters.
 #[derive(Clone, Copy, PartialEq)]
 enum Models {
     None,
-    One(Word),
+    One(Symbol),
     Several,
 }
 
@@ -30,14 +30,14 @@ impl Models {
 }
 
 /// Names the stages. Times bear on that only through [`fans_out`], whose answers it gives.
-pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
+pub fn name(tree: &mut Tree, interner: &Interner) -> Vec<(usize, bool)> {
     let count = tree.branches.len();
-    let stated: Vec<Option<Word>> = (0..count)
+    let stated: Vec<Option<Symbol>> = (0..count)
         .map(|at| {
-            let (branch, enters) = (&tree.branches[at], tree.is_remote(at));
-            vocabulary
-                .of_span(branch.row, Fact::Stage)
-                .or_else(|| vocabulary.of_process(branch.row, Fact::Stage).filter(|_| enters))
+            let (node, enters) = (&tree.branches[at], tree.is_remote(at));
+            interner
+                .of_span(node.row, Attribute::Stage)
+                .or_else(|| interner.of_process(node.row, Attribute::Stage).filter(|_| enters))
         })
         .collect();
 
@@ -47,68 +47,64 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
     // Whether each span holds several steps, by their names and by their labels.
     let (mut divides, mut calls_several) = (vec![false; count], vec![false; count]);
     for at in (0..count).rev() {
-        let branch = &tree.branches[at];
-        match branch.model {
+        let node = &tree.branches[at];
+        match node.model {
             Some(model) => models[at] = Models::One(model),
             None => {
-                divides[at] = holds_several(tree, at, &divides, vocabulary, |child| {
+                divides[at] = holds_several(tree, at, &divides, interner, |child| {
                     Some(tree.branches[child].row.name)
                 });
                 // A try that failed before it reached anybody is no step of its own.
-                let is_step = |child: &super::Branch| {
+                let is_step = |child: &super::SpanNode| {
                     !(child.row.error
                         && child.row.kind == Kind::Client
                         && child.children.is_empty())
                 };
                 let label = |child| is_step(&tree.branches[child]).then_some(labels[child]);
-                calls_several[at] = holds_several(tree, at, &calls_several, vocabulary, label);
+                calls_several[at] = holds_several(tree, at, &calls_several, interner, label);
             }
         }
-        labels[at] = label(tree, at, models[at], vocabulary);
-        if let Some(parent) = branch.parent {
+        labels[at] = label(tree, at, models[at], interner);
+        if let Some(parent) = node.parent {
             let beneath = models[at];
             models[parent].add(&beneath);
-            waited_children[parent] += u32::from(branch.waited);
+            waited_children[parent] += u32::from(node.waited);
         }
     }
 
     let mut is_wrapper = vec![false; count];
     is_wrapper[0] = true;
-    for (branch, &label) in tree.branches.iter_mut().zip(&labels) {
-        if branch.row.kind == Kind::Client
-            && branch.children.is_empty()
-            && vocabulary.is_generic(branch.row)
+    for (node, &label) in tree.branches.iter_mut().zip(&labels) {
+        if node.row.kind == Kind::Client
+            && node.children.is_empty()
+            && interner.is_generic(node.row)
         {
-            branch.operation =
-                if vocabulary.hints(branch.row.name).is_http { label } else { branch.row.name };
+            node.operation =
+                if interner.hints(node.row.name).is_http { label } else { node.row.name };
         }
     }
     let mut answers = Vec::new();
     for at in 1..count {
-        let branch = &tree.branches[at];
-        let Some(parent) = branch.parent else { continue };
+        let node = &tree.branches[at];
+        let Some(parent) = node.parent else { continue };
         let stage = match &stated[at] {
             Some(stage) => *stage,
-            None if parent == 0
-                && tree.is_session()
-                && !branch.adopted
-                && branch.model.is_none() =>
-            {
+            None if parent == 0 && tree.is_session() && !node.adopted && node.model.is_none() => {
                 is_wrapper[at] = true;
                 continue;
             }
             None if !is_wrapper[parent] => tree.branches[parent].stage,
             // An adopted call has lost the span that named its stage.
-            None if branch.adopted => match &models[at] {
+            None if node.adopted => match &models[at] {
                 Models::One(model) => *model,
                 _ => continue,
             },
             None => {
-                let is_everything = branch.waited && waited_children[parent] == 1;
+                let is_everything = node.waited && waited_children[parent] == 1;
                 let has_several = models[at] == Models::Several;
                 is_wrapper[at] = (divides[at] && (is_everything || has_several))
                     || (calls_several[at]
-                        && (is_everything || (has_several && vocabulary.is_generic(branch.row))));
+                        && (is_everything || (has_several && interner.is_generic(node.row))));
                 if divides[at] && !is_wrapper[at] {
                     is_wrapper[at] = fans_out(tree, at);
                     answers.push((at, is_wrapper[at]));
@@ -122,23 +118,23 @@ pub fn name(tree: &mut Tree, vocabulary: &Vocabulary) -> Vec<(usize, bool)> {
 }
 
 /// What a span is known by: its own name, or its callee where that name is only a protocol's.
-fn label(tree: &Tree, at: usize, models: Models, vocabulary: &Vocabulary) -> Word {
+fn label(tree: &Tree, at: usize, models: Models, interner: &Interner) -> Symbol {
     let (row, children) = (tree.branches[at].row, &tree.branches[at].children);
     let is_database = row.kind == Kind::Client
-        && vocabulary.meaning(row).is_database
-        && vocabulary.hints(row.name).is_http;
-    if !vocabulary.is_generic(row) && !is_database {
+        && interner.shape(row).is_database
+        && interner.hints(row.name).is_http;
+    if !interner.is_generic(row) && !is_database {
         return row.name;
     }
     let callee = children
         .iter()
         .find(|&&child| tree.is_remote(child))
         .map(|&child| tree.branches[child].row);
-    let peer = vocabulary.peer(row).0.filter(|_| vocabulary.hints(row.name).is_http);
+    let peer = interner.peer(row).0.filter(|_| interner.hints(row.name).is_http);
     match models {
         Models::One(model) => model,
-        _ => vocabulary
-            .meaning(row)
+        _ => interner
+            .shape(row)
             .task
             .or(callee.map(|callee| callee.service))
             .or(peer)
@@ -151,8 +147,8 @@ fn holds_several(
     tree: &Tree,
     at: usize,
     divides: &[bool],
-    vocabulary: &Vocabulary,
-    name: impl Fn(usize) -> Option<Word>,
+    interner: &Interner,
+    name: impl Fn(usize) -> Option<Symbol>,
 ) -> bool {
     match tree.branches[at].children[..] {
         [] => false,
@@ -160,7 +156,7 @@ fn holds_several(
         ref children => {
             let steps = children
                 .iter()
-                .filter(|&&child| vocabulary.phase(tree.branches[child].row).is_none());
+                .filter(|&&child| interner.phase(tree.branches[child].row).is_none());
             let mut names = steps.filter_map(|&child| name(child));
             names.next().is_some_and(|first| names.any(|name| name != first))
         }
@@ -177,7 +173,7 @@ pub fn fans_out(tree: &Tree, at: usize) -> bool {
             .filter(|child| child.waited)
     };
     children().find(|child| child.holds_call).is_some_and(|call| {
-        let beside = |other: &&super::Branch| {
+        let beside = |other: &&super::SpanNode| {
             other.start_ns.max(call.start_ns) < other.end_ns.min(call.end_ns)
         };
         children().filter(beside).any(|other| other.row.name != call.row.name && !other.holds_call)

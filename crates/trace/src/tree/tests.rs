@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 
 use super::{Shapes, Tree};
 use crate::End;
-use crate::Vocabulary;
+use crate::Interner;
 
 const START: i64 = 500_000 * HOUR;
 
@@ -43,14 +43,11 @@ fn any_span() -> impl Strategy<Value = Span<&'static str>> {
     )
 }
 
-fn placed(spans: &[Span<&str>]) -> (Vec<crate::SpanRow>, Vocabulary) {
-    let mut vocabulary = Vocabulary::new(&Mapping::default());
+fn placed(spans: &[Span<&str>]) -> (Vec<crate::SpanRow>, Interner) {
+    let mut interner = Interner::new(&Mapping::default());
     (
-        spans
-            .iter()
-            .map(|span| span.with_texts(|kind, text| vocabulary.place(kind, text)))
-            .collect(),
-        vocabulary,
+        spans.iter().map(|span| span.with_texts(|kind, text| interner.place(kind, text))).collect(),
+        interner,
     )
 }
 
@@ -60,11 +57,11 @@ proptest! {
     #[test]
     fn the_critical_path_sums_to_the_root_on_any_tree(mut rows in proptest::collection::vec(any_span(), 1..14)) {
         (1..).zip(&mut rows).for_each(|(id, row)| row.span_id = SpanId(id));
-        let (rows, vocabulary) = placed(&rows);
+        let (rows, interner) = placed(&rows);
         for end in [End::Root, End::LastSpan, End::Span("a".into())] {
-            let tree = Tree::grow(&rows, &vocabulary, &end);
-            prop_assert!(tree.branches.iter().all(|branch| branch.path_ns >= 0));
-            prop_assert_eq!(tree.branches.iter().map(|branch| branch.path_ns).sum::<i64>(), tree.root().duration_ns());
+            let tree = Tree::grow(&rows, &interner, &end);
+            prop_assert!(tree.branches.iter().all(|node| node.path_ns >= 0));
+            prop_assert_eq!(tree.branches.iter().map(|node| node.path_ns).sum::<i64>(), tree.root().duration_ns());
             prop_assert_eq!(tree.branches.len() + tree.strays.len() + tree.left_out, rows.len());
         }
     }
@@ -97,17 +94,17 @@ proptest! {
                 spans.push(Span { span_id: SpanId(id), parent, duration_ns, ..span.clone() });
             }
         }
-        let (rows, vocabulary) = placed(&spans);
+        let (rows, interner) = placed(&spans);
         for end in [End::Root, End::LastSpan] {
             let mut shapes = Shapes::<HashMap<_, _>>::default();
             for rows in rows.chunks(trace.len()) {
-                let ((remembered, sites), fresh) = (shapes.grow(rows, &vocabulary, &end), Tree::grow(rows, &vocabulary, &end));
+                let ((remembered, sites), fresh) = (shapes.grow(rows, &interner, &end), Tree::grow(rows, &interner, &end));
                 prop_assert_eq!(derived(&remembered), derived(&fresh));
                 // Within a shape, calls with the same sets of attributes have the same site.
                 for at in (0..fresh.branches.len()).filter(|&at| fresh.branches[at].is_call) {
-                    let spans = fresh.call_spans(at, &vocabulary);
-                    let sets = Vec::from_iter(fresh.call_sets(&spans, &vocabulary));
-                    let site = fresh.call_site(&spans, &vocabulary);
+                    let spans = fresh.call_spans(at, &interner);
+                    let sets = Vec::from_iter(fresh.call_sets(&spans, &interner));
+                    let site = fresh.call_site(&spans, &interner);
                     prop_assert_eq!(*sites.get_or_insert_default().entry((at, sets)).or_insert(site), site);
                 }
             }
@@ -116,7 +113,7 @@ proptest! {
 }
 
 fn derived(tree: &Tree) -> Vec<impl PartialEq + std::fmt::Debug + use<>> {
-    let of = |b: &super::Branch| {
+    let of = |b: &super::SpanNode| {
         let times = [b.start_ns, b.end_ns, b.own_ns, b.path_ns];
         (
             b.row.span_id,
@@ -151,12 +148,12 @@ fn a_shape_is_known_again_at_other_times_unless_they_change_its_stages() {
             span(5, 1, "decide", 80, 20),
         ]
     };
-    let (rows, vocabulary) = placed(&[50, 10, 55, 15].map(trace).concat());
+    let (rows, interner) = placed(&[50, 10, 55, 15].map(trace).concat());
     let mut shapes = Shapes::default();
     let mut seen = Vec::new();
     for (number, rows) in rows.chunks(5).enumerate() {
-        let (tree, note) = shapes.grow(rows, &vocabulary, &End::Root);
-        seen.push((&**vocabulary.name(tree.branches[2].stage), *note.get_or_insert(number)));
+        let (tree, note) = shapes.grow(rows, &interner, &End::Root);
+        seen.push((&**interner.name(tree.branches[2].stage), *note.get_or_insert(number)));
     }
     assert_eq!(seen, [("checks", 0), ("read", 1), ("checks", 0), ("read", 1)]);
 }
@@ -170,7 +167,7 @@ fn a_chain_of_any_depth_needs_no_stack() {
         duration_ns: HOUR - 2 * id as i64,
         ..Default::default()
     };
-    let (rows, vocabulary) = placed(&(1..=50_000).map(link).collect::<Vec<_>>());
-    let tree = Tree::grow(&rows, &vocabulary, &End::Root);
-    assert_eq!(tree.branches.iter().map(|branch| branch.path_ns).sum::<i64>(), HOUR - 2);
+    let (rows, interner) = placed(&(1..=50_000).map(link).collect::<Vec<_>>());
+    let tree = Tree::grow(&rows, &interner, &End::Root);
+    assert_eq!(tree.branches.iter().map(|node| node.path_ns).sum::<i64>(), HOUR - 2);
 }

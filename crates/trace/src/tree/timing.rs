@@ -3,43 +3,43 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 
 use gpublame_telemetry::Kind;
-use gpublame_telemetry::conventions::Fact;
+use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::time::MILLISECOND;
 
-use super::{Branch, Tree, messages, sessions};
+use super::{SpanNode, Tree, messages, sessions};
 use crate::End;
-use crate::Vocabulary;
-use gpublame_telemetry::stats::Stretches;
+use crate::Interner;
+use gpublame_telemetry::stats::IntervalSet;
 
-fn is_detached(branch: &Branch) -> bool {
-    branch.row.follows || branch.row.kind == Kind::Consumer
+fn is_detached(node: &SpanNode) -> bool {
+    node.row.follows || node.row.kind == Kind::Consumer
 }
 
 /// Moves a synchronous call on another host into its caller, where it must have been. Work that
 /// was not waited for can lie anywhere, so it is never moved for lying late.
-pub fn correct_clocks(tree: &mut Tree, vocabulary: &Vocabulary) {
+pub fn correct_clocks(tree: &mut Tree, interner: &Interner) {
     for at in 1..tree.branches.len() {
-        let branch = &tree.branches[at];
-        let Some(above) = branch.parent else { continue };
+        let node = &tree.branches[at];
+        let Some(above) = node.parent else { continue };
         let parent = &tree.branches[above];
-        if !branch.remote && !branch.row.odd && parent.shift_ns == 0 {
+        if !node.remote && !node.row.odd && parent.shift_ns == 0 {
             continue;
         }
-        let host = |branch: &Branch| vocabulary.stated(branch.row, Fact::Host);
-        let same_clock = !branch.remote || (host(parent).is_some() && host(parent) == host(branch));
+        let host = |node: &SpanNode| interner.stated(node.row, Attribute::Host);
+        let same_clock = !node.remote || (host(parent).is_some() && host(parent) == host(node));
         let shift_ns = match () {
-            _ if branch.row.odd => parent.start_ns - branch.start_ns,
+            _ if node.row.odd => parent.start_ns - node.start_ns,
             _ if same_clock => parent.shift_ns,
-            _ if is_detached(branch) || parent.row.kind == Kind::Producer => 0,
-            _ => shift_into(parent, branch, tree.callee(above).is_some()),
+            _ if is_detached(node) || parent.row.kind == Kind::Producer => 0,
+            _ => shift_into(parent, node, tree.callee(above).is_some()),
         };
-        let branch = &mut tree.branches[at];
-        (branch.shift_ns, branch.start_ns, branch.end_ns) =
-            (shift_ns, branch.start_ns + shift_ns, branch.end_ns + shift_ns);
+        let node = &mut tree.branches[at];
+        (node.shift_ns, node.start_ns, node.end_ns) =
+            (shift_ns, node.start_ns + shift_ns, node.end_ns + shift_ns);
     }
 }
 
-fn shift_into(parent: &Branch, child: &Branch, only_child: bool) -> i64 {
+fn shift_into(parent: &SpanNode, child: &SpanNode, only_child: bool) -> i64 {
     let (early, late) = (parent.start_ns - child.start_ns, child.end_ns - parent.end_ns);
     let slack = parent.duration_ns() - child.duration_ns();
     let is_hop = only_child && (parent.row.kind == Kind::Client || child.row.kind == Kind::Server);
@@ -62,14 +62,14 @@ fn shift_into(parent: &Branch, child: &Branch, only_child: bool) -> i64 {
     }
 }
 
-pub fn find_waits(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) {
+pub fn find_waits(tree: &mut Tree, end: &End, interner: &Interner) {
     tree.failed = tree.root().row.error;
-    let mut needed = messages::lift(tree, end, vocabulary);
+    let mut needed = messages::lift(tree, end, interner);
     if tree.is_session() {
         sessions::close_pauses(tree);
     }
     if end.is_past_the_root() {
-        needed = extend_to_end(tree, end, vocabulary);
+        needed = extend_to_end(tree, end, interner);
     }
     let mut filled = BTreeMap::new();
     for at in 1..tree.branches.len() {
@@ -90,22 +90,22 @@ pub fn find_waits(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) {
             continue;
         };
         let (start, end) = (tree.branches[parent].start_ns, tree.branches[parent].end_ns);
-        let branch = &mut tree.branches[at];
-        (branch.start_ns, branch.end_ns) =
-            (branch.start_ns.clamp(start, end), branch.end_ns.clamp(start, end));
+        let node = &mut tree.branches[at];
+        (node.start_ns, node.end_ns) =
+            (node.start_ns.clamp(start, end), node.end_ns.clamp(start, end));
     }
 }
 
-fn is_message(branch: &Branch) -> bool {
-    matches!(branch.row.kind, Kind::Producer | Kind::Consumer)
+fn is_message(node: &SpanNode) -> bool {
+    matches!(node.row.kind, Kind::Producer | Kind::Consumer)
 }
 
 /// Messages are usually sent and forgotten. One counts where nothing else fills its time.
 fn fills_a_hole(
     tree: &Tree,
-    parent: &Branch,
-    message: &Branch,
-    filled: Entry<usize, Stretches>,
+    parent: &SpanNode,
+    message: &SpanNode,
+    filled: Entry<usize, IntervalSet>,
 ) -> bool {
     let by_the_others = || {
         let children = parent.children.iter().map(|&child| &tree.branches[child]);
@@ -121,7 +121,7 @@ fn fills_a_hole(
 /// A child that outlives its parent was not waited for, unless it overshoots only by the error of
 /// clocks and rounding, or the parent gave up on it.
 #[inline]
-pub(super) fn waits_for(parent: &Branch, child: &Branch) -> bool {
+pub(super) fn waits_for(parent: &SpanNode, child: &SpanNode) -> bool {
     if child.row.follows || (child.start_ns >= parent.end_ns && child.duration_ns() > 0) {
         return false;
     }
@@ -131,31 +131,30 @@ pub(super) fn waits_for(parent: &Branch, child: &Branch) -> bool {
 }
 
 /// Whether a span is one with which the user's setting lets a verification end.
-pub(super) fn may_end(branch: &Branch, end: &End, vocabulary: &Vocabulary) -> bool {
-    !branch.row.odd
-        && !matches!(end, End::Span(name) if **name != **vocabulary.name(branch.row.name))
+pub(super) fn may_end(node: &SpanNode, end: &End, interner: &Interner) -> bool {
+    !node.row.odd && !matches!(end, End::Span(name) if **name != **interner.name(node.row.name))
 }
 
-pub(super) fn last_end(tree: &Tree, end: &End, vocabulary: &Vocabulary) -> Option<i64> {
+pub(super) fn last_end(tree: &Tree, end: &End, interner: &Interner) -> Option<i64> {
     let spans = tree.branches.iter().skip(usize::from(tree.is_session()));
-    spans.filter(|branch| may_end(branch, end, vocabulary)).map(|branch| branch.end_ns).max()
+    spans.filter(|node| may_end(node, end, interner)).map(|node| node.end_ns).max()
 }
 
 /// Stretches the root, and the spans between it and the final span, to where the verification
 /// ends. Marks the spans that are waited for on that account, if there are any.
-fn extend_to_end(tree: &mut Tree, end: &End, vocabulary: &Vocabulary) -> Vec<bool> {
-    let Some(last) = last_end(tree, end, vocabulary) else {
+fn extend_to_end(tree: &mut Tree, end: &End, interner: &Interner) -> Vec<bool> {
+    let Some(last) = last_end(tree, end, interner) else {
         tree.finished = false;
         return vec![];
     };
     let mut needed = vec![false; tree.branches.len()];
     for at in (1..tree.branches.len()).rev() {
-        let branch = &mut tree.branches[at];
+        let node = &mut tree.branches[at];
         if needed[at] {
-            branch.end_ns = branch.end_ns.min(last);
+            node.end_ns = node.end_ns.min(last);
         }
-        let (end_ns, is_needed) = (branch.end_ns, branch.end_ns <= last);
-        if let Some(parent) = branch.parent.filter(|_| is_needed) {
+        let (end_ns, is_needed) = (node.end_ns, node.end_ns <= last);
+        if let Some(parent) = node.parent.filter(|_| is_needed) {
             (needed[at], needed[parent]) = (true, true);
             tree.branches[parent].end_ns = tree.branches[parent].end_ns.max(end_ns);
         }

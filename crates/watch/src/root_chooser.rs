@@ -5,22 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::text::list;
 use gpublame_trace::roots::{self, Choice, RootCounts, RootRole, RootsChosen};
-use gpublame_trace::{Operation, Query, Tree, Vocabulary};
+use gpublame_trace::{Interner, Operation, Query, Tree};
 
 /// Further roots are not followed.
 const MAX_OPERATIONS: usize = 1000;
 
-pub struct Census {
+pub struct RootChooser {
     named: Vec<String>,
     roots: BTreeMap<Operation, RootCounts>,
     servers: BTreeSet<Operation>,
     choice: Choice,
 }
 
-impl Census {
-    pub fn new(query: &Query) -> Census {
+impl RootChooser {
+    pub fn new(query: &Query) -> RootChooser {
         let (roots, servers) = Default::default();
-        Census {
+        RootChooser {
             choice: roots::choose(&roots, &servers, &query.roots),
             named: query.roots.clone(),
             roots,
@@ -33,13 +33,13 @@ impl Census {
         self.choice.how == RootsChosen::WithModelCalls
     }
 
-    pub fn learn(&mut self, tree: &Tree, vocabulary: &Vocabulary) {
+    pub fn learn(&mut self, tree: &Tree, interner: &Interner) {
         let operation = |at: usize| {
-            vocabulary.operation(tree.branches[at].row.service, tree.branches[at].operation)
+            interner.operation(tree.branches[at].row.service, tree.branches[at].operation)
         };
-        let mut is_news = false;
+        let mut has_changed = false;
         for server in (0..tree.branches.len()).filter_map(|at| tree.served_operation(at)) {
-            is_news |=
+            has_changed |=
                 self.servers.len() < MAX_OPERATIONS && self.servers.insert(operation(server));
         }
         let root = operation(0);
@@ -47,23 +47,23 @@ impl Census {
         let room = MAX_OPERATIONS * if tree.root().holds_call { 2 } else { 1 };
         if self.roots.len() < room || self.roots.contains_key(&root) {
             let counts = self.roots.entry(root).or_default();
-            counts.count(tree, RootRole::of(tree, vocabulary));
+            counts.count(tree, RootRole::of(tree, interner));
             // The choice rests on majorities, which change slowly.
-            is_news |= (counts.traces + counts.rootless).is_power_of_two()
+            has_changed |= (counts.traces + counts.rootless).is_power_of_two()
                 || (tree.root().holds_call && counts.with_calls == 1);
         }
-        if is_news {
+        if has_changed {
             self.choice = roots::choose(&self.roots, &self.servers, &self.named);
         }
     }
 
-    pub fn is_verification(&self, tree: &Tree, vocabulary: &Vocabulary) -> bool {
+    pub fn is_verification(&self, tree: &Tree, interner: &Interner) -> bool {
         let root = tree.root();
         (root.row.parent.is_none() || self.choice.how == RootsChosen::Named)
             && self
                 .choice
                 .verifications
-                .contains(&vocabulary.operation(root.row.service, root.operation))
+                .contains(&interner.operation(root.row.service, root.operation))
     }
 
     /// The names of the commonest top spans that might be verifications. None if only chatter has come.

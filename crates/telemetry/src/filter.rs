@@ -6,14 +6,17 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use crate::conventions::{AttributeSettings, Fact};
+use crate::conventions::{Attribute, AttributeSettings};
 use crate::correlation::{self, Correlation, Link, MAX_LINKS};
 use crate::key::Hasher;
 use crate::text::clip;
 use crate::time::{DAY, plausible};
-use crate::{Attributes, Mark, RawSpan, Span, endpoint, frameworks, mask};
+use crate::{Attributes, PhaseEvent, RawSpan, Span, endpoint, frameworks, mask};
 
-/// Keys that describe infrastructure, kept beside those that state a [`Fact`].
+#[doc(hidden)]
+pub use AttributeFilter as Door;
+
+/// Keys that describe infrastructure, kept beside those that state a [`Attribute`].
 const INFRASTRUCTURE: &[&str] = &[
     "cloud.availability_zone",
     "cloud.provider",
@@ -68,26 +71,26 @@ pub struct Resource {
 
 /// The allow-list.
 #[derive(Debug, Clone)]
-pub struct Door {
+pub struct AttributeFilter {
     keys: HashSet<String>,
     prefixes: Vec<String>,
     keep_all: bool,
     hasher: Option<Hasher>,
 }
 
-impl Default for Door {
+impl Default for AttributeFilter {
     fn default() -> Self {
-        Door::new(&AttributeSettings::default())
+        AttributeFilter::new(&AttributeSettings::default())
     }
 }
 
-impl Door {
+impl AttributeFilter {
     /// The standard list, with every key that the settings name.
-    pub fn new(settings: &AttributeSettings) -> Door {
-        let facts = Fact::ALL.into_iter().flat_map(|fact| settings.keys(fact));
+    pub fn new(settings: &AttributeSettings) -> AttributeFilter {
+        let attributes = Attribute::ALL.into_iter().flat_map(|attribute| settings.keys(attribute));
         let named = settings.keep.iter().map(String::as_str);
-        Door {
-            keys: facts
+        AttributeFilter {
+            keys: attributes
                 .chain(INFRASTRUCTURE.iter().copied())
                 .chain(frameworks::keys().map(|key| -> &str { key }))
                 .chain(named.clone())
@@ -101,14 +104,14 @@ impl Door {
 
     /// The same list, which also stores the hashes of [keys](crate::key) under a secret. `key` is the
     /// attribute that the config names, whose value is then never stored, whatever the list says.
-    pub fn hashing(self, secret: &[u8], key: Option<&str>) -> Door {
-        Door { hasher: Some(Hasher::new(secret, key)), ..self }
+    pub fn hashing(self, secret: &[u8], key: Option<&str>) -> AttributeFilter {
+        AttributeFilter { hasher: Some(Hasher::new(secret, key)), ..self }
     }
 
     /// Filters a resource's attributes.
     pub fn resource(&self, attributes: Attributes) -> Resource {
         let mut dropped = BTreeSet::new();
-        let kept = self.filter(attributes, &mut dropped);
+        let kept = self.retain(attributes, &mut dropped);
         let service = kept.get("service.name").filter(|name| !name.is_empty());
         let service = clip(service.map_or("unknown_service", String::as_str), MAX_NAME).into();
         Resource { service, json: json(&kept).into(), dropped }
@@ -130,7 +133,7 @@ impl Door {
         let failed = raw.error || frameworks::has_failed(&raw.attributes);
         let mut marks = frameworks::stated_marks(&raw.attributes).unwrap_or_default();
         raw.events.retain(|event| {
-            let mark = Mark::NAMES.iter().position(|(name, _)| *name == event.name);
+            let mark = PhaseEvent::NAMES.iter().position(|(name, _)| *name == event.name);
             mark.map(|at| marks[at] = Some(event.time_ns.saturating_sub(raw.start_ns))).is_none()
         });
         if self.keep_all && !raw.status_message.is_empty() {
@@ -140,7 +143,7 @@ impl Door {
             raw.attributes.push(("otel.events".into(), json(&raw.events)));
         }
         let mut dropped = resource.dropped.clone();
-        let mut kept = self.filter(raw.attributes, &mut dropped);
+        let mut kept = self.retain(raw.attributes, &mut dropped);
         for (key, value) in endpoint {
             dropped.remove(key);
             kept.entry(key.into()).or_insert_with(|| clip(&value, MAX_NAME).into());
@@ -178,7 +181,7 @@ impl Door {
             && !self.hasher.as_ref().is_some_and(|hasher| hasher.is_configured(key))
     }
 
-    fn filter(
+    fn retain(
         &self,
         attributes: Attributes,
         dropped: &mut BTreeSet<String>,
@@ -227,7 +230,7 @@ mod tests {
         list.iter().map(|(k, v)| (k.to_string(), v.to_string())).collect()
     }
 
-    fn personal(door: &Door) -> Span {
+    fn personal(filter: &AttributeFilter) -> Span {
         let exception = Event { name: "no match for Ann".into(), time_ns: NOW, attributes: vec![] };
         let mark = Event { name: "COMPUTE_START".into(), time_ns: NOW + 7, attributes: vec![] };
         let raw = RawSpan {
@@ -243,33 +246,38 @@ mod tests {
             events: vec![exception, mark],
             ..Default::default()
         };
-        door.span(&door.resource(pairs(&[("service.name", "api"), ("process.owner", "Ann")])), raw)
+        filter.span(
+            &filter.resource(pairs(&[("service.name", "api"), ("process.owner", "Ann")])),
+            raw,
+        )
     }
 
     #[test]
     fn personal_data_does_not_pass_and_its_keys_are_noted() {
-        let span = personal(&Door::default());
+        let span = personal(&AttributeFilter::default());
         assert!(!format!("{span:?}").contains("Ann"));
         assert_eq!(&*span.attributes, r#"{"kyc.model":"ocr"}"#);
         assert_eq!(&*span.dropped_keys, r#"["doc.type","kyc.applicant","process.owner"]"#);
-        assert_eq!(span.mark(Mark::ComputeStart as usize), Some(7));
+        assert_eq!(span.mark(PhaseEvent::ComputeStart as usize), Some(7));
     }
 
     #[test]
     fn the_config_widens_the_list() {
         let some = AttributeSettings { keep: vec!["doc.*".into()], ..Default::default() };
         assert_eq!(
-            &*personal(&Door::new(&some)).attributes,
+            &*personal(&AttributeFilter::new(&some)).attributes,
             r#"{"doc.type":"visa","kyc.model":"ocr"}"#
         );
-        let all = personal(&Door::new(&AttributeSettings { keep_all: true, ..some }));
+        let all = personal(&AttributeFilter::new(&AttributeSettings { keep_all: true, ..some }));
         assert_eq!((&*all.name, all.attributes.matches("Ann").count()), ("GET /check?who=Ann", 3));
     }
 
     #[test]
     fn the_configured_key_is_stored_as_its_hash_alone() {
-        let all =
-            Door::new(&AttributeSettings { keep: vec!["kyc.*".into()], ..Default::default() });
+        let all = AttributeFilter::new(&AttributeSettings {
+            keep: vec!["kyc.*".into()],
+            ..Default::default()
+        });
         let span = personal(&all.hashing(b"secret", Some("kyc.applicant")));
         assert!(!format!("{span:?}").contains("Ann"));
         assert!(Correlation::split(&span.attributes).1.key("kyc.applicant").is_some());
@@ -277,12 +285,12 @@ mod tests {
 
     #[test]
     fn impossible_times_are_flagged() {
-        let door = Door::default();
+        let filter = AttributeFilter::default();
         for (start_ns, end_ns, odd) in
             [(NOW, NOW, false), (NOW, NOW - 1, true), (0, NOW, true), (NOW, i64::MAX, true)]
         {
             let raw = RawSpan { start_ns, end_ns, ..Default::default() };
-            assert_eq!(door.span(&door.resource(vec![]), raw).odd, odd);
+            assert_eq!(filter.span(&filter.resource(vec![]), raw).odd, odd);
         }
     }
 

@@ -1,11 +1,11 @@
 //! Where a span ran.
 
 use gpublame_telemetry::Kind;
-use gpublame_telemetry::conventions::Fact;
+use gpublame_telemetry::conventions::Attribute;
 use serde::{Deserialize, Serialize};
 
-use crate::vocabulary::Facts;
-use crate::{Name, SpanRow, Vocabulary, Word};
+use crate::interner::AttributeValues;
+use crate::{Interner, Name, SpanRow, Symbol};
 
 /// A span's name in its service.
 #[allow(missing_docs)]
@@ -18,7 +18,7 @@ pub struct Operation {
 /// Where a span ran, and for a call, what ran there. The sites of calls are the replicas.
 #[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct Site {
+pub struct ReplicaId {
     pub service: Name,
     pub pod: Option<Name>,
     pub host: Option<Name>,
@@ -33,7 +33,7 @@ pub struct Site {
     pub entry: Option<Name>,
 }
 
-impl Site {
+impl ReplicaId {
     /// What people call this process.
     pub fn process(&self) -> String {
         let who = match &self.instance {
@@ -65,8 +65,8 @@ impl Site {
     }
 
     /// The site without what ran there, which is the same for all models and endpoints of a process.
-    pub fn without_call(&self) -> Site {
-        Site { model: None, version: None, entry: None, ..self.clone() }
+    pub fn without_call(&self) -> ReplicaId {
+        ReplicaId { model: None, version: None, entry: None, ..self.clone() }
     }
 
     /// Whether it is surely one machine. A service's name, or its DNS name, may stand for many.
@@ -78,70 +78,72 @@ impl Site {
     }
 }
 
-/// A [`Site`] in the words of a [`Vocabulary`], which is quick to make and to look up.
+/// A [`ReplicaId`] in the words of a [`Interner`], which is quick to make and to look up.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct SiteKey {
-    pub(crate) service: Word,
-    pub(crate) pod: Option<Word>,
-    pub(crate) host: Option<Word>,
-    pub(crate) instance: Option<Word>,
-    pub(crate) pid: Option<Word>,
-    pub(crate) address: Option<Word>,
-    pub(crate) gpu_uuid: Option<Word>,
+pub struct ReplicaKey {
+    pub(crate) service: Symbol,
+    pub(crate) pod: Option<Symbol>,
+    pub(crate) host: Option<Symbol>,
+    pub(crate) instance: Option<Symbol>,
+    pub(crate) pid: Option<Symbol>,
+    pub(crate) address: Option<Symbol>,
+    pub(crate) gpu_uuid: Option<Symbol>,
     pub(crate) gpu_index: Option<u32>,
-    pub(crate) mapped_gpu: Option<Word>,
-    pub(crate) model: Option<Word>,
-    pub(crate) version: Option<Word>,
-    pub(crate) entry: Option<Word>,
+    pub(crate) mapped_gpu: Option<Symbol>,
+    pub(crate) model: Option<Symbol>,
+    pub(crate) version: Option<Symbol>,
+    pub(crate) entry: Option<Symbol>,
 }
 
-impl SiteKey {
+impl ReplicaKey {
     /// Where a span ran, by its own attributes and its resource.
-    pub fn of(row: &SpanRow, vocabulary: &Vocabulary) -> SiteKey {
-        let facts = vocabulary.first_stated([row.attributes].into_iter(), row.resource);
-        SiteKey::within(row, &facts, [row].into_iter(), vocabulary)
+    pub fn of(row: &SpanRow, interner: &Interner) -> ReplicaKey {
+        let values = interner.first_stated([row.attributes].into_iter(), row.resource);
+        ReplicaKey::within(row, &values, [row].into_iter(), interner)
     }
 
     /// `lineage` is the span and its ancestors in the same process.
     pub(crate) fn within<'a>(
         row: &SpanRow,
-        facts: &Facts,
+        values: &AttributeValues,
         lineage: impl Iterator<Item = &'a SpanRow> + Clone,
-        vocabulary: &Vocabulary,
-    ) -> SiteKey {
-        let (fact, resource) = (|fact| facts[fact as usize], vocabulary.set_states(row.resource));
-        let stated = |row: &SpanRow| vocabulary.set_states(row.attributes);
+        interner: &Interner,
+    ) -> ReplicaKey {
+        let (attribute, resource) =
+            (|attribute| values[attribute as usize], interner.set_states(row.resource));
+        let stated = |row: &SpanRow| interner.set_states(row.attributes);
         let replica = lineage
             .clone()
-            .filter(|row| vocabulary.is_of_a_replica(row))
+            .filter(|row| interner.is_of_a_replica(row))
             .find_map(|row| stated(row).instance);
         // A process may listen on several addresses, so one counts only where nothing else tells replicas apart.
-        let is_known = resource.has_unique_instance || replica.or(fact(Fact::Pod)).is_some();
-        SiteKey {
+        let is_known =
+            resource.has_unique_instance || replica.or(attribute(Attribute::Pod)).is_some();
+        ReplicaKey {
             service: row.service,
-            pod: fact(Fact::Pod),
-            host: fact(Fact::Host),
+            pod: attribute(Attribute::Pod),
+            host: attribute(Attribute::Host),
             instance: replica.or(resource.instance),
             pid: resource.pid.filter(|_| replica.is_none()),
             address: lineage
                 .filter(|row| !is_known && row.kind == Kind::Server)
                 .find_map(|row| stated(row).address),
-            gpu_uuid: fact(Fact::GpuUuid),
-            gpu_index: fact(Fact::GpuIndex).and_then(|index| vocabulary.number(index)),
-            mapped_gpu: vocabulary.mapped_gpu(row),
-            ..SiteKey::default()
+            gpu_uuid: attribute(Attribute::GpuUuid),
+            gpu_index: attribute(Attribute::GpuIndex).and_then(|index| interner.number(index)),
+            mapped_gpu: interner.mapped_gpu(row),
+            ..ReplicaKey::default()
         }
     }
 
     /// The site, spelt out.
-    pub fn site(&self, vocabulary: &Vocabulary) -> Site {
-        let name = |word: Option<Word>| word.map(|word| vocabulary.name(word).clone());
+    pub fn site(&self, interner: &Interner) -> ReplicaId {
+        let name = |symbol: Option<Symbol>| symbol.map(|symbol| interner.name(symbol).clone());
         let joined = |first: Option<Name>, sign: char, second: Option<Name>| match (first, second) {
             (Some(first), Some(second)) => Some(format!("{first}{sign}{second}").into()),
             (first, second) => first.or(second),
         };
-        Site {
-            service: vocabulary.name(self.service).clone(),
+        ReplicaId {
+            service: interner.name(self.service).clone(),
             pod: name(self.pod),
             host: name(self.host),
             instance: joined(

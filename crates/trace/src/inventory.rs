@@ -7,7 +7,7 @@ use gpublame_telemetry::conventions::canonical_uuid;
 use gpublame_telemetry::time::{HOUR, MINUTE};
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, Site};
+use crate::{Name, ReplicaId};
 
 /// Through a gap in the samples, a pod is taken to keep its GPU for this long.
 const MEMORY_NS: i64 = 2 * HOUR;
@@ -44,13 +44,13 @@ impl Identity {
 /// From the first sample that shows a pod on a GPU to the last.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct Hold {
+pub struct PodAllocation {
     pub pod: Name,
     pub start_ns: i64,
     pub end_ns: i64,
 }
 
-impl Hold {
+impl PodAllocation {
     /// A pod that is not seen on a GPU for this long has let go of it.
     pub const LONGEST_GAP_NS: i64 = 5 * MINUTE;
 }
@@ -58,18 +58,18 @@ impl Hold {
 /// One GPU.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct Entry {
+pub struct Device {
     pub identity: Identity,
     /// The first and the last sample.
     pub seen: (i64, i64),
-    pub holds: Vec<Hold>,
+    pub holds: Vec<PodAllocation>,
 }
 
 /// The GPUs of some stretch of time.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub struct Roster {
+pub struct GpuInventory {
     /// By name.
-    pub gpus: BTreeMap<Name, Entry>,
+    pub gpus: BTreeMap<Name, Device>,
 }
 
 /// What tied a call to its GPU, strongest first.
@@ -135,40 +135,40 @@ fn same_host(a: &str, b: &str) -> bool {
     a.eq_ignore_ascii_case(b) || is_short_for(a, b) || is_short_for(b, a)
 }
 
-impl Entry {
+impl Device {
     /// Holds are added in the order of time. One goes on unless other pods were seen without it.
-    pub fn add(&mut self, hold: Hold) {
+    pub fn add(&mut self, allocation: PodAllocation) {
         let latest = self
             .holds
             .iter()
             .rev()
             .take(64)
             .map(|held| held.end_ns)
-            .filter(|&end| end < hold.start_ns)
+            .filter(|&end| end < allocation.start_ns)
             .max();
-        let goes_on = |held: &&mut Hold| {
-            held.pod == hold.pod
+        let goes_on = |held: &&mut PodAllocation| {
+            held.pod == allocation.pod
                 && Some(held.end_ns) == latest
-                && hold.start_ns - held.end_ns <= Hold::LONGEST_GAP_NS
+                && allocation.start_ns - held.end_ns <= PodAllocation::LONGEST_GAP_NS
         };
         match self.holds.iter_mut().rev().take(64).find(goes_on) {
-            Some(held) => held.end_ns = hold.end_ns,
-            None => self.holds.push(hold),
+            Some(held) => held.end_ns = allocation.end_ns,
+            None => self.holds.push(allocation),
         }
     }
 }
 
-impl Roster {
+impl GpuInventory {
     /// Adds a later hour's.
-    pub fn extend(&mut self, later: &Roster) {
+    pub fn extend(&mut self, later: &GpuInventory) {
         for (name, theirs) in &later.gpus {
             let ours = self
                 .gpus
                 .entry(name.clone())
-                .or_insert_with(|| Entry { seen: theirs.seen, ..Default::default() });
+                .or_insert_with(|| Device { seen: theirs.seen, ..Default::default() });
             ours.identity.merge(&theirs.identity);
             ours.seen.1 = theirs.seen.1;
-            theirs.holds.iter().for_each(|hold| ours.add(hold.clone()));
+            theirs.holds.iter().for_each(|allocation| ours.add(allocation.clone()));
         }
     }
 
@@ -176,7 +176,7 @@ impl Roster {
     pub fn label(&self, gpu: &str) -> String {
         self.gpus
             .get(gpu)
-            .and_then(|entry| entry.identity.label())
+            .and_then(|device| device.identity.label())
             .unwrap_or_else(|| gpu.to_owned())
     }
 
@@ -185,37 +185,37 @@ impl Roster {
         let mut cards = join
             .gpus
             .iter()
-            .map(|gpu| self.gpus.get(gpu).and_then(|entry| entry.identity.card.as_ref()));
+            .map(|gpu| self.gpus.get(gpu).and_then(|device| device.identity.card.as_ref()));
         let first = cards.next()?;
         first.filter(|_| cards.all(|card| card == first)).cloned()
     }
 
     /// The GPU that a site names by its UUID, which holds at any time.
-    pub fn by_uuid(&self, site: &Site) -> Option<Join> {
-        let uuid = site.gpu_uuid.as_ref().filter(|&uuid| self.gpus.contains_key(uuid))?;
+    pub fn by_uuid(&self, replica: &ReplicaId) -> Option<Join> {
+        let uuid = replica.gpu_uuid.as_ref().filter(|&uuid| self.gpus.contains_key(uuid))?;
         Some(Join { gpus: vec![uuid.clone()], by: JoinedBy::Uuid })
     }
 
     /// The GPUs that a call may have run on, by the strongest tie that there is.
-    pub fn join(&self, site: &Site, time_ns: i64) -> Join {
-        if let Some(join) = self.by_uuid(site) {
+    pub fn join(&self, replica: &ReplicaId, time_ns: i64) -> Join {
+        if let Some(join) = self.by_uuid(replica) {
             return join;
         }
         let one = |gpu: Name, by| Join { gpus: vec![gpu], by };
         let some = |gpus: Vec<Name>, by| (!gpus.is_empty()).then_some(Join { gpus, by });
         // In a pod, `host.name` is the pod's name.
-        let pod = site.pod.as_ref().or(site.host.as_ref());
+        let pod = replica.pod.as_ref().or(replica.host.as_ref());
         let held = pod.map(|pod| self.held_by(pod, time_ns)).unwrap_or_default();
         let on_host =
-            site.host.as_ref().map(|host| self.on_host(host, time_ns)).unwrap_or_default();
+            replica.host.as_ref().map(|host| self.on_host(host, time_ns)).unwrap_or_default();
         let id = |gpu: &Name| &self.gpus[gpu].identity.id;
         let indexed: Vec<Name> = on_host
             .iter()
-            .filter(|gpu| site.gpu_index == Some(id(gpu).index.unwrap_or(0)))
+            .filter(|gpu| replica.gpu_index == Some(id(gpu).index.unwrap_or(0)))
             .cloned()
             .collect();
 
-        if let Some(uuid) = &site.gpu_uuid {
+        if let Some(uuid) = &replica.gpu_uuid {
             // The samples may know the card as slices, or by no UUID. One with another UUID is not it,
             // unless it is a slice, which has a UUID of its own beside its card's.
             let could_be = |gpu: &Name| {
@@ -242,19 +242,19 @@ impl Roster {
         }
         let unseen = || {
             let id = GpuId {
-                host: Some(site.host.as_ref()?.to_string()),
-                index: Some(site.gpu_index?),
+                host: Some(replica.host.as_ref()?.to_string()),
+                index: Some(replica.gpu_index?),
                 ..Default::default()
             };
             Some(one(id.name()?.into(), JoinedBy::HostAndIndex))
         };
-        let configured = || Some(one(self.named(site.mapped_gpu.as_ref()?), JoinedBy::Config));
+        let configured = || Some(one(self.named(replica.mapped_gpu.as_ref()?), JoinedBy::Config));
         // Where the samples name their pods, and never this one, the host's GPUs are others'.
         let may_be_here =
-            site.pod.is_none() || on_host.iter().all(|gpu| self.gpus[gpu].holds.is_empty());
+            replica.pod.is_none() || on_host.iter().all(|gpu| self.gpus[gpu].holds.is_empty());
         (some(held, JoinedBy::Pod).or_else(|| some(indexed, JoinedBy::HostAndIndex)))
             .or_else(|| {
-                (on_host.len() == 1 && site.gpu_index.is_none())
+                (on_host.len() == 1 && replica.gpu_index.is_none())
                     .then(|| one(on_host[0].clone(), JoinedBy::OnlyGpu))
             })
             .or_else(configured)
@@ -264,29 +264,32 @@ impl Roster {
     }
 
     /// Whether a label shows that a site holds a GPU. To share a host with one shows nothing.
-    pub fn shows_holding(&self, site: &Site, time_ns: i64) -> bool {
-        !matches!(self.join(site, time_ns).by, JoinedBy::OnlyGpu | JoinedBy::Host | JoinedBy::None)
+    pub fn shows_holding(&self, replica: &ReplicaId, time_ns: i64) -> bool {
+        !matches!(
+            self.join(replica, time_ns).by,
+            JoinedBy::OnlyGpu | JoinedBy::Host | JoinedBy::None
+        )
     }
 
     /// The name of the GPU that a user wrote as a UUID or as `host/index`.
     pub fn named(&self, text: &str) -> Name {
         let labelled =
-            self.gpus.iter().find(|(_, entry)| entry.identity.label().as_deref() == Some(text));
+            self.gpus.iter().find(|(_, device)| device.identity.label().as_deref() == Some(text));
         labelled.map_or_else(|| canonical_uuid(text).into(), |(name, _)| name.clone())
     }
 
     /// The GPUs that the pod held at that time, or else nearest to it.
     fn held_by(&self, pod: &str, time_ns: i64) -> Vec<Name> {
-        let away = |entry: &Entry| {
-            entry
+        let away = |device: &Device| {
+            device
                 .holds
                 .iter()
-                .filter(|hold| *hold.pod == *pod)
-                .map(|hold| distance((hold.start_ns, hold.end_ns), time_ns))
+                .filter(|allocation| *allocation.pod == *pod)
+                .map(|allocation| distance((allocation.start_ns, allocation.end_ns), time_ns))
                 .min()
         };
         let found: Vec<(i64, &Name)> =
-            self.gpus.iter().filter_map(|(name, entry)| Some((away(entry)?, name))).collect();
+            self.gpus.iter().filter_map(|(name, device)| Some((away(device)?, name))).collect();
         let nearest = found.iter().map(|(away, _)| *away).min().filter(|&away| away <= MEMORY_NS);
         // The GPUs of one scrape are stamped a few milliseconds apart.
         let is_near = |away: i64| nearest.is_some_and(|nearest| away <= nearest + MINUTE / 60);
@@ -296,10 +299,10 @@ impl Roster {
     /// A host's GPUs. Of cards that followed one another at one index, the one of that time.
     fn on_host(&self, host: &str, time_ns: i64) -> Vec<Name> {
         let mut slots: BTreeMap<_, (i64, &Name)> = BTreeMap::new();
-        for (name, entry) in &self.gpus {
-            let id = &entry.identity.id;
+        for (name, device) in &self.gpus {
+            let id = &device.identity.id;
             if id.host.as_ref().is_some_and(|known| same_host(known, host)) {
-                let candidate = (distance(entry.seen, time_ns), name);
+                let candidate = (distance(device.seen, time_ns), name);
                 let slot = slots
                     .entry((id.index, id.mig, id.index.is_none().then_some(name)))
                     .or_insert(candidate);

@@ -10,14 +10,14 @@ const BUCKETS: i64 = 60;
 const DIP_NS: i64 = 30 * SECOND;
 
 #[derive(Debug, Default)]
-pub struct Trailing {
+pub struct SlidingWindow {
     /// Each bucket's first time, its sum and its weight.
     buckets: VecDeque<(i64, f64, f64)>,
     /// The first time that was added.
     pub since: Option<i64>,
 }
 
-impl Trailing {
+impl SlidingWindow {
     pub fn add(&mut self, now: i64, value: f64, weight: f64, length_ns: i64) {
         self.since.get_or_insert(now);
         match self.buckets.back_mut().filter(|last| now - last.0 < length_ns / BUCKETS) {
@@ -56,7 +56,7 @@ impl Trailing {
 
 /// Since when a value has been above a threshold. A sample covers a second, so a busy GPU's dips now and then.
 #[derive(Debug, Default)]
-pub struct Above(Trailing);
+pub struct Above(SlidingWindow);
 
 impl Above {
     /// The start of the run, if this value is in one.
@@ -65,7 +65,7 @@ impl Above {
             self.0.add(now, value, 1.0, DIP_NS);
         }
         if value <= threshold && self.0.mean().is_some_and(|mean| mean <= threshold) {
-            self.0 = Trailing::default();
+            self.0 = SlidingWindow::default();
         }
         self.0.since.filter(|_| value > threshold)
     }

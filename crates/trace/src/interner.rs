@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use gpublame_telemetry::conventions::{Fact, Mapping, Meaning, Phase};
+use gpublame_telemetry::conventions::{Attribute, Mapping, MappingRule, Phase};
 use gpublame_telemetry::frameworks::{self, Framework, Sign};
 use gpublame_telemetry::{Kind, Span, Text};
 use rustc_hash::FxHashMap;
@@ -13,30 +13,30 @@ use crate::names::Hints;
 use crate::sets::{self, Stated};
 use crate::{Labels, Name, Operation};
 
-/// A name's place in a [`Vocabulary`].
-pub type Word = u32;
+/// A name's place in a [`Interner`].
+pub type Symbol = u32;
 
-/// A span whose texts are places in a [`Vocabulary`]. Spans of one resource are one process.
+/// A span whose texts are places in a [`Interner`]. Spans of one resource are one process.
 pub type SpanRow = Span<u32>;
 
-/// A value for each [`Fact`].
-pub(crate) type Facts = [Option<Word>; Fact::ALL.len()];
+/// A value for each [`Attribute`].
+pub(crate) type AttributeValues = [Option<Symbol>; Attribute::ALL.len()];
 
 /// What the config says of a span's or a service's name.
 #[derive(Debug, Default, Clone, Copy)]
-struct Meant {
-    model: Option<Word>,
-    stage: Option<Word>,
-    gpu: Option<Word>,
+struct InternedRule {
+    model: Option<Symbol>,
+    stage: Option<Symbol>,
+    gpu: Option<Symbol>,
 }
 
 #[derive(Debug)]
-struct WordEntry {
+struct SymbolEntry {
     name: Name,
     phase: Option<Phase>,
     number: Option<u32>,
-    of_span: Meant,
-    of_service: Meant,
+    of_span: InternedRule,
+    of_service: InternedRule,
     hints: Hints,
     /// The framework whose spans have this name.
     framework: Option<usize>,
@@ -49,9 +49,9 @@ struct WordEntry {
 struct SetEntry {
     json: Name,
     stated: Stated,
-    is_telling: bool,
-    /// The index of its [`sets::Meaning`] among the different ones.
-    meaning: u32,
+    locates_call: bool,
+    /// The index of its [`sets::ShapeAttributes`] among the different ones.
+    shape: u32,
 }
 
 /// What is known of services beyond any one trace. It decides where models are inferred.
@@ -66,55 +66,55 @@ pub struct ModelEvidence {
 
 /// Names and sets of attributes, by their places.
 #[derive(Debug, Default)]
-pub struct Vocabulary {
+pub struct Interner {
     mapping: Arc<Mapping>,
-    word_places: FxHashMap<Name, Word>,
-    words: Vec<WordEntry>,
-    set_places: FxHashMap<Name, u32>,
+    symbol_ids: FxHashMap<Name, Symbol>,
+    symbols: Vec<SymbolEntry>,
+    set_ids: FxHashMap<Name, u32>,
     stated: Vec<SetEntry>,
-    meanings: FxHashMap<sets::Meaning, u32>,
+    shapes: FxHashMap<sets::ShapeAttributes, u32>,
     /// The sets of attributes.
     pub sets: Vec<Labels>,
     bytes: usize,
 }
 
-impl Meant {
-    fn get(self, fact: Fact) -> Option<Word> {
-        match fact {
-            Fact::Model => self.model,
-            Fact::Stage => self.stage,
+impl InternedRule {
+    fn get(self, attribute: Attribute) -> Option<Symbol> {
+        match attribute {
+            Attribute::Model => self.model,
+            Attribute::Stage => self.stage,
             _ => None,
         }
     }
 }
 
-impl Vocabulary {
+impl Interner {
     /// One with no word yet.
     pub fn new(mapping: &Mapping) -> Self {
-        Vocabulary { mapping: mapping.clone().into(), ..Default::default() }
+        Interner { mapping: mapping.clone().into(), ..Default::default() }
     }
 
     /// Takes evidence into account. It must come before the first tree is grown with [`crate::tree::Shapes`].
     pub fn weigh(&mut self, evidence: &ModelEvidence) {
         for service in &evidence.on_gpus {
-            let word = self.word(service);
-            self.words[word as usize].is_on_gpus = true;
+            let symbol = self.symbol(service);
+            self.symbols[symbol as usize].is_on_gpus = true;
         }
         for service in &evidence.stating {
-            let word = self.word(service);
-            self.words[word as usize].states_models = true;
+            let symbol = self.symbol(service);
+            self.symbols[symbol as usize].states_models = true;
         }
     }
 
     /// Notes it if a span names its model, as [`ModelEvidence::stating`] does.
     pub fn note_stated_model(&mut self, row: &SpanRow) {
-        self.words[row.service as usize].states_models |= self.names_its_model(row);
+        self.symbols[row.service as usize].states_models |= self.names_its_model(row);
     }
 
     /// Whether a span other than a caller's names a model.
     pub fn names_its_model(&self, row: &SpanRow) -> bool {
         !matches!(row.kind, Kind::Client | Kind::Producer)
-            && self.of_span(row, Fact::Model).is_some()
+            && self.of_span(row, Attribute::Model).is_some()
     }
 
     /// Roughly the memory that it takes.
@@ -126,7 +126,7 @@ impl Vocabulary {
     pub fn place(&mut self, kind: Text, text: &str) -> u32 {
         match kind {
             Text::Attributes | Text::Resource => self.set(text),
-            Text::Name | Text::Service | Text::DroppedKeys => self.word(text),
+            Text::Name | Text::Service | Text::DroppedKeys => self.symbol(text),
         }
     }
 
@@ -138,21 +138,21 @@ impl Vocabulary {
         }
     }
 
-    fn word(&mut self, text: &str) -> Word {
-        if let Some(&word) = self.word_places.get(text) {
-            return word;
+    fn symbol(&mut self, text: &str) -> Symbol {
+        if let Some(&symbol) = self.symbol_ids.get(text) {
+            return symbol;
         }
-        let (word, name) = (self.words.len() as Word, Name::from(text));
-        self.bytes += text.len() + 2 * size_of::<WordEntry>();
-        self.word_places.insert(name.clone(), word);
+        let (symbol, name) = (self.symbols.len() as Symbol, Name::from(text));
+        self.bytes += text.len() + 2 * size_of::<SymbolEntry>();
+        self.symbol_ids.insert(name.clone(), symbol);
         let (phase, number) =
             (self.mapping.phase(text), text.trim_start_matches("cuda:").parse().ok());
-        self.words.push(WordEntry {
+        self.symbols.push(SymbolEntry {
             name,
             phase,
             number,
-            of_span: Meant::default(),
-            of_service: Meant::default(),
+            of_span: InternedRule::default(),
+            of_service: InternedRule::default(),
             hints: Hints::of(text),
             framework: frameworks::ALL
                 .iter()
@@ -160,60 +160,61 @@ impl Vocabulary {
             is_on_gpus: false,
             states_models: false,
         });
-        let meanings =
+        let rules =
             [self.mapping.spans.get(text).cloned(), self.mapping.services.get(text).cloned()];
-        let [of_span, of_service] =
-            meanings.map(Option::unwrap_or_default).map(|Meaning { model, stage, gpu, .. }| {
+        let [of_span, of_service] = rules.map(Option::unwrap_or_default).map(
+            |MappingRule { model, stage, gpu, .. }| {
                 let [model, stage, gpu] =
-                    [model, stage, gpu].map(|text| text.map(|text| self.word(&text)));
-                Meant { model, stage, gpu }
-            });
-        let entry = &mut self.words[word as usize];
+                    [model, stage, gpu].map(|text| text.map(|text| self.symbol(&text)));
+                InternedRule { model, stage, gpu }
+            },
+        );
+        let entry = &mut self.symbols[symbol as usize];
         (entry.of_span, entry.of_service) = (of_span, of_service);
-        word
+        symbol
     }
 
     fn set(&mut self, json: &str) -> u32 {
-        if let Some(&set) = self.set_places.get(json) {
+        if let Some(&set) = self.set_ids.get(json) {
             return set;
         }
         let labels: Labels = serde_json::from_str(json).unwrap_or_default();
         let mapping = self.mapping.clone();
-        let stated = Stated::of(&labels, &mapping, |text| self.word(text));
+        let stated = Stated::of(&labels, &mapping, |text| self.symbol(text));
         let (set, json) = (self.sets.len() as u32, Name::from(json));
         self.bytes += 3 * json.len() + 1024;
-        self.set_places.insert(json.clone(), set);
-        let next = self.meanings.len() as u32;
-        let meaning = *self.meanings.entry(stated.meaning.clone()).or_insert(next);
-        self.stated.push(SetEntry { json, is_telling: stated.is_telling(), stated, meaning });
+        self.set_ids.insert(json.clone(), set);
+        let next = self.shapes.len() as u32;
+        let shape = *self.shapes.entry(stated.shape.clone()).or_insert(next);
+        self.stated.push(SetEntry { json, locates_call: stated.locates_call(), stated, shape });
         self.sets.push(labels);
         set
     }
 
     /// A word's text.
     #[inline]
-    pub fn name(&self, word: Word) -> &Name {
-        &self.words[word as usize].name
+    pub fn name(&self, symbol: Symbol) -> &Name {
+        &self.symbols[symbol as usize].name
     }
 
     /// A span's name in its service.
-    pub fn operation(&self, service: Word, name: Word) -> Operation {
+    pub fn operation(&self, service: Symbol, name: Symbol) -> Operation {
         Operation { service: self.name(service).clone(), name: self.name(name).clone() }
     }
 
-    pub(crate) fn number(&self, word: Word) -> Option<u32> {
-        self.words[word as usize].number
+    pub(crate) fn number(&self, symbol: Symbol) -> Option<u32> {
+        self.symbols[symbol as usize].number
     }
 
     #[inline]
-    pub(crate) fn in_set(&self, set: u32, fact: Fact) -> Option<Word> {
-        self.stated[set as usize].stated.facts[fact as usize]
+    pub(crate) fn in_set(&self, set: u32, attribute: Attribute) -> Option<Symbol> {
+        self.stated[set as usize].stated.values[attribute as usize]
     }
 
     /// Sets with the same number give their spans the same models and stages.
     #[inline]
-    pub(crate) fn meaning_number(&self, set: u32) -> u32 {
-        self.stated[set as usize].meaning
+    pub(crate) fn shape_id(&self, set: u32) -> u32 {
+        self.stated[set as usize].shape
     }
 
     #[inline]
@@ -223,18 +224,18 @@ impl Vocabulary {
 
     /// What a span's own attributes mean.
     #[inline]
-    pub(crate) fn meaning(&self, row: &SpanRow) -> &sets::Meaning {
-        &self.set_states(row.attributes).meaning
+    pub(crate) fn shape(&self, row: &SpanRow) -> &sets::ShapeAttributes {
+        &self.set_states(row.attributes).shape
     }
 
     #[inline]
-    pub(crate) fn hints(&self, word: Word) -> &Hints {
-        &self.words[word as usize].hints
+    pub(crate) fn hints(&self, symbol: Symbol) -> &Hints {
+        &self.symbols[symbol as usize].hints
     }
 
     #[inline]
-    pub(crate) fn is_telling(&self, set: u32) -> bool {
-        self.stated[set as usize].is_telling
+    pub(crate) fn locates_call(&self, set: u32) -> bool {
+        self.stated[set as usize].locates_call
     }
 
     /// Each fact by the first of some sets that states it.
@@ -242,40 +243,43 @@ impl Vocabulary {
         &self,
         sets: impl DoubleEndedIterator<Item = u32>,
         last: u32,
-    ) -> Facts {
-        let mut facts = self.set_states(last).facts;
-        for set in sets.rev().map(|set| &self.stated[set as usize]).filter(|set| set.is_telling) {
-            facts.iter_mut().zip(set.stated.facts).for_each(|(fact, own)| *fact = own.or(*fact));
+    ) -> AttributeValues {
+        let mut values = self.set_states(last).values;
+        for set in sets.rev().map(|set| &self.stated[set as usize]).filter(|set| set.locates_call) {
+            values
+                .iter_mut()
+                .zip(set.stated.values)
+                .for_each(|(attribute, own)| *attribute = own.or(*attribute));
         }
-        facts
+        values
     }
 
     /// What a span's attributes state, or else its resource's.
     #[inline]
-    pub fn stated(&self, row: &SpanRow, fact: Fact) -> Option<Word> {
-        self.in_set(row.attributes, fact).or_else(|| self.in_set(row.resource, fact))
+    pub fn stated(&self, row: &SpanRow, attribute: Attribute) -> Option<Symbol> {
+        self.in_set(row.attributes, attribute).or_else(|| self.in_set(row.resource, attribute))
     }
 
     /// What holds for this span alone, by its attributes or by its name.
     #[inline]
-    pub fn of_span(&self, row: &SpanRow, fact: Fact) -> Option<Word> {
-        self.in_set(row.attributes, fact)
-            .or_else(|| self.words[row.name as usize].of_span.get(fact))
+    pub fn of_span(&self, row: &SpanRow, attribute: Attribute) -> Option<Symbol> {
+        self.in_set(row.attributes, attribute)
+            .or_else(|| self.symbols[row.name as usize].of_span.get(attribute))
     }
 
     /// What holds for every span of its process, by the resource or by the service's name.
     #[inline]
-    pub fn of_process(&self, row: &SpanRow, fact: Fact) -> Option<Word> {
-        self.in_set(row.resource, fact)
-            .or_else(|| self.words[row.service as usize].of_service.get(fact))
+    pub fn of_process(&self, row: &SpanRow, attribute: Attribute) -> Option<Symbol> {
+        self.in_set(row.resource, attribute)
+            .or_else(|| self.symbols[row.service as usize].of_service.get(attribute))
     }
 
     /// The GPU that the config gives a span or its service.
-    pub(crate) fn mapped_gpu(&self, row: &SpanRow) -> Option<Word> {
-        self.words[row.name as usize]
+    pub(crate) fn mapped_gpu(&self, row: &SpanRow) -> Option<Symbol> {
+        self.symbols[row.name as usize]
             .of_span
             .gpu
-            .or(self.words[row.service as usize].of_service.gpu)
+            .or(self.symbols[row.service as usize].of_service.gpu)
     }
 
     /// The framework whose span for one request this is, with its index among all.
@@ -284,11 +288,11 @@ impl Vocabulary {
             Sign::Resource(_) => {
                 row.kind == Kind::Server
                     && row.parent.is_some()
-                    && self.set_states(row.resource).meaning.frameworks[at].0
+                    && self.set_states(row.resource).shape.frameworks[at].0
             }
-            _ => self.meaning(row).frameworks[at].0,
+            _ => self.shape(row).frameworks[at].0,
         };
-        let at = self.words[row.name as usize]
+        let at = self.symbols[row.name as usize]
             .framework
             .or_else(|| (0..frameworks::ALL.len()).find(has_sign))?;
         Some((at, &frameworks::ALL[at]))
@@ -302,38 +306,38 @@ impl Vocabulary {
     /// Whether a span states the replica that it ran on, which may share its resource with others.
     #[inline]
     pub(crate) fn is_of_a_replica(&self, row: &SpanRow) -> bool {
-        self.words[row.name as usize]
+        self.symbols[row.name as usize]
             .framework
             .is_some_and(|at| frameworks::ALL[at].replica.is_some())
     }
 
     /// Whether a span's service has a replica on a GPU, and whether it names its models itself.
     pub(crate) fn evidence(&self, row: &SpanRow) -> (bool, bool) {
-        let service = &self.words[row.service as usize];
+        let service = &self.symbols[row.service as usize];
         (service.is_on_gpus, service.states_models)
     }
 
     /// Whom a client span calls, by its own attributes, and by which route.
     #[inline]
-    pub fn peer(&self, row: &SpanRow) -> (Option<Word>, Option<Word>) {
+    pub fn peer(&self, row: &SpanRow) -> (Option<Symbol>, Option<Symbol>) {
         let stated = self.set_states(row.attributes);
         (stated.peer, stated.route)
     }
 
     /// Whether a client's or a producer's span is named after its protocol, and not after its callee.
     pub fn is_generic(&self, row: &SpanRow) -> bool {
-        let meaning = self.meaning(row);
+        let shape = self.shape(row);
         matches!(row.kind, Kind::Client | Kind::Producer)
-            && (meaning.is_protocol || (self.hints(row.name).is_http && !meaning.is_database))
+            && (shape.is_protocol || (self.hints(row.name).is_http && !shape.is_database))
     }
 
     /// Whether a span that enters a process is a health check or asks for a result.
     pub fn is_probe_or_poll(&self, row: &SpanRow) -> bool {
         let hints = self.hints(row.name);
-        hints.is_probe || hints.is_poll || self.meaning(row).is_probe
+        hints.is_probe || hints.is_poll || self.shape(row).is_probe
     }
 
     pub(crate) fn phase(&self, row: &SpanRow) -> Option<Phase> {
-        self.words[row.name as usize].phase
+        self.symbols[row.name as usize].phase
     }
 }

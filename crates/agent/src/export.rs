@@ -62,7 +62,7 @@ pub struct Exporter {
 }
 
 impl Exporter {
-    /// `warn` hears when the receiver goes away, and when it is back.
+    /// Starts the exporter. `warn` is called when the receiver becomes unreachable, and when it is back.
     pub fn new(destination: &Destination, host: &str, warn: fn(String)) -> Result<Exporter, Error> {
         let (outbox, time_ns) =
             (Outbox::start(destination, warn).map_err(Error::Export)?, Arc::new(AtomicI64::new(0)));
@@ -70,7 +70,7 @@ impl Exporter {
             .with_http()
             .with_http_client(Relay { outbox: outbox.clone(), time_ns: time_ns.clone() })
             .with_protocol(Protocol::HttpBinary)
-            // So that a reading which has stopped is not sent again and again.
+            // With delta temporality, a reading that has stopped is not sent again and again.
             .with_temporality(Temporality::Delta)
             .build()
             .map_err(|error| Error::Export(error.to_string()))?;

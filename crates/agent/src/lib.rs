@@ -8,7 +8,7 @@ pub use export::Exporter;
 pub use nvml::{Driver, Sampler};
 pub use outbox::Destination;
 
-/// The agent cannot start. Each says so in one line.
+/// Why the agent cannot start. Each message is one line.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Error {

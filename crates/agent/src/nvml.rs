@@ -45,7 +45,7 @@ impl Driver {
 
 struct Card<'a> {
     device: Device<'a>,
-    /// The readings that never change, and who it is.
+    /// The GPU's identity, and the readings that never change.
     constant: GpuSample,
     events: Option<EventSet<'a>>,
     /// The last code, which stays as it does in DCGM.
@@ -56,12 +56,12 @@ struct Card<'a> {
 pub struct Sampler<'a> {
     nvml: &'a Nvml,
     host: String,
-    /// By index: the card once it has been opened, and what was wrong with it last.
+    /// For each GPU index: the card once it has been opened, and its last error.
     cards: Vec<(Option<Card<'a>>, Option<String>)>,
 }
 
 impl<'a> Sampler<'a> {
-    /// Counts them.
+    /// Counts the host's GPUs.
     pub fn new(driver: &'a Driver, host: &str) -> Result<Sampler<'a>, Error> {
         Ok(Sampler {
             nvml: &driver.0,
@@ -70,12 +70,12 @@ impl<'a> Sampler<'a> {
         })
     }
 
-    /// How many there are.
+    /// The number of GPUs.
     pub fn count(&self) -> usize {
         self.cards.len()
     }
 
-    /// A sample of each that answers. `warn` hears once of each that stops, or comes back.
+    /// Samples each GPU that answers. `warn` is called once when a GPU stops answering or comes back.
     pub fn sample(&mut self, time_ns: i64, mut warn: impl FnMut(String)) -> Vec<GpuSample> {
         let mut samples = Vec::new();
         for (index, (slot, known)) in (0..).zip(&mut self.cards) {
@@ -84,7 +84,7 @@ impl<'a> Sampler<'a> {
             let problem = read.as_ref().err().map(ToString::to_string);
             match (read, slot) {
                 (Ok(sample), _) => samples.push(sample),
-                // Once, so that the XID alert fires and then the one for silence.
+                // The loss is reported once, so that the XID alert fires first and the staleness alert later.
                 (Err(NvmlError::GpuLost), Some(card)) if known.is_none() => {
                     let mut sample = GpuSample::new(time_ns, card.constant.id.clone());
                     sample.record(Field::Xid, FALLEN_OFF);
@@ -183,7 +183,7 @@ impl<'a> Card<'a> {
         record(&mut sample, Field::Xid, self.xid.ok_or(NvmlError::NotSupported));
         for process in device.running_compute_processes().unwrap_or_default() {
             let UsedGpuMemory::Used(bytes) = process.used_gpu_memory else { continue };
-            // Arguments may hold secrets, and folders people's names.
+            // Only the program's name is kept, since arguments may hold secrets and paths people's names.
             let program =
                 |line: String| Some(line.split_whitespace().next()?.rsplit('/').next()?.to_owned());
             sample.add_process(Process {

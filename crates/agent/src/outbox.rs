@@ -11,12 +11,12 @@ use reqwest::blocking::Client;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Certificate, Url, redirect};
 
-/// The buffer, which holds requests compressed: about an hour of eight GPUs. Past it the oldest is dropped.
+/// The size of the buffer of compressed requests: about an hour of eight GPUs. Past it the oldest is dropped.
 const MAX_BYTES: usize = 4 << 20;
-/// The most moments that are sent as one request. Protobuf messages join by standing one after another.
+/// The most sampling rounds in one request. Concatenated protobuf messages are one valid message.
 const A_REQUEST: usize = 30;
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// The pause after a failure doubles from the first of these to the second.
+/// The pause after a failure doubles from the shortest to the longest.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(15));
 
 /// Where samples go.
@@ -86,7 +86,7 @@ impl Destination {
 struct Queue {
     requests: VecDeque<Bytes>,
     bytes: usize,
-    /// How many have left it, sent or not, and how many of those for lack of room.
+    /// How many requests have left the buffer, and how many of those were dropped for lack of room.
     left: usize,
     dropped: usize,
 }
@@ -131,7 +131,7 @@ impl Outbox {
         self.changed.notify_all();
     }
 
-    /// Waits until it is empty, and gives how many requests are left if it does not get so.
+    /// Waits for the buffer to empty, and gives the number of requests left if it does not in time.
     pub fn drain(&self, patience: Duration) -> usize {
         self.changed
             .wait_timeout_while(self.queue(), patience, |queue| !queue.requests.is_empty())

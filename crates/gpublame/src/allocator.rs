@@ -11,7 +11,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// faster and three times as large.
 const FRUGAL: [(&str, &str); 2] = [("MIMALLOC_ALLOW_THP", "0"), ("MIMALLOC_PURGE_DELAY", "0")];
 
-/// Starts the program anew in the same process, since mimalloc reads its settings before `main`.
+/// Re-executes the program in the same process, since mimalloc reads its settings before `main`.
 /// A setting that the user has made stays. Call it before anything is read or opened.
 pub fn restart_frugal() {
     let unset: Vec<_> = FRUGAL.into_iter().filter(|(key, _)| env::var_os(key).is_none()).collect();

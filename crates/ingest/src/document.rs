@@ -13,7 +13,7 @@ use crate::{Rows, Unreadable};
 const UNKNOWN: &str =
     "this JSON is not OTLP, a Jaeger, Tempo or Zipkin trace, or the answer to a Prometheus query";
 
-/// A place where one format has an object and another a list.
+/// A value that is an object in one format and a list in another.
 #[derive(Debug)]
 pub enum Either<O, I> {
     Object(O),

@@ -45,7 +45,7 @@ impl Number {
         }
     }
 
-    /// The number times `unit`, held at the ends of an `i64`. Missing is 0, as in protobuf.
+    /// The number times `unit`, saturating at the limits of an `i64`. A missing number is 0, as in protobuf.
     pub fn scaled(self, unit: i64) -> i64 {
         match self {
             Number::Missing => 0,

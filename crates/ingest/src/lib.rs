@@ -1,6 +1,6 @@
-//! Each wire and file format to rows.
+//! Turns each wire and file format into rows.
 //!
-//! Every reader feeds a [`Rows`], which applies the door and counts what it could not use. Nothing
+//! Every reader feeds a [`Rows`], which applies the allow-list and counts what it could not use. Nothing
 //! is left out in silence, and a value that is missing never becomes 0.
 
 mod document;

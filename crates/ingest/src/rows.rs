@@ -14,7 +14,7 @@ const MAX_PODS: usize = 128;
 /// A span with its links. A link whose ids are not valid points nowhere, and is left out.
 pub(crate) type Linked = (RawSpan, Vec<Link>);
 
-/// What the user knows and the input may lack.
+/// The user's settings for what an input may not say itself.
 #[derive(Debug, Clone, Default)]
 pub struct Options {
     /// The allow-list.
@@ -49,8 +49,8 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Whether something was left out that the input's maker meant to be there. Blank markers and
-    /// impossible readings are not: every GPU gives some.
+    /// Whether real data was lost. Blank markers and impossible readings do not count, since every GPU
+    /// reports some.
     pub fn lost_data(&self) -> bool {
         !self.rejected_spans.is_empty()
             || self.rejected_points.contains_key(crate::gpu::series::UNNAMED)
@@ -95,7 +95,7 @@ pub(crate) struct Gpu {
 }
 
 impl<'a> Rows<'a> {
-    /// No rows yet.
+    /// Starts with no rows.
     pub fn new(options: &'a Options) -> Self {
         Rows {
             options,

@@ -7,14 +7,14 @@ use crate::cluster::{BATCH_STEP, Cluster, FACE, LIVENESS, MODELS, OCR, Routing};
 use crate::faults::{Fault, FaultKind, factor};
 use crate::workload::{Work, Workload};
 
-/// One way between two processes.
+/// The network delay between two processes, in one direction.
 pub const HOP_S: f64 = 0.002;
 /// What the gateway spends between stages.
 pub const GATEWAY_S: f64 = 0.005;
 /// The gateway gives up on a call after this long. The worker does not notice, and serves it.
 const TIMEOUT_S: f64 = 30.0;
 const BACKOFF_S: f64 = 0.2;
-/// Each call earns this share of a retry, up to a store of ten. Without such a budget, retries
+/// Each call adds this share of a retry to a budget of at most ten. Without such a budget, retries
 /// would keep a cluster overloaded long after its fault had ended.
 const RETRY_BUDGET: f64 = 0.02;
 

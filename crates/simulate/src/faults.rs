@@ -88,11 +88,11 @@ pub struct Fault {
     pub kind: FaultKind,
     pub start_s: f64,
     pub end_s: f64,
-    /// The replica that it strikes. For a fault of a whole model, any of that model's.
+    /// The replica that the fault hits. For a fault of a whole model, it is any replica of that model.
     pub replica: usize,
     pub model: usize,
     pub gpu: usize,
-    /// For a slow dependency, which.
+    /// For a slow dependency, the index of that dependency.
     pub dependency: usize,
     /// How many times slower the work is. For a surge, calls a second; for a loss, replicas left.
     pub strength: f64,
@@ -170,7 +170,7 @@ pub fn schedule(scenario: &Scenario, cluster: &mut Cluster) -> Vec<Fault> {
         let length_s = match kind {
             FaultKind::ColdStart => 40.0,
             FaultKind::Surge => 180.0,
-            // Until the backlog is about as long as the gateway will wait.
+            // The fault lasts until the backlog is about as long as the gateway will wait.
             FaultKind::LostReplicas => {
                 (25.0 / (serving.len() as f64 * used / strength - 1.0).max(0.1)).max(30.0)
             }

@@ -81,7 +81,7 @@ pub enum Style {
 /// Which fields the GPU samples hold.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fields {
-    /// All that blame can use.
+    /// Every field that blame can use.
     All,
     /// dcgm-exporter's defaults: the clock, but no throttle reasons and no limits.
     DcgmDefaults,

@@ -12,7 +12,7 @@ use crate::faults::{Fault, FaultKind};
 use crate::workload::DEPENDENCIES;
 use crate::{Simulation, traces};
 
-/// A breach is labelled when the fault's own stage accounts for this share of what the cure gains.
+/// A breach is labelled when the fault's own stage accounts for this share of the time saved without faults.
 const CLEAR_SHARE: f64 = 0.7;
 
 /// A fault that was injected.
@@ -37,7 +37,7 @@ pub struct Injected {
 /// What caused one breach.
 #[derive(Debug, Clone, Serialize)]
 pub struct Label {
-    /// The place of the fault in [`Truth::faults`].
+    /// The index of the fault in [`Truth::faults`].
     pub fault: usize,
     /// The stage to blame. On a shared GPU it need not be the fault's own.
     pub stage: &'static str,

@@ -35,7 +35,7 @@ pub const DEPENDENCIES: [Dependency; 3] = [
 #[derive(Debug, Clone, Copy)]
 pub struct Work {
     pub size: f32,
-    /// From 0 to 1: where random routing sends it.
+    /// A draw from 0 to 1, which decides where random routing sends the call.
     pub lot: f32,
     pub fails: bool,
 }

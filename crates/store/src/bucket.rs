@@ -19,7 +19,7 @@ use tokio::runtime::Runtime;
 use crate::objects::{Object, Objects, Put};
 use crate::{Error, Result, layout};
 
-/// The lock's holder renews it this often. One that stays the same for the second time has lost its holder.
+/// The lock's holder renews it every `RENEWAL`. A lock that stays unchanged for longer has lost its holder.
 const RENEWAL: Duration = Duration::from_secs(3);
 const ABANDONED: Duration = Duration::from_secs(20);
 

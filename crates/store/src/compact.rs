@@ -25,7 +25,7 @@ pub struct Compaction {
 }
 
 impl Compaction {
-    /// No retention. In a bucket a query by another program may take minutes; on a folder it holds its files open.
+    /// Keeps everything. Only a bucket needs a grace period, since on a folder readers hold their files open.
     pub fn standard(store: &Store) -> Compaction {
         Compaction {
             expired_before: None,
@@ -139,7 +139,7 @@ impl Store {
         Ok(())
     }
 
-    /// Writes the successor of some parts of one hour. The same parts and `salt` give the same name.
+    /// Writes the file that replaces some files of one hour. The same inputs and `salt` give the same name.
     pub(crate) fn replace(&self, parts: &[&Part], rows: &Batch, salt: &str) -> Result<()> {
         let mut names: Vec<String> = parts.iter().map(|part| part.name().to_owned()).collect();
         names.sort();
@@ -155,7 +155,7 @@ impl Store {
         Ok(())
     }
 
-    /// Deletes those of an hour's parts that have been replaced for so long, and counts the others.
+    /// Deletes an hour's replaced files whose grace period has ended, and counts those that remain.
     pub(crate) fn delete_replaced(&self, parts: &[Part], grace: Duration) -> Result<usize> {
         let mut successors: Vec<&Part> = parts
             .iter()

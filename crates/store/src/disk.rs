@@ -38,8 +38,8 @@ impl dyn Disk {
         }
     }
 
-    /// Writes under a temporary name and renames, with fsyncs if `durable`. The file stays locked
-    /// while the result lives, so one that can be locked has lost its writer.
+    /// Writes under a temporary name and renames, with fsyncs if `durable`. The file stays locked until
+    /// the result is dropped, so a temporary file that can be locked has lost its writer.
     pub fn publish(&self, path: &Path, bytes: &[u8], durable: bool) -> Result<File> {
         self.create_folder(parent(path))?;
         let temporary = path.with_file_name(format!(".{}.tmp", layout::unique_name()));

@@ -134,7 +134,7 @@ fn properties(table: Table) -> WriterProperties {
         .set_offset_index_disabled(true)
         .set_statistics_enabled(EnabledStatistics::Chunk);
     if table == Table::Spans {
-        // Their least and greatest values would prune nothing.
+        // These columns get no statistics, since their minimum and maximum would prune nothing.
         for column in
             ["trace_id", "span_id", "parent_span_id", "attributes", "resource", "dropped_keys"]
         {

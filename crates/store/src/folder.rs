@@ -135,7 +135,7 @@ impl Objects for Folder {
         layout::FOLDERS
             .iter()
             .try_for_each(|folder| self.walk(&self.path(folder), 0, &mut found))?;
-        // An empty one may be about to be locked, and holds nothing.
+        // An empty temporary file may be about to be locked by its writer, so it stays.
         for (path, _) in
             found.iter().filter(|(path, state)| disk::is_hidden(path) && state.len() > 0)
         {

@@ -20,7 +20,7 @@ pub struct Object {
 pub enum Put {
     /// Its name is unique, and it must survive a power cut.
     Unique,
-    /// The same, but another writer may have made the same content under this name, which then stays.
+    /// Like `Unique`, but if another writer has made the same content under this name, that copy stays.
     IfAbsent,
     /// It replaces the one before it, carries a checksum, and can be made again.
     Cache,
@@ -28,10 +28,10 @@ pub enum Put {
 
 /// An object appears whole or not at all.
 pub trait Objects: Debug + Send + Sync {
-    /// What people call an object.
+    /// An object's full path or URL, for messages.
     fn path(&self, key: &str) -> PathBuf;
 
-    /// All beneath a folder. If some are replaced meanwhile, they or their successor are among them.
+    /// Lists every object beneath a folder. If files are replaced meanwhile, they or their successor are listed.
     fn list(&self, folder: &str) -> Result<Vec<Object>>;
 
     fn get(&self, key: &str) -> Result<Bytes>;
@@ -43,10 +43,10 @@ pub trait Objects: Debug + Send + Sync {
     /// Makes sure that an object which can be read will also survive a power cut.
     fn settle(&self, key: &str) -> Result<()>;
 
-    /// One that is gone already is no error.
+    /// Deletes an object. It is no error if the object is gone already.
     fn delete(&self, key: &str) -> Result<()>;
 
-    /// Waits until nobody else rewrites files, and keeps it so until the result is dropped.
+    /// Takes the lock for rewriting files, waiting if necessary. Dropping the result releases it.
     fn lock(&self) -> Result<Box<dyn Send>>;
 
     /// Removes what writers that were killed have left half written.

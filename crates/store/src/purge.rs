@@ -91,7 +91,7 @@ impl Store {
                 }
             }
         }
-        // Always, since an earlier purge may have been killed just before this step.
+        // The cache is always emptied, since an earlier purge may have been killed just before this step.
         self.drop_cache(|_| true)?;
         self.objects.tidy()?;
         done.unsearched.extend(self.snapshot()?.damage(wanted.window));

@@ -14,7 +14,7 @@ use crate::{Error, Result, Store, Table, encode, layout, log};
 
 /// How many files of a bucket are fetched at once.
 const AT_ONCE: usize = 16;
-/// How often an hour is listed again whose files are replaced while it is read.
+/// How many times an hour is listed again when its files are replaced while it is read.
 const LISTINGS: usize = 20;
 
 /// Everything acknowledged up to one moment, and perhaps some that came later. Rows may repeat.

@@ -26,9 +26,9 @@ const MAX_SEGMENTS: u64 = 800;
 /// When the log's rows become a Parquet file.
 #[derive(Debug, Clone, Copy)]
 pub struct FlushPolicy {
-    /// After this long. Queries on a folder read the log too, and do not see the delay.
+    /// They are flushed after this long. Queries on a folder read the log too, and do not see the delay.
     pub interval: Duration,
-    /// Or once they would take about this much memory, which the flush needs.
+    /// They are flushed earlier once they would take about this much memory, which the flush needs.
     pub memory_bytes: usize,
     /// Writes are refused while the log is larger than this.
     pub log_bytes: u64,
@@ -73,7 +73,7 @@ type Flushing = JoinHandle<Result<()>>;
 
 /// Appends to the log from any number of threads.
 pub struct Writer {
-    /// None once it is closed.
+    /// The channel to the thread that appends. It is None once the writer is closed.
     running: Mutex<Option<(SyncSender<Request>, Flushing)>>,
     backlog: Arc<Backlog>,
     policy: FlushPolicy,
@@ -82,7 +82,7 @@ pub struct Writer {
 
 impl Writer {
     /// Turns what dead writers left in the log into Parquet, and starts. What cannot be flushed yet
-    /// is tried again. `warn` hears of the errors that no caller does.
+    /// is tried again. `warn` is called for the errors that cannot be returned to a caller.
     pub fn start(
         store: &Store,
         policy: FlushPolicy,

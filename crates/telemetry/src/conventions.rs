@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 #[doc(hidden)]
 pub use {Attribute as Fact, MappingRule as Meaning};
 
-/// A fact that an attribute can state.
+/// A semantic attribute: something about a span that any of several attribute keys can state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Attribute {
@@ -24,7 +24,7 @@ pub enum Attribute {
 }
 
 impl Attribute {
-    /// Every fact.
+    /// Every semantic attribute.
     pub const ALL: [Attribute; 8] = [
         Attribute::Model,
         Attribute::Version,
@@ -87,7 +87,7 @@ pub struct AttributeSettings {
 }
 
 impl AttributeSettings {
-    /// The user's own keys for a fact.
+    /// The keys that the config adds for a semantic attribute.
     pub fn keys_mut(&mut self, attribute: Attribute) -> &mut Vec<String> {
         match attribute {
             Attribute::Model => &mut self.model,
@@ -101,7 +101,7 @@ impl AttributeSettings {
         }
     }
 
-    /// The keys that state a fact: the user's, then the standard ones.
+    /// All keys of a semantic attribute: first the config's, then the standard ones.
     pub fn keys(&self, attribute: Attribute) -> impl Iterator<Item = &str> {
         let own = match attribute {
             Attribute::Model => &self.model,
@@ -117,7 +117,7 @@ impl AttributeSettings {
     }
 }
 
-/// What the config says of every span with some name, or of some service.
+/// A rule of the config that gives a model, stage, phase or GPU to the spans of one name or service.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[allow(missing_docs)]
@@ -129,19 +129,19 @@ pub struct MappingRule {
     pub gpu: Option<String>,
 }
 
-/// The whole mapping.
+/// Everything in the config that says how spans are interpreted.
 #[derive(Debug, Default, Clone, Serialize)]
 pub struct Mapping {
-    /// By attribute key.
+    /// The rules by attribute key.
     pub attributes: AttributeSettings,
-    /// By span name.
+    /// The rules by span name.
     pub spans: BTreeMap<String, MappingRule>,
-    /// By service name.
+    /// The rules by service name.
     pub services: BTreeMap<String, MappingRule>,
 }
 
 impl Mapping {
-    /// The first value that states `attribute`. An empty value states nothing.
+    /// The value of the first key of `attribute` that is present and not empty.
     pub fn find<'a>(
         &self,
         attribute: Attribute,
@@ -151,7 +151,7 @@ impl Mapping {
         values.find(|value| !value.is_empty()).map(String::as_str)
     }
 
-    /// The phase that a span of this name is.
+    /// The phase of a model call that a span with this name stands for.
     pub fn phase(&self, span_name: &str) -> Option<Phase> {
         let standard = || match span_name.to_ascii_lowercase().as_str() {
             "queue" => Some(Phase::Queue),

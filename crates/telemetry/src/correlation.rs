@@ -50,7 +50,7 @@ pub struct Correlation<'a> {
 }
 
 impl<'a> Correlation<'a> {
-    /// Divides a span's attributes into those that spans share, and its correlation.
+    /// Splits a span's attributes into those that many spans share, and its own links and keys.
     pub fn split(attributes: &'a str) -> (Cow<'a, str>, Correlation<'a>) {
         let Some(mut open) = attributes.strip_suffix('}') else {
             return (attributes.into(), Correlation::default());
@@ -65,7 +65,7 @@ impl<'a> Correlation<'a> {
         (if found.is_empty() { attributes.into() } else { format!("{open}}}").into() }, found)
     }
 
-    /// Adds it to a span's attributes. [`Correlation::split`] takes it off again.
+    /// Appends the links and keys to a span's attributes. [`Correlation::split`] is the inverse.
     pub(crate) fn append_to(self, mut attributes: String) -> String {
         for (name, value) in [(LINKS, self.links), (KEYS, self.keys)] {
             if let Some(value) = value {

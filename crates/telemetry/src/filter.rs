@@ -1,4 +1,4 @@
-//! The one way from a [`RawSpan`] to a [`Span`].
+//! The attribute allow-list, which is the only way to turn a [`RawSpan`] into a [`Span`].
 //!
 //! KYC traces carry personal data. Only attributes on the allow-list pass; of the others the keys
 //! are noted, so that `doctor` can suggest one. Status messages and events' text do not pass.
@@ -16,7 +16,7 @@ use crate::{Attributes, PhaseEvent, RawSpan, Span, endpoint, frameworks, mask};
 #[doc(hidden)]
 pub use AttributeFilter as Door;
 
-/// Keys that describe infrastructure, kept beside those that state a [`Attribute`].
+/// Keys that describe infrastructure. They are kept, as are the keys of each [`Attribute`].
 const INFRASTRUCTURE: &[&str] = &[
     "cloud.availability_zone",
     "cloud.provider",
@@ -58,10 +58,10 @@ pub const MAX_NAME: usize = 256;
 pub const MAX_VALUE: usize = 16 * 1024;
 /// The most bytes of further attributes, beside the standard ones, that are kept of a span or a resource.
 pub const MAX_KEPT: usize = 64 * 1024;
-/// A longer span has a wrapped or missing time.
+/// A span longer than this has an overflowed or missing timestamp.
 const MAX_DURATION_NS: i64 = 7 * DAY;
 
-/// A resource that has passed the door, shared by its spans.
+/// A resource whose attributes have been filtered. Its spans share it.
 #[derive(Debug, Clone)]
 pub struct Resource {
     service: Arc<str>,

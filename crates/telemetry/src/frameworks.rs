@@ -1,4 +1,4 @@
-//! What model servers and task queues put in their spans. A further one is a further entry in [`ALL`].
+//! What model servers and task queues put in their spans. To support another, add an entry to [`ALL`].
 
 use std::collections::BTreeMap;
 
@@ -134,7 +134,7 @@ pub(crate) fn has_failed(attributes: &Attributes) -> bool {
     signs.any(|[key, failed]| value(attributes, key) == Some(failed))
 }
 
-/// The marks that a span's stated times amount to. As attributes they would make every span's set unique.
+/// Turns a span's stated durations into phase offsets. As attributes they would make each span's set unique.
 pub(crate) fn stated_marks(attributes: &Attributes) -> Option<PhaseOffsets> {
     let ns = |key| {
         let seconds = value(attributes, key)?

@@ -26,7 +26,7 @@ pub fn is_valid(attribute: &str) -> bool {
 
 /// Whether an attribute is named like an id of any kind.
 pub fn is_an_id(attribute: &str) -> bool {
-    // The first test spares the splitting into words for nearly all attributes.
+    // The first test is cheap, and rules out nearly all attributes before they are split into words.
     let ends_with = |id: &&str| {
         let tail = attribute.len().checked_sub(id.len()).and_then(|at| attribute.get(at..));
         tail.is_some_and(|tail| tail.eq_ignore_ascii_case(id))

@@ -1,4 +1,4 @@
-//! The rows that gpublame stores, and the words that all its other crates share. No I/O.
+//! The rows that gpublame stores, and the definitions that its other crates share. It does no I/O.
 
 pub mod columns;
 pub mod conventions;
@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize};
 /// Rows on their way to the store.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
-    /// Spans that have passed the [`door::AttributeFilter`].
+    /// Spans that have passed the [`filter::AttributeFilter`].
     pub spans: Vec<Span>,
     /// GPU samples.
     pub samples: Vec<GpuSample>,

@@ -14,8 +14,8 @@ use crate::{Kind, Span, TraceId};
 
 /// Requests with one key that begin further apart than this are separate sessions.
 pub const LONGEST_PAUSE_NS: i64 = 20 * MINUTE;
-/// The most traces that are joined into one verification. A key that more share is a tenant's or a
-/// client's, and a trace that more follow is a bulk job's, so neither joins anything.
+/// The most traces that are joined into one verification. A key shared by more traces identifies a
+/// tenant, and a trace with more followers is a bulk job, so neither joins anything.
 pub const MAX_TRACES: usize = 256;
 
 /// A span that follows a span of another trace.
@@ -42,7 +42,7 @@ pub struct Relations {
 }
 
 impl Relations {
-    /// None yet. `key` is the attribute whose values make sessions.
+    /// Starts with no relations. Traces with the same value of the attribute `key` form a session.
     pub fn new(key: Option<&str>) -> Relations {
         Relations { key: key.map(String::from), ..Default::default() }
     }
@@ -116,7 +116,7 @@ impl Relations {
         })
     }
 
-    /// The known trace that a trace's root follows. Of several it is the first.
+    /// The known trace that a trace's root links to. If there are several, it is the first.
     pub fn leader(&self, trace: TraceId, is_known: impl Fn(TraceId) -> bool) -> Option<TraceId> {
         self.leaders(trace, is_known).find(|edge| edge.is_root).map(|edge| edge.leader.trace_id)
     }

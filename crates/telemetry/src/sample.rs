@@ -45,20 +45,20 @@ fields! {
     MaxSmClock "max_sm_clock_mhz" 1.0..=10_000.0,
     /// The bits are in [`crate::throttle`].
     ThrottleReasons "throttle_reasons" 0.0..=65_535.0,
-    /// A counter.
+    /// A counter of the seconds for which the GPU was throttled for heat.
     ThermalViolation "thermal_violation_s" 0.0..=1e9,
-    /// A counter.
+    /// A counter of the seconds for which the GPU was throttled for power.
     PowerViolation "power_violation_s" 0.0..=1e9,
     /// The last error's code, which stays after the GPU has recovered.
     Xid "xid" 0.0..=1000.0,
     /// What a worker's allocator holds. Only the worker can report it.
     AllocatorReserved "allocator_reserved_mib" 0.0..=4e6,
-    /// The part of that which is free, and in pieces that cannot be given back.
+    /// The part of the allocator's memory that is free, but too fragmented to be given back.
     AllocatorFragmented "allocator_fragmented_mib" 0.0..=4e6,
 }
 
 impl Field {
-    /// The agent's metric for a field is this, and then its column.
+    /// The name of the agent's metric for a field is this prefix followed by the field's column.
     pub const METRIC_PREFIX: &str = "gpublame.gpu.";
 
     /// Whether the column holds integers.
@@ -72,7 +72,7 @@ pub trait Values {
     /// A reading as it was reported.
     fn stated(&self, field: Field) -> Option<f64>;
 
-    /// A reading, or what the others give for it.
+    /// A reading as reported, or else derived from others: free memory from total and used, for example.
     #[inline]
     fn get(&self, field: Field) -> Option<f64> {
         self.stated(field).or_else(|| {
@@ -100,7 +100,7 @@ pub trait Values {
         Some(self.get(Field::VramUsed)? + self.get(Field::VramFree)?).filter(|&mib| mib > 0.0)
     }
 
-    /// The share of that which is in use.
+    /// Memory utilisation: the share of the usable memory that is in use, from 0 to 1.
     fn fullness(&self) -> Option<f64> {
         Some(self.get(Field::VramUsed)? / self.usable_mib()?)
     }
@@ -194,7 +194,7 @@ impl GpuSample {
         GpuSample { time_ns, id, ..Default::default() }
     }
 
-    /// Adds a reading, and says whether it was possible.
+    /// Records a reading. It returns false, and flags the field, if the value is impossible.
     ///
     /// Of two readings the larger stays. That is the same in any order, counts the copies made for
     /// time-sliced pods once, and lets a device's row win over the rows of its pods.
@@ -208,7 +208,7 @@ impl GpuSample {
         true
     }
 
-    /// Notes a process. One that is known already, or past the first 256, is passed over.
+    /// Records a process, unless it is known already or the sample has 256.
     pub fn add_process(&mut self, process: Process) {
         if let Err(at) = self.processes.binary_search_by_key(&process.pid, |known| known.pid)
             && self.processes.len() < 256

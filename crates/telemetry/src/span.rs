@@ -73,7 +73,7 @@ pub enum PhaseEvent {
 }
 
 impl PhaseEvent {
-    /// The event's name and the store's column for each mark, in the order of [`Span::marks`].
+    /// The name of each event and of its column in the store, in the order of [`Span::marks`].
     pub const NAMES: [(&str, &str); 5] = [
         ("QUEUE_START", "queue_start_ns"),
         ("COMPUTE_START", "compute_start_ns"),
@@ -92,7 +92,7 @@ pub struct Event {
     pub attributes: Attributes,
 }
 
-/// A span as it arrived. It may hold personal data, so only the door can make a [`Span`] of it.
+/// A span as it arrived. It may hold personal data, so only the allow-list can make a [`Span`] of it.
 #[derive(Debug, Default, Clone, PartialEq)]
 #[allow(missing_docs)]
 pub struct RawSpan {
@@ -115,7 +115,7 @@ pub struct RawSpan {
 /// Nanoseconds from a span's start to each [`PhaseEvent`].
 pub type PhaseOffsets = [Option<i64>; PhaseEvent::NAMES.len()];
 
-/// One of the texts of a [`Span`].
+/// One of the text fields of a [`Span`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Text {
@@ -128,7 +128,7 @@ pub enum Text {
 
 /// A stored span. Its times are as they arrived; skew is corrected on reading.
 ///
-/// Few texts differ among many spans, so a `Span<u32>` holds their places in some table instead.
+/// Many spans share few texts, so a `Span<u32>` holds the texts' indexes in an interner instead.
 #[derive(Debug, Default, Clone, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Span<T = Arc<str>> {
@@ -141,16 +141,16 @@ pub struct Span<T = Arc<str>> {
     pub kind: Kind,
     pub start_ns: i64,
     pub duration_ns: i64,
-    /// The times cannot be true. Such a span is kept, and makes no breach.
+    /// Its timestamps are invalid. Such a span is stored, and never counts as a breach.
     pub odd: bool,
     pub error: bool,
     /// How many spans this one stands for, where its tracestate says.
     pub weight: Option<f64>,
-    /// None where it has no mark at all.
+    /// The offsets of its phase events. It is None when the span has no such event.
     pub marks: Option<Box<PhaseOffsets>>,
     /// The kept attributes, as a JSON object with sorted keys, and then any [`crate::correlation`].
     pub attributes: T,
-    /// The same for the resource.
+    /// The kept attributes of the resource, as a JSON object with sorted keys.
     pub resource: T,
     /// The keys whose values were dropped, as a JSON list.
     pub dropped_keys: T,
@@ -167,12 +167,12 @@ impl Span {
 }
 
 impl<T> Span<T> {
-    /// Nanoseconds from the start to a mark.
+    /// Nanoseconds from the span's start to the [`PhaseEvent`] with this index.
     pub fn mark(&self, mark: usize) -> Option<i64> {
         self.marks.as_ref()?[mark]
     }
 
-    /// The span with each of its texts in another form.
+    /// A copy of the span with each text field passed through `convert`.
     pub fn with_texts<'a, U>(&'a self, mut convert: impl FnMut(Text, &'a T) -> U) -> Span<U> {
         Span {
             trace_id: self.trace_id,

@@ -3,7 +3,7 @@
 #[doc(hidden)]
 pub use IntervalSet as Stretches;
 
-/// The value at a share of the way through, between the two nearest. It reorders `values`.
+/// The quantile at `share` (0 to 1), interpolated between the two nearest values. It reorders `values`.
 pub fn quantile<T: Copy + Into<f64>>(values: &mut [T], share: f64) -> Option<f64> {
     let place = share * values.len().checked_sub(1)? as f64;
     let (_, low, above) =
@@ -51,12 +51,12 @@ pub fn share(flags: impl IntoIterator<Item = bool>) -> Option<f64> {
     mean(flags.into_iter().map(f64::from))
 }
 
-/// `part / whole`, or 0 of nothing.
+/// `part / whole`, or 0 when `whole` is 0.
 pub fn fraction(part: usize, whole: usize) -> f64 {
     if whole == 0 { 0.0 } else { part as f64 / whole as f64 }
 }
 
-/// Sorts a list in which nothing lies far from its place, as with times of arrival. Any other list is sorted too.
+/// An insertion sort for nearly sorted lists, such as times of arrival. It falls back to a full sort.
 #[inline]
 pub fn sort_nearly_sorted<T: Copy, K: Ord>(list: &mut [T], key: impl Fn(&T) -> K) {
     let mut moves_left = 8 * list.len();
@@ -75,7 +75,7 @@ pub fn sort_nearly_sorted<T: Copy, K: Ord>(list: &mut [T], key: impl Fn(&T) -> K
     }
 }
 
-/// Stretches of time, sorted and without overlaps. Each has the length of all those before it.
+/// Sorted, disjoint time intervals. Each is its start, its end, and the total length of those before it.
 #[derive(Debug, Default)]
 pub struct IntervalSet(Vec<(i64, i64, i64)>);
 
@@ -101,7 +101,7 @@ impl FromIterator<(i64, i64)> for IntervalSet {
 }
 
 impl IntervalSet {
-    /// How much of the time from `start` to `end` they cover.
+    /// How many nanoseconds from `start` to `end` the intervals cover.
     pub fn within(&self, start: i64, end: i64) -> i64 {
         let begun =
             |list: &[(i64, i64, i64)], time: i64| list.partition_point(|stretch| stretch.0 < time);
@@ -111,7 +111,7 @@ impl IntervalSet {
                 .map_or(0, |last| self.0[last].2 + (self.0[last].1.min(time) - self.0[last].0))
         };
         let first = begun(&self.0, start);
-        // Most questions are about a moment, whose end is near its start.
+        // Most ranges are short, so the end is first looked for among the next few intervals.
         let near = self
             .0
             .get(first..first + 4)
@@ -120,12 +120,12 @@ impl IntervalSet {
         (before(first + begun(near, end), end) - before(first, start)).max(0)
     }
 
-    /// Whether an instant lies in one.
+    /// Whether an instant lies in one of the intervals.
     pub fn contains(&self, time: i64) -> bool {
         self.within(time, time + 1) > 0
     }
 
-    /// The same, as a share.
+    /// The share of the time from `start` to `end` that the intervals cover, from 0 to 1.
     pub fn share_of(&self, start: i64, end: i64) -> f64 {
         self.within(start, end) as f64 / (end - start).max(1) as f64
     }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-/// The longest start of `text` within `bytes`.
+/// The longest prefix of `text` that fits in `bytes`.
 pub fn clip(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
@@ -27,7 +27,7 @@ pub fn has_any(words: &[String], list: &str) -> bool {
     list.split_ascii_whitespace().any(|entry| words.iter().any(|word| word == entry))
 }
 
-/// Spells out the characters that would steer a terminal or reorder a line.
+/// Escapes the control characters that could steer a terminal or reorder a line.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let steers =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

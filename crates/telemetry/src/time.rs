@@ -78,7 +78,7 @@ impl<'de> Deserialize<'de> for Time {
     }
 }
 
-/// A half-open stretch of time.
+/// A half-open time range.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Window {
     /// The first instant in it.
@@ -123,7 +123,7 @@ impl Window {
     }
 }
 
-/// `09:12 to 09:16`, with the date where the window `within` has more than one, or another.
+/// Formats it as `09:12 to 09:16`, with the date unless it and `within` lie in the same single day.
 pub fn stretch(start: Time, end: Time, zone: &TimeZone, within: Option<(Time, Time)>) -> String {
     let date = |time: Time| time.format(zone, "%Y-%m-%d");
     let one_day = within
@@ -152,7 +152,7 @@ pub fn plausible(ns: i64) -> bool {
     (946_684_800 * SECOND..7_258_118_400 * SECOND).contains(&ns)
 }
 
-/// The timestamp in nanoseconds, held at the ends of what an `i64` can count.
+/// The timestamp in nanoseconds, saturating at the limits of an `i64`.
 pub fn nanos(timestamp: Timestamp) -> i64 {
     timestamp.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }

@@ -32,7 +32,7 @@ pub fn assemble(
     Assembly { rows: builder.rows, tops: if session.is_empty() { vec![] } else { tops }, first }
 }
 
-/// The spans of one verification, which [`Assembly::rows`] gives one root.
+/// The spans of one verification. [`Assembly::rows`] puts them under one root.
 #[derive(Debug)]
 pub struct Assembly {
     rows: Vec<SpanRow>,
@@ -53,7 +53,7 @@ struct Builder<'a, F> {
 /// Spans of one trace that were added together.
 struct Piece {
     trace: TraceId,
-    /// Its ids were xored with this, if some of them were taken.
+    /// Its span ids were xored with this salt, which is 0 unless they collided with earlier ones.
     salt: u64,
     /// The ids of the trace's other spans, whose followers are not this verification's.
     others: FxHashSet<SpanId>,
@@ -127,7 +127,7 @@ impl<F: FnMut(TraceId) -> Vec<SpanRow>> Builder<'_, F> {
                         .filter(|row| row.span_id.0 == follower.1.0 ^ added.salt)
                     {
                         row.parent = Some(SpanId(edge.leader.span_id.0 ^ piece.salt));
-                        // A link does not say that anybody waited, and nor does a consumer.
+                        // A link does not imply that anybody waited, so the span is treated as a consumer.
                         row.kind = Kind::Consumer;
                     }
                     pending.push(added);
@@ -153,7 +153,7 @@ impl<F: FnMut(TraceId) -> Vec<SpanRow>> Builder<'_, F> {
 }
 
 impl Assembly {
-    /// Its spans. In a session, a request that only reads from its own process is a poll, and is left out.
+    /// The verification's spans. In a session, a read-only request to a single process is a poll, and is left out.
     pub fn rows(self, interner: &Interner) -> Vec<SpanRow> {
         let Assembly { mut rows, tops, first } = self;
         let is_poll = |&(top, is_alone): &(usize, bool)| {
@@ -170,7 +170,7 @@ impl Assembly {
         let consumers = rows.iter().filter(|row| row.kind == Kind::Consumer);
         let mut taken: FxHashSet<SpanId> = consumers.filter_map(|row| row.parent).collect();
         for request in &requests {
-            // A consumer that shares only the key was sent by the last message that nobody has taken.
+            // A consumer joined only by the key goes under the latest producer that has no consumer yet.
             let is_free = |row: &&SpanRow| {
                 row.kind == Kind::Producer
                     && (request.kind == Kind::Consumer && row.start_ns <= request.start_ns)

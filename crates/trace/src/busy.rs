@@ -4,10 +4,10 @@ use gpublame_telemetry::Kind;
 
 use crate::{Interner, ReplicaKey, SpanRow};
 
-/// The most spans of a trace among which the waits for other processes are looked for.
+/// Only this many spans of a trace are searched for waits on other processes.
 const MAX_SPANS: usize = 512;
 
-/// Visits each stretch in which a process served a request of one trace, and did not wait for another.
+/// Visits each interval in which a process served a request of one trace, and did not wait for another process.
 pub fn stretches(
     rows: &[SpanRow],
     interner: &Interner,

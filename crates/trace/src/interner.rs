@@ -1,4 +1,4 @@
-//! The different names and sets of attributes among many spans, each read once, and what they state.
+//! Interns the names and attribute sets of spans, so that each distinct one is parsed only once.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,16 +13,16 @@ use crate::names::Hints;
 use crate::sets::{self, Stated};
 use crate::{Labels, Name, Operation};
 
-/// A name's place in a [`Interner`].
+/// The index of a name in an [`Interner`].
 pub type Symbol = u32;
 
-/// A span whose texts are places in a [`Interner`]. Spans of one resource are one process.
+/// A span whose texts are indexes into an [`Interner`]. Spans with the same resource are one process.
 pub type SpanRow = Span<u32>;
 
 /// A value for each [`Attribute`].
 pub(crate) type AttributeValues = [Option<Symbol>; Attribute::ALL.len()];
 
-/// What the config says of a span's or a service's name.
+/// A [`MappingRule`] of the config, with its names interned.
 #[derive(Debug, Default, Clone, Copy)]
 struct InternedRule {
     model: Option<Symbol>,
@@ -40,7 +40,7 @@ struct SymbolEntry {
     hints: Hints,
     /// The framework whose spans have this name.
     framework: Option<usize>,
-    /// These two say whether it names one of the services of a [`ModelEvidence`].
+    /// This flag and the next say whether a [`ModelEvidence`] lists the service of this name.
     is_on_gpus: bool,
     states_models: bool,
 }
@@ -50,7 +50,7 @@ struct SetEntry {
     json: Name,
     stated: Stated,
     locates_call: bool,
-    /// The index of its [`sets::ShapeAttributes`] among the different ones.
+    /// The id of its [`sets::ShapeAttributes`]. Sets that agree in those have the same id.
     shape: u32,
 }
 
@@ -64,7 +64,7 @@ pub struct ModelEvidence {
     pub stating: BTreeSet<Name>,
 }
 
-/// Names and sets of attributes, by their places.
+/// The distinct names and attribute sets of many spans, each under an index.
 #[derive(Debug, Default)]
 pub struct Interner {
     mapping: Arc<Mapping>,
@@ -89,12 +89,12 @@ impl InternedRule {
 }
 
 impl Interner {
-    /// One with no word yet.
+    /// Makes an empty interner that interprets names and attributes by `mapping`.
     pub fn new(mapping: &Mapping) -> Self {
         Interner { mapping: mapping.clone().into(), ..Default::default() }
     }
 
-    /// Takes evidence into account. It must come before the first tree is grown with [`crate::tree::Shapes`].
+    /// Applies evidence about services. Call it before building any tree with [`crate::tree::Shapes`].
     pub fn weigh(&mut self, evidence: &ModelEvidence) {
         for service in &evidence.on_gpus {
             let symbol = self.symbol(service);
@@ -106,12 +106,12 @@ impl Interner {
         }
     }
 
-    /// Notes it if a span names its model, as [`ModelEvidence::stating`] does.
+    /// If a span names its model, marks its service as [`ModelEvidence::stating`] would.
     pub fn note_stated_model(&mut self, row: &SpanRow) {
         self.symbols[row.service as usize].states_models |= self.names_its_model(row);
     }
 
-    /// Whether a span other than a caller's names a model.
+    /// Whether a span names a model, and is neither a client nor a producer.
     pub fn names_its_model(&self, row: &SpanRow) -> bool {
         !matches!(row.kind, Kind::Client | Kind::Producer)
             && self.of_span(row, Attribute::Model).is_some()
@@ -122,7 +122,7 @@ impl Interner {
         self.bytes
     }
 
-    /// The place of one of a span's texts.
+    /// Interns one of a span's texts, and gives its index.
     pub fn place(&mut self, kind: Text, text: &str) -> u32 {
         match kind {
             Text::Attributes | Text::Resource => self.set(text),
@@ -130,7 +130,7 @@ impl Interner {
         }
     }
 
-    /// The text at a place.
+    /// The text with an index.
     pub fn text(&self, kind: Text, place: u32) -> &str {
         match kind {
             Text::Attributes | Text::Resource => &self.stated[place as usize].json,
@@ -191,7 +191,7 @@ impl Interner {
         set
     }
 
-    /// A word's text.
+    /// A symbol's text.
     #[inline]
     pub fn name(&self, symbol: Symbol) -> &Name {
         &self.symbols[symbol as usize].name
@@ -211,7 +211,7 @@ impl Interner {
         self.stated[set as usize].stated.values[attribute as usize]
     }
 
-    /// Sets with the same number give their spans the same models and stages.
+    /// Attribute sets with the same shape id give their spans the same models and stages.
     #[inline]
     pub(crate) fn shape_id(&self, set: u32) -> u32 {
         self.stated[set as usize].shape
@@ -222,7 +222,7 @@ impl Interner {
         &self.stated[set as usize].stated
     }
 
-    /// What a span's own attributes mean.
+    /// Those of a span's own attributes that bear on its trace's shape.
     #[inline]
     pub(crate) fn shape(&self, row: &SpanRow) -> &sets::ShapeAttributes {
         &self.set_states(row.attributes).shape
@@ -238,7 +238,7 @@ impl Interner {
         self.stated[set as usize].locates_call
     }
 
-    /// Each fact by the first of some sets that states it.
+    /// The value of each attribute from the first of `sets` that has it, or else from the set `last`.
     pub(crate) fn first_stated(
         &self,
         sets: impl DoubleEndedIterator<Item = u32>,
@@ -254,20 +254,20 @@ impl Interner {
         values
     }
 
-    /// What a span's attributes state, or else its resource's.
+    /// An attribute's value on the span, or else on its resource.
     #[inline]
     pub fn stated(&self, row: &SpanRow, attribute: Attribute) -> Option<Symbol> {
         self.in_set(row.attributes, attribute).or_else(|| self.in_set(row.resource, attribute))
     }
 
-    /// What holds for this span alone, by its attributes or by its name.
+    /// An attribute's value on the span itself, or else from the config's rule for its name.
     #[inline]
     pub fn of_span(&self, row: &SpanRow, attribute: Attribute) -> Option<Symbol> {
         self.in_set(row.attributes, attribute)
             .or_else(|| self.symbols[row.name as usize].of_span.get(attribute))
     }
 
-    /// What holds for every span of its process, by the resource or by the service's name.
+    /// An attribute's value on the span's resource, or else from the config's rule for its service.
     #[inline]
     pub fn of_process(&self, row: &SpanRow, attribute: Attribute) -> Option<Symbol> {
         self.in_set(row.resource, attribute)
@@ -282,7 +282,7 @@ impl Interner {
             .or(self.symbols[row.service as usize].of_service.gpu)
     }
 
-    /// The framework whose span for one request this is, with its index among all.
+    /// If this is a framework's request span: the framework, and its index in [`frameworks::ALL`].
     pub(crate) fn framework(&self, row: &SpanRow) -> Option<(usize, &'static Framework)> {
         let has_sign = |&at: &usize| match frameworks::ALL[at].sign {
             Sign::Resource(_) => {
@@ -317,7 +317,7 @@ impl Interner {
         (service.is_on_gpus, service.states_models)
     }
 
-    /// Whom a client span calls, by its own attributes, and by which route.
+    /// The peer that a client span calls and the route, as the span's own attributes give them.
     #[inline]
     pub fn peer(&self, row: &SpanRow) -> (Option<Symbol>, Option<Symbol>) {
         let stated = self.set_states(row.attributes);

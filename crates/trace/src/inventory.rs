@@ -1,4 +1,4 @@
-//! Which GPUs there are and which pods held them, and so which GPU a call ran on.
+//! The inventory of GPUs and their pods, and the join of a model call to the GPU that it ran on.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::{Name, ReplicaId};
 /// Through a gap in the samples, a pod is taken to keep its GPU for this long.
 const MEMORY_NS: i64 = 2 * HOUR;
 
-/// All that the samples say of which GPU they are of.
+/// Everything that samples say about which GPU they come from.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Identity {
@@ -29,7 +29,7 @@ impl Identity {
     /// Adds what another source knows. The result is the same in any order.
     pub fn merge(&mut self, other: &Identity) {
         let (ours, theirs) = (std::mem::take(&mut self.id), other.id.clone());
-        // A source that knows the index is on the host. A worker may give its pod's name for the host's.
+        // A source that knows the index runs on the host, and wins. A worker may report its pod as the host.
         let place = |host: Option<String>, index: Option<u32>| {
             (host.is_some(), index.is_some(), host, index)
         };
@@ -41,7 +41,7 @@ impl Identity {
     }
 }
 
-/// From the first sample that shows a pod on a GPU to the last.
+/// A pod's use of a GPU, from the first sample that shows it to the last.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct PodAllocation {
@@ -51,28 +51,28 @@ pub struct PodAllocation {
 }
 
 impl PodAllocation {
-    /// A pod that is not seen on a GPU for this long has let go of it.
+    /// A pod that is not seen on a GPU for this long has released it.
     pub const LONGEST_GAP_NS: i64 = 5 * MINUTE;
 }
 
-/// One GPU.
+/// One GPU, with the pods that were allocated to it.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Device {
     pub identity: Identity,
-    /// The first and the last sample.
+    /// The times of its first and last samples.
     pub seen: (i64, i64),
     pub holds: Vec<PodAllocation>,
 }
 
-/// The GPUs of some stretch of time.
+/// The GPUs that were seen in some time range.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct GpuInventory {
-    /// By name.
+    /// The GPUs by name.
     pub gpus: BTreeMap<Name, Device>,
 }
 
-/// What tied a call to its GPU, strongest first.
+/// Which evidence joined a call to its GPU, strongest first.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JoinedBy {
@@ -86,9 +86,9 @@ pub enum JoinedBy {
     OnlyGpu,
     /// The host, which has several.
     Host,
-    /// The config.
+    /// A rule of the config.
     Config,
-    /// Nothing.
+    /// Nothing joined it to a GPU.
     #[default]
     None,
 }
@@ -136,7 +136,7 @@ fn same_host(a: &str, b: &str) -> bool {
 }
 
 impl Device {
-    /// Holds are added in the order of time. One goes on unless other pods were seen without it.
+    /// Adds an allocation, in time order. It extends the pod's last one, unless a sample between them lacked the pod.
     pub fn add(&mut self, allocation: PodAllocation) {
         let latest = self
             .holds
@@ -159,7 +159,7 @@ impl Device {
 }
 
 impl GpuInventory {
-    /// Adds a later hour's.
+    /// Adds the inventory of a later hour.
     pub fn extend(&mut self, later: &GpuInventory) {
         for (name, theirs) in &later.gpus {
             let ours = self
@@ -180,7 +180,7 @@ impl GpuInventory {
             .unwrap_or_else(|| gpu.to_owned())
     }
 
-    /// The kind of card, if all candidates are of one.
+    /// The kind of card, if all GPUs of the join are of the same kind.
     pub fn card(&self, join: &Join) -> Option<Name> {
         let mut cards = join
             .gpus
@@ -190,13 +190,13 @@ impl GpuInventory {
         first.filter(|_| cards.all(|card| card == first)).cloned()
     }
 
-    /// The GPU that a site names by its UUID, which holds at any time.
+    /// The GPU that a replica names by its UUID. This join does not depend on the time.
     pub fn by_uuid(&self, replica: &ReplicaId) -> Option<Join> {
         let uuid = replica.gpu_uuid.as_ref().filter(|&uuid| self.gpus.contains_key(uuid))?;
         Some(Join { gpus: vec![uuid.clone()], by: JoinedBy::Uuid })
     }
 
-    /// The GPUs that a call may have run on, by the strongest tie that there is.
+    /// The GPUs that a call may have run on, by the strongest evidence available.
     pub fn join(&self, replica: &ReplicaId, time_ns: i64) -> Join {
         if let Some(join) = self.by_uuid(replica) {
             return join;
@@ -249,7 +249,7 @@ impl GpuInventory {
             Some(one(id.name()?.into(), JoinedBy::HostAndIndex))
         };
         let configured = || Some(one(self.named(replica.mapped_gpu.as_ref()?), JoinedBy::Config));
-        // Where the samples name their pods, and never this one, the host's GPUs are others'.
+        // If the samples name pods but never this one, the host's GPUs belong to other workloads.
         let may_be_here =
             replica.pod.is_none() || on_host.iter().all(|gpu| self.gpus[gpu].holds.is_empty());
         (some(held, JoinedBy::Pod).or_else(|| some(indexed, JoinedBy::HostAndIndex)))
@@ -263,7 +263,7 @@ impl GpuInventory {
             .unwrap_or_default()
     }
 
-    /// Whether a label shows that a site holds a GPU. To share a host with one shows nothing.
+    /// Whether a label proves that a replica uses a GPU. Merely sharing a host with one does not.
     pub fn shows_holding(&self, replica: &ReplicaId, time_ns: i64) -> bool {
         !matches!(
             self.join(replica, time_ns).by,
@@ -296,7 +296,7 @@ impl GpuInventory {
         found.into_iter().filter(|(away, _)| is_near(*away)).map(|(_, name)| name.clone()).collect()
     }
 
-    /// A host's GPUs. Of cards that followed one another at one index, the one of that time.
+    /// A host's GPUs. Where a card was replaced, only the one in place at `time_ns` is given.
     fn on_host(&self, host: &str, time_ns: i64) -> Vec<Name> {
         let mut slots: BTreeMap<_, (i64, &Name)> = BTreeMap::new();
         for (name, device) in &self.gpus {

@@ -1,6 +1,6 @@
 //! What one verification's spans say: its stages, its model calls, its critical path, and the GPU of each call.
 //!
-//! Queries on a store and the live watch share it, so both mean the same by a call.
+//! Queries and the live alerts both use it, so they agree on what a model call is.
 
 mod assembly;
 pub mod busy;

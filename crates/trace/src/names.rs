@@ -10,20 +10,20 @@ const ASGI_ENDINGS: [&str; 4] =
 const PROBE_METHODS: [&str; 6] =
     ["ServerLive", "ServerReady", "ModelReady", "Metadata", "Health/Check", "Health/Watch"];
 
-/// What a request to any model is called.
+/// Words for a request to any model.
 const INFERENCE: &str =
     "predict prediction predictions predictor infer inference invocations completions";
-/// What models of a particular kind do.
+/// Words for the work of particular kinds of model.
 const MODEL_WORK: &str = "ocr mrz liveness antispoof spoof spoofing deepfake face faces facematch facial selfie \
     embed embedder embedding embeddings classify classifier detect detector recognize recognise \
     recognition recognizer rerank reranker transcribe asr llm vlm vision";
-/// What only a service that runs models is called.
+/// Words that only the name of a model-serving service has.
 const MODEL_SERVICE: &str =
     "model gpu cuda ml triton vllm mlserver torchserve kserve bento bentoml onnx tensorrt";
 /// A service with one of these words keeps or passes on a model's data, and runs none.
 const NOT_A_MODEL_SERVICE: &str = "db database cache store storage index search registry gateway proxy \
     router orchestrator frontend vendor mock";
-/// What a model's worker does beside running its model.
+/// Words for what a model's worker does beside running its model.
 const CHORES: &str = "finalize finalise notify save store persist upload download webhook callback chord \
     report feedback config docs openapi load unload reload";
 /// Work that nobody waits for, wherever it stands in a pipeline.

@@ -1,27 +1,27 @@
-//! Whether a verification of several parts has had all of them.
+//! Decides whether all the requests and messages of a verification have arrived.
 //!
-//! One verification cannot show that. A message that nobody has taken may be an audit record for an
-//! untraced consumer, and a session does not say how many requests it needs. Many can.
+//! One verification alone cannot show that: an unconsumed message may be an audit record, and a session
+//! does not say how many requests it needs. So the usual parts are learnt from many verifications.
 
 use gpublame_telemetry::Kind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Symbol, Tree};
 
-/// A session needs each request that comes this often, as a share of the commonest. The alternatives
-/// at a fork, such as passport or identity card, stay below it.
+/// A session needs each request that is at least this frequent, relative to the most frequent one.
+/// Alternative requests, such as passport or identity card, stay below it.
 const NEEDED: f64 = 0.75;
 /// A request that comes this often may still be on its way.
 const LIKELY: f64 = 0.25;
 
-/// The parts that one verification has had, by the names of their spans. Trees of one shape agree in it.
+/// The parts that one verification has had, by span name. It is the same for all trees of one shape.
 #[derive(Debug, Default, Clone)]
 pub struct Progress {
     requests: Vec<Symbol>,
-    /// The messages whose work was waited for, and those that nobody has taken.
+    /// The messages whose work was waited for, and those that no consumer has taken.
     answered: Vec<Symbol>,
     unanswered: Vec<Symbol>,
-    /// It has itself shown that its work goes on after its answer.
+    /// The verification's request answered before its work was done.
     answered_early: bool,
 }
 
@@ -69,12 +69,12 @@ impl Progress {
     }
 }
 
-/// The parts that verifications usually have. Its words are those of one [`crate::Interner`].
+/// The parts that verifications usually have. Its symbols belong to one [`crate::Interner`].
 #[derive(Debug, Default)]
 pub struct UsualParts {
     requests: FxHashMap<Symbol, usize>,
     answered: FxHashSet<Symbol>,
-    /// Some session has had several requests. A key that none shares makes no request a missing one.
+    /// Whether any session has had several requests. Until one has, no request counts as missing.
     has_joined: bool,
 }
 

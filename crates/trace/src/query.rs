@@ -1,4 +1,4 @@
-//! What is asked.
+//! The settings of a query: its window, its budget, and which traces count.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -11,17 +11,17 @@ use serde::Serialize;
 /// Where a verification ends.
 #[derive(Debug, Default, Clone, PartialEq, Serialize)]
 pub enum End {
-    /// With its root; or, where the root answers at once, with the work that it set off.
+    /// It ends with its root or, if the root answers at once, with the work that the root set off.
     #[default]
     Root,
-    /// With the last span of its trace.
+    /// It ends with the last span of its trace.
     LastSpan,
-    /// With the last span of this name. Without one it is unfinished.
+    /// It ends with the last span of this name, and is unfinished without one.
     Span(String),
 }
 
 impl End {
-    /// With its root, also where work goes on after it.
+    /// It ends with its root, even if work goes on afterwards.
     pub const ROOT_ONLY: End = End::Span(String::new());
 
     /// Whether the user named a later span than the root, or the last one.
@@ -57,10 +57,10 @@ impl FromStr for Condition {
     }
 }
 
-/// A question to a store.
+/// The settings of one query on a store.
 #[derive(Debug, Clone)]
 pub struct Query {
-    /// Verifications whose root starts in it count.
+    /// A verification counts if its root starts in this window.
     pub window: Window,
     /// The zone of the times in sentences.
     pub zone: TimeZone,
@@ -68,7 +68,7 @@ pub struct Query {
     pub budget_ns: i64,
     /// The share of verifications that should be within the budget, from 0 to 1.
     pub objective: f64,
-    /// The names of the roots that are verifications. Empty means that they are found.
+    /// The span names of the roots that are verifications. If it is empty, they are inferred.
     pub roots: Vec<String>,
     /// Only verifications that call this model, and only the breaches that it caused.
     pub model: Option<String>,
@@ -82,7 +82,7 @@ pub struct Query {
     pub mapping: Mapping,
     /// Where a verification ends.
     pub end: End,
-    /// Whether reduced hours are read from the store and written to it.
+    /// Whether each hour's extracted results are read from the store's cache and written to it.
     pub cache: bool,
 }
 
@@ -125,11 +125,11 @@ pub fn values<'a>(
 impl Query {
     /// How many traces a trace stands for, given the weight that its root states.
     pub fn weight(&self, stated: Option<f64>) -> f64 {
-        // A sampler that kept everything says nothing of one further down the line.
+        // A weight of 1 says only that the first sampler kept everything. A later sampler may not have.
         stated.filter(|&weight| weight > 1.0).or(self.sample_rate.map(f64::recip)).unwrap_or(1.0)
     }
 
-    /// Whether a verification counts though it lacks a part, because no part could mend it.
+    /// Whether an incomplete verification counts anyway, because it has already failed or missed the budget.
     pub fn is_decided(&self, duration_ns: i64, failed: bool) -> bool {
         failed || duration_ns > self.budget_ns
     }

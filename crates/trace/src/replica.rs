@@ -1,4 +1,4 @@
-//! Where a span ran.
+//! Identifies the process, or replica, in which a span ran.
 
 use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::Attribute;
@@ -15,7 +15,7 @@ pub struct Operation {
     pub name: Name,
 }
 
-/// Where a span ran, and for a call, what ran there. The sites of calls are the replicas.
+/// The process in which a span ran and, for a model call, the model and the endpoint.
 #[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct ReplicaId {
@@ -64,7 +64,7 @@ impl ReplicaId {
         }
     }
 
-    /// The site without what ran there, which is the same for all models and endpoints of a process.
+    /// The identity without model and endpoint, which is the same for all calls of one process.
     pub fn without_call(&self) -> ReplicaId {
         ReplicaId { model: None, version: None, entry: None, ..self.clone() }
     }
@@ -78,7 +78,7 @@ impl ReplicaId {
     }
 }
 
-/// A [`ReplicaId`] in the words of a [`Interner`], which is quick to make and to look up.
+/// A [`ReplicaId`] as symbols of an [`Interner`], which is cheap to build and to hash.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ReplicaKey {
     pub(crate) service: Symbol,
@@ -135,7 +135,7 @@ impl ReplicaKey {
         }
     }
 
-    /// The site, spelt out.
+    /// Resolves the symbols to text.
     pub fn site(&self, interner: &Interner) -> ReplicaId {
         let name = |symbol: Option<Symbol>| symbol.map(|symbol| interner.name(symbol).clone());
         let joined = |first: Option<Name>, sign: char, second: Option<Name>| match (first, second) {

@@ -15,11 +15,11 @@ pub enum RootsChosen {
     Named,
     /// They have a model call beneath them somewhere.
     WithModelCalls,
-    /// No root has one, so every root counts, but for those of model servers.
+    /// No root has a model call, so every root counts, except those of model servers.
     EveryRoot,
 }
 
-/// What the top span of a trace is there for.
+/// The purpose of a trace's top span.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub enum RootRole {
@@ -28,14 +28,14 @@ pub enum RootRole {
     Request,
     /// It is a model server's own span, for a call that came with no trace context.
     Serving,
-    /// It is a health check, or a client's word with a broker or a database outside any request.
+    /// It is a health check, or a call to a broker or a database outside any request.
     Chatter,
     /// It asks for a result.
     Poll,
 }
 
 impl RootRole {
-    /// The role of a tree's root. Trees of one shape agree in it.
+    /// The role of a tree's root. It is the same for all trees of one shape.
     pub fn of(tree: &Tree, interner: &Interner) -> RootRole {
         let (root, hints) = (tree.root(), interner.hints(tree.root().row.name));
         let stays_in_its_process = !(0..tree.branches.len()).any(|at| tree.is_remote(at));
@@ -60,22 +60,22 @@ impl RootRole {
     }
 }
 
-/// The traces with one operation at their top.
+/// Counts of the traces whose top span is one operation.
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RootCounts {
-    /// Those of which it is the root.
+    /// The traces whose root it is.
     pub traces: usize,
-    /// Those of them with a model call beneath it.
+    /// Of those, the traces that have a model call.
     pub with_calls: usize,
     serving: usize,
     chatter: usize,
     polls: usize,
-    /// Those that have lost their root, and have this operation at the top.
+    /// The traces that lost their root, and have this operation at the top.
     pub rootless: usize,
-    /// Those whose root ended in an error.
+    /// The traces whose root ended in an error.
     pub failed: usize,
-    /// The duration of the longest.
+    /// The duration of the longest trace.
     pub longest_ns: i64,
 }
 
@@ -97,7 +97,7 @@ impl RootCounts {
         self.failed += usize::from(tree.failed);
     }
 
-    /// Adds the counts of another time.
+    /// Adds the counts of another time range.
     pub fn add(&mut self, other: &RootCounts) {
         self.traces += other.traces;
         self.with_calls += other.with_calls;
@@ -159,7 +159,7 @@ pub fn choose(
         }
         _ if !with_calls.is_empty() => (RootsChosen::WithModelCalls, with_calls),
         _ if !without_polls.is_empty() => (RootsChosen::EveryRoot, without_polls),
-        // Where requests only read, they poll for nothing.
+        // If every request only reads, there is no work to poll for, so those requests count.
         _ => (RootsChosen::EveryRoot, requests(|_| true)),
     };
     Choice { how, verifications, servers_own }

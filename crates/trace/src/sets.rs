@@ -10,7 +10,7 @@ use crate::{Labels, Symbol};
 /// worker's index, may be shared by the replicas of several servers.
 const UNIQUE_ID_LENGTH: usize = 16;
 
-/// All of a set that bears on the calls and stages of a trace, and so on its shape.
+/// The attributes of a set that bear on a trace's calls and stages, and so on its shape.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ShapeAttributes {
     pub model: Option<Symbol>,
@@ -116,7 +116,7 @@ impl Stated {
         }
     }
 
-    /// Whether it says anything of where a call ran.
+    /// Whether the set has any attribute that says where a call ran.
     pub fn locates_call(&self) -> bool {
         self.values.iter().any(Option::is_some) || self.instance.or(self.address).is_some()
     }

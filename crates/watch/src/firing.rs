@@ -23,13 +23,13 @@ pub struct Finding {
     /// Whom it is about.
     #[serde(flatten)]
     pub subject: Subject,
-    /// The figure that was held against the threshold.
+    /// The value that was compared with the threshold.
     pub value: f64,
-    /// The same in a sentence.
+    /// One sentence that describes it.
     pub summary: String,
-    /// For a leak: its rate.
+    /// For a leak, the rate at which memory grows.
     pub mib_per_hour: Option<f64>,
-    /// The time until it fills the memory.
+    /// For a leak, the time until it fills the memory.
     pub seconds_until_full: Option<f64>,
     /// The process that leaks, where memory is known by process.
     pub process: Option<String>,
@@ -64,7 +64,7 @@ impl Firing {
     }
 }
 
-/// The rules, and the firings that have begun or ended and have not been told yet.
+/// The alert rules, and the firings that have begun or ended since the last tick.
 pub struct Alerter {
     pub rules: Rules,
     pub events: Vec<Firing>,
@@ -82,7 +82,7 @@ impl AlertState {
         self.firing.is_some()
     }
 
-    /// `began` is since when the condition holds, if it does.
+    /// Updates the state. `began` is the time since which the condition has held, or None if it does not.
     pub fn set(
         &mut self,
         alerter: &mut Alerter,
@@ -127,7 +127,7 @@ impl AlertState {
         }
     }
 
-    /// Ends it at once.
+    /// Resolves the alert at once.
     pub fn end(&mut self, alerter: &mut Alerter, now: i64) {
         let end = self.clear_since.take().unwrap_or(now);
         alerter.events.extend(
@@ -137,7 +137,7 @@ impl AlertState {
         );
     }
 
-    /// Ends it if its condition has gone, because nothing more will be seen.
+    /// Resolves the alert if its condition is gone, without the usual wait. It is for the end of the data.
     pub fn settle(&mut self, alerter: &mut Alerter) {
         if let Some(since) = self.clear_since {
             self.end(alerter, since);

@@ -1,4 +1,4 @@
-//! The GPUs that have been heard from, each under one name.
+//! The live state of every GPU that has sent samples, each under one name.
 
 use std::collections::BTreeMap;
 
@@ -11,11 +11,11 @@ use crate::gpu_alerts::GpuAlerts;
 use crate::staleness::Staleness;
 use crate::{Gpu, Kind, Throttle};
 
-/// Further GPUs are stored, and not watched.
+/// The most GPUs that are watched. The samples of further ones are only stored.
 const MAX_GPUS: usize = 4096;
-/// The most holds of one GPU that calls are joined by.
+/// The most pod allocations of one GPU that are kept for joining calls to it.
 const MAX_ALLOCATIONS: usize = 64;
-/// A GPU is silent once this many of its usual intervals have passed.
+/// A GPU is stale once this many of its usual sampling intervals have passed.
 const STALE_AFTER_INTERVALS: f64 = 3.0;
 
 #[derive(Debug, Default)]
@@ -31,7 +31,7 @@ pub struct Fleet {
     pub gpus: BTreeMap<Name, Watched>,
     pub inventory: GpuInventory,
     names: FxHashMap<GpuId, Name>,
-    /// Samples of GPUs past the limit.
+    /// The number of samples from GPUs past the limit.
     pub unwatched: u64,
 }
 
@@ -74,7 +74,7 @@ impl Fleet {
         }
     }
 
-    /// Gives the GPU, if a throttle has set in on it.
+    /// Adds a sample. If throttling began with it, gives the GPU and the reason.
     pub fn add(
         &mut self,
         alerter: &mut Alerter,
@@ -106,7 +106,7 @@ impl Fleet {
         throttle.map(|throttle| (&*gpu, throttle))
     }
 
-    /// A call may name a GPU before its first sample comes.
+    /// The GPU that a call names, which may not have sent a sample yet. It is None past the limit on GPUs.
     pub fn named_by_call(&mut self, name: &Name, clock: i64) -> Option<&mut Gpu> {
         let has_room = self.gpus.len() < MAX_GPUS || self.gpus.contains_key(name);
         let watched = has_room.then(|| self.gpus.entry(name.clone()).or_default())?;
@@ -116,7 +116,7 @@ impl Fleet {
         Some(&mut watched.gpu)
     }
 
-    /// Those that have samples, and have not fallen silent.
+    /// The GPUs that have samples and are not stale.
     pub fn live(&self) -> impl Iterator<Item = (&Name, &Gpu)> {
         let is_live = |watched: &Watched| watched.gpu.newest_ns.is_some() && !watched.is_stale;
         self.gpus

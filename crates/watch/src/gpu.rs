@@ -14,9 +14,9 @@ use crate::Subject;
 const FRESH_NS: i64 = 5 * MINUTE;
 /// A model has left a GPU when others have had calls there for this long and it has had none.
 const LEFT_NS: i64 = 15 * MINUTE;
-/// Utilisation is split over this long.
+/// Utilisation is divided among models over a window of this length.
 const SPLIT_NS: i64 = MINUTE;
-/// The most utilisation samples, and stretches of one model's work, that are kept.
+/// The most utilisation samples, and the most intervals of one model's GPU work, that are kept.
 const MAX_KEPT: usize = 4096;
 /// A violation counter also adds up blips. They count towards the alert, but make no throttle event.
 const LEAST_EVENT_SHARE: f64 = 0.25;
@@ -24,7 +24,7 @@ const LEAST_EVENT_SHARE: f64 = 0.25;
 pub(crate) const THROTTLE_FIELDS: [Field; 4] =
     [Field::ThrottleReasons, Field::SmClock, Field::ThermalViolation, Field::PowerViolation];
 
-/// Why a GPU is held back.
+/// Why a GPU is throttled.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[allow(missing_docs)]
 pub enum Throttle {
@@ -47,7 +47,7 @@ impl Throttle {
     }
 }
 
-/// A model on a GPU.
+/// One model's recent use of a GPU.
 #[derive(Debug)]
 struct User {
     pod: Option<Name>,
@@ -67,9 +67,9 @@ pub struct Gpu {
     pub pods: Vec<String>,
     /// Its memory by process, where that is known.
     pub processes: Vec<Process>,
-    /// Why it is held back, if it is.
+    /// Why it is throttled, if it is.
     pub throttle: Option<Throttle>,
-    /// How often each [`Throttle`] has set in.
+    /// How often throttling has begun, for each [`Throttle`] reason.
     pub throttle_events: [u64; 3],
     /// The share of its newest sample's time for which it was throttled, from 0 to 1.
     pub(crate) throttled_share: f64,
@@ -89,7 +89,7 @@ impl Values for Gpu {
 }
 
 impl Gpu {
-    /// Takes the readings that are newer than those it has, and says whether a throttle has set in.
+    /// Keeps the readings that are newer than its own. If throttling began with them, gives the reason.
     pub(crate) fn add(&mut self, sample: &GpuSample) -> Option<Throttle> {
         let now = sample.time_ns;
         for (reason, share) in Reason::ALL.into_iter().zip(&mut self.counter_shares) {
@@ -101,7 +101,7 @@ impl Gpu {
             }
         }
         if self.newest_ns.is_none_or(|newest| now >= newest) {
-            // A worker's own figures say nothing of who else is there.
+            // A worker's allocator metrics name only its own pod, so they add to the list and do not replace it.
             if self.newest_ns == Some(now)
                 || sample
                     .stated(Field::AllocatorReserved)
@@ -148,7 +148,7 @@ impl Gpu {
     fn judge_throttling(&mut self) -> Option<Throttle> {
         let clock = self.get(Field::SmClock).filter(|_| self.is_busy());
         self.best_clock_mhz = self.best_clock_mhz.max(clock.unwrap_or(0.0));
-        // Many cards never reach their highest clock under load, but none works at half of it.
+        // Many cards never reach their maximum clock under load, but no healthy one runs at half of it.
         let lowest_usual = CLOCK_FELL_FAR * self.get(Field::MaxSmClock).unwrap_or(0.0);
         let usual = self.best_clock_mhz.max(lowest_usual);
         let fell = clock.is_some_and(|clock| clock < CLOCK_FELL_FAR * usual);
@@ -206,8 +206,8 @@ impl Gpu {
         self.utilisation.iter().map(|sample| sample.1)
     }
 
-    /// Each model's part of the last minute's utilisation, and the remainder. A GPU with one model
-    /// is all that model's. Traces come `late_ns` after the samples.
+    /// Divides the last minute's utilisation among the models, and gives the unattributed rest. A GPU's
+    /// only model gets all of it. Traces arrive `late_ns` after the samples.
     pub(crate) fn split(&self, late_ns: i64) -> Option<(Vec<(&Name, f64)>, f64)> {
         let (&(first, _), &(newest, latest)) =
             (self.utilisation.front()?, self.utilisation.back()?);

@@ -12,7 +12,7 @@ use crate::leak::{History, Leak};
 use crate::sliding_window::{Above, SlidingWindow};
 use crate::{Gpu, Kind, Throttle};
 
-/// An alert that fires goes on until its value is this far back past the threshold.
+/// The hysteresis: a firing alert goes on until its value is this far back past the threshold.
 const MARGIN: f64 = 2.0;
 /// The most processes of one GPU whose memory is followed, and pods that are remembered.
 const MAX_OWNERS: usize = 32;
@@ -23,9 +23,9 @@ const ENDED_NS: i64 = 2 * MINUTE;
 pub struct GpuAlerts {
     pub states: [AlertState; Kind::ALL.len()],
     first_ns: Option<i64>,
-    /// The newest time of each field that has been judged.
+    /// For each field, the time of the newest sample that has been evaluated.
     judged: [i64; Field::ALL.len()],
-    /// For utilisation, memory and temperature.
+    /// The runs above the thresholds of utilisation, memory and temperature, in that order.
     above: [Above; 3],
     utilisation: SlidingWindow,
     throttled: SlidingWindow,
@@ -37,7 +37,7 @@ pub struct GpuAlerts {
     xid_since: Option<i64>,
 }
 
-/// What a sample is judged with.
+/// The GPU and the time for which the rules are evaluated.
 struct Evaluation<'a> {
     name: &'a str,
     gpu: &'a Gpu,
@@ -56,14 +56,14 @@ impl Evaluation<'_> {
 }
 
 impl GpuAlerts {
-    /// Ends all but the alert about silence, since nothing is known of the time that follows.
+    /// Resolves every alert but `telemetry_gone`, since nothing is known after the GPU's last sample.
     pub fn interrupt(&mut self, alerter: &mut Alerter, last_ns: i64) {
         let others = Kind::ALL.into_iter().filter(|&kind| kind != Kind::TelemetryGone);
         others.for_each(|kind| self.states[kind as usize].end(alerter, last_ns));
         (self.above, self.utilisation, self.throttled) = Default::default();
     }
 
-    /// `gpu` has taken the sample already.
+    /// Evaluates the rules on a sample, which must have been added to `gpu` already.
     pub fn add(&mut self, alerter: &mut Alerter, name: &str, gpu: &Gpu, sample: &GpuSample) {
         let (eval, now) = (Evaluation { name, gpu, now: sample.time_ns }, sample.time_ns);
         let first_ns = *self.first_ns.get_or_insert(now);
@@ -164,7 +164,7 @@ impl GpuAlerts {
         let (gpu, rule) = (eval.gpu, alerter.rules.of(Kind::SilentThrottling));
         let weight = f64::from(gpu.is_busy());
         self.throttled.add(eval.now, 100.0 * gpu.throttled_share, weight, rule.duration_ns);
-        // One sample under load among idle ones is no share of anything.
+        // A single busy sample among idle ones is too little to give a share.
         let pct = self
             .throttled
             .mean()
@@ -191,7 +191,7 @@ impl GpuAlerts {
                     .unwrap_or_default();
                 eval.finding(
                     pct,
-                    format!("was held back{why} for {pct:.0}% of its busy time{clock}"),
+                    format!("was throttled{why} for {pct:.0}% of its busy time{clock}"),
                 )
             },
         );
@@ -220,7 +220,7 @@ impl GpuAlerts {
                 );
             }
         }
-        // Workloads that arrive one by one make a staircase, and no leak.
+        // Workloads that arrive one by one raise the memory in steps, which is no leak.
         if has_newcomer && self.memory.leak.is_none() {
             self.memory = History::default();
         }

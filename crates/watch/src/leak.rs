@@ -10,13 +10,13 @@ use gpublame_telemetry::time::{HOUR, MINUTE, SECOND};
 
 use crate::Rule;
 
-/// The lowest value of each such stretch is kept.
+/// The history keeps the lowest value of each bucket of this length.
 const BUCKET_NS: i64 = 20 * SECOND;
-/// Growth is looked for over stretches from the first length to the second, each this much longer than the last.
+/// Growth is searched for in windows from the shortest to the longest, each `LONGER` times the last.
 const SHORTEST_NS: i64 = 4 * MINUTE;
 pub const LONGEST_NS: i64 = 12 * HOUR;
 const LONGER: f64 = 1.2;
-/// A stretch is cut into this many parts, and each must have a higher floor than the one before.
+/// A window is cut into this many parts, and each must have a higher floor than the one before.
 const PARTS: usize = 6;
 /// Each rise must be at least this share of the mean one, or the growth is a step.
 const EVEN: f64 = 0.25;
@@ -30,7 +30,7 @@ pub struct Leak {
     pub began: i64,
     pub grown_mib: f64,
     pub mib_per_hour: f64,
-    /// The length of the stretch that shows it.
+    /// The length of the window that shows the leak.
     over_ns: i64,
 }
 
@@ -38,7 +38,7 @@ pub struct Leak {
 #[derive(Debug, Default)]
 pub struct History {
     floors: VecDeque<(i64, f32)>,
-    /// The lowest of them ever, which rules a leak out at no cost.
+    /// The lowest floor ever. Memory close to it cannot be leaking, which is cheap to test.
     lowest: Option<f32>,
     pub leak: Option<Leak>,
     /// Growth that has not lasted long enough yet.
@@ -50,7 +50,7 @@ impl History {
         self.floors.back().map_or(i64::MIN, |last| last.0)
     }
 
-    /// `fullness` is the GPU's.
+    /// Adds a reading. `memory_share` is the share of the whole GPU's memory that is in use.
     pub fn add(&mut self, now: i64, mib: f64, memory_share: f64, rule: Rule) {
         self.lowest = Some((mib as f32).min(self.lowest.unwrap_or(f32::MAX)));
         if let Some(last) = self.floors.back_mut().filter(|last| now - last.0 < BUCKET_NS) {
@@ -74,7 +74,7 @@ impl History {
         };
     }
 
-    /// The first time from `start` up to `end`, and the lowest value.
+    /// The first time and the lowest value from `start` up to `end`.
     fn floor(&self, start: i64, end: i64) -> Option<(i64, f64)> {
         let [first, end] =
             [start, end].map(|time| self.floors.partition_point(|point| point.0 < time));
@@ -82,7 +82,7 @@ impl History {
         Some((self.floors[first].0, lowest.into()))
     }
 
-    /// The floors of a stretch's parts, if they rise evenly. Two parts may fall into gaps.
+    /// The floors of a window's parts, if they rise evenly. Up to two parts may have no samples.
     fn rising(&self, now: i64, length_ns: i64) -> Option<Vec<(i64, f64)>> {
         let (start, part) = (now - length_ns, length_ns / PARTS as i64);
         let mut floors: Vec<(i64, f64)> = Vec::with_capacity(PARTS);
@@ -113,7 +113,7 @@ impl History {
             .filter(|&length| length <= age)
             .collect();
         lengths.sort_unstable();
-        // The longest, because a short piece of any curve looks straight.
+        // The longest rising window decides, because a short piece of any curve looks straight.
         let (over_ns, floors) = lengths
             .into_iter()
             .rev()
@@ -141,7 +141,7 @@ impl History {
         })
     }
 
-    /// It ends with a fall, or once memory has stayed level while there was room.
+    /// Whether a leak goes on. It ends when memory falls, or stays level although there is room.
     fn goes_on(&self, leak: Leak, now: i64, mib: f64, memory_share: f64) -> bool {
         let part = leak.over_ns / PARTS as i64;
         let Some((_, before)) = self.floor(now - 4 * part, now - 2 * part) else { return true };

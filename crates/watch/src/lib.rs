@@ -53,7 +53,7 @@ struct Target {
 pub struct Watch {
     query: Query,
     key: Option<String>,
-    /// When the processes were last held against the GPUs' labels.
+    /// When the processes were last matched with the GPUs' labels.
     placed_at: i64,
     has_told_of_no_count: bool,
     alerter: Alerter,
@@ -64,7 +64,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// One that has seen nothing. The query says what a verification and a breach are.
+    /// Makes an empty watch. The query defines what a verification and a breach are.
     pub fn new(query: &Query, rules: &Rules, settle_ns: i64) -> Watch {
         Watch {
             query: query.clone(),
@@ -79,7 +79,7 @@ impl Watch {
         }
     }
 
-    /// The same, where traces with one value of this attribute are one verification. It must have seen nothing yet.
+    /// Joins traces with the same value of this attribute into one verification. Call it before adding rows.
     pub fn with_key(self, key: Option<&str>) -> Watch {
         let pending = Pending::new(&self.query, key, self.pending.settle_ns);
         Watch { key: key.map(String::from), pending, ..self }
@@ -111,7 +111,7 @@ impl Watch {
         }
     }
 
-    /// Notes whether a target answered, and says whether that is news.
+    /// Records whether a scrape target answered, and says whether that is a change.
     pub fn asked(&mut self, target: &str, is_up: bool, clock: i64) -> bool {
         let new = || Target {
             is_up: true,
@@ -126,7 +126,7 @@ impl Watch {
         std::mem::replace(&mut target.is_up, is_up) != is_up
     }
 
-    /// Forgets all other targets, as when a name has lost an address.
+    /// Forgets every target not in `names`, as when a DNS name has lost an address.
     pub fn keep_targets(&mut self, names: &[String], clock: i64) {
         self.targets
             .extract_if(.., |name, _| !names.contains(name))
@@ -172,7 +172,7 @@ impl Watch {
         ))
     }
 
-    /// Lets time pass. Gives the firings that have begun or ended since the last call, in order.
+    /// Advances the clock. Gives the firings that have begun or ended since the last call, in order.
     pub fn tick(&mut self, clock: i64) -> Vec<Firing> {
         self.traffic.forget_joins();
         self.place_processes(clock);
@@ -187,7 +187,7 @@ impl Watch {
         std::mem::take(&mut self.alerter.events)
     }
 
-    /// As [`Watch::tick`], where no more rows will come.
+    /// The last [`Watch::tick`], for when no more rows will come. It counts every pending trace.
     pub fn finish(&mut self, clock: i64) -> Vec<Firing> {
         self.release(i64::MAX, clock);
         let mut events = self.tick(clock);

@@ -17,7 +17,7 @@ use prometheus_client::registry::Registry;
 
 use crate::{Kind, Throttle, Watch};
 
-/// The type of [`Watch::metrics`].
+/// The content type of [`Watch::metrics`].
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const MAX_LABEL: usize = 256;
 const MIB: f64 = 1024.0 * 1024.0;
@@ -54,11 +54,11 @@ const READINGS: [(Field, &str, &str, f64); 10] = [
 /// The receiver's own figures.
 #[derive(Debug, Default, Clone)]
 pub struct Health {
-    /// By signal and outcome.
+    /// Requests, by signal and outcome.
     pub requests: BTreeMap<(&'static str, &'static str), u64>,
     /// Spans and GPU samples that were acknowledged.
     pub stored: [u64; 2],
-    /// By what was dropped, and why.
+    /// Dropped items, by what they were and why they were dropped.
     pub dropped: BTreeMap<(&'static str, &'static str), u64>,
     /// The size of the rows that are not in Parquet yet.
     pub log_bytes: u64,
@@ -298,7 +298,7 @@ impl Watch {
     }
 }
 
-/// Each model's histogram, which outlives a page.
+/// Each model's histogram, which is kept between scrapes.
 #[derive(Debug)]
 struct Durations(Vec<(Labels, Histogram)>);
 

@@ -1,4 +1,4 @@
-//! Tells an Alertmanager or a webhook. Their addresses may hold secrets, which no message shows.
+//! Sends alerts to an Alertmanager or a webhook. Their URLs may hold secrets, so no message shows them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use crate::Firing;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// The most news that waits for a receiver that is away. Past it the oldest is dropped.
+/// The most alert events that wait for an unreachable receiver. Past it the oldest is dropped.
 pub const MAX_WAITING: usize = 1000;
 /// The most alerts in one message to a webhook.
 const A_MESSAGE: usize = 20;
 const RETRY_NS: i64 = 5 * SECOND;
-/// Alertmanager is told again this often, and lets an alert lapse once it has not been for the second.
+/// Firing alerts are resent to Alertmanager every `REPEAT_NS`, and expire there after `LAPSE_NS`.
 const REPEAT_NS: i64 = MINUTE;
 const LAPSE_NS: i64 = 5 * MINUTE;
 
@@ -61,7 +61,7 @@ impl Hook {
     }
 }
 
-/// Text for a chat, in which it can neither link nor mention.
+/// Escapes text for a chat program, so that it can neither link nor mention anybody.
 pub fn chat_text(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
@@ -93,7 +93,7 @@ impl Firing {
         }
     }
 
-    /// As Alertmanager has it. `lapse` is the end of one that still fires.
+    /// The alert in Alertmanager's JSON. `lapse` is the expiry time of an alert that still fires.
     fn json(&self, lapse: Option<Time>) -> Value {
         let mut labels = json!({"alertname": self.alert.name(), "severity": self.severity, "action": self.action});
         json!(self.finding.subject)
@@ -112,7 +112,7 @@ impl Firing {
     }
 }
 
-/// One receiver of alerts, and what it has not been told yet.
+/// One receiver of alerts, with the events that have not been delivered to it yet.
 #[derive(Debug)]
 pub struct Outbox {
     hook: Hook,
@@ -123,7 +123,7 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    /// For a URL that takes messages in the form of Alertmanager's webhooks.
+    /// An outbox for a URL that takes messages in the form of Alertmanager's webhooks.
     pub fn webhook(url: &str) -> Result<Outbox, String> {
         Ok(Outbox {
             hook: Hook::new(url)?,
@@ -134,7 +134,7 @@ impl Outbox {
         })
     }
 
-    /// For an Alertmanager's base URL.
+    /// An outbox for an Alertmanager's base URL.
     pub fn alertmanager(url: &str) -> Result<Outbox, String> {
         const API: &str = "/api/v2/alerts";
         let mut outbox = Outbox { is_alertmanager: true, ..Outbox::webhook(url)? };
@@ -144,7 +144,7 @@ impl Outbox {
         Ok(outbox)
     }
 
-    /// Adds news, and gives how much had to be dropped for it.
+    /// Queues events, and gives the number of older ones that were dropped to make room.
     pub fn add(&mut self, events: impl IntoIterator<Item = Firing>) -> usize {
         self.waiting.extend(events);
         self.waiting.drain(..self.waiting.len().saturating_sub(MAX_WAITING)).count()

@@ -9,7 +9,7 @@ use gpublame_telemetry::{Kind, Span, Text, TraceId};
 use gpublame_trace::{End, Interner, Progress, Query, SpanRow, Tree, UsualParts, assemble};
 use rustc_hash::FxHashMap;
 
-/// Past either limit, traces are let go early, the oldest first.
+/// Past either limit, traces are evicted early, the oldest first.
 const MAX_SPANS: usize = 100_000;
 const MAX_INTERNER_BYTES: usize = 16 << 20;
 /// A trace that lacks its root, or that goes on after it, is waited for this many times as long.
@@ -18,21 +18,21 @@ pub const PATIENCE: i64 = 6;
 #[derive(Default)]
 struct PendingTrace {
     rows: Vec<SpanRow>,
-    /// When its last span came, and when it is next looked at.
+    /// When its last span came, and when it is next reviewed.
     last_seen: i64,
     due: i64,
     is_whole: bool,
-    /// The parts of its verification that have been learnt from.
+    /// The parts of its verification that [`UsualParts`] has already counted.
     learnt: Progress,
     is_overdue: bool,
-    /// A verification that it links to has had some of its spans.
+    /// Some of its spans have been counted in a verification that it links to.
     is_lent: bool,
 }
 
-/// How a verification stands when it is handed on.
+/// Whether a verification is complete when it is passed to the sink.
 #[derive(Debug, Clone, Copy)]
 pub enum Completion {
-    /// It is past the budget, and is still waited for. It is handed on again later.
+    /// It has missed the budget and is still waited for. It is passed to the sink again later.
     Overdue,
     Done {
         lacks_a_part: bool,
@@ -40,11 +40,11 @@ pub enum Completion {
     },
 }
 
-/// Takes the verifications, and the other traces, that [`Pending`] hands on.
+/// Receives the traces that [`Pending`] releases, whether or not they are verifications.
 pub trait TraceSink {
     /// Whether some root is known to have model calls beneath it.
     fn expects_calls(&self) -> bool;
-    /// Sees a trace before it is handed on, while no such root is known.
+    /// Sees a pending trace ahead of its release, as long as no root is known to have model calls.
     fn preview(&mut self, tree: &Tree, interner: &Interner);
     fn take(&mut self, tree: &Tree, interner: &Interner, completion: Completion);
 }
@@ -52,18 +52,18 @@ pub trait TraceSink {
 pub struct Pending {
     pub interner: Interner,
     usual: UsualParts,
-    /// When the first verification of several parts was looked at. What is usual is not known at once.
+    /// When the first verification of several parts was reviewed. Learning the usual parts takes a while.
     learning_since: Option<i64>,
     next_preview: i64,
     relations: Relations,
     traces: FxHashMap<TraceId, PendingTrace>,
-    /// Each trace once, in the order of arrival.
+    /// The ids of the pending traces, in the order of arrival.
     order: VecDeque<TraceId>,
-    /// A span of each process that has been heard from since these were last taken.
+    /// One span of each process seen since the map was last drained.
     pub processes: FxHashMap<u32, SpanRow>,
     spans: usize,
     pub settle_ns: i64,
-    /// How many traces were let go before their time.
+    /// How many traces were evicted early, for lack of room.
     pub early: u64,
 }
 
@@ -86,7 +86,7 @@ impl Pending {
         }
     }
 
-    /// Exchanges what has been learnt, and the words that it is in, with another.
+    /// Swaps the learnt usual parts, and the interner that their symbols belong to, with another.
     pub fn swap_learning(&mut self, other: &mut Pending) {
         std::mem::swap(&mut self.interner, &mut other.interner);
         std::mem::swap(&mut self.usual, &mut other.usual);
@@ -127,8 +127,8 @@ impl Pending {
         self.interner.bytes() > MAX_INTERNER_BYTES / 2
     }
 
-    /// Lets go of the traces that are due, and of as many more as make room. Says whether the
-    /// vocabulary was emptied, after which its words mean something else.
+    /// Releases the traces that are due, and evicts more if room is short. Says whether the interner
+    /// was emptied, which invalidates every earlier symbol.
     pub fn release(&mut self, clock: i64, query: &Query, sink: &mut impl TraceSink) -> bool {
         let starts_anew = self.interner.bytes() > MAX_INTERNER_BYTES;
         let room = if starts_anew {
@@ -201,7 +201,7 @@ impl Pending {
             .into()
     }
 
-    /// Hands on the verification that begins with a trace, unless more of it may come.
+    /// Passes the verification that begins with a trace to the sink, unless more of it may come.
     fn review(
         &mut self,
         first: TraceId,
@@ -225,7 +225,7 @@ impl Pending {
         let (rows, held) = (self.rows_of(first), &self.traces[&first]);
         let (mut waits, mut is_overdue, mut progress) =
             (false, held.is_overdue, Progress::default());
-        // What is left of a batch whose messages have gone to their verifications is a poll of the broker.
+        // A batch whose messages were all counted in their verifications is only a poll of the broker.
         if !rows.is_empty()
             && (!held.is_lent
                 || rows.iter().any(|row| row.parent.is_none() && row.kind == Kind::Server))
@@ -246,7 +246,7 @@ impl Pending {
                     } else {
                         may_go_on && !tree.failed
                     });
-            // A message in a queue is our time. A pause in a session is the person's.
+            // Time in a queue counts against the budget. A pause in a session is the person's, and does not.
             let queued_ns =
                 if progress.has_unanswered() && idle_ns >= patience_ns { idle_ns } else { 0 };
             let is_late = tree.root().duration_ns().saturating_add(queued_ns) > query.budget_ns;
@@ -276,7 +276,7 @@ impl Pending {
         }
     }
 
-    /// Removes a verification's traces, but for a batch that other verifications still need.
+    /// Removes a verification's traces, except a batch that other verifications still need.
     fn evict(&mut self, first: TraceId, members: &[TraceId]) {
         let is_known = |id| self.traces.contains_key(&id);
         let stays = |&id: &TraceId| {

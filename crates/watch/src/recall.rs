@@ -1,4 +1,4 @@
-//! What a new watch learns from the store, so that it counts as a query does from its first trace on.
+//! Primes a new watch from the store, so that it counts like a query from its first trace on.
 
 use gpublame_store::{Result, Snapshot, Table};
 use gpublame_telemetry::Span;
@@ -9,7 +9,7 @@ use crate::Watch;
 use crate::pending::{Completion, Pending, TraceSink};
 use crate::root_chooser::RootChooser;
 
-/// The newest spans are read for this long a time, or for less where they would take more bytes in the store.
+/// The newest spans are read for this long a time, or for less if they take more than `BYTES` in the store.
 const LONGEST_NS: i64 = 10 * MINUTE;
 const BYTES: u64 = 1 << 20;
 const MAX_SPANS: usize = 50_000;
@@ -52,7 +52,7 @@ impl Watch {
     pub fn learn(&mut self, spans: &[Span]) {
         let mut earlier = Pending::new(&self.query, self.key.as_deref(), self.pending.settle_ns);
         earlier.swap_learning(&mut self.pending);
-        // A full vocabulary would be emptied, and with it go the words of the traces that are held now.
+        // A full interner would be emptied, which would invalidate the symbols of the pending traces.
         for span in spans {
             if !earlier.is_nearly_full() {
                 earlier.add(span, 0, &self.query);

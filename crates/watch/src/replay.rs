@@ -18,7 +18,7 @@ fn end(span: &Span) -> i64 {
 }
 
 impl Watch {
-    /// Replays the samples of one window and the spans of another, and hands on the news.
+    /// Replays the samples of one window and the spans of another, and passes each tick's events to `tell`.
     /// Gives the time of the last row.
     pub fn replay(
         &mut self,

@@ -7,7 +7,7 @@ use gpublame_telemetry::text::list;
 use gpublame_trace::roots::{self, Choice, RootCounts, RootRole, RootsChosen};
 use gpublame_trace::{Interner, Operation, Query, Tree};
 
-/// Further roots are not followed.
+/// The most root operations that are counted.
 const MAX_OPERATIONS: usize = 1000;
 
 pub struct RootChooser {
@@ -28,7 +28,7 @@ impl RootChooser {
         }
     }
 
-    /// Whether the roots are those with model calls beneath them, as they are once one has been seen.
+    /// Whether a root with model calls has been seen, after which only such roots are verifications.
     pub fn has_calls(&self) -> bool {
         self.choice.how == RootsChosen::WithModelCalls
     }

@@ -9,9 +9,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 pub enum Severity {
     /// It never fires.
     Off,
-    /// For a weekly look.
+    /// It can wait for a weekly review.
     Info,
-    /// For working hours.
+    /// It can wait for working hours.
     Warning,
     /// It pages.
     Critical,
@@ -119,15 +119,15 @@ kinds! {
     GpuUtilLow gpu_util_low "consider_consolidation" 30.0 30 Info,
     /// Utilisation is above the threshold for the duration.
     GpuUtilHigh gpu_util_high "scale_out" 90.0 5 Warning,
-    /// The percentage of memory in use is.
+    /// The percentage of memory in use is above the threshold for the duration.
     VramUsage vram_usage "alert_memory_pressure" 85.0 0 Warning,
-    /// The temperature in °C is.
+    /// The temperature in °C is above the threshold for the duration.
     Temperature temperature "alert_thermal_throttle" 83.0 0 Warning,
     /// Memory has grown by the threshold in MiB, at an even pace, for longer than a warm-up of the duration.
     VramLeak vram_leak "find_leak" 128.0 15 Warning,
     /// A leak would fill the memory within the threshold in minutes, and has been so for the duration.
     VramExhaustion vram_exhaustion "restart_worker" 30.0 0 Critical,
-    /// The GPU is held back for more than the threshold's percentage of its busy time, over the duration.
+    /// The GPU is throttled for more than the threshold's percentage of its busy time, over the duration.
     SilentThrottling silent_throttling "check_cooling_and_power" 50.0 2 Warning,
     /// A new XID code has appeared. It stays firing for the duration.
     Xid xid "inspect_gpu" 0.0 10 Critical,
@@ -143,7 +143,7 @@ impl Rules {
         self.resolve_after.unwrap_or(2 * MINUTE)
     }
 
-    /// Fewer breaches than this are no rate, however thin the traffic.
+    /// `breach_rate` needs at least this many breaches, so that thin traffic does not fire it.
     pub fn least_breaches(&self) -> u32 {
         self.least_breaches.unwrap_or(3)
     }

@@ -1,10 +1,10 @@
-//! Figures over the last while, in bounded memory.
+//! Sums and means over a sliding time window, in bounded memory.
 
 use std::collections::VecDeque;
 
 use gpublame_telemetry::time::SECOND;
 
-/// A stretch is kept as this many buckets.
+/// A window is kept as this many buckets.
 const BUCKETS: i64 = 60;
 /// A run above a threshold outlasts a dip while its mean over this long stays above.
 const DIP_NS: i64 = 30 * SECOND;
@@ -43,7 +43,7 @@ impl SlidingWindow {
         Some(self.weight()).filter(|&weight| weight > 0.0).map(|weight| self.sum() / weight)
     }
 
-    /// Whether it has been added to for so long.
+    /// Whether the first value was added at least `length_ns` ago.
     pub fn covers(&self, now: i64, length_ns: i64) -> bool {
         self.since.is_some_and(|since| now - since >= length_ns)
     }
@@ -54,7 +54,7 @@ impl SlidingWindow {
     }
 }
 
-/// Since when a value has been above a threshold. A sample covers a second, so a busy GPU's dips now and then.
+/// Tracks since when a value has been above a threshold. It tolerates brief dips, which any busy GPU shows.
 #[derive(Debug, Default)]
 pub struct Above(SlidingWindow);
 

@@ -1,4 +1,4 @@
-//! Notices that a source has stopped. It follows the clock, since a silent source has no times.
+//! Notices that a source has stopped sending. It follows the wall clock, since no timestamps arrive then.
 
 use gpublame_telemetry::text::millis;
 use gpublame_telemetry::time::{HOUR, SECOND, ms};
@@ -13,13 +13,13 @@ pub const FORGET_NS: i64 = HOUR;
 #[derive(Debug, Default)]
 pub struct Staleness {
     pub last_seen_ns: i64,
-    /// The running mean of the time between two signs of life, and how many there have been.
+    /// The running mean of the time between two arrivals, and the number of arrivals.
     every_ns: f64,
     arrivals: u32,
 }
 
 impl Staleness {
-    /// One that is expected from now on, whether or not it ever comes.
+    /// The state of a source that is expected from now on, even if it never sends anything.
     pub fn expected(clock: i64) -> Staleness {
         Staleness { last_seen_ns: clock, every_ns: 0.0, arrivals: u32::MAX }
     }
@@ -35,7 +35,7 @@ impl Staleness {
         (self.last_seen_ns, self.arrivals) = (clock, self.arrivals.saturating_add(1));
     }
 
-    /// Whether it has missed the alert's duration, and so many of its usual intervals.
+    /// Whether the source has been silent for the alert's duration, and for `intervals` of its usual ones.
     pub fn is_gone(&self, alerter: &Alerter, clock: i64, intervals: f64) -> bool {
         self.arrivals >= 3
             && clock - self.last_seen_ns

@@ -17,7 +17,7 @@ use crate::sliding_window::SlidingWindow;
 use crate::staleness::Staleness;
 use crate::{Kind, Subject};
 
-/// Further models are counted together, as `other`. Further replicas are not followed.
+/// Models past the limit are counted together, as `other`. Replicas past theirs are not followed.
 const MAX_MODELS: usize = 100;
 const MAX_REPLICAS: usize = 10_000;
 /// Arrivals are random, so traffic has stopped only once this many usual gaps have passed.
@@ -68,10 +68,10 @@ pub struct Traffic {
     pub verifications: Counts,
     pub breaches: f64,
     pub models: BTreeMap<Name, Model>,
-    /// For the breach rate, and for silence.
+    /// The states of `breach_rate` and of `telemetry_gone` for traces, in that order.
     pub states: [AlertState; 2],
     pub root_chooser: RootChooser,
-    /// When the first trace was handed on that was no verification.
+    /// When the first trace was released that was no verification.
     pub passed_over_since: Option<i64>,
     has_unsampled_callers: bool,
     joined: FxHashMap<ReplicaKey, Joined>,
@@ -82,7 +82,7 @@ pub struct Traffic {
     pub staleness: Staleness,
 }
 
-/// The traffic, with all that it needs to take traces at one moment.
+/// The sink that counts released traces, with everything that it borrows for that.
 pub struct Counter<'a> {
     pub traffic: &'a mut Traffic,
     pub query: &'a Query,
@@ -120,7 +120,7 @@ impl TraceSink for Counter<'_> {
             traffic.rate.add(*clock, f64::from(is_breach), weight, length_ns);
             traffic.stored_breaches.add(*clock, f64::from(is_breach), 1.0, length_ns);
         };
-        // The alert must not wait for a queue that nobody reads. The counters wait, so that they agree with a query.
+        // The alert counts an overdue verification at once. The counters wait, so that they agree with a query.
         let Completion::Done { lacks_a_part, was_overdue } = completion else {
             if is_chosen {
                 add_to_rate(traffic, true);
@@ -167,7 +167,7 @@ impl Traffic {
         }
     }
 
-    /// Makes each replica be joined to its GPU anew.
+    /// Clears the cached joins, so that each replica is joined to its GPU again.
     pub fn forget_joins(&mut self) {
         self.joined.clear();
     }

@@ -37,7 +37,7 @@ pub struct Serve {
         help_heading = "GPU samples"
     )]
     pub header: Vec<String>,
-    /// How often both are asked [default: 5s]
+    /// The time between two requests to --scrape or --prometheus [default: 5s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "GPU samples")]
     pub scrape_interval: Option<i64>,
     /// Send alerts to this Alertmanager
@@ -64,7 +64,7 @@ pub struct Serve {
     /// Its PEM key
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Security")]
     pub tls_key: Option<PathBuf>,
-    /// Ask for the bearer token in this file, or else in GPUBLAME_TOKEN, everywhere but at /healthz
+    /// Require the bearer token in this file, or else in GPUBLAME_TOKEN, on every route but /healthz
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub token_file: Option<PathBuf>,
 }
@@ -74,7 +74,7 @@ pub struct Nvml {
     /// Load NVML from this file [default: the driver's libnvidia-ml.so.1]
     #[arg(long, value_name = "PATH")]
     pub nvml_lib: Option<PathBuf>,
-    /// This host's name, as spans give it [default: the system's]
+    /// This host's name, as its spans report it [default: the system's]
     #[arg(long, value_name = "NAME", env = "NODE_NAME")]
     pub host: Option<String>,
     /// The time between two samples, 100ms at least
@@ -120,16 +120,16 @@ pub struct Status {
 #[derive(Debug, Args)]
 #[command(group = clap::ArgGroup::new("server").multiple(true).requires("since"))]
 pub struct Import {
-    /// Files, folders, or - for standard input. The format is told by content; gzip and zstd are unpacked
+    /// Files, folders, or - for standard input. The format is detected from the content; gzip and zstd are unpacked
     #[arg(value_name = "FILE", required_unless_present = "server")]
     pub files: Vec<PathBuf>,
-    /// The host of GPU samples that name none
+    /// The host to record for GPU samples that name none
     #[arg(long, value_name = "NAME")]
     pub host: Option<String>,
-    /// The zone of times that have none, as in nvidia-smi's logs
+    /// The time zone of timestamps with no offset, as in nvidia-smi's logs
     #[arg(long, value_name = "ZONE", value_parser = parse_zone, allow_hyphen_values = true)]
     pub tz: Option<TimeZone>,
-    /// The time of GPU samples that have none
+    /// The time to record for GPU samples that have no timestamp
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     pub at: Option<String>,
     /// The columns of a CSV file with no header, as given to nvidia-smi's --query-gpu

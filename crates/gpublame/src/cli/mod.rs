@@ -253,7 +253,7 @@ pub struct Purge {
         requires = "until"
     )]
     pub since: Option<String>,
-    /// Its end, which is not in it
+    /// The end of the time to remove, exclusive
     #[arg(
         long,
         value_name = "TIME",

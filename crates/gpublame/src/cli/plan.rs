@@ -7,28 +7,28 @@ use super::{Output, QueryFlags};
 
 #[derive(Debug, Args)]
 pub struct Plan {
-    /// So many times the window's traffic
+    /// Multiply the window's traffic by this factor
     #[arg(long, value_name = "X", value_parser = multiple)]
     pub load: Option<f64>,
-    /// So many replicas, perhaps all on one kind of card. Each that is added has a GPU of its own; repeatable
+    /// Give a model this many replicas, optionally on one kind of card. Each new one has its own GPU; repeatable
     #[arg(long, value_name = "MODEL=N[:CARD]", value_parser = of_model(replicas))]
     pub replicas: Vec<(String, (usize, Option<String>))>,
-    /// A model that is so many times as fast; repeatable
+    /// Make a model faster by this factor; repeatable
     #[arg(long, value_name = "MODEL=X", value_parser = of_model(multiple))]
     pub speedup: Vec<(String, f64)>,
-    /// The second model on the GPUs of the first; repeatable
+    /// Run the second model on the GPUs of the first; repeatable
     #[arg(long, value_name = "A,B", value_parser = pair)]
     pub colocate: Vec<(String, String)>,
     /// Find the fewest GPUs that hold this rate (0.01 or 1%) in the window's busiest ten minutes
     #[arg(long, value_name = "SHARE", value_parser = share)]
     pub target_breach_rate: Option<f64>,
-    /// They hold it with any one replica lost
+    /// Hold that rate even with any one replica lost
     #[arg(long, visible_alias = "lose-one")]
     pub spare: bool,
-    /// In place of what is inferred: random, in_turn, two_choices, least_busy or shared_queue; repeatable
+    /// Override the inferred routing: random, in_turn (round robin), two_choices, least_busy or shared_queue; repeatable
     #[arg(long, value_name = "MODEL=RULE", value_parser = of_model(|rule| Ok(rule.to_owned())))]
     pub routing: Vec<(String, String)>,
-    /// In place of what is inferred: the batches that a replica works on at once; repeatable
+    /// Override the inferred concurrency, which is the number of batches that a replica works on at once; repeatable
     #[arg(long, value_name = "MODEL=N", value_parser = of_model(count))]
     pub concurrency: Vec<(String, usize)>,
     /// Keep the window's incidents in the service times

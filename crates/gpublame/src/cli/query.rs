@@ -15,7 +15,7 @@ pub struct QueryFlags {
     /// The window's start: RFC 3339, a date, yesterday, today or -2h [default: the whole store]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     pub since: Option<String>,
-    /// The window's end, which is not in it
+    /// The window's end, exclusive
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     pub until: Option<String>,
     /// The zone of times with no offset, and of the times in sentences [default: UTC]
@@ -42,7 +42,7 @@ pub struct QueryFlags {
     /// The share of traces that was kept, where their tracestate does not say
     #[arg(long, value_name = "SHARE", value_parser = sample_rate)]
     pub sample_rate: Option<f64>,
-    /// Start from the raw spans; read and write no reduced hour
+    /// Start from the raw spans, and neither read nor write the cache
     #[arg(long)]
     pub no_cache: bool,
 }

@@ -19,11 +19,11 @@ pub enum Style {
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum Fields {
-    /// All that blame can use
+    /// Every field that blame can use
     All,
     /// No throttle reasons and no limits
     DcgmDefaults,
-    /// No clock either
+    /// No throttle reasons, no limits and no clock
     Basic,
 }
 
@@ -38,7 +38,7 @@ pub struct Simulate {
     /// When the traffic starts, in UTC
     #[arg(long, value_name = "TIME", default_value = "yesterday", allow_hyphen_values = true)]
     pub start: String,
-    /// For how long it arrives, up to 31 days. Each fault needs ten minutes
+    /// For how long traffic arrives, up to 31 days. Each fault needs ten minutes
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
     pub duration: i64,
     /// Inject no fault

@@ -35,7 +35,7 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
     if at.is_some_and(|at| !plausible(at)) {
         return Err(Exit::Usage("--at must lie between the years 2000 and 2200".into()).into());
     }
-    // The config's zone is the reader's. A log's zone is its host's, and only the flag says that.
+    // The config's zone is for display. A log's zone is its host's, which only the flag can give.
     let options = Options {
         door: config.attribute_filter(store)?,
         host: flags.host.clone(),
@@ -107,7 +107,7 @@ fn stored(tally: &Tally) -> String {
     if parts.is_empty() { "stored nothing".into() } else { format!("stored {}", list(&parts)) }
 }
 
-/// A bar on a terminal, and nothing elsewhere.
+/// A progress bar, which is drawn only on a terminal.
 fn progress(name: &str, bytes: Option<u64>) -> Result<ProgressBar> {
     let (bar, template) = match bytes {
         Some(bytes) => (ProgressBar::new(bytes), "{msg} {wide_bar} {bytes}/{total_bytes} {eta}"),

@@ -73,7 +73,7 @@ impl Live {
         });
     }
 
-    /// Keeps the watch's clock going, and tells its news to standard error and to each outbox.
+    /// Ticks the watch, and sends its alert events to standard error and to each outbox.
     pub fn alert(self: &Arc<Self>, outboxes: Vec<Outbox>) {
         let (live, senders): (_, Vec<_>) = (
             self.clone(),
@@ -169,7 +169,7 @@ impl Live {
                     })
                     .await;
                 lock(&live.watch).keep_targets(&asked, Time::now().0);
-                // An exporter's other metrics are no loss.
+                // An exporter's other metrics are expected, so they do not count as dropped.
                 let (intake, samples, tally) =
                     (intake.clone(), rows.len(), Tally { other_points: 0, ..tally });
                 if !matches!(

@@ -71,14 +71,14 @@ fn token(file: Option<&Path>) -> Result<Option<String>> {
             None => return Ok(None),
         },
     };
-    // An empty one is a secret that failed to mount, and must not open the door.
+    // An empty token is probably a secret that failed to mount, and must not turn authentication off.
     if text.trim().is_empty() || !text.trim().bytes().all(|b| b.is_ascii_graphic()) {
         bail!("{source} must hold one token, of printable ASCII with no space");
     }
     Ok(Some(text.trim().into()))
 }
 
-/// Is ready at SIGTERM or SIGINT. It needs a runtime, and catches both from now on.
+/// A future that completes at SIGTERM or SIGINT. It needs a runtime, and catches both signals from now on.
 fn stop_signal() -> Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
     let (mut terminate, mut interrupt) =

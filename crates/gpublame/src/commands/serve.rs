@@ -20,7 +20,7 @@ use crate::cli::Serve;
 use crate::config::Config;
 use crate::output::{note, warn};
 
-/// Whom the receiver serves, and how far.
+/// The receiver's addresses, credentials and limits.
 pub struct Terms {
     pub limits: Limits,
     pub token: Option<String>,
@@ -73,11 +73,11 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
         tls,
     };
     let (has_token, has_tls) = (terms.token.is_some(), terms.tls.is_some());
-    // Where that fails, connections wait for a free descriptor.
+    // If the limit on open files cannot be raised, connections wait for a free descriptor.
     let _ = rlimit::increase_nofile_limit(terms.limits.connections as u64 + 8192);
 
     receive(&store, config, flags, terms, |grpc, http, (live, intake)| {
-        // Before the addresses are told, so that no signal can come too early.
+        // Signals are caught before the addresses are printed, so that none can come too early.
         let stop = super::stop_signal()?;
         note(format!(
             "Receiving OTLP into {}: gRPC on {grpc}, HTTP on {http}",
@@ -105,7 +105,7 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
     Ok(())
 }
 
-/// Receives until the future that `started` makes of the two addresses is ready, and then flushes.
+/// Receives until the future from `started`, which gets the two addresses, completes. Then it flushes.
 pub fn receive<F>(
     store: &Store,
     config: &Config,

@@ -49,7 +49,7 @@ struct Row<'a> {
     index: Option<u32>,
     name: Option<&'a str>,
     time: Option<Time>,
-    /// None where the samples cannot tell.
+    /// It is None when the samples do not say.
     throttling: Option<&'static str>,
     models: Option<String>,
     pods: Option<String>,
@@ -67,7 +67,7 @@ enum Source<'a> {
 }
 
 impl Source<'_> {
-    /// New samples, and what is wrong.
+    /// Reads new samples, and gives them with any warnings.
     fn read(&mut self, now: i64) -> (Vec<GpuSample>, Vec<String>) {
         let (mut samples, mut problems) = (Vec::new(), Vec::new());
         match self {

@@ -1,9 +1,9 @@
 //! Says what is wrong with a config. A line's value is never quoted, since it may be a secret.
 
-/// Below this likeness, two keys have nothing to do with each other.
+/// A key less similar than this to a known one gets no suggestion.
 const ALIKE: f64 = 0.75;
 
-/// What follows the file's name.
+/// The part of the error message that follows the file's name.
 pub fn explain(error: &toml::de::Error, text: &str) -> String {
     let line = error
         .span()
@@ -28,7 +28,7 @@ pub fn explain(error: &toml::de::Error, text: &str) -> String {
     }
 }
 
-/// Where the template has a key.
+/// The tables of the config template in which a key occurs.
 fn table_of(key: &str) -> Option<String> {
     let mut table = "above the first table".to_owned();
     super::TEMPLATE.lines().filter_map(|line| line.strip_prefix('#').or(Some(line))).find_map(

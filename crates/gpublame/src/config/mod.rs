@@ -105,7 +105,7 @@ pub fn instant(flag: &str, text: &str, zone: &TimeZone) -> Result<i64, Exit> {
     parse_instant(text, zone, Time::now()).map_err(|error| Exit::Usage(format!("{flag}: {error}")))
 }
 
-/// The window between two flags. One that is missing leaves its end as in `open`.
+/// The window between two flags. For a missing flag, the same end of `open` is used.
 pub fn window(
     since: Option<&str>,
     until: Option<&str>,

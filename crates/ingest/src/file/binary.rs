@@ -19,7 +19,7 @@ pub enum Layout {
     Other(&'static str),
 }
 
-/// The layout of a file that starts so, unless it is text.
+/// The binary layout that a file's first bytes show, or None if it is text.
 pub fn layout(start: &[u8]) -> Option<Layout> {
     if start.starts_with(&[0xff, 0xfe])
         || start.starts_with(&[0xfe, 0xff])

@@ -15,19 +15,19 @@ use crate::{Options, Rows, Tally, Unreadable};
 
 /// The most bytes, after decompression, in a line, a record, or a JSON document of several lines.
 pub const MAX_RECORD: usize = 1 << 30;
-/// The most problems of one file that are told one by one.
+/// The most problems of one file that are reported one by one.
 pub const MAX_PROBLEMS: usize = 10;
 /// Rows are handed over in batches of about this many.
 const BATCH_ROWS: usize = 200_000;
 
-/// What became of a file.
+/// The result of reading one file.
 #[derive(Debug, Default)]
 pub struct Outcome {
     /// What was stored and left out.
     pub tally: Tally,
     /// The first records that could not be read.
     pub problems: Vec<Unreadable>,
-    /// How many there were in all.
+    /// The number of records that could not be read.
     pub bad_records: usize,
     /// Why reading stopped before the end.
     pub stopped: Option<Unreadable>,
@@ -108,7 +108,7 @@ pub fn read_text(path: &std::path::Path) -> io::Result<String> {
     io::read_to_string(text.into_reader().take(MAX_RECORD as u64))
 }
 
-/// Reads to the end, unless that is more than [`MAX_RECORD`] away.
+/// Reads the rest of a stream, unless it is longer than [`MAX_RECORD`].
 fn read_whole<E>(input: impl Read, into: &mut Vec<u8>) -> Result<(), Stop<E>> {
     input.take(MAX_RECORD as u64 + 1).read_to_end(into)?;
     if into.len() > MAX_RECORD { Err(too_large().into()) } else { Ok(()) }

@@ -32,7 +32,7 @@ pub fn read<E>(input: Peeked, import: &mut Import<E>) -> Result<(), Stop<E>> {
         lines.skip_title(|line| {
             line.starts_with('#') || line.contains("=\"") || line.starts_with("DCGM_")
         })?;
-        // The format ends every line, so an open one may have lost digits, unless it was typed.
+        // The format ends every line with a newline, so a line without one may have lost digits.
         lines.each(import, |line, ended, rows| {
             match prometheus_text::read_line(&String::from_utf8_lossy(line), rows)? {
                 Err(_) if !ended => Ok(Line::Torn),

@@ -6,7 +6,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 pub const ZSTD: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const GZIP: [u8; 2] = [0x1f, 0x8b];
-/// How much of a file is looked at to tell its format.
+/// How many bytes of a file are examined to detect its format.
 const START: u64 = 64 * 1024;
 /// A download that was compressed twice is common; more layers are not.
 const MAX_LAYERS: usize = 3;
@@ -51,7 +51,7 @@ impl<'a> Peeked<'a> {
     }
 }
 
-/// The byte-order mark that UTF-16 text lacks: in ours, every other byte is zero.
+/// The byte-order mark for UTF-16 text that lacks one. In these ASCII formats, every other byte is then zero.
 pub fn utf16_without_mark(start: &[u8]) -> Option<&'static [u8]> {
     let pairs = || start.chunks_exact(2).take(8);
     match () {

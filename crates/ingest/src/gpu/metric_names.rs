@@ -10,7 +10,7 @@ const FROM_NANOSECONDS: f64 = 1e-9;
 /// Google's DCGM receiver makes "bytes" by multiplying MiB by a million.
 const FROM_GOOGLES_BYTES: f64 = 1e-6;
 
-/// The starts of all the names below.
+/// Every metric name below begins with one of these prefixes.
 pub const PREFIXES: [&str; 5] = [Field::METRIC_PREFIX, "DCGM_FI_", "gpu.", "nvml.gpu.", "hw.gpu."];
 
 /// The field that a series holds, and the factor that gives the field's unit.
@@ -46,8 +46,8 @@ pub fn field<'a>(name: &str, label: impl Fn(&str) -> Option<&'a str>) -> Option<
         },
         "nvml.gpu.utilization" => (Util, FROM_RATIO),
         "nvml.gpu.memory.bytes_used" => (memory(label("memory_state"))?, FROM_BYTES),
-        // The semantic conventions. `hw.gpu.memory.utilization` is left out: it means fullness
-        // there and the controller's activity in OpenLIT's collector.
+        // The semantic conventions. `hw.gpu.memory.utilization` is left out: there it means the share
+        // of memory in use, and in OpenLIT's collector the memory controller's activity.
         "hw.gpu.utilization" if matches!(label("hw.gpu.task"), None | Some("general")) => {
             (Util, FROM_RATIO)
         }

@@ -11,7 +11,7 @@ use crate::{Options, Rows};
 
 pub const UNNAMED: &str = "no UUID and no host to name its GPU (`import` takes --host)";
 
-/// A point's own labels, and its resource's behind them.
+/// A point's own labels, with its resource's as a fallback.
 #[derive(Clone, Copy)]
 pub struct Labels<'a> {
     pub own: &'a [(String, String)],
@@ -66,7 +66,7 @@ pub fn is_gpu_metric(name: &str) -> bool {
     metric_names::PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// The series, or none if it holds no field that is stored, or the reason to reject its points.
+/// Interprets a series. It is None if no stored field matches, and an error if its points must be rejected.
 pub fn resolve(
     name: &str,
     labels: Labels,

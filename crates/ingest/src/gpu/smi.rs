@@ -19,7 +19,7 @@ pub struct Reader<'a> {
     options: &'a Options,
     separator: u8,
     columns: Vec<Column>,
-    /// Whether a line of data may come yet. What stands above a header is a title.
+    /// Whether data lines are expected yet. Lines above the header are a title.
     started: bool,
     clock: Clock<'a>,
     last_cell: String,

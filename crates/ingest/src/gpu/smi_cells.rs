@@ -87,9 +87,9 @@ pub struct Clock<'a> {
 
 /// A time could not be read.
 pub enum BadTime {
-    /// The trouble is this cell's.
+    /// Only this cell is affected.
     Cell(String),
-    /// It is the whole file's.
+    /// Every time in the file is affected.
     File(String),
 }
 

@@ -57,7 +57,7 @@ impl Column {
 
 fn role(name: &str) -> Role {
     use Field::*;
-    // From driver 535 on, nvidia-smi answers a query for the second name under the first.
+    // From driver 535 on, nvidia-smi calls the throttle reasons clock event reasons.
     if let Some(reason) =
         name.strip_prefix("clockseventreasons").or(name.strip_prefix("clocksthrottlereasons"))
     {

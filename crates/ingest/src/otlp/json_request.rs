@@ -78,7 +78,7 @@ fn each<'a, E: From<Unreadable>>(
     read.map_err(|error| stopped.unwrap_or_else(|| bad(error).into()))
 }
 
-/// None if it is past the limits.
+/// Decodes one span, point or resource. It is None if that is past the limits on size.
 fn decode<T: DeserializeOwned>(text: &str) -> Result<Option<T>, Unreadable> {
     // An attribute takes two commas. Those within strings count too, so the limit is generous.
     let is_modest = text.len() <= MAX_ITEM_BYTES

@@ -17,7 +17,7 @@ use crate::rows::Linked;
 use crate::traces::{BAD_PARENT, BAD_SPAN_ID, BAD_TRACE_ID};
 use crate::{Rows, Unreadable, json};
 
-/// None if it is past the limits.
+/// Decodes one span, point or resource. It is None if that is past the limits on size.
 fn decode<M: Message + Default>(bytes: &[u8], shape: Shape) -> Result<Option<M>, Unreadable> {
     is_modest(bytes, shape).then(|| M::decode(bytes).map_err(bad)).transpose()
 }
@@ -123,7 +123,7 @@ pub fn untagged(bytes: &[u8], rows: &mut Rows) -> Result<(), Unreadable> {
     }
 }
 
-/// As much of OTLP's logs as tells them from other bytes.
+/// Just enough of OTLP's log messages to recognise them.
 #[derive(Message)]
 struct LogsRequest {
     #[prost(message, repeated, tag = 1)]

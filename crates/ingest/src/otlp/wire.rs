@@ -31,14 +31,14 @@ fn next<'a>(message: &mut &'a [u8]) -> Result<Option<(u32, &'a [u8])>, Unreadabl
     Ok(None)
 }
 
-/// Those with one number.
+/// The fields with one field number.
 pub fn repeated(message: &[u8], number: u32) -> impl Iterator<Item = Result<&[u8], Unreadable>> {
     fields(message).filter_map(move |field| {
         field.map(|(own, bytes)| (own == number).then_some(bytes)).transpose()
     })
 }
 
-/// The last with one number, or nothing, as protobuf has it.
+/// The last field with one number, or no bytes if there is none, as protobuf specifies.
 pub fn single(message: &[u8], number: u32) -> Result<&[u8], Unreadable> {
     repeated(message, number).last().unwrap_or(Ok(&[]))
 }

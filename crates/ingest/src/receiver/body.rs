@@ -17,7 +17,7 @@ const LEAST_BYTES: usize = 16 << 10;
 const LINGER: Duration = Duration::from_secs(3);
 
 pub struct Budget {
-    /// In KiB.
+    /// The free memory, with one permit for each KiB.
     room: Arc<Semaphore>,
     limit: usize,
 }
@@ -60,7 +60,7 @@ impl Budget {
         Ok(())
     }
 
-    /// `framing` bytes more than the limit may come.
+    /// Reads a body. It may exceed the limit by `framing` bytes, which are the protocol's own.
     pub async fn read(
         &self,
         body: &mut Body,
@@ -97,7 +97,7 @@ impl Budget {
                 .await;
     }
 
-    /// None if the bytes are not compressed.
+    /// Decompresses a body. It is None if the bytes are not compressed.
     pub fn decompress(&self, encoding: &str, packed: &[u8]) -> Result<Option<Held>, Failure> {
         /// The largest window of zstd, which it allocates: 8 MiB, as for HTTP.
         const WINDOW_LOG: u32 = 23;

@@ -1,4 +1,4 @@
-//! Takes connections: so many at most, with TLS if there is a certificate, and none that sits idle.
+//! Accepts a limited number of connections, with TLS if there is a certificate, and closes idle ones.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -46,7 +46,7 @@ impl From<Refusal> for Failure {
 }
 
 impl Failure {
-    /// Its name on `/metrics`, and its codes. Clients retry the last three alone.
+    /// The failure's label on `/metrics`, and its status codes. Clients retry only the last three.
     pub fn kind(&self) -> (&'static str, StatusCode, Code) {
         match self {
             Failure::Undecodable(_) => {

@@ -32,7 +32,7 @@ const QUEUE_TIME: Duration = Duration::from_secs(2);
 /// How a request's body is written.
 pub(super) struct Wrapping {
     pub is_json: bool,
-    /// It stands behind gRPC's five bytes, which say whether it is compressed.
+    /// The body follows gRPC's five-byte prefix, which says whether it is compressed.
     pub is_grpc: bool,
     pub encoding: String,
 }
@@ -134,7 +134,7 @@ impl Intake {
             .map_err(|_| Failure::Overloaded)?;
             let intake = self.clone();
             let work = tokio::task::spawn_blocking(move || {
-                // Both are given back only when the work ends, even if its client has gone.
+                // Both memory budgets are released only when the work ends, even if its client has gone.
                 let (held, _part) = (held, part);
                 intake.decode(signal, &wrapping, &held.bytes, part_kib << 10)
             });

@@ -25,7 +25,7 @@ use tokio::net::TcpListener;
 pub use connections::Tls;
 pub use intake::Intake;
 
-/// What the receiver takes on.
+/// The receiver's limits.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     /// The largest request, before and after decompression.
@@ -37,7 +37,7 @@ pub struct Limits {
     pub client_time: Duration,
     /// Rows from longer ago than this are left out.
     pub age_ns: i64,
-    /// So are those from further ahead than this.
+    /// Rows from further in the future than this are left out.
     pub ahead_ns: i64,
 }
 
@@ -53,7 +53,7 @@ impl Default for Limits {
     }
 }
 
-/// Hears what the receiver does, and answers for `/metrics`.
+/// Is notified of what the receiver does, and supplies the page `/metrics`.
 pub trait Observer: Send + Sync {
     /// Rows have been acknowledged.
     fn stored(&self, rows: &Batch);

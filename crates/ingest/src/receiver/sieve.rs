@@ -8,10 +8,10 @@ use gpublame_telemetry::{Batch, TraceId};
 use super::Limits;
 use crate::Tally;
 
-/// Each hour becomes a file of its own.
+/// The most different hours in one request, since each hour becomes a file of its own.
 const MAX_HOURS: usize = 200;
 const MAX_SPANS_A_TRACE: usize = 100_000;
-/// The spans of a trace are counted from this many in one batch on.
+/// Spans are counted by trace only in a batch of at least this many.
 const LARGE_TRACE: usize = 100;
 
 pub struct Sieve {

@@ -135,7 +135,7 @@ impl Autoscaling {
     }
 }
 
-/// One impossible reading would ruin the mean.
+/// A series' mean over two minutes. Impossible readings are left out, since one would ruin it.
 fn mean(series: &str) -> String {
     format!("avg_over_time(({series} >= 0 <= 100)[2m:5s])")
 }

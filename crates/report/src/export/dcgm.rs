@@ -13,9 +13,9 @@ const FIELDS: [(&str, &str, &str); 17] = [
     ("DEV_POWER_MGMT_LIMIT", "gauge", "Power limit (W)"),
     ("DEV_SM_CLOCK", "gauge", "Clock (MHz)"),
     ("DEV_MAX_SM_CLOCK", "gauge", "Highest clock (MHz)"),
-    ("DEV_CLOCKS_EVENT_REASONS", "gauge", "Why the clock is held down (bits)"),
-    ("DEV_THERMAL_VIOLATION", "counter", "Time held back for heat (ns)"),
-    ("DEV_POWER_VIOLATION", "counter", "Time held back for power (ns)"),
+    ("DEV_CLOCKS_EVENT_REASONS", "gauge", "Why the clock is throttled (bits)"),
+    ("DEV_THERMAL_VIOLATION", "counter", "Time throttled for heat (ns)"),
+    ("DEV_POWER_VIOLATION", "counter", "Time throttled for power (ns)"),
     ("DEV_XID_ERRORS", "gauge", "Code of the last XID error"),
     (
         "PROF_GR_ENGINE_ACTIVE",
@@ -43,7 +43,7 @@ pub fn dcgm_counters(version: &str, interval_ms: i64) -> Result<String, String> 
          # Scrape it every {interval_ms} ms too. Faster scrapes only repeat its values.\n"
     );
     for (field, kind, help) in FIELDS {
-        // An unknown field is an error on loading, and no name of this one is known to every version.
+        // The exporter refuses unknown fields, and this field's name differs between versions.
         let field =
             if major == 3 { field.replace("CLOCKS_EVENT", "CLOCK_THROTTLE") } else { field.into() };
         text += &format!("DCGM_FI_{field}, {kind}, {help}\n");

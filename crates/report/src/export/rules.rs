@@ -13,7 +13,7 @@ const FREE: &str = "(DCGM_FI_DEV_FB_FREE < 4e6)";
 const REASONS: &str =
     "((DCGM_FI_DEV_CLOCKS_EVENT_REASONS or DCGM_FI_DEV_CLOCK_THROTTLE_REASONS) < 65536)";
 const XID: &str = "DCGM_FI_DEV_XID_ERRORS";
-/// Any series that a GPU which is watched has.
+/// Every GPU that the exporter still reads has at least one of these series.
 const SIGNS_OF_LIFE: [&str; 2] = ["DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_GPU_UTIL"];
 const WHO: &str = "GPU {{ or $labels.Hostname $labels.hostname }}/{{ $labels.gpu }} (pod {{ or $labels.exported_pod $labels.pod }}\
                    {{ range printf \"group by (model) (gpublame_model_gpu_info{gpu=%q})\" $labels.UUID | query }}, model {{ .Labels.model }}{{ end }})";

@@ -1,4 +1,4 @@
-//! The store's columns, read back. Texts come as dictionaries, so that each is looked at once.
+//! Reads the store's Arrow columns. Text columns are dictionary-encoded, so each value is parsed once.
 //!
 //! A column that may be null may also be absent, and is then null in every row.
 

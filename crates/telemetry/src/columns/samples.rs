@@ -20,12 +20,12 @@ pub struct SampleColumns {
     pods: Option<Texts>,
     processes: Option<Texts>,
     rejected: Option<Int64Array>,
-    /// For each [`Field`]. A missing value is NaN, and a column of nothing else is empty.
+    /// The readings of each [`Field`]. A missing value is NaN, and a column with no value is empty.
     readings: Vec<Float64Array>,
 }
 
 impl SampleColumns {
-    /// The columns that say which GPU a row is of, and who held it.
+    /// The columns that identify a row's GPU and its pods.
     pub const IDENTITY: [&str; 7] = ["time", "uuid", "host", "gpu_index", "mig", "card", "pods"];
 
     /// Takes the columns.
@@ -64,7 +64,7 @@ impl SampleColumns {
         self.times.values()
     }
 
-    /// A field's readings. One that is missing is NaN, and if all are, there are none.
+    /// A field's readings, with NaN for a missing one. The slice is empty if all are missing.
     pub fn readings(&self, field: Field) -> &[f64] {
         self.readings[field as usize].values()
     }
@@ -79,7 +79,7 @@ impl SampleColumns {
         integer(&self.rejected, row).unwrap_or(0) as u32
     }
 
-    /// Each run of rows with one GPU and the same pods, and its first row without readings.
+    /// Each run of consecutive rows with the same GPU and pods, with its first row stripped of readings.
     pub fn runs(&self) -> Vec<(GpuSample, Range<usize>)> {
         fn mark_changes<T: PartialEq>(values: &[T], column: &dyn Array, begins: &mut [bool]) {
             values

@@ -14,7 +14,7 @@ use super::{BadColumn, Texts, integer, optional, required};
 use crate::correlation::Correlation;
 use crate::{Kind, PhaseEvent, PhaseOffsets, Span, SpanId, Text, TraceId};
 
-/// How many rows ahead of those being read are fetched into the processor's cache.
+/// How many rows ahead are prefetched into the processor's cache.
 const AHEAD: usize = 64;
 
 fn ids(
@@ -25,7 +25,7 @@ fn ids(
     if column.value_length() == bytes { Ok(column) } else { Err(BadColumn(name)) }
 }
 
-/// A column of ids in which neighbours repeat. A file holds it as a dictionary, or plainly.
+/// A column of ids with many consecutive repeats. A file stores it either as a dictionary or plain.
 #[derive(Debug)]
 struct RepeatedIds<const BYTES: usize> {
     keys: Int32Array,
@@ -99,17 +99,17 @@ impl SpanHeads {
     }
 }
 
-/// Some rows of the table `spans`, but for their trace ids.
+/// Some rows of the table `spans`, without their trace ids.
 #[derive(Debug)]
 pub struct SpanColumns {
     span_ids: FixedSizeBinaryArray,
     parents: Option<RepeatedIds<8>>,
-    /// In the order of [`Text`].
+    /// The text columns, in the order of [`Text`].
     texts: [Texts; 5],
     kinds: (Texts, Vec<Kind>),
     starts: TimestampNanosecondArray,
     durations: Int64Array,
-    /// `follows`, `odd` and `error`, where they are set in some row.
+    /// The columns `follows`, `odd` and `error`. Each is None if no row has it set.
     flags: [Option<BooleanArray>; 3],
     weights: Option<Float64Array>,
     marks: Option<[Option<Int64Array>; 5]>,
@@ -163,12 +163,12 @@ impl SpanColumns {
         self.starts.values()
     }
 
-    /// The different values of a text.
+    /// The distinct values of a text column.
     pub fn dictionary(&self, text: Text) -> &[Arc<str>] {
         &self.texts[text as usize].values
     }
 
-    /// A row. `convert` is given each text's place in its dictionary.
+    /// Reads one row. `convert` gets the index of each text in its dictionary.
     pub fn span<T>(
         &self,
         row: usize,
@@ -178,7 +178,7 @@ impl SpanColumns {
         self.reader(row..row + 1, trace_id, convert)(0)
     }
 
-    /// Some rows of one trace, which is quicker than to read each with [`SpanColumns::span`].
+    /// Reads several rows of one trace, which is faster than calling [`SpanColumns::span`] for each.
     #[inline]
     pub fn run<T>(
         &self,
@@ -190,7 +190,7 @@ impl SpanColumns {
         (0..rows.len()).map(self.reader(rows, trace_id, convert))
     }
 
-    /// A processor does not foresee the reading of so many columns side by side.
+    /// The processor's own prefetcher cannot follow so many columns at once.
     #[inline]
     fn prefetch(&self, rows: Range<usize>) {
         let ids = self.span_ids.value_data().as_chunks::<8>().0;
@@ -210,7 +210,7 @@ impl SpanColumns {
         }
     }
 
-    /// Reads a row by its place among `rows`. The columns are cut to them once.
+    /// Gives a reader of rows by their index within `rows`. The columns are sliced only once.
     #[inline]
     fn reader<T>(
         &self,

@@ -34,12 +34,12 @@ pub struct CallFacts {
     pub error: bool,
 }
 
-/// Which spans tell of a call. They are the same in all traces of one shape.
+/// The indexes of the spans that describe a call. They are the same in all traces of one shape.
 #[derive(Debug)]
 pub struct CallSpans {
     /// The call, its descendants in the same process, and then its ancestors there.
     all: Vec<usize>,
-    /// The call and those descendants, but for any with impossible times.
+    /// The call and its descendants, except those with invalid timestamps.
     timed: Vec<usize>,
     queue: Vec<usize>,
     inference: Vec<usize>,
@@ -50,7 +50,7 @@ pub struct CallSpans {
 }
 
 impl Tree<'_> {
-    /// Reads the call at a branch.
+    /// Reads the call whose span has the index `at`.
     pub fn call(&self, at: usize, interner: &Interner) -> CallFacts {
         let spans = &self.call_spans(at, interner);
         let (site, batch) = self.call_site(spans, interner);
@@ -58,7 +58,7 @@ impl Tree<'_> {
         CallFacts { site, phases, gap_ns, batch, error: self.call_failed(spans) }
     }
 
-    /// Finds the spans of the call at a branch. They serve every tree of this shape.
+    /// Finds the spans of the call at the index `at`. The result holds for every tree of this shape.
     pub fn call_spans(&self, at: usize, interner: &Interner) -> CallSpans {
         let mut all = self.within_call(at);
         let timed = Vec::from_iter(all.iter().copied().filter(|&at| !self.branches[at].row.odd));
@@ -114,7 +114,7 @@ impl Tree<'_> {
         spans.all.iter().any(|&span| self.branches[span].row.error && (span >= at || span != 0))
     }
 
-    /// Where a span ran, by the first of `spans` that says, or else by its resource.
+    /// The replica of a span, from the first of `spans` that identifies it, or else from its resource.
     pub fn site(&self, at: usize, spans: &[usize], interner: &Interner) -> ReplicaKey {
         self.site_by(at, &self.values(at, spans, interner), interner)
     }
@@ -158,7 +158,7 @@ impl Tree<'_> {
         ids.len()
     }
 
-    /// Whether the root is a lone span whose model is only its process's. A health check is one.
+    /// Whether the root is a lone span that has a model only through its process, as a health check does.
     pub fn may_be_no_call(&self, interner: &Interner) -> bool {
         self.root().is_call
             && self.root().children.is_empty()

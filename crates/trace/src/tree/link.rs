@@ -1,4 +1,4 @@
-//! Ties spans to their parents, and finds a place for those whose parent was lost.
+//! Links spans to their parents, and finds a parent for each orphan.
 
 use std::cmp::Reverse;
 
@@ -15,15 +15,15 @@ use crate::assembly::SESSION;
 
 /// The most that an orphan's start may differ from that of the client span that adopts it.
 const ADOPTION_SKEW_NS: i64 = SECOND;
-/// The most orphans of one trace that are searched a place for. The others go under the root.
+/// The most orphans of one trace for which a parent is searched. The others go under the root.
 const MAX_SEARCHES: usize = 64;
 /// Among so few spans, it is quicker to look through their ids than to hash them.
 const FEW: usize = 64;
 const HINTS: usize = 512;
-/// No place at all.
+/// The index that stands for no span.
 const NONE: u32 = u32::MAX;
 
-/// A span, with the places of its kin among the trace's rows.
+/// A span, with the indexes of its parent, last child and previous sibling among the trace's rows.
 #[derive(Clone, Copy)]
 struct Linked<'a> {
     row: &'a SpanRow,
@@ -33,7 +33,7 @@ struct Linked<'a> {
     placed: bool,
 }
 
-/// One trace's spans, sorted by id and one for each, and how many ids came with different times.
+/// One trace's spans, sorted and deduplicated by id, and the number of ids that came with different times.
 ///
 /// Of spans that share an id the longest stays, and then the one with the most attributes (a file
 /// imported again under a wider allow-list). The choice does not depend on the order of arrival.
@@ -67,14 +67,14 @@ pub fn distinct<'a>(
     (sorted, conflicts.len())
 }
 
-/// The rows in the order of their starts and ids, each with its parent's place. None if an id repeats.
+/// The rows sorted by start and id, each with its parent's index. It is None if an id repeats.
 fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Linked<'a>>> {
     let linked =
         |row| Linked { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
     let mut rows: Vec<Linked> = rows.map(linked).collect();
     sort_nearly_sorted(&mut rows, |linked| (linked.row.start_ns, linked.row.span_id));
     if rows.len() <= FEW {
-        // One more than the place of the last id with these low bits. It is nearly always the only one.
+        // A hint is 1 plus the index of the last id with the same low bits, which is nearly always unique.
         let (mut ids, mut hints) = ([SpanId(0); FEW], [0u8; HINTS]);
         for (at, Linked { row, .. }) in rows.iter().enumerate() {
             let hint = &mut hints[row.span_id.0 as usize % HINTS];
@@ -191,7 +191,7 @@ fn adopt_orphans<'a>(tree: &mut Tree<'a>, rows: &mut [Linked<'a>], interner: &In
         let host = if searches < MAX_SEARCHES { best_fit(tree, rows[orphan].row) } else { None };
         let (before, host) = (tree.branches.len(), host.unwrap_or(0));
         attach(tree, rows, orphan, Some(host), interner);
-        // A model call matters wherever it goes. Other orphans would only be guessed at.
+        // An orphan is kept only if it holds a model call, which matters even under a guessed parent.
         let states_model = |node: &SpanNode| {
             let enters = node.remote || node.parent == Some(host);
             models::stated(node.row, interner).is_some()
@@ -266,7 +266,7 @@ fn attach<'a>(
             parent.children.push(place);
             remote = enters_a_process(row, parent.row, interner);
             process_top = if remote { place } else { parent.process_top };
-            // An odd span has no length, and sits at its parent's start.
+            // A span with invalid timestamps has no length, and sits at its parent's start.
             start_ns = if row.odd { parent.start_ns } else { start_ns };
         }
         let start_ns = start_ns.clamp(0, i64::MAX / 8 * 7);

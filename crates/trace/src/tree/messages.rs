@@ -13,10 +13,10 @@ use super::timing::{last_end, may_end, waits_for};
 use super::{SpanNode, Tree, models};
 use crate::{End, Interner};
 
-/// The most ancestors that are asked whether they waited. Past them, the request itself did.
+/// The most ancestors that are searched for one that waited. If none did, the request counts as waiting.
 const MAX_ANCESTORS: usize = 64;
 
-/// Whether any of this could apply to a tree. For most it cannot.
+/// A quick test of whether a tree may have detached work. Most trees have none.
 #[inline]
 pub fn may_apply(tree: &Tree, interner: &Interner) -> bool {
     let root = tree.root();

@@ -25,7 +25,7 @@ pub use SpanNode as Branch;
 
 use crate::{End, Interner, SpanRow, Symbol};
 
-/// Places among a tree's branches. Most lists are short enough to need no allocation.
+/// Indexes of a tree's spans. Most lists are short enough to need no allocation.
 type Indexes<const N: usize> = SmallVec<[usize; N]>;
 
 /// The most ancestors that are searched for a span's attributes, beside the outermost in its process.
@@ -39,7 +39,7 @@ pub struct SpanNode<'a> {
     pub row: &'a SpanRow,
     pub parent: Option<usize>,
     pub children: Indexes<3>,
-    /// Its own parent never came, and it was put where it fits.
+    /// It is an orphan: its parent never came, and it was put under the span that fits best.
     pub adopted: bool,
     remote: bool,
     /// The outermost of its ancestors in the same process, or else itself.
@@ -53,7 +53,7 @@ pub struct SpanNode<'a> {
     /// Corrected times. Those of a span that was waited for lie within its parent's.
     pub start_ns: i64,
     pub end_ns: i64,
-    /// The root could not end before it did.
+    /// The root waited for it, and so could not end before it did.
     pub waited: bool,
     /// The model that it states, or that the client span above it states for it.
     pub model: Option<Symbol>,
@@ -65,7 +65,7 @@ pub struct SpanNode<'a> {
     pub stage: Symbol,
     /// Its name, or its peer and route if it is an HTTP request that no traced server took.
     pub operation: Symbol,
-    /// Its time outside all children that it waited for.
+    /// Its self time: its duration outside all children that it waited for.
     pub own_ns: i64,
     /// Its time on the critical path. Over the tree, these sum to the root's duration.
     pub path_ns: i64,
@@ -73,12 +73,12 @@ pub struct SpanNode<'a> {
     pub inferred: bool,
 }
 
-/// A trace.
+/// The spans of one trace, as a tree.
 #[derive(Debug)]
 pub struct Tree<'a> {
-    /// The root is the first.
+    /// The spans, with the root first.
     pub branches: Vec<SpanNode<'a>>,
-    /// Spans that hang on nothing in the tree.
+    /// The orphans for which no parent was found in the tree.
     pub strays: Vec<&'a SpanRow>,
     /// The span that ends the verification has come.
     pub finished: bool,
@@ -93,7 +93,7 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
-    /// `rows` are one trace's, at least one, in any order and with any repeats.
+    /// Builds the tree of one trace. `rows` must not be empty, and may be in any order and have repeats.
     pub fn grow(rows: &'a [SpanRow], interner: &Interner, end: &End) -> Tree<'a> {
         let mut tree = link::link(rows, interner);
         timing::correct_clocks(&mut tree, interner);

@@ -68,7 +68,7 @@ fn name_stated(tree: &mut Tree, interner: &Interner) {
     let mut checked = FxHashSet::default();
     for at in usize::from(tree.is_session())..tree.branches.len() {
         let node = &tree.branches[at];
-        // What a probe or a poll does within its process is no more a call than it is itself.
+        // A span beneath a probe or a poll in the same process is not a model call either.
         let above = node.parent.filter(|_| !node.remote).map(|parent| &tree.branches[parent]);
         let is_idle = above
             .is_some_and(|above| above.model.is_none() && interner.is_probe_or_poll(above.row));
@@ -83,7 +83,7 @@ fn name_stated(tree: &mut Tree, interner: &Interner) {
         });
         let asked_for = asked_for
             .and_then(|client| interner.of_span(tree.branches[client].row, Attribute::Model));
-        // A model named only on its phase is the call of the span that holds the phases.
+        // If only a phase span names the model, the call is the parent that holds the phases.
         let is_phase = |at: usize| interner.phase(tree.branches[at].row).is_some();
         let holder = node.parent.filter(|&parent| {
             model.is_some() && is_phase(at) && !tree.is_remote(at) && parent != 0
@@ -139,7 +139,7 @@ pub fn find_calls(tree: &mut Tree, interner: &Interner) {
         let above = node.parent.filter(|_| !tree.is_remote(at)).and_then(|parent| owner[parent]);
         let same =
             above.filter(|&above| node.model.is_none() || node.model == tree.branches[above].model);
-        // A producer that states a model only asks for it.
+        // A producer that names a model requests a call, and is not the call.
         let asks = node.row.kind == Kind::Producer && !node.children.is_empty();
         owner.push(same.or(node.model.filter(|_| !asks).map(|_| at)));
     }

@@ -5,7 +5,7 @@ use gpublame_telemetry::Kind;
 use super::Tree;
 
 impl Tree<'_> {
-    /// For each request of a session that comes after a pause: its corrected start, and all pauses before it.
+    /// For each request of a session that follows a pause: its corrected start, and the sum of the pauses so far.
     pub fn pauses(&self) -> impl Iterator<Item = (i64, i64)> {
         let requests =
             self.root().children.iter().filter(|_| self.is_session()).map(|&at| &self.branches[at]);
@@ -24,7 +24,7 @@ pub fn close_pauses(tree: &mut Tree) {
     let (mut paused_ns, mut busy_until) = (0, tree.root().start_ns);
     for &at in &tree.root().children {
         let request = &tree.branches[at];
-        // Before a consumer it was a queue that waited, and not a person.
+        // The gap before a consumer is time in a queue, and not the person's pause.
         if request.row.kind != Kind::Consumer && !request.adopted {
             paused_ns += (request.start_ns - busy_until).max(0);
         }

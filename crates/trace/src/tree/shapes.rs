@@ -1,4 +1,4 @@
-//! Grows many trees, and works out only once what follows from a shape.
+//! Builds many trees, and memoises what depends only on a trace's shape.
 //!
 //! A pipeline's traces have few shapes: the same spans under the same parents, with other times and
 //! on other pods. Calls and stages follow from the shape, and so does much of what callers derive.
@@ -15,10 +15,10 @@ const MAX_SPANS: usize = 1 << 16;
 /// The most shapes that differ only in which of their spans fan out.
 const MAX_VARIANTS: usize = 64;
 
-/// All of a branch that calls and stages depend on.
+/// Everything about a span that calls and stages depend on.
 type Features = [u32; 8];
 
-/// The fields of a branch that follow from the shape.
+/// The fields of a [`SpanNode`] that follow from the shape.
 #[derive(Clone, Copy)]
 struct Derived {
     model: Option<Symbol>,
@@ -30,13 +30,13 @@ struct Derived {
 }
 
 struct Shape<T> {
-    /// What [`stages::fans_out`] said of some branches.
+    /// The result of [`stages::fans_out`] for each span on which the stages depend.
     fan_outs: Vec<(usize, bool)>,
     branches: Vec<Derived>,
     note: Option<T>,
 }
 
-/// The shapes of the trees so far, each with a note of the caller's. It serves one [`Interner`].
+/// The shapes seen so far, each with a value that the caller memoises. It is tied to one [`Interner`].
 pub struct Shapes<T> {
     places: FxHashMap<Box<[Features]>, usize>,
     variants: Vec<Vec<Shape<T>>>,
@@ -121,7 +121,7 @@ impl<T> Shapes<T> {
         }
         self.features.clear();
         self.features.extend(tree.branches.iter().map(|node| features(node, interner)));
-        // The root has no parent, which leaves room for what holds of the whole tree.
+        // The root has no parent, so its slot holds a flag of the whole tree.
         self.features[0][0] = u32::from(tree.answered_early);
         self.places.get(&self.features[..]).copied().unwrap_or_else(|| {
             self.places.insert(self.features[..].into(), self.variants.len());
@@ -153,7 +153,7 @@ impl<T> Shape<T> {
         Shape { fan_outs, branches: branches.collect(), note: None }
     }
 
-    /// Gives a tree with the same features its calls and stages, and says whether the stages hold.
+    /// Copies this shape's calls and stages to a tree, and says whether the tree's times agree with them.
     fn fits(&self, tree: &mut Tree) -> bool {
         for (node, &known) in tree.branches.iter_mut().zip(&self.branches) {
             (node.model, node.stage, node.operation) = (known.model, known.stage, known.operation);

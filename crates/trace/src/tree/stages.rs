@@ -10,7 +10,7 @@ use gpublame_telemetry::conventions::Attribute;
 use super::Tree;
 use crate::{Interner, Symbol};
 
-/// The models beneath a span, as far as it matters.
+/// Whether there is no model beneath a span, one, or several.
 #[derive(Clone, Copy, PartialEq)]
 enum Models {
     None,
@@ -29,7 +29,7 @@ impl Models {
     }
 }
 
-/// Names the stages. Times bear on that only through [`fans_out`], whose answers it gives.
+/// Names the stages. They depend on times only through [`fans_out`], whose results are returned.
 pub fn name(tree: &mut Tree, interner: &Interner) -> Vec<(usize, bool)> {
     let count = tree.branches.len();
     let stated: Vec<Option<Symbol>> = (0..count)

@@ -100,7 +100,7 @@ proptest! {
             for rows in rows.chunks(trace.len()) {
                 let ((remembered, sites), fresh) = (shapes.grow(rows, &interner, &end), Tree::grow(rows, &interner, &end));
                 prop_assert_eq!(derived(&remembered), derived(&fresh));
-                // Within a shape, calls with the same sets of attributes have the same site.
+                // Within a shape, calls with the same sets of attributes have the same replica.
                 for at in (0..fresh.branches.len()).filter(|&at| fresh.branches[at].is_call) {
                     let spans = fresh.call_spans(at, &interner);
                     let sets = Vec::from_iter(fresh.call_sets(&spans, &interner));

@@ -84,7 +84,7 @@ pub fn find_waits(tree: &mut Tree, end: &End, interner: &Interner) {
             _ => waits_for(parent, child),
         };
     }
-    // Only now, since what a span waited for does not change when its caller gives up on it.
+    // Times are clamped last, since what a span waited for does not change when its caller gives up.
     for at in 1..tree.branches.len() {
         let Some(parent) = tree.branches[at].parent.filter(|_| tree.branches[at].waited) else {
             continue;
@@ -100,7 +100,7 @@ fn is_message(node: &SpanNode) -> bool {
     matches!(node.row.kind, Kind::Producer | Kind::Consumer)
 }
 
-/// Messages are usually sent and forgotten. One counts where nothing else fills its time.
+/// Whether a parent waited for a message. It did only if no other child fills that time.
 fn fills_a_hole(
     tree: &Tree,
     parent: &SpanNode,

@@ -102,17 +102,11 @@ impl Gpu {
         }
         if self.newest_ns.is_none_or(|newest| now >= newest) {
             // A worker's allocator metrics name only its own pod, so they add to the list and do not replace it.
-            if self.newest_ns == Some(now)
-                || sample
-                    .stated(Field::AllocatorReserved)
-                    .or(sample.stated(Field::AllocatorFragmented))
-                    .is_some()
-            {
-                sample.pods.iter().for_each(|pod| {
-                    if !self.pods.contains(pod) {
-                        self.pods.push(pod.clone())
-                    }
-                });
+            let allocator = [Field::AllocatorReserved, Field::AllocatorFragmented];
+            if self.newest_ns == Some(now) || allocator.iter().any(|&it| sample.get(it).is_some()) {
+                self.pods.extend(sample.pods.iter().cloned());
+                self.pods.sort_unstable();
+                self.pods.dedup();
             } else {
                 self.pods.clone_from(&sample.pods);
             }
@@ -122,11 +116,8 @@ impl Gpu {
             self.newest_ns = Some(now);
         }
         for (field, slot) in Field::ALL.into_iter().zip(&mut self.readings) {
-            *slot = sample
-                .stated(field)
-                .map(|value| (now, value))
-                .filter(|&new| Some(new) > *slot)
-                .or(*slot);
+            let new = sample.stated(field).map(|value| (now, value));
+            *slot = if new > *slot { new } else { *slot };
         }
         if let Some(util) = sample
             .get(Field::Util)
@@ -221,37 +212,18 @@ impl Gpu {
         if let ([only], true) = (&models[..], self.pods.len() <= 1) {
             return Some((vec![(only, util)], 0.0));
         }
+        let first_calls = self.users.values().filter_map(|user| user.on_gpu.front());
+        let first = first_calls.map(|call| call.0).fold(first, i64::min);
         let traced = |model: &Name| {
-            let user = &self.users[model];
-            let first_call = self
-                .users
-                .values()
-                .filter_map(|user| user.on_gpu.front())
-                .map(|call| call.0)
-                .min()
-                .unwrap_or(first);
-            let kept_from = if user.on_gpu.len() == MAX_KEPT {
-                user.on_gpu[0].0
-            } else {
-                first.min(first_call)
-            };
-            100.0
-                * user.weight
-                * user
-                    .on_gpu
-                    .iter()
-                    .copied()
-                    .collect::<IntervalSet>()
-                    .share_of((end - SPLIT_NS).max(kept_from), end)
+            let User { on_gpu, weight, .. } = &self.users[model];
+            let kept_from = if on_gpu.len() == MAX_KEPT { on_gpu[0].0 } else { first };
+            let busy = IntervalSet::from_iter(on_gpu.iter().copied());
+            100.0 * weight * busy.share_of((end - SPLIT_NS).max(kept_from), end)
         };
-        let parts: Vec<(&Name, f64)> =
-            models.into_iter().map(|model| (model, traced(model))).collect();
-        let sum: f64 = parts.iter().map(|part| part.1).sum();
-        let scale = if sum > util { util / sum } else { 1.0 };
-        Some((
-            parts.into_iter().map(|(model, pct)| (model, pct * scale)).collect(),
-            (util - sum).max(0.0),
-        ))
+        let mut parts = Vec::from_iter(models.into_iter().map(|model| (model, traced(model))));
+        let sum: f64 = parts.iter().map(|(_, pct)| pct).sum();
+        parts.iter_mut().filter(|_| sum > util).for_each(|(_, pct)| *pct *= util / sum);
+        Some((parts, (util - sum).max(0.0)))
     }
 
     /// `host/index`, or else its name.

@@ -25,8 +25,7 @@ pub struct GpuAlerts {
     first_ns: Option<i64>,
     /// For each field, the time of the newest sample that has been evaluated.
     judged: [i64; Field::ALL.len()],
-    /// The runs above the thresholds of utilisation, memory and temperature, in that order.
-    above: [Above; 3],
+    above: BTreeMap<Kind, Above>,
     utilisation: SlidingWindow,
     throttled: SlidingWindow,
     memory: History,
@@ -72,30 +71,19 @@ impl GpuAlerts {
                 .filter(|_| self.judged[field as usize] < now)
                 .inspect(|_| self.judged[field as usize] = now)
         };
-        let (util, temp, xid) = (
-            is_new(Field::Util, sample.get(Field::Util)),
-            is_new(Field::Temp, sample.get(Field::Temp)),
-            is_new(Field::Xid, sample.get(Field::Xid)),
-        );
-        let used = is_new(Field::VramUsed, sample.get(Field::VramUsed));
+        let fields = [Field::Util, Field::Temp, Field::Xid, Field::VramUsed];
+        let [util, temp, xid, used] = fields.map(|field| is_new(field, sample.get(field)));
         let says_throttle =
             is_new(Field::SmClock, THROTTLE_FIELDS.iter().find_map(|&field| sample.get(field)));
 
+        let memory = used.and(gpu.fullness()).map(|share| 100.0 * share);
+        let levels =
+            [(Kind::GpuUtilHigh, util), (Kind::VramUsage, memory), (Kind::Temperature, temp)];
+        for (kind, value) in levels {
+            value.into_iter().for_each(|value| self.above(alerter, &eval, kind, value));
+        }
         if let Some(util) = util {
-            self.above(alerter, &eval, (Kind::GpuUtilHigh, 0), util, |pct| {
-                format!("is {pct:.0}% busy")
-            });
             self.idle(alerter, &eval, util);
-        }
-        if let Some(pct) = used.and(gpu.fullness()).map(|share| 100.0 * share) {
-            self.above(alerter, &eval, (Kind::VramUsage, 1), pct, |pct| {
-                format!("has {pct:.0}% of its memory in use")
-            });
-        }
-        if let Some(temp) = temp {
-            self.above(alerter, &eval, (Kind::Temperature, 2), temp, |temp| {
-                format!("is at {temp:.0} °C")
-            });
         }
         if let Some(used) = used {
             self.leaks(alerter, &eval, sample, used);
@@ -118,30 +106,23 @@ impl GpuAlerts {
         });
     }
 
-    fn above(
-        &mut self,
-        alerter: &mut Alerter,
-        eval: &Evaluation,
-        (kind, slot): (Kind, usize),
-        value: f64,
-        describe: fn(f64) -> String,
-    ) {
+    fn above(&mut self, alerter: &mut Alerter, eval: &Evaluation, kind: Kind, value: f64) {
         let (rule, state) = (alerter.rules.of(kind), &mut self.states[kind as usize]);
         let (threshold, duration_ns) = if state.is_firing() {
             (rule.threshold - MARGIN, 0)
         } else {
             (rule.threshold, rule.duration_ns)
         };
-        let began = self.above[slot]
-            .add(eval.now, value, threshold)
-            .filter(|began| eval.now - began >= duration_ns);
+        let began = self.above.entry(kind).or_default().add(eval.now, value, threshold);
+        let began = began.filter(|began| eval.now - began >= duration_ns);
         state.set(alerter, kind, eval.now, began, || {
-            let lasted = if duration_ns > 0 {
-                format!(" for {}", millis(ms(duration_ns)))
-            } else {
-                String::new()
+            let level = match kind {
+                Kind::GpuUtilHigh => format!("is {value:.0}% busy"),
+                Kind::VramUsage => format!("has {value:.0}% of its memory in use"),
+                _ => format!("is at {value:.0} °C"),
             };
-            eval.finding(value, format!("{}, above {threshold}{lasted}", describe(value)))
+            let lasted = (duration_ns > 0).then(|| format!(" for {}", millis(ms(duration_ns))));
+            eval.finding(value, format!("{level}, above {threshold}{}", lasted.unwrap_or_default()))
         });
     }
 
@@ -165,36 +146,21 @@ impl GpuAlerts {
         let weight = f64::from(gpu.is_busy());
         self.throttled.add(eval.now, 100.0 * gpu.throttled_share, weight, rule.duration_ns);
         // A single busy sample among idle ones is too little to give a share.
-        let pct = self
-            .throttled
-            .mean()
-            .filter(|_| self.throttled.weight() >= 2.0 || rule.duration_ns == 0)
-            .unwrap_or(0.0);
-        let began = self
-            .throttled
-            .first_positive()
-            .filter(|_| pct > rule.threshold && self.throttled.covers(eval.now, rule.duration_ns));
-        self.states[Kind::SilentThrottling as usize].set(
-            alerter,
-            Kind::SilentThrottling,
-            eval.now,
-            began,
-            || {
-                let why = match gpu.throttle {
-                    Some(Throttle::Thermal) => " for heat",
-                    Some(Throttle::Power) => " for power",
-                    _ => "",
-                };
-                let clock = gpu
-                    .get(Field::SmClock)
-                    .map(|mhz| format!(", and runs at {mhz:.0} MHz"))
-                    .unwrap_or_default();
-                eval.finding(
-                    pct,
-                    format!("was throttled{why} for {pct:.0}% of its busy time{clock}"),
-                )
-            },
-        );
+        let is_enough = self.throttled.weight() >= 2.0 || rule.duration_ns == 0;
+        let pct = self.throttled.mean().filter(|_| is_enough).unwrap_or(0.0);
+        let fires = pct > rule.threshold && self.throttled.covers(eval.now, rule.duration_ns);
+        let began = self.throttled.first_positive().filter(|_| fires);
+        let state = &mut self.states[Kind::SilentThrottling as usize];
+        state.set(alerter, Kind::SilentThrottling, eval.now, began, || {
+            let why = match gpu.throttle {
+                Some(Throttle::Thermal) => " for heat",
+                Some(Throttle::Power) => " for power",
+                _ => "",
+            };
+            let clock = gpu.get(Field::SmClock).map(|mhz| format!(", and runs at {mhz:.0} MHz"));
+            let clock = clock.unwrap_or_default();
+            eval.finding(pct, format!("was throttled{why} for {pct:.0}% of its busy time{clock}"))
+        });
     }
 
     fn leaks(&mut self, alerter: &mut Alerter, eval: &Evaluation, sample: &GpuSample, used: f64) {
@@ -212,12 +178,8 @@ impl GpuAlerts {
         for process in &sample.processes {
             has_newcomer |= !self.by_process.contains_key(&process.pid);
             if self.by_process.len() < MAX_OWNERS || self.by_process.contains_key(&process.pid) {
-                self.by_process.entry(process.pid).or_default().add(
-                    now,
-                    process.vram_used_mib,
-                    memory_share,
-                    rule,
-                );
+                let history = self.by_process.entry(process.pid).or_default();
+                history.add(now, process.vram_used_mib, memory_share, rule);
             }
         }
         // Workloads that arrive one by one raise the memory in steps, which is no leak.
@@ -260,13 +222,8 @@ impl GpuAlerts {
                 ..eval.finding(leak.grown_mib, sentence)
             }
         };
-        self.states[Kind::VramLeak as usize].set(
-            alerter,
-            Kind::VramLeak,
-            now,
-            leak.map(|(leak, _)| leak.began),
-            finding,
-        );
+        let began = leak.map(|(leak, _)| leak.began);
+        self.states[Kind::VramLeak as usize].set(alerter, Kind::VramLeak, now, began, finding);
 
         let rule = alerter.rules.of(Kind::VramExhaustion);
         let minutes = leak
@@ -275,12 +232,8 @@ impl GpuAlerts {
             .filter(|&minutes| minutes <= rule.threshold);
         self.running_out_since = minutes.map(|_| self.running_out_since.unwrap_or(now));
         let began = self.running_out_since.filter(|since| now - since >= rule.duration_ns);
-        self.states[Kind::VramExhaustion as usize].set(
-            alerter,
-            Kind::VramExhaustion,
-            now,
-            began,
-            || Finding { value: minutes.unwrap_or(0.0), ..finding() },
-        );
+        let finding = || Finding { value: minutes.unwrap_or(0.0), ..finding() };
+        let state = &mut self.states[Kind::VramExhaustion as usize];
+        state.set(alerter, Kind::VramExhaustion, now, began, finding);
     }
 }

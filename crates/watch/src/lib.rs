@@ -91,13 +91,10 @@ impl Watch {
         in_order.sort_by_key(|sample| sample.time_ns);
         for sample in in_order {
             if let Some((gpu, throttle)) = self.fleet.add(&mut self.alerter, sample, clock) {
-                gpu.models().for_each(|model| {
-                    self.traffic
-                        .models
-                        .get_mut(model)
-                        .into_iter()
-                        .for_each(|model| model.throttle_events[throttle as usize] += 1)
-                });
+                for name in gpu.models() {
+                    let model = self.traffic.models.get_mut(name).into_iter();
+                    model.for_each(|model| model.throttle_events[throttle as usize] += 1);
+                }
             }
         }
         for span in spans {

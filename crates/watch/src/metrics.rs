@@ -15,7 +15,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use crate::{Kind, Throttle, Watch};
+use crate::traffic::Traffic;
+use crate::{Gpu, Kind, Subject, Throttle, Watch};
 
 /// The content type of [`Watch::metrics`].
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -70,6 +71,14 @@ fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
     pairs.map(|(key, value)| (key, printable(clip(value, MAX_LABEL)).into_owned())).into()
 }
 
+fn with(own: &Labels, key: &'static str, value: &str) -> Labels {
+    [own.clone(), labels([(key, value)])].concat()
+}
+
+fn by_reason(own: &Labels, events: [u64; 3]) -> [(Labels, f64); 3] {
+    Throttle::ALL.map(|reason| (with(own, "reason", reason.name()), events[reason as usize] as f64))
+}
+
 struct Page(Registry);
 
 impl Page {
@@ -115,186 +124,90 @@ impl Watch {
     }
 
     fn of_traffic(&self, page: &mut Page) {
-        let (traffic, models) = (&self.traffic, || {
-            self.traffic.models.iter().map(|(name, model)| (labels([("model", name)]), model))
-        });
-        page.level(
-            "budget_seconds",
-            "A longer verification is a breach",
-            self.query.budget_ns as f64 / SECOND as f64,
-        );
-        page.total(
-            "verifications",
-            "Verifications, weighted by sampling",
-            traffic.verifications.all,
-        );
-        page.total("breaches", "Those that missed the budget", traffic.breaches);
-        page.total(
-            "verifications_failed",
-            "Those that ended in an error",
-            traffic.verifications.failed,
-        );
-        page.0.register(
-            "verification_duration_seconds",
-            "The traced verifications. One edge is the budget",
-            traffic.verifications.durations.clone(),
-        );
-        page.counter(
-            "model_calls",
-            "Model calls, weighted by sampling",
-            models().map(|(labels, model)| (labels, model.calls.all)),
-        );
-        page.counter(
-            "model_calls_failed",
-            "Those that ended in an error",
-            models().map(|(labels, model)| (labels, model.calls.failed)),
-        );
-        page.0.register_collector(Box::new(Durations(
-            models().map(|(labels, model)| (labels, model.calls.durations.clone())).collect(),
-        )));
-        let events = traffic.models.iter().flat_map(|(name, model)| {
-            Throttle::ALL.map(|reason| {
-                (
-                    labels([("model", name), ("reason", reason.name())]),
-                    model.throttle_events[reason as usize] as f64,
-                )
-            })
-        });
-        page.counter(
-            "model_throttle_events",
-            "How often throttling set in on a model's GPUs",
-            events,
-        );
+        let Traffic { verifications, breaches, models, .. } = &self.traffic;
+        let models = || models.iter().map(|(name, model)| (labels([("model", name)]), model));
+        let budget = self.query.budget_ns as f64 / SECOND as f64;
+        page.level("budget_seconds", "A longer verification is a breach", budget);
+        page.total("verifications", "Verifications, weighted by sampling", verifications.all);
+        page.total("breaches", "Verifications that missed the budget", *breaches);
+        page.total("verifications_failed", "Verifications with an error", verifications.failed);
+        let help = "The traced verifications. One edge is the budget";
+        page.0.register("verification_duration_seconds", help, verifications.durations.clone());
+        let calls = models().map(|(labels, model)| (labels, model.calls.all));
+        page.counter("model_calls", "Model calls, weighted by sampling", calls);
+        let failed = models().map(|(labels, model)| (labels, model.calls.failed));
+        page.counter("model_calls_failed", "Model calls with an error", failed);
+        let durations = models().map(|(labels, model)| (labels, model.calls.durations.clone()));
+        page.0.register_collector(Box::new(Durations(durations.collect())));
+        let events = models().flat_map(|(own, model)| by_reason(&own, model.throttle_events));
+        page.counter("model_throttle_events", "How often a model's GPUs began to throttle", events);
     }
 
     fn of_gpus(&self, page: &mut Page) {
-        let gpus = || {
-            self.fleet
-                .live()
-                .map(|(name, gpu)| (labels([("gpu", name), ("slot", &gpu.label(name))]), gpu))
-        };
-        let with = |own: &Labels, key, value: &str| [own.clone(), labels([(key, value)])].concat();
-        let info = self.fleet.live().zip(gpus()).map(|((name, gpu), (own, _))| {
-            let subject = gpu.subject(name);
-            let text = |text: Option<&str>| text.unwrap_or_default().to_owned();
-            (
-                [
-                    own,
-                    labels([
-                        ("card", &text(gpu.identity.card.as_deref())),
-                        ("host", &text(subject.node.as_deref())),
-                        ("workload", &text(subject.pod.as_deref())),
-                    ]),
-                ]
-                .concat(),
-                1.0,
-            )
+        let named = |name: &str, gpu: &Gpu| labels([("gpu", name), ("slot", &gpu.label(name))]);
+        let gpus = || self.fleet.live().map(|(name, gpu)| (named(name, gpu), gpu));
+        let info = self.fleet.live().map(|(name, gpu)| {
+            let Subject { node, pod, .. } = gpu.subject(name);
+            let (host, pods) = (node.unwrap_or_default(), pod.unwrap_or_default());
+            let card = gpu.identity.card.as_deref().unwrap_or_default();
+            let more = labels([("card", card), ("host", &host), ("workload", &pods)]);
+            ([named(name, gpu), more].concat(), 1.0)
         });
         page.gauge("gpu_info", "Each GPU's kind, host and pods", info);
         for (field, name, help, factor) in READINGS {
-            page.gauge(
-                name,
-                help,
-                gpus().filter_map(|(own, gpu)| Some((own, gpu.get(field)? * factor))),
-            );
+            let readings = gpus().filter_map(|(own, gpu)| Some((own, gpu.get(field)? * factor)));
+            page.gauge(name, help, readings);
         }
-        let events = gpus().flat_map(|(own, gpu)| {
-            Throttle::ALL.map(|reason| {
-                (with(&own, "reason", reason.name()), gpu.throttle_events[reason as usize] as f64)
-            })
-        });
-        page.counter("gpu_throttle_events", "How often throttling set in", events);
+        let events = gpus().flat_map(|(own, gpu)| by_reason(&own, gpu.throttle_events));
+        page.counter("gpu_throttle_events", "How often a GPU began to throttle", events);
 
         let users = || {
             gpus().flat_map(|(own, gpu)| {
                 gpu.models().map(move |model| (with(&own, "model", model), gpu))
             })
         };
-        page.gauge(
-            "model_gpu_info",
-            "The GPUs that each model runs on",
-            users().map(|(own, _)| (own, 1.0)),
-        );
+        let info = users().map(|(own, _)| (own, 1.0));
+        page.gauge("model_gpu_info", "The GPUs that each model runs on", info);
         let memory = users().filter_map(|(own, gpu)| Some((own, gpu.get(Field::VramUsed)? * MIB)));
-        page.gauge(
-            "model_vram_used_bytes",
-            "Memory in use on a model's GPU, by all who share it",
-            memory,
-        );
-        let splits: Vec<_> = gpus()
-            .filter_map(|(own, gpu)| Some((own, gpu.split(3 * self.pending.settle_ns)?)))
-            .collect();
+        let help = "Memory in use on a model's GPU, by all who share it";
+        page.gauge("model_vram_used_bytes", help, memory);
+        let late_ns = 3 * self.pending.settle_ns;
+        let splits = Vec::from_iter(gpus().filter_map(|(own, it)| Some((own, it.split(late_ns)?))));
         let parts = splits.iter().flat_map(|(own, (parts, _))| {
             parts.iter().map(|(model, pct)| (with(own, "model", model), *pct))
         });
-        page.gauge(
-            "model_gpu_utilization_percent",
-            "A model's part of a GPU's last minute. On a shared GPU it is its traced GPU time",
-            parts,
-        );
-        page.gauge(
-            "gpu_unattributed_utilization_percent",
-            "The part that is no model's",
-            splits.iter().map(|(own, (_, rest))| (own.clone(), *rest)),
-        );
+        let help = "A model's part of a GPU's last minute. On a shared GPU it is its traced time";
+        page.gauge("model_gpu_utilization_percent", help, parts);
+        let rests = splits.iter().map(|(own, (_, rest))| (own.clone(), *rest));
+        page.gauge("gpu_unattributed_utilization_percent", "Utilisation by no model", rests);
     }
 
     fn of_receiver(&self, page: &mut Page, health: &Health) {
-        let firing =
-            |kind: Kind| self.firing().filter(|firing| firing.alert == kind).count() as f64;
-        page.gauge(
-            "alerts_firing",
-            "The alerts that fire now",
-            Kind::ALL.map(|kind| {
-                (
-                    labels([
-                        ("alert", kind.name()),
-                        ("severity", self.alerter.rules.of(kind).severity.name()),
-                    ]),
-                    firing(kind),
-                )
-            }),
-        );
-        page.gauge(
-            "scrape_up",
-            "Whether a target answered when it was last asked",
-            self.targets
-                .iter()
-                .map(|(name, target)| (labels([("target", name)]), f64::from(target.is_up))),
-        );
-        page.counter(
-            "requests",
-            "OTLP requests",
-            health.requests.iter().map(|((signal, outcome), n)| {
-                (labels([("signal", signal), ("outcome", outcome)]), *n as f64)
-            }),
-        );
-        page.counter(
-            "rows_stored",
-            "Rows that were acknowledged",
-            ["spans", "gpu_samples"]
-                .into_iter()
-                .zip(health.stored)
-                .map(|(table, n)| (labels([("table", table)]), n as f64)),
-        );
-        page.counter(
-            "dropped",
-            "What was left out, by reason",
-            health.dropped.iter().map(|((what, reason), n)| {
-                (labels([("what", what), ("reason", reason)]), *n as f64)
-            }),
-        );
-        page.level(
-            "log_bytes",
-            "Acknowledged rows that are not in Parquet yet",
-            health.log_bytes as f64,
-        );
-        page.total("traces_counted_early", "Traces that were counted here before all their spans could come. The store has them whole", self.pending.early as f64);
-        page.total(
-            "samples_unwatched",
-            "Samples of GPUs past the limit of those watched. The store has them",
-            self.fleet.unwatched as f64,
-        );
+        let firing = Kind::ALL.map(|kind| {
+            let severity = self.alerter.rules.of(kind).severity.name();
+            let count = self.firing().filter(|firing| firing.alert == kind).count();
+            (labels([("alert", kind.name()), ("severity", severity)]), count as f64)
+        });
+        page.gauge("alerts_firing", "The alerts that fire now", firing);
+        let targets = self.targets.iter();
+        let targets = targets.map(|(name, it)| (labels([("target", name)]), f64::from(it.is_up)));
+        page.gauge("scrape_up", "Whether a target answered when it was last asked", targets);
+        let pairs = |first, second, counts: &BTreeMap<(&str, &str), u64>| {
+            let counts = counts.iter();
+            Vec::from_iter(counts.map(|((a, b), n)| (labels([(first, a), (second, b)]), *n as f64)))
+        };
+        page.counter("requests", "OTLP requests", pairs("signal", "outcome", &health.requests));
+        let stored = ["spans", "gpu_samples"].into_iter().zip(health.stored);
+        let stored = stored.map(|(table, n)| (labels([("table", table)]), n as f64));
+        page.counter("rows_stored", "Rows that were acknowledged", stored);
+        let dropped = pairs("what", "reason", &health.dropped);
+        page.counter("dropped", "What was left out, by reason", dropped);
+        let help = "Acknowledged rows that are not in Parquet yet";
+        page.level("log_bytes", help, health.log_bytes as f64);
+        let help = "Traces counted here before all their spans came. The store has them whole";
+        page.total("traces_counted_early", help, self.pending.early as f64);
+        let help = "Samples of GPUs past the limit of those watched. The store has them";
+        page.total("samples_unwatched", help, self.fleet.unwatched as f64);
     }
 }
 

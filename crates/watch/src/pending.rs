@@ -49,6 +49,7 @@ pub trait TraceSink {
     fn take(&mut self, tree: &Tree, interner: &Interner, completion: Completion);
 }
 
+#[derive(Default)]
 pub struct Pending {
     pub interner: Interner,
     usual: UsualParts,
@@ -69,21 +70,8 @@ pub struct Pending {
 
 impl Pending {
     pub fn new(query: &Query, key: Option<&str>, settle_ns: i64) -> Pending {
-        let (usual, learning_since, traces, order, processes, spans, early) = Default::default();
         let (interner, relations) = (Interner::new(&query.mapping), Relations::new(key));
-        Pending {
-            interner,
-            usual,
-            learning_since,
-            next_preview: i64::MIN,
-            relations,
-            traces,
-            order,
-            processes,
-            spans,
-            settle_ns,
-            early,
-        }
+        Pending { interner, relations, settle_ns, next_preview: i64::MIN, ..Pending::default() }
     }
 
     /// Swaps the learnt usual parts, and the interner that their symbols belong to, with another.

@@ -37,13 +37,9 @@ impl Staleness {
 
     /// Whether the source has been silent for the alert's duration, and for `intervals` of its usual ones.
     pub fn is_gone(&self, alerter: &Alerter, clock: i64, intervals: f64) -> bool {
-        self.arrivals >= 3
-            && clock - self.last_seen_ns
-                > alerter
-                    .rules
-                    .of(Kind::TelemetryGone)
-                    .duration_ns
-                    .max((intervals * self.every_ns) as i64)
+        let duration_ns = alerter.rules.of(Kind::TelemetryGone).duration_ns;
+        let longest_gap_ns = duration_ns.max((intervals * self.every_ns) as i64);
+        self.arrivals >= 3 && clock - self.last_seen_ns > longest_gap_ns
     }
 
     pub fn is_forgotten(&self, alerter: &Alerter, clock: i64) -> bool {

@@ -207,11 +207,8 @@ impl Traffic {
             });
             // A server that ignores sampling sends each call, with or without its caller.
             self.has_unsampled_callers |= lacks_its_caller && interner.ignores_sampling(row);
-            let weight = if self.has_unsampled_callers && interner.ignores_sampling(row) {
-                1.0
-            } else {
-                weight
-            };
+            let is_unsampled = self.has_unsampled_callers && interner.ignores_sampling(row);
+            let weight = if is_unsampled { 1.0 } else { weight };
             let model = self.models.entry(joined.model.clone()).or_insert_with(|| Model {
                 calls: Counts::new(query),
                 throttle_events: [0; 3],
@@ -222,12 +219,8 @@ impl Traffic {
                 call.phases.gpu.unwrap_or((call.phases.wait_ns.unwrap_or(0), row.duration_ns, 0));
             if let Some(gpu) = joined.gpu.as_ref().and_then(|name| fleet.named_by_call(name, clock))
             {
-                gpu.add_call(
-                    &joined.model,
-                    &joined.site,
-                    (row.start_ns + from, row.start_ns + to),
-                    weight,
-                );
+                let on_gpu = (row.start_ns + from, row.start_ns + to);
+                gpu.add_call(&joined.model, &joined.site, on_gpu, weight);
             }
             let (took, usual) = (ms(row.duration_ns), model.usual_ms);
             match usual.map(|usual| took - usual) {
@@ -303,12 +296,8 @@ impl Traffic {
         if breaches == 0.0 {
             self.grown.clear();
         }
-        let who = || {
-            (
-                "the traced services".into(),
-                Subject { source: Some("traces".into()), ..Subject::default() },
-            )
-        };
+        let subject = || Subject { source: Some("traces".into()), ..Subject::default() };
+        let who = || ("the traced services".into(), subject());
         self.staleness.judge(alerter, stale_state, clock, STALE_AFTER_GAPS, who);
     }
 }

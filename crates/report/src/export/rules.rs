@@ -84,86 +84,67 @@ fn new_xid(range: i64) -> String {
     )
 }
 
+fn summary(kind: Kind) -> String {
+    let of_a_gpu = match kind {
+        Kind::GpuUtilLow => "was {{ $value | humanize }}% busy",
+        Kind::GpuUtilHigh => "is {{ $value | humanize }}% busy",
+        Kind::VramUsage => "has {{ $value | humanize }}% of its memory in use",
+        Kind::Temperature => "is at {{ $value }} °C",
+        Kind::VramLeak => "loses {{ $value | humanize }} MiB an hour",
+        Kind::VramExhaustion => "leaks, and will be full in {{ $value | humanizeDuration }}",
+        Kind::SilentThrottling => "was throttled for {{ $value | humanize }}% of its busy time",
+        Kind::Xid => "reported XID {{ $value }}",
+        Kind::BreachRate => {
+            return "{{ $value | humanize }}% of verifications miss the budget.".into();
+        }
+        Kind::TelemetryGone => {
+            return "Nothing comes from {{ or $labels.target $labels.UUID }}.".into();
+        }
+    };
+    format!("{WHO} {of_a_gpu}.")
+}
+
 fn rule(rules: &Rules, kind: Kind) -> Value {
     let own = rules.of(kind);
     let (threshold, duration) = (own.threshold, own.duration_ns / SECOND);
     // A range must hold a scrape or two.
     let range = duration.max(60);
     let signs = |shape: &dyn Fn(&str) -> String| SIGNS_OF_LIFE.map(shape).join(" or ");
-    let (expr, lasts, summary) = match kind {
-        Kind::GpuUtilLow => (
-            format!(
-                "avg_over_time({UTIL}[{range}s:15s]) < {threshold} and on (UUID) DCGM_FI_DEV_GPU_UTIL offset {range}s"
-            ),
-            0,
-            format!("{WHO} was {{{{ $value | humanize }}}}% busy."),
+    let growth = format!("deriv({USED}[10m:15s])");
+    let expr = match kind {
+        Kind::GpuUtilLow => format!(
+            "avg_over_time({UTIL}[{range}s:15s]) < {threshold} and on (UUID) DCGM_FI_DEV_GPU_UTIL offset {range}s"
         ),
-        Kind::GpuUtilHigh => (
-            format!("avg_over_time({UTIL}[1m:15s]) > {threshold}"),
-            duration,
-            format!("{WHO} is {{{{ $value | humanize }}}}% busy."),
-        ),
-        Kind::VramUsage => (
-            format!("100 * {USED} / ({USED} + {FREE}) > {threshold}"),
-            duration,
-            format!("{WHO} has {{{{ $value | humanize }}}}% of its memory in use."),
-        ),
-        Kind::Temperature => (
-            format!("DCGM_FI_DEV_GPU_TEMP > {threshold} <= 150"),
-            duration,
-            format!("{WHO} is at {{{{ $value }}}} °C."),
-        ),
-        Kind::VramLeak => (
-            format!("3600 * deriv({USED}[10m:15s]) and {}", leak(rules)),
-            0,
-            format!("{WHO} loses {{{{ $value | humanize }}}} MiB an hour."),
-        ),
-        Kind::VramExhaustion => (
-            format!(
-                "{FREE} / (deriv({USED}[10m:15s]) > 0) <= {} and {}",
-                threshold * 60.0,
-                leak(rules)
-            ),
-            duration,
-            format!("{WHO} leaks, and will be full in {{{{ $value | humanizeDuration }}}}."),
-        ),
-        Kind::SilentThrottling => (
-            format!("{} > {threshold}", throttled_pct(range)),
-            0,
-            format!("{WHO} was throttled for {{{{ $value | humanize }}}}% of its busy time."),
-        ),
-        Kind::Xid => (new_xid(range), 0, format!("{WHO} reported XID {{{{ $value }}}}.")),
+        Kind::GpuUtilHigh => format!("avg_over_time({UTIL}[1m:15s]) > {threshold}"),
+        Kind::VramUsage => format!("100 * {USED} / ({USED} + {FREE}) > {threshold}"),
+        Kind::Temperature => format!("DCGM_FI_DEV_GPU_TEMP > {threshold} <= 150"),
+        Kind::VramLeak => format!("3600 * {growth} and {}", leak(rules)),
+        Kind::VramExhaustion => {
+            format!("{FREE} / ({growth} > 0) <= {} and {}", threshold * 60.0, leak(rules))
+        }
+        Kind::SilentThrottling => format!("{} > {threshold}", throttled_pct(range)),
+        Kind::Xid => new_xid(range),
         Kind::BreachRate => {
             let [breaches, all] = ["breaches", "verifications"]
                 .map(|name| format!("sum(increase(gpublame_{name}_total[{range}s]))"));
-            (
-                format!(
-                    "100 * {breaches} / {all} > {threshold} and {breaches} >= {}",
-                    rules.least_breaches()
-                ),
-                0,
-                "{{ $value | humanize }}% of verifications miss the budget.".into(),
-            )
+            let least = rules.least_breaches();
+            format!("100 * {breaches} / {all} > {threshold} and {breaches} >= {least}")
         }
-        Kind::TelemetryGone => (
-            format!(
-                "group by (UUID, Hostname, hostname, gpu) ({}) unless on (UUID) ({}) or gpublame_scrape_up == 0",
-                signs(&|name| format!("last_over_time({name}[{}s])", duration + 3600)),
-                signs(&|name| name.into())
-            ),
-            duration,
-            "Nothing comes from {{ or $labels.target $labels.UUID }}.".into(),
+        Kind::TelemetryGone => format!(
+            "group by (UUID, Hostname, hostname, gpu) ({}) unless on (UUID) ({}) or gpublame_scrape_up == 0",
+            signs(&|name| format!("last_over_time({name}[{}s])", duration + 3600)),
+            signs(&|name| name.into())
         ),
     };
-    let command = if kind == Kind::BreachRate {
-        "gpublame analyze --since -1h"
-    } else {
-        "gpublame alerts --since -1h"
-    };
+    // These rules have the duration in their ranges, and the others wait for it.
+    use Kind::{BreachRate, GpuUtilLow, SilentThrottling, VramLeak, Xid};
+    let is_in_range = matches!(kind, GpuUtilLow | VramLeak | SilentThrottling | Xid | BreachRate);
+    let lasts = if is_in_range { 0 } else { duration };
+    let command = if kind == Kind::BreachRate { "analyze" } else { "alerts" };
     json!({
         "alert": kind.name(), "expr": expr, "for": format!("{lasts}s"), "keep_firing_for": format!("{}s", rules.resolve_after_ns() / SECOND),
         "labels": {"severity": own.severity.name(), "action": kind.action()},
-        "annotations": {"summary": summary, "command": command},
+        "annotations": {"summary": summary(kind), "command": format!("gpublame {command} --since -1h")},
     })
 }
 

@@ -1,17 +1,21 @@
 //! One trace: its waterfall, its critical path, and the blame for it.
 
+use gpublame_attribution::roles::Role;
+use gpublame_attribution::traces::MARGIN_NS;
 use gpublame_store::{Store, Table};
 use gpublame_telemetry::time::{MILLISECOND, Time, Window, hour_of, ms};
 use gpublame_telemetry::{SpanId, TraceId};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::findings::{Breach, blame_trace};
-use crate::frame::{Columns, Frame};
-use crate::reduce::{MARGIN_NS, Shelf};
+use crate::cache::Cache;
+use crate::columns::Columns;
+use crate::findings::Breach;
+use crate::frame::Frame;
+use crate::join::PolarsJoin;
 use crate::scan::Spans;
-use crate::{Error, Query, Result, Survey};
-use gpublame_trace::{Tree, Vocabulary};
+use crate::{Error, Query, Result, Session};
+use gpublame_trace::{Interner, Tree};
 
 /// A trace with its blame.
 #[derive(Debug, Clone, Serialize)]
@@ -80,8 +84,8 @@ pub struct WaterfallSpan {
 }
 
 impl Waterfall {
-    fn of(tree: &Tree, vocabulary: &Vocabulary) -> Waterfall {
-        let name = |word| vocabulary.name(word).to_string();
+    fn of(tree: &Tree, interner: &Interner) -> Waterfall {
+        let name = |word| interner.name(word).to_string();
         let (branches, origin) = (&tree.branches, tree.root().start_ns);
         let mut on_path: Vec<bool> = branches.iter().map(|branch| branch.path_ns > 0).collect();
         for (at, branch) in branches.iter().enumerate().rev() {
@@ -144,30 +148,28 @@ impl Waterfall {
 }
 
 /// What a window holds of the verification that a trace is part of, and the id of its first trace.
-fn waterfall(shelf: &Shelf, id: TraceId, window: Window) -> Result<Option<(TraceId, Waterfall)>> {
-    let (mut found, vocabulary) =
-        (None, shelf.vocabulary(hour_of(window.since.midpoint(window.until)))?);
-    Spans::one_verification(&shelf.snapshot, vocabulary, window, id)?.for_each(
-        |rows, vocabulary| {
-            let tree = Tree::grow(rows, vocabulary, &shelf.query.end);
-            found = Some((tree.root().row.trace_id, Waterfall::of(&tree, vocabulary)));
-        },
-    );
+fn waterfall(cache: &Cache, id: TraceId, window: Window) -> Result<Option<(TraceId, Waterfall)>> {
+    let (mut found, interner) =
+        (None, cache.interner(hour_of(window.since.midpoint(window.until)))?);
+    Spans::one_verification(&cache.snapshot, interner, window, id)?.for_each(|rows, interner| {
+        let tree = Tree::grow(rows, interner, &cache.query.end);
+        found = Some((tree.root().row.trace_id, Waterfall::of(&tree, interner)));
+    });
     Ok(found)
 }
 
-pub(crate) fn waterfall_at(shelf: &Shelf, breach: &Breach) -> Result<Option<Waterfall>> {
+pub(crate) fn waterfall_at(cache: &Cache, breach: &Breach) -> Result<Option<Waterfall>> {
     let until = breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64;
     // A session's pauses are not in its duration.
-    let margin = if shelf.snapshot.key().is_some() { MARGIN_NS } else { MARGIN_NS / 10 };
+    let margin = if cache.snapshot.key().is_some() { MARGIN_NS } else { MARGIN_NS / 10 };
     let window = Window { since: breach.start.0, until }.widened(margin);
-    Ok(waterfall(shelf, breach.trace_id, window)?.map(|(_, waterfall)| waterfall))
+    Ok(waterfall(cache, breach.trace_id, window)?.map(|(_, waterfall)| waterfall))
 }
 
 /// Finds a trace, newest hour first, and explains the verification that it is part of. The query's window narrows the search.
 pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation> {
-    let shelf = Shelf::new(store, query)?;
-    let (snapshot, mut found) = (&shelf.snapshot, None);
+    let cache = Cache::new(store, store.snapshot()?.into(), query);
+    let (snapshot, mut found) = (&cache.snapshot, None);
     let hours: Vec<i64> = snapshot
         .hours(Table::Spans)
         .rev()
@@ -175,15 +177,15 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         .collect();
     let holding = hours.chunks(16).flat_map(|some| {
         some.par_iter()
-            .map(|&hour| Ok((hour, shelf.may_hold(hour, Some(id))?)))
+            .map(|&hour| Ok((hour, cache.may_hold(hour, Some(id))?)))
             .collect::<Vec<Result<_>>>()
     });
     for hour in holding {
         if let (hour, true) = hour?
-            && let Some((_, part)) = waterfall(&shelf, id, Window::hour(hour))?
+            && let Some((_, part)) = waterfall(&cache, id, Window::hour(hour))?
         {
             // The root may lie in another hour, and then the rest lies around the root.
-            found = waterfall(&shelf, id, Window::hour(hour_of(part.start.0)).widened(MARGIN_NS))?;
+            found = waterfall(&cache, id, Window::hour(hour_of(part.start.0)).widened(MARGIN_NS))?;
             if found.as_ref().is_some_and(|(_, found)| found.spans[0].parent_span_id.is_none()) {
                 break;
             }
@@ -203,24 +205,28 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         window: Window { since: waterfall.start.0, until: waterfall.start.0.saturating_add(1) },
         ..query.clone()
     };
-    let survey = Survey::on(shelf.for_query(&moment), &moment)?;
+    let session = Session::on(Cache::new(store, snapshot.clone(), &moment))?;
     let (mut blame, mut breach, mut warnings) = (None, false, Vec::new());
     if first != id {
         warnings.push(format!(
             "Trace {id} is part of the verification that begins with trace {first}."
         ));
     }
-    survey.for_each_scene(|scene| {
-        if let Some(trace) = scene.hour.traces.iter().find(|trace| trace.id == first) {
-            let role = scene.roots.roles(scene.hour, query)(trace);
-            breach =
-                role == crate::roots::Role::Verification && trace.duration_ns > query.budget_ns;
-            blame = (!trace.odd).then(|| blame_trace(scene, trace));
+    session.for_each_hour(|context| {
+        if let Some(trace) = context.hour.traces.iter().find(|trace| trace.id == first) {
+            let role = context.roots.roles(context.hour, query)(trace);
+            breach = role == Role::Verification && query.is_breach(trace.duration_ns);
+            if !trace.has_invalid_times {
+                blame = context
+                    .blame_all(&[trace], &PolarsJoin)?
+                    .pop()
+                    .map(|blame| Breach::of(context, trace, blame));
+            }
             warnings.extend(role.why_no_verification().map(String::from));
         }
         Ok(())
     })?;
-    warnings.extend(survey.damage());
+    warnings.extend(session.damage());
     Ok(Explanation {
         trace_id: first,
         budget_ms: ms(query.budget_ns),

@@ -4,9 +4,12 @@ use std::io::Write;
 
 use gpublame_telemetry::time::Time;
 use polars::prelude::*;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 use crate::Result;
+use crate::columns::Columns;
 
 /// Named, typed columns.
 #[derive(Debug, Clone)]
@@ -79,89 +82,68 @@ fn value(cell: AnyValue) -> Value {
     }
 }
 
-/// Makes a frame of a list, a column at a time.
-pub(crate) struct Columns<'a, T> {
-    rows: &'a [T],
-    columns: Vec<Column>,
+/// Runs a query whose result is small, and reads each row into a struct with the columns' names.
+pub(crate) fn records<T: DeserializeOwned>(query: LazyFrame) -> Result<Vec<T>> {
+    let frame = Frame(query.collect()?);
+    let names = frame.columns();
+    let record = |row: Vec<Value>| {
+        serde_json::from_value(names.iter().map(|name| name.to_string()).zip(row).collect())
+    };
+    let records: serde_json::Result<_> = frame.rows().map(record).collect();
+    records.map_err(|error| crate::Error::Polars(error.to_string()))
 }
 
-impl<'a, T> Columns<'a, T> {
-    pub fn of(rows: &'a [T]) -> Self {
-        Columns { rows, columns: Vec::new() }
-    }
+/// Puts frames with the same columns one after another. There must be one at least.
+pub(crate) fn stacked(frames: impl IntoIterator<Item = DataFrame>) -> Result<LazyFrame> {
+    let mut frames = frames.into_iter();
+    let mut all = frames.next().unwrap_or_default();
+    frames.try_for_each(|frame| all.vstack_mut_owned(frame).map(drop))?;
+    Ok(all.lazy())
+}
 
-    fn with(mut self, name: &str, column: impl IntoColumn) -> Self {
-        self.columns.push(column.into_column().with_name(name.into()));
-        self
-    }
+/// A Parquet file that carries the store's format version.
+pub(crate) fn to_parquet(
+    mut frame: DataFrame,
+    compression: ParquetCompression,
+) -> PolarsResult<Vec<u8>> {
+    let format = KeyValueMetadata::from_static(vec![(
+        "gpublame.format".into(),
+        gpublame_store::FORMAT.to_string(),
+    )]);
+    let mut bytes = Vec::new();
+    ParquetWriter::new(&mut bytes)
+        .with_compression(compression)
+        .with_key_value_metadata(Some(format))
+        .finish(&mut frame)?;
+    Ok(bytes)
+}
 
-    pub fn optional_text<S: AsRef<str>>(
-        self,
-        name: &str,
-        cell: impl Fn(&'a T) -> Option<S>,
-    ) -> Self {
-        let column = StringChunked::from_iter_options("".into(), self.rows.iter().map(cell));
-        self.with(name, column)
-    }
+/// Reads some columns of a Parquet file, or all.
+pub(crate) fn from_parquet(
+    bytes: impl AsRef<[u8]> + Send + Sync,
+    columns: Option<&[&str]>,
+) -> PolarsResult<DataFrame> {
+    let columns = columns.map(|names| names.iter().map(|&name| name.into()).collect());
+    ParquetReader::new(std::io::Cursor::new(bytes)).with_columns(columns).finish()
+}
 
-    pub fn text<S: AsRef<str>>(self, name: &str, cell: impl Fn(&'a T) -> S) -> Self {
-        self.optional_text(name, |row| Some(cell(row)))
-    }
+/// A small frame within a cached value.
+#[derive(Clone)]
+pub(crate) struct Packed(pub DataFrame);
 
-    /// Text with few different values, each of which is held once.
-    pub fn word<'w>(self, name: &str, cell: impl Fn(&'a T) -> &'w str) -> Self {
-        let (mut places, mut words) = (rustc_hash::FxHashMap::default(), Vec::new());
-        let place = |row| {
-            *places.entry(cell(row)).or_insert_with_key(|&word| {
-                words.push(word);
-                words.len() as IdxSize - 1
-            })
-        };
-        let places: Vec<IdxSize> = self.rows.iter().map(place).collect();
-        let column = StringChunked::from_slice("".into(), &words).take(&places[..]);
-        self.with(name, column.unwrap_or_default())
-    }
-
-    pub fn real<V: Into<Option<f64>>>(self, name: &str, cell: impl Fn(&'a T) -> V) -> Self {
-        let cells: Vec<Option<f64>> = self.rows.iter().map(|row| cell(row).into()).collect();
-        self.with(name, Series::new("".into(), cells))
-    }
-
-    pub fn integer<V: Into<Option<i64>>>(self, name: &str, cell: impl Fn(&'a T) -> V) -> Self {
-        let cells: Vec<Option<i64>> = self.rows.iter().map(|row| cell(row).into()).collect();
-        self.with(name, Series::new("".into(), cells))
-    }
-
-    pub fn count(self, name: &str, cell: impl Fn(&'a T) -> usize) -> Self {
-        self.integer(name, |row| cell(row) as i64)
-    }
-
-    pub fn flag(self, name: &str, cell: impl Fn(&'a T) -> bool) -> Self {
-        let cells: Vec<bool> = self.rows.iter().map(cell).collect();
-        self.with(name, Series::new("".into(), cells))
-    }
-
-    pub fn time(self, name: &str, cell: impl Fn(&'a T) -> i64) -> Self {
-        let cells = Int64Chunked::from_vec("".into(), self.rows.iter().map(cell).collect());
-        self.with(
-            name,
-            cells.into_datetime(TimeUnit::Nanoseconds, Some(TimeZone::UTC)).into_series(),
+impl Serialize for Packed {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(
+            &to_parquet(self.0.clone(), ParquetCompression::Uncompressed)
+                .map_err(serde::ser::Error::custom)?,
         )
     }
+}
 
-    pub fn frame(self) -> Result<Frame> {
-        Ok(Frame(DataFrame::new(self.rows.len(), self.columns)?))
+impl<'de> Deserialize<'de> for Packed {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        from_parquet(<&[u8]>::deserialize(deserializer)?, None)
+            .map(Packed)
+            .map_err(serde::de::Error::custom)
     }
-}
-
-pub(crate) fn texts<'a>(
-    frame: &'a DataFrame,
-    name: &str,
-) -> Result<impl Iterator<Item = Option<&'a str>> + use<'a>> {
-    Ok(frame.column(name)?.str()?.iter())
-}
-
-/// A column of any kind of number.
-pub(crate) fn reals(frame: &DataFrame, name: &str) -> Result<Vec<Option<f64>>> {
-    Ok(frame.column(name)?.cast(&DataType::Float64)?.f64()?.iter().collect())
 }

@@ -1,33 +1,38 @@
-//! From stored spans and GPU samples to blame. Results are plain types; polars stays inside.
+//! The batch job: from stored spans and GPU samples to tables, and from those to answers.
 //!
-//! The way is: scan Parquet, grow each trace into a tree, reduce an hour of them
-//! (`reduce`), rebuild how replicas served the calls (`work`), join them to GPUs (`gpu`), blame each
-//! breach (`blame`), and sum up (`findings`).
+//! An hour at a time, `extract` turns spans into traces and `join` gives each slowdown its GPU's samples.
+//! The crate `gpublame-attribution` blames each breach, and `tables` holds the result. `rollups`, `findings`
+//! and `sql` are lazy queries over those tables. Results are plain types; polars stays inside.
 
-mod blame;
+mod cache;
+mod columns;
 pub mod doctor;
 mod explain;
+mod extract;
 pub mod findings;
 mod frame;
-mod gpu;
+mod hourly;
+mod join;
 mod pipeline;
+mod placement;
 pub mod plan;
-mod reduce;
-mod roots;
+mod rollups;
 mod scan;
+mod session;
 mod shard;
 mod sql;
-mod survey;
+mod tables;
 mod visit;
-mod work;
 
-pub use blame::{Cause, Confidence};
 pub use explain::{Explanation, PathPart, Waterfall, WaterfallSpan, explain};
 pub use frame::Frame;
+pub use gpublame_attribution::{Cause, Confidence, Measurements};
 pub use gpublame_trace::{End, Query};
+#[doc(hidden)]
+pub use session::Session as Survey;
+pub use session::{Scope, Session};
 pub use shard::Shard;
-pub use sql::TABLES;
-pub use survey::{Scope, Survey};
+pub use sql::{SQL_TABLES, SqlRows, TABLES};
 
 /// An analysis failed.
 #[derive(Debug, thiserror::Error)]

@@ -8,14 +8,14 @@ use gpublame_telemetry::columns::{SpanColumns, SpanHeads};
 use gpublame_telemetry::relations::Relations;
 use gpublame_telemetry::time::Window;
 use gpublame_telemetry::{Text, TraceId};
-use gpublame_trace::{SpanRow, Vocabulary, assemble};
+use gpublame_trace::{Interner, SpanRow, assemble};
 use rustc_hash::FxHashMap;
 
 use crate::Result;
 
 struct Group {
     packed: Option<PackedSpans>,
-    /// With, for each [`Text`], the place in the vocabulary of each value in its dictionary.
+    /// The decoded columns, with their [`symbols`].
     columns: Option<(SpanColumns, [Vec<u32>; 5])>,
     window: Window,
     runs_left: usize,
@@ -34,7 +34,7 @@ struct Run {
 
 pub struct Spans<'a> {
     snapshot: &'a Snapshot,
-    vocabulary: Vocabulary,
+    interner: Interner,
     groups: Vec<Group>,
     places: FxHashMap<TraceId, u32>,
     /// Each trace's earliest start, and its id.
@@ -46,18 +46,14 @@ pub struct Spans<'a> {
 }
 
 impl<'a> Spans<'a> {
-    fn none(snapshot: &'a Snapshot, vocabulary: Vocabulary) -> Spans<'a> {
+    fn none(snapshot: &'a Snapshot, interner: Interner) -> Spans<'a> {
         let (groups, places, traces, runs, relations, only) = Default::default();
-        Spans { snapshot, vocabulary, groups, places, traces, runs, relations, only }
+        Spans { snapshot, interner, groups, places, traces, runs, relations, only }
     }
 
     /// The spans that start in a window, trace by trace.
-    pub fn read(
-        snapshot: &'a Snapshot,
-        vocabulary: Vocabulary,
-        window: Window,
-    ) -> Result<Spans<'a>> {
-        let mut spans = Spans::none(snapshot, vocabulary);
+    pub fn read(snapshot: &'a Snapshot, interner: Interner, window: Window) -> Result<Spans<'a>> {
+        let mut spans = Spans::none(snapshot, interner);
         snapshot.spans(window, None, |heads, packed| spans.add(&heads, packed, window, true))?;
         Ok(spans)
     }
@@ -66,15 +62,15 @@ impl<'a> Spans<'a> {
     /// keys join traces, all others in `reach` come too, because any trace there may be part of one.
     pub fn verifications(
         snapshot: &'a Snapshot,
-        vocabulary: Vocabulary,
+        interner: Interner,
         window: Window,
         reach: Window,
     ) -> Result<Spans<'a>> {
         let relations = snapshot.relations(reach)?;
         if !relations.is_empty() {
-            return Ok(Spans { relations, ..Spans::read(snapshot, vocabulary, reach)? });
+            return Ok(Spans { relations, ..Spans::read(snapshot, interner, reach)? });
         }
-        let mut spans = Spans::read(snapshot, vocabulary, window)?;
+        let mut spans = Spans::read(snapshot, interner, window)?;
         spans.complete(Window { since: reach.since, until: window.since })?;
         spans.complete(Window { since: window.until, until: reach.until })?;
         Ok(spans)
@@ -83,7 +79,7 @@ impl<'a> Spans<'a> {
     /// What a window holds of the verification that a trace is part of.
     pub fn one_verification(
         snapshot: &'a Snapshot,
-        vocabulary: Vocabulary,
+        interner: Interner,
         window: Window,
         id: TraceId,
     ) -> Result<Spans<'a>> {
@@ -92,10 +88,10 @@ impl<'a> Spans<'a> {
             return Ok(Spans {
                 relations,
                 only: Some(id),
-                ..Spans::read(snapshot, vocabulary, window)?
+                ..Spans::read(snapshot, interner, window)?
             });
         }
-        let mut spans = Spans::none(snapshot, vocabulary);
+        let mut spans = Spans::none(snapshot, interner);
         spans.places.insert(id, 0);
         spans.traces.push((i64::MAX, id));
         spans.complete(window)?;
@@ -170,7 +166,7 @@ impl<'a> Spans<'a> {
     }
 
     /// Visits the rows of each trace, or of each set of joined traces, in the order of their earliest starts.
-    pub fn for_each(mut self, mut visit: impl FnMut(&[SpanRow], &Vocabulary)) -> Vocabulary {
+    pub fn for_each(mut self, mut visit: impl FnMut(&[SpanRow], &Interner)) -> Interner {
         self.runs.sort_by_key(|run| self.traces[run.trace as usize]);
         if self.are_joined() {
             return self.for_each_joined(visit);
@@ -182,22 +178,22 @@ impl<'a> Spans<'a> {
                 let (group, id) =
                     (&mut self.groups[run.group as usize], self.traces[run.trace as usize].1);
                 if let Some(packed) = group.packed.take() {
-                    group.columns = decode(&packed, self.snapshot, &mut self.vocabulary);
+                    group.columns = decode(&packed, self.snapshot, &mut self.interner);
                 }
                 group.read(run, id, &mut rows);
                 group.runs_left -= 1;
                 group.columns.take_if(|_| group.runs_left == 0);
             }
             if !rows.is_empty() {
-                visit(&rows, &self.vocabulary);
+                visit(&rows, &self.interner);
             }
         }
-        self.vocabulary
+        self.interner
     }
 
     /// A batch is read once for each verification in it, so a group is freed by the time of its spans.
-    fn for_each_joined(self, mut visit: impl FnMut(&[SpanRow], &Vocabulary)) -> Vocabulary {
-        let Spans { snapshot, mut vocabulary, mut groups, places, traces, runs, relations, only } =
+    fn for_each_joined(self, mut visit: impl FnMut(&[SpanRow], &Interner)) -> Interner {
+        let Spans { snapshot, mut interner, mut groups, places, traces, runs, relations, only } =
             self;
         let mut runs_of: Vec<&[Run]> = vec![&[]; traces.len()];
         let in_order = || runs.chunk_by(|a, b| a.trace == b.trace);
@@ -217,7 +213,7 @@ impl<'a> Spans<'a> {
                 for run in places.get(&id).map_or(&[][..], |&trace| runs_of[trace as usize]) {
                     let group = &mut groups[run.group as usize];
                     if let (None, Some(packed)) = (&group.columns, &group.packed) {
-                        group.columns = decode(packed, snapshot, &mut vocabulary);
+                        group.columns = decode(packed, snapshot, &mut interner);
                         group.packed.take_if(|_| group.columns.is_none());
                         decoded.push(run.group as usize);
                     }
@@ -225,12 +221,12 @@ impl<'a> Spans<'a> {
                 }
                 rows
             };
-            let rows = assemble(first, &relations, is_known, rows_of).rows(&vocabulary);
+            let rows = assemble(first, &relations, is_known, rows_of).rows(&interner);
             if !rows.is_empty() {
-                visit(&rows, &vocabulary);
+                visit(&rows, &interner);
             }
         }
-        vocabulary
+        interner
     }
 }
 
@@ -265,12 +261,16 @@ fn count_and_first(starts: &[i64], window: Window) -> (usize, i64) {
 fn decode(
     packed: &PackedSpans,
     snapshot: &Snapshot,
-    vocabulary: &mut Vocabulary,
+    interner: &mut Interner,
 ) -> Option<(SpanColumns, [Vec<u32>; 5])> {
     let columns = snapshot.decode(packed)?;
-    let places = [Text::Name, Text::Service, Text::Attributes, Text::Resource, Text::DroppedKeys]
-        .map(|text| {
-            columns.dictionary(text).iter().map(|value| vocabulary.place(text, value)).collect()
-        });
+    let places = symbols(&columns, interner);
     Some((columns, places))
+}
+
+/// For each [`Text`], the interner's symbol for each value in its dictionary.
+pub fn symbols(columns: &SpanColumns, interner: &mut Interner) -> [Vec<u32>; 5] {
+    [Text::Name, Text::Service, Text::Attributes, Text::Resource, Text::DroppedKeys].map(|text| {
+        columns.dictionary(text).iter().map(|value| interner.place(text, value)).collect()
+    })
 }

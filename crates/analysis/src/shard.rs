@@ -6,10 +6,11 @@
 use std::str::FromStr;
 
 use gpublame_store::Table;
-use gpublame_telemetry::time::Window;
+use gpublame_telemetry::time::MINUTE;
 use rayon::prelude::*;
 
-use crate::{Result, Survey};
+use crate::tables::Derived;
+use crate::{Result, Session};
 
 /// One of some equal shares of a window's hours: `I/N`, with `I` from 0.
 #[derive(Debug, Clone, Copy)]
@@ -42,28 +43,30 @@ impl FromStr for Shard {
     }
 }
 
-impl Survey<'_> {
-    /// Computes and keeps a share of the window's hours, and gives their number.
+impl Session<'_> {
+    /// Computes and caches a share of the window's hours, and gives their number.
     pub fn reduce(&mut self, shard: Shard) -> Result<usize> {
         let all = self.hours(Table::Spans);
         let own = shard.of(&all);
-        // First what the neighbours need, so that they find it there.
+        // What the neighbours need comes first, so that they find it there.
         for wave in self.waves(own) {
             wave.par_iter().try_for_each(|&hour| {
-                self.shelf.profile(hour, None).and(self.shelf.may_hold(hour, None)).map(drop)
+                self.cache.baseline_runs(hour, None)?;
+                self.cache.may_hold(hour, None).and(self.cache.may_repeat(hour, true)).map(drop)
             })?;
         }
-        let whole: Vec<i64> = own
-            .iter()
-            .copied()
-            .filter(|&hour| self.query.window.intersect(Window::hour(hour)) == Window::hour(hour))
-            .collect();
-        if shard.count == 1 {
-            self.tallies(&whole)?;
-        } else {
-            // Choosing the roots would take every hour. The query that merges checks those that were assumed.
-            self.fill(&whole, &mut self.kept_tallies(&whole))?;
-        }
-        self.shelf.unkept.take().map_or(Ok(own.len()), |error| Err(error.into()))
+        let whole = |hours: &[i64]| {
+            Vec::from_iter(hours.iter().copied().filter(|&hour| self.cache.is_whole(hour)))
+        };
+        self.for_each_table(&whole(own), &Derived::ALL, |_, _, _| Ok(()))?;
+        whole(shard.of(&self.hours(Table::GpuSamples)))
+            .par_iter()
+            .try_for_each(|&hour| self.gpu_rollups(hour, MINUTE).map(drop))?;
+        self.cache.write_error.take().map_or(Ok(own.len()), |error| Err(error.into()))
+    }
+
+    /// The glob of the Parquet files that [`Session::reduce`] writes for a table of [`crate::SQL_TABLES`].
+    pub fn table_files(&self, table: &str) -> std::path::PathBuf {
+        self.cache.store.cached_tables(&self.cache.blame_variant(table))
     }
 }

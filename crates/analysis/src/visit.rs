@@ -7,24 +7,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use gpublame_attribution::baseline::{Baseline, BaselineRuns, HOURS_AFTER, HOURS_BEFORE};
+use gpublame_attribution::blame::NEAR_NS;
+use gpublame_attribution::context::{ContextInputs, HourContext};
+use gpublame_attribution::gpu::Fleet;
+use gpublame_attribution::replicas::ReplicaCalls;
+use gpublame_attribution::traces::{HourTraces, MARGIN_NS};
 use gpublame_store::Table;
 use gpublame_telemetry::time::Window;
 
-use crate::blame::{NEAR_NS, Scene, Setting};
-use crate::gpu::Fleet;
+use crate::extract::ReadRange;
 use crate::pipeline::{self, Input, Limits, Turn};
-use crate::reduce::{Hour, MARGIN_NS, Need};
-use crate::roots::Roots;
-use crate::work::Work;
-use crate::work::baseline::{Baseline, HOURS_AFTER, HOURS_BEFORE, Profile};
-use crate::{Result, Survey};
+use crate::{Result, Session};
 
 /// Hours are worked on side by side while their files are no larger than this together. In memory
 /// they take some ten times as much.
 const WAVE_BYTES: u64 = 80 << 20;
 
 enum Load {
-    /// An hour's profile, and its traces if a scene needs them.
+    /// An hour's baseline runs, and its traces if a context needs them.
     Traces(i64),
     Samples(i64),
 }
@@ -55,7 +56,7 @@ impl<T> Loaded<T> {
     }
 }
 
-/// The hours whose calls and samples an hour's scene has.
+/// The hours whose calls and samples an hour's context has.
 fn beside(hour: i64) -> RangeInclusive<i64> {
     hour - 1..=hour + 1
 }
@@ -69,9 +70,9 @@ fn limits() -> Limits {
     Limits { threads: rayon::current_num_threads(), weight: WAVE_BYTES }
 }
 
-impl Survey<'_> {
+impl Session<'_> {
     fn bytes(&self, hour: i64) -> u64 {
-        self.shelf.snapshot.bytes(Table::Spans, Window::hour(hour))
+        self.cache.snapshot.bytes(Table::Spans, Window::hour(hour))
     }
 
     /// Divides hours into those that are worked on side by side.
@@ -82,81 +83,65 @@ impl Survey<'_> {
     }
 
     /// Visits each hour of the window.
-    pub(crate) fn for_each_scene(
+    pub(crate) fn for_each_hour(
         &self,
-        mut visit: impl FnMut(&Scene) -> Result<()> + Send,
+        mut visit: impl FnMut(&HourContext) -> Result<()> + Send,
     ) -> Result<()> {
-        self.overview()?;
-        self.visit(&self.hours(Table::Spans), |_| Ok(()), |scene, ()| visit(scene))
+        self.visit(&self.hours(Table::Spans), |_| Ok(()), |context, ()| visit(context))
     }
 
-    /// Runs `work` on hours side by side, and hands each result to `fold` in order. Until the roots
-    /// have been chosen, a scene has those that the hours around it suggest.
+    /// Runs `work` on hours side by side, and hands each result to `fold` in order.
     pub(crate) fn visit<T>(
         &self,
         hours: &[i64],
-        work: impl Fn(&Scene) -> Result<T> + Sync,
-        fold: impl FnMut(&Scene, T) -> Result<()> + Send,
-    ) -> Result<()> {
-        self.visit_with_trees(hours, self.query.window, work, fold)
-    }
-
-    /// The same, where the traces that start in `trees` have their nodes.
-    pub(crate) fn visit_with_trees<T>(
-        &self,
-        hours: &[i64],
-        trees: Window,
-        work: impl Fn(&Scene) -> Result<T> + Sync,
-        fold: impl FnMut(&Scene, T) -> Result<()> + Send,
+        work: impl Fn(&HourContext) -> Result<T> + Sync,
+        fold: impl FnMut(&HourContext, T) -> Result<()> + Send,
     ) -> Result<()> {
         let (query, fold) = (self.query, Mutex::new(fold));
-        let (traces, fleets) = (Loaded::<Hour>::new(), Loaded::<Fleet>::new());
-        let profiles = Loaded::<Profile>::new();
+        let (traces, fleets) = (Loaded::<HourTraces>::new(), Loaded::<Fleet>::new());
+        let runs = Loaded::<BaselineRuns>::new();
         let load = |load: &Load| match *load {
             Load::Traces(hour) => {
                 let users = beside(hour).filter(|user| hours.binary_search(user).is_ok());
-                let need = users.map(|user| self.need(user, trees)).reduce(Need::and);
-                let own = need.map(|need| self.shelf.traces(hour, need)).transpose()?;
-                profiles.insert(hour, self.shelf.profile(hour, own.as_ref())?);
+                let need = users.map(|user| self.need(user)).reduce(ReadRange::and);
+                let own = need.map(|need| self.cache.traces(hour, need)).transpose()?;
+                runs.insert(hour, self.cache.baseline_runs(hour, own.as_ref())?);
                 own.into_iter().for_each(|own| traces.insert(hour, own));
                 Ok(())
             }
-            Load::Samples(hour) => self.shelf.fleet(hour).map(|fleet| fleets.insert(hour, fleet)),
+            Load::Samples(hour) => self.cache.fleet(hour).map(|fleet| fleets.insert(hour, fleet)),
         };
         let step = |turn: &Turn| {
             let now = hours[turn.step];
-            let roots = match self.overview.get() {
-                Some(overview) => overview.roots.clone(),
-                None => Roots::choose(&self.outline_of(&Vec::from_iter(around(now)))?, query),
-            };
-            let roster = self.shelf.roster_near(now)?;
+            let roots = self.roots(now)?;
+            let inventory = self.cache.inventory_near(now)?;
             let (held, samples) = (traces.get([now, now - 1, now + 1]), fleets.get(beside(now)));
-            let held: Vec<&Hour> = held.iter().map(Arc::as_ref).collect();
-            let scene = Scene::new(Setting {
+            let held: Vec<&HourTraces> = held.iter().map(Arc::as_ref).collect();
+            let context = HourContext::new(ContextInputs {
                 query,
-                roster: &roster,
+                inventory: &inventory,
                 roots: &roots,
                 number: now,
-                work: Work::of(
+                work: ReplicaCalls::of(
                     &held,
                     Window::hour(now).widened(MARGIN_NS),
-                    &roster,
-                    &self.shelf.placement_near(now)?,
+                    &inventory,
+                    &self.cache.placement_near(now)?,
                     query,
                 ),
                 hours: held,
                 fleets: samples.iter().map(Arc::as_ref).collect(),
-                baseline: Baseline::of(profiles.get(around(now)).iter().map(Arc::as_ref)),
+                baseline: Baseline::of(runs.get(around(now)).iter().map(Arc::as_ref)),
             });
-            let result = work(&scene)?;
+            let result = work(&context)?;
             if !turn.wait() {
                 return Ok(());
             }
-            fold.lock().unwrap_or_else(PoisonError::into_inner)(&scene, result)?;
+            fold.lock().unwrap_or_else(PoisonError::into_inner)(&context, result)?;
             if let Some(&next) = hours.get(turn.step + 1) {
                 traces.drop_before(beside(next));
                 fleets.drop_before(beside(next));
-                profiles.drop_before(around(next));
+                runs.drop_before(around(next));
             }
             Ok(())
         };
@@ -164,7 +149,7 @@ impl Survey<'_> {
         pipeline::run(&self.inputs(hours), &weights, limits(), load, step)
     }
 
-    /// What each hour's scene is the first to need. An hour is held for later ones, not read twice.
+    /// What each hour's context is the first to need. An hour is held for later ones, not read twice.
     fn inputs(&self, hours: &[i64]) -> Vec<Input<Load>> {
         let (mut inputs, mut traced, mut sampled) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for (step, &now) in hours.iter().enumerate() {
@@ -178,11 +163,11 @@ impl Survey<'_> {
         inputs
     }
 
-    /// What an hour's scene needs of that hour and of those beside it.
-    fn need(&self, hour: i64, trees: Window) -> Need {
-        let own = Window::hour(hour).intersect(trees);
-        let until = self.shelf.last_end_ns(hour, own).unwrap_or(i64::MAX);
-        Need {
+    /// What an hour's context needs of that hour and of those beside it.
+    fn need(&self, hour: i64) -> ReadRange {
+        let own = Window::hour(hour).intersect(self.query.window);
+        let until = self.cache.last_end_ns(hour, own).unwrap_or(i64::MAX);
+        ReadRange {
             traces: Window::hour(hour).widened(MARGIN_NS),
             nodes: Window { until, ..own }.widened(NEAR_NS),
         }

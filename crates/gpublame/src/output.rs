@@ -16,6 +16,8 @@ use serde_json::Value;
 
 use crate::cli::{Format, Output};
 
+const ROWS_A_TABLE: usize = 10_000;
+
 /// A line on standard error. If that is closed, there is nobody to tell.
 pub fn note(line: impl AsRef<str>) {
     let _ = writeln!(io::stderr(), "{}", printable(line.as_ref()));
@@ -90,8 +92,9 @@ fn plain(value: Value) -> Option<String> {
 /// A result that is rows.
 pub trait Rows {
     fn columns(&self) -> Vec<&str>;
-    fn rows(&self) -> impl Iterator<Item = Vec<Value>>;
-    fn write_parquet(self, out: &mut dyn Write) -> Result<()>;
+    /// These two give the number of rows.
+    fn for_each(self, take: impl FnMut(Vec<Value>) -> Result<()>) -> Result<usize>;
+    fn write_parquet(self, out: &mut dyn Write) -> Result<usize>;
 }
 
 #[cfg(feature = "analysis")]
@@ -100,11 +103,27 @@ impl Rows for gpublame_analysis::Frame {
         self.columns()
     }
 
-    fn rows(&self) -> impl Iterator<Item = Vec<Value>> {
-        self.rows()
+    fn for_each(self, take: impl FnMut(Vec<Value>) -> Result<()>) -> Result<usize> {
+        self.rows().try_for_each(take).map(|()| self.height())
     }
 
-    fn write_parquet(self, out: &mut dyn Write) -> Result<()> {
+    fn write_parquet(self, out: &mut dyn Write) -> Result<usize> {
+        let rows = self.height();
+        Ok(self.write_parquet(out).map(|()| rows)?)
+    }
+}
+
+#[cfg(feature = "analysis")]
+impl Rows for gpublame_analysis::SqlRows {
+    fn columns(&self) -> Vec<&str> {
+        self.columns()
+    }
+
+    fn for_each(self, mut take: impl FnMut(Vec<Value>) -> Result<()>) -> Result<usize> {
+        self.for_each_batch(|batch| batch.rows().try_for_each(&mut take))
+    }
+
+    fn write_parquet(self, out: &mut dyn Write) -> Result<usize> {
         Ok(self.write_parquet(out)?)
     }
 }
@@ -127,29 +146,35 @@ impl Rows for Listing {
         self.0.into()
     }
 
-    fn rows(&self) -> impl Iterator<Item = Vec<Value>> {
-        self.1.iter().cloned()
+    fn for_each(self, take: impl FnMut(Vec<Value>) -> Result<()>) -> Result<usize> {
+        self.1.iter().cloned().try_for_each(take).map(|()| self.1.len())
     }
 
     #[cfg(feature = "analysis")]
-    fn write_parquet(self, out: &mut dyn Write) -> Result<()> {
-        Ok(gpublame_analysis::Frame::of_values(self.0, &self.1)?.write_parquet(out)?)
+    fn write_parquet(self, out: &mut dyn Write) -> Result<usize> {
+        Rows::write_parquet(gpublame_analysis::Frame::of_values(self.0, &self.1)?, out)
     }
 
     #[cfg(not(feature = "analysis"))]
-    fn write_parquet(self, _out: &mut dyn Write) -> Result<()> {
+    fn write_parquet(self, _out: &mut dyn Write) -> Result<usize> {
         Err(crate::commands::not_in_this_build("--format parquet"))
     }
 }
 
-/// All rows, for people.
-pub fn page_of(frame: &impl Rows) -> Page {
-    let mut page = Page::default();
-    page.table(
-        &frame.columns(),
-        frame.rows().map(|row| row.into_iter().map(|value| cell(plain(value))).collect()),
-    );
-    page
+/// All rows, for people. Each [`ROWS_A_TABLE`] are aligned by themselves, under a header of their own.
+fn write_tables(rows: impl Rows, columns: &[String], out: &mut dyn Write) -> Result<usize> {
+    let (header, mut pending) = (Vec::from_iter(columns.iter().map(String::as_str)), Vec::new());
+    let mut flush = |rows: &mut Vec<_>| {
+        out.write_all(Page::default().table(&header, rows.drain(..)).0.as_bytes())
+    };
+    let count = rows.for_each(|row| {
+        if pending.len() == ROWS_A_TABLE {
+            flush(&mut pending)?;
+        }
+        pending.push(row.into_iter().map(|value| cell(plain(value))).collect());
+        Ok(())
+    })?;
+    Ok(flush(&mut pending).map(|()| count)?)
 }
 
 fn csv_line(cells: impl Iterator<Item = Value>) -> Result<Vec<u8>> {
@@ -181,33 +206,42 @@ pub fn write(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> Result<(
 }
 
 impl Output {
-    /// Prints a result that is rows. As JSON it is a list of objects.
-    pub fn rows<R: Rows>(&self, frame: R, page: impl FnOnce(&R) -> Page) -> Result<()> {
-        let columns: Vec<String> = frame.columns().into_iter().map(String::from).collect();
+    /// Prints a result that is rows, which people see as `page`.
+    pub fn rows<R: Rows>(&self, rows: R, page: impl FnOnce(&R) -> Page) -> Result<()> {
+        match self.format {
+            Format::Table => {
+                write(self.out.as_deref(), |out| Ok(out.write_all(page(&rows).0.as_bytes())?))
+            }
+            _ => self.all_rows(rows).map(drop),
+        }
+    }
+
+    /// Prints rows as they come, and gives their number. As JSON they are a list of objects.
+    pub fn all_rows(&self, rows: impl Rows) -> Result<usize> {
+        let (columns, mut count) =
+            (Vec::from_iter(rows.columns().into_iter().map(String::from)), 0);
         let object = |row: Vec<Value>| Value::Object(columns.iter().cloned().zip(row).collect());
         write(self.out.as_deref(), |out| {
-            match self.format {
-                Format::Table => out.write_all(page(&frame).0.as_bytes())?,
-                Format::Jsonl => {
-                    frame.rows().try_for_each(|row| writeln!(out, "{}", object(row)))?
-                }
+            count = match self.format {
+                Format::Table => write_tables(rows, &columns, out)?,
+                Format::Jsonl => rows.for_each(|row| Ok(writeln!(out, "{}", object(row))?))?,
                 Format::Json => {
                     out.write_all(b"[")?;
-                    for (at, row) in frame.rows().enumerate() {
-                        write!(out, "{}\n{}", if at == 0 { "" } else { "," }, object(row))?;
-                    }
-                    out.write_all(b"\n]\n")?;
+                    let mut comma = "";
+                    let count = rows.for_each(|row| {
+                        Ok(write!(out, "{}\n{}", std::mem::replace(&mut comma, ","), object(row))?)
+                    })?;
+                    out.write_all(b"\n]\n").map(|()| count)?
                 }
                 Format::Csv => {
                     out.write_all(&csv_line(columns.iter().map(|name| name.as_str().into()))?)?;
-                    for row in frame.rows() {
-                        out.write_all(&csv_line(row.into_iter())?)?;
-                    }
+                    rows.for_each(|row| Ok(out.write_all(&csv_line(row.into_iter())?)?))?
                 }
-                Format::Parquet => frame.write_parquet(out)?,
-            }
+                Format::Parquet => rows.write_parquet(out)?,
+            };
             Ok(())
-        })
+        })?;
+        Ok(count)
     }
 
     /// Prints a result that is one object. CSV and Parquet get its main table.

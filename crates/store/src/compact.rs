@@ -97,6 +97,7 @@ impl Store {
             }
             done.waiting += self.delete_replaced(&parts, compaction.grace)?;
         }
+        self.drop_old_variants()?;
         self.objects.tidy()?;
         Ok(done)
     }

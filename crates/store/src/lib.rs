@@ -10,6 +10,7 @@
 //! - Every file carries [`FORMAT`], and a newer one is refused. Files of older formats stay as they are.
 
 mod bucket;
+mod cache;
 mod compact;
 mod disk;
 mod encode;
@@ -26,12 +27,10 @@ mod secret;
 mod snapshot;
 mod writer;
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytes::Bytes;
 use gpublame_telemetry::Batch;
 
 pub use compact::{Compacted, Compaction};
@@ -164,44 +163,6 @@ impl Store {
     pub fn snapshot(&self) -> Result<Snapshot> {
         Snapshot::take(self, true)
     }
-
-    /// The cached result for an hour, if it was computed under this key.
-    pub fn cached(&self, hour: i64, kind: &str, key: u128) -> Option<Bytes> {
-        let bytes = self.objects.get(&layout::cache_key(hour, kind)).ok()?;
-        let (checksum, body) =
-            bytes.strip_prefix(cache_header(key).as_slice())?.split_first_chunk()?;
-        (crc32fast::hash(body) == u32::from_le_bytes(*checksum)).then(|| bytes.slice_ref(body))
-    }
-
-    /// Some bytes of an hour's cached result, whatever its key. The caller must check them.
-    pub fn cached_ranges(
-        &self,
-        hour: i64,
-        kind: &str,
-        ranges: &[Range<u64>],
-    ) -> Option<Vec<Bytes>> {
-        let body = (cache_header(0).len() + size_of::<u32>()) as u64;
-        let ranges =
-            Vec::from_iter(ranges.iter().map(|range| body + range.start..body + range.end));
-        self.objects.get_ranges(&layout::cache_key(hour, kind), &ranges).ok()
-    }
-
-    /// Caches a result for an hour, in place of the one of this kind before it.
-    pub fn cache(&self, hour: i64, kind: &str, key: u128, body: &[u8]) -> Result<()> {
-        let bytes = [&cache_header(key), &crc32fast::hash(body).to_le_bytes()[..], body].concat();
-        self.objects.put(&layout::cache_key(hour, kind), bytes.into(), Put::Cache)
-    }
-
-    fn drop_cache(&self, of_hour: impl Fn(i64) -> bool) -> Result<()> {
-        let cached = self.objects.list(layout::REDUCED)?;
-        let mut unwanted =
-            cached.iter().filter(|object| layout::hour_of_key(&object.key).is_some_and(&of_hour));
-        unwanted.try_for_each(|object| self.objects.delete(&object.key))
-    }
-}
-
-fn cache_header(key: u128) -> Vec<u8> {
-    [&b"GPUBLRED"[..], &FORMAT.to_le_bytes(), &key.to_le_bytes()].concat()
 }
 
 #[cfg(test)]

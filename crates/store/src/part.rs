@@ -308,6 +308,10 @@ impl Part {
             .map_err(|cause| self.damaged(cause))
     }
 
+    pub fn some_span_columns(&self, group: &Group) -> Result<SpanColumns> {
+        SpanColumns::of_some(&self.decode(group, |_| true)?).map_err(|cause| self.damaged(cause))
+    }
+
     pub fn labels(&self, group: &Group) -> Result<SpanLabels> {
         SpanLabels::of(&self.decode(group, |_| true)?).map_err(|cause| self.damaged(cause))
     }

@@ -209,6 +209,22 @@ impl Snapshot {
         self.read(Table::Spans, wanted, |part, group| part.labels(&group).map(&mut visit))
     }
 
+    /// Reads only some columns of the spans that start in a window. Others come with them, and the
+    /// columns that were not read are blank.
+    #[doc(hidden)]
+    pub fn span_columns(
+        &self,
+        window: Window,
+        columns: &[&str],
+        mut visit: impl FnMut(SpanColumns),
+    ) -> Result<()> {
+        let is_wanted = |name: &str| name == "start" || columns.contains(&name);
+        let wanted = Wanted { window, columns: Some(&is_wanted), ..Wanted::ALL };
+        self.read(Table::Spans, wanted, |part, group| {
+            part.some_span_columns(&group).map(&mut visit)
+        })
+    }
+
     /// Decodes what [`Snapshot::spans`] gave. None if it turns out to be damaged.
     pub fn unpack(&self, packed: PackedSpans) -> Option<SpanColumns> {
         self.decode(&packed)

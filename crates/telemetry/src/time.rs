@@ -79,7 +79,9 @@ impl<'de> Deserialize<'de> for Time {
 }
 
 /// A half-open time range.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(
+    Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Window {
     /// The first instant in it.
     pub since: i64,

@@ -129,9 +129,15 @@ impl Query {
         stated.filter(|&weight| weight > 1.0).or(self.sample_rate.map(f64::recip)).unwrap_or(1.0)
     }
 
+    /// Whether a verification of this length is a breach. Every count and alert asks here.
+    #[inline]
+    pub fn is_breach(&self, duration_ns: i64) -> bool {
+        duration_ns > self.budget_ns
+    }
+
     /// Whether an incomplete verification counts anyway, because it has already failed or missed the budget.
     pub fn is_decided(&self, duration_ns: i64, failed: bool) -> bool {
-        failed || duration_ns > self.budget_ns
+        failed || self.is_breach(duration_ns)
     }
 
     /// Whether a trace with these sets of attributes meets the conditions.

@@ -4,7 +4,7 @@ use gpublame_telemetry::Field;
 use gpublame_telemetry::text::{count, counted, list, millis, percent};
 
 use super::{Advice, Checkup, Notes, Sampling, Service};
-use crate::reduce::Outline;
+use gpublame_attribution::traces::HourSummary;
 use gpublame_telemetry::stats::fraction;
 
 /// A service lacks something when more than this share of its calls do.
@@ -35,7 +35,7 @@ impl List {
 pub(super) fn all(
     checkup: &Checkup,
     notes: &Notes,
-    outline: &Outline,
+    summary: &HourSummary,
     damage: Vec<String>,
 ) -> Vec<Advice> {
     let mut advice = List(Vec::new());
@@ -46,13 +46,13 @@ pub(super) fn all(
         let remedy = "Point OTEL_EXPORTER_OTLP_ENDPOINT at `gpublame serve`, or run `gpublame import --jaeger URL --since -1d`.";
         advice.add(Some(checkup.scope.nothing_found("traces")), remedy);
     }
-    of_traces(&mut advice, checkup, notes, outline);
+    of_traces(&mut advice, checkup, notes, summary);
     of_calls(&mut advice, checkup, notes);
     of_samples(&mut advice, checkup);
     advice.0
 }
 
-fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, outline: &Outline) {
+fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, summary: &HourSummary) {
     let counts = &checkup.counts;
     let suggestion = if checkup.suggested_config.is_some() {
         ", or add the suggested config"
@@ -87,7 +87,7 @@ fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, outline: &Outl
         (fraction(notes.outlived_by_calls, notes.with_models) > 0.5).then(|| "Most roots end before their model calls do, so their durations say nothing of the models.".into()),
         "If the pipeline answers at once and finishes through a queue, take `ends = \"root\"` out of the config, or put `end_span = \"NAME\"` under [verification].",
     );
-    let top = outline
+    let top = summary
         .roots
         .iter()
         .max_by_key(|(_, counts)| counts.rootless)

@@ -3,13 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpublame_telemetry::conventions::{Fact, Mapping, Phase};
+use gpublame_telemetry::conventions::{Attribute, Mapping, Phase};
 use gpublame_telemetry::key;
 use gpublame_telemetry::text::{has_any, words};
 use gpublame_trace::names;
 
 use super::{Checkup, Notes};
-use crate::reduce::Name;
+use gpublame_trace::Name;
 
 /// A service whose requests take less than this of its own runs no model worth planning for.
 const LEAST_WORK_MS: f64 = 30.0;
@@ -21,7 +21,7 @@ const MAX_GUESSES: usize = 6;
 pub enum Guess {
     Key(String),
     /// An attribute that states a fact, with the name of its setting.
-    Attribute(Fact, &'static str, String),
+    Attribute(Attribute, &'static str, String),
     /// A service that runs a model, and whether its name says so.
     Service(Name, bool),
     /// A span that is a model call within the root's own process.
@@ -95,20 +95,20 @@ pub(super) fn attributes(checkup: &Checkup, notes: &Notes, mapping: &Mapping) ->
     let lacks = |share: Option<f64>| share.is_none_or(|share| share < 0.9);
     let (shares, lacks_gpus) = (&checkup.shares, lacks(checkup.shares.gpu));
     let wanted = [
-        (Fact::Model, "model", lacks(shares.model) || notes.inferred_models > 0),
-        (Fact::Version, "version", true),
-        (Fact::Stage, "stage", lacks(shares.stage)),
-        (Fact::BatchSize, "batch_size", true),
-        (Fact::GpuUuid, "gpu_uuid", lacks_gpus),
-        (Fact::GpuIndex, "gpu_index", lacks_gpus),
-        (Fact::Pod, "pod", lacks_gpus),
-        (Fact::Host, "host", lacks_gpus),
+        (Attribute::Model, "model", lacks(shares.model) || notes.inferred_models > 0),
+        (Attribute::Version, "version", true),
+        (Attribute::Stage, "stage", lacks(shares.stage)),
+        (Attribute::BatchSize, "batch_size", true),
+        (Attribute::GpuUuid, "gpu_uuid", lacks_gpus),
+        (Attribute::GpuIndex, "gpu_index", lacks_gpus),
+        (Attribute::Pod, "pod", lacks_gpus),
+        (Attribute::Host, "host", lacks_gpus),
     ];
     let is_known = |key: &str| {
         let of_frameworks = gpublame_telemetry::frameworks::ALL
             .iter()
             .flat_map(|framework| framework.model.iter().copied());
-        Fact::ALL
+        Attribute::ALL
             .iter()
             .flat_map(|&fact| mapping.attributes.keys(fact))
             .chain(of_frameworks)
@@ -144,7 +144,7 @@ pub(super) fn models(checkup: &Checkup, notes: &Notes) -> Vec<Guess> {
                 names::suggests_a_model(&spans.stage);
         }
     }
-    let is_local = |(operation, spans): &(&crate::reduce::Operation, &super::Unnamed)| {
+    let is_local = |(operation, spans): &(&gpublame_trace::Operation, &super::Unnamed)| {
         services.is_empty()
             && checkup.counts.calls == 0
             && operation.name == spans.stage

@@ -10,12 +10,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpublame_store::Table;
 use gpublame_telemetry::Field;
 use gpublame_telemetry::time::{MINUTE, SECOND, Time};
+use gpublame_trace::Name;
 use serde::Serialize;
 
-use crate::frame::{Columns, Frame};
-use crate::reduce::Name;
-use crate::survey::Overview;
-use crate::{Result, Scope, Survey};
+use crate::columns::Columns;
+use crate::frame::Frame;
+use crate::session::Overview;
+use crate::{Result, Scope, Session};
 use gpublame_telemetry::stats::{fraction, median};
 use notes::{Notes, Service, Unnamed};
 
@@ -112,10 +113,10 @@ impl Checkup {
     }
 }
 
-impl Survey<'_> {
+impl Session<'_> {
     /// Examines the window's telemetry.
     pub fn checkup(&self) -> Result<Checkup> {
-        let (notes, Overview { outline, scope, .. }) = (self.notes()?, self.overview()?);
+        let (notes, Overview { summary, scope, .. }) = (self.notes()?, self.overview()?);
         let of_calls =
             |part| (notes.counts.calls > 0).then(|| fraction(notes.sum(part), notes.counts.calls));
         let shares = Shares {
@@ -132,29 +133,29 @@ impl Survey<'_> {
             counts: notes.counts.clone(),
             shares,
             joins: notes.joins.clone(),
-            skew_ms: outline
+            skew_ms: summary
                 .skew_ms
                 .iter()
                 .map(|(host, ms)| (host.to_string(), (ms * 10.0).round() / 10.0))
                 .collect(),
             gpus: self.sampling()?,
-            stored_keys: outline.kept_keys.clone(),
-            dropped_keys: outline.dropped_keys.clone(),
-            inferred_models: outline.inferred_models.iter().map(ToString::to_string).collect(),
+            stored_keys: summary.kept_keys.clone(),
+            dropped_keys: summary.dropped_keys.clone(),
+            inferred_models: summary.inferred_models.iter().map(ToString::to_string).collect(),
             advice: vec![],
             suggested_config: None,
         };
         checkup.suggested_config = self.suggestion(&checkup, &notes)?;
-        checkup.advice = advice::all(&checkup, &notes, outline, self.damage());
+        checkup.advice = advice::all(&checkup, &notes, summary, self.damage());
         Ok(checkup)
     }
 
     fn sampling(&self) -> Result<Vec<Sampling>> {
         let mut all: BTreeMap<Name, (Sampling, Option<i64>)> = BTreeMap::new();
         for hour in self.hours(Table::GpuSamples) {
-            for (name, series) in self.shelf.fleet(hour)?.gpus {
+            for (name, series) in self.cache.fleet(hour)?.gpus {
                 let (gpu, last) = all.entry(name.clone()).or_default();
-                (gpu.gpu, gpu.label) = (name.to_string(), self.roster.label(&name));
+                (gpu.gpu, gpu.label) = (name.to_string(), self.inventory.label(&name));
                 gpu.rejected_values += series.rejected();
                 gpu.fields.extend(
                     Field::ALL.into_iter().filter(|&field| series.has(field)).map(Field::column),

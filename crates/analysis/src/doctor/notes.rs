@@ -2,16 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpublame_attribution::context::HourContext;
+use gpublame_attribution::replicas::weight;
+use gpublame_attribution::roles::Role;
+use gpublame_attribution::traces::Trace;
 use gpublame_telemetry::time::ms;
+use gpublame_trace::{Name, Operation};
 
 use super::Counts;
-use crate::blame::Scene;
-use crate::reduce::{Name, Operation};
-use crate::roots::Role;
-use crate::{Result, Survey};
-
-/// A call has queued if it waited for this share of its work.
-const QUEUED: f64 = 0.1;
+use crate::{Result, Session};
 
 /// One service's calls, and how many of them have each thing.
 #[derive(Debug, Default, Clone)]
@@ -68,14 +67,14 @@ pub struct Notes {
     pub outlived_by_calls: usize,
 }
 
-impl Survey<'_> {
+impl Session<'_> {
     pub(super) fn notes(&self) -> Result<Notes> {
         let mut notes = Notes {
-            inferred_models: self.overview()?.outline.inferred_models.len(),
+            inferred_models: self.overview()?.summary.inferred_models.len(),
             ..Notes::default()
         };
-        self.for_each_scene(|scene| {
-            notes.add(scene);
+        self.for_each_hour(|context| {
+            notes.add(context);
             Ok(())
         })?;
         Ok(notes)
@@ -88,41 +87,42 @@ impl Notes {
         self.services.values().map(part).sum()
     }
 
-    fn add(&mut self, scene: &Scene) {
-        let hour = scene.hour;
-        for (trace, role) in scene.selected() {
+    fn add(&mut self, context: &HourContext) {
+        let hour = context.hour;
+        for (trace, role) in context.selected() {
             let counts = &mut self.counts;
             counts.traces += 1;
-            *self.by_hour.entry(scene.number).or_default() += 1;
+            *self.by_hour.entry(context.number).or_default() += 1;
             self.has_sessions |= trace.is_session;
             self.without_caller += usize::from(role == Role::Unsampled && trace.ignores_sampling);
-            counts.spans += trace.flaws.spans as usize;
-            counts.odd_spans += trace.flaws.odd as usize;
-            counts.conflicting_spans += trace.flaws.conflicts as usize;
-            counts.orphan_spans += if trace.has_root { trace.flaws.orphans as usize } else { 0 };
+            counts.spans += trace.span_counts.spans as usize;
+            counts.odd_spans += trace.span_counts.odd as usize;
+            counts.conflicting_spans += trace.span_counts.conflicts as usize;
+            counts.orphan_spans +=
+                if trace.has_root { trace.span_counts.orphans as usize } else { 0 };
             counts.lost_roots += usize::from(!trace.has_root && role == Role::Unfinished);
             if role == Role::Verification {
                 counts.verifications += 1;
-                self.breaches += usize::from(trace.duration_ns > scene.query.budget_ns);
+                self.breaches += usize::from(context.query.is_breach(trace.duration_ns));
                 *self.by_root.entry(hour.root_of(trace).clone()).or_default() += 1;
                 counts.sampled_verifications +=
-                    usize::from(crate::work::weight(hour, trace, scene.query) > 1.0);
+                    usize::from(weight(hour, trace, context.query) > 1.0);
                 self.with_models += usize::from(!trace.calls().is_empty());
                 self.outlived_by_calls += usize::from(
                     !trace.calls().is_empty()
                         && hour.nodes_of(trace).iter().all(|node| node.call().is_none()),
                 );
-                self.add_spans(scene, trace);
+                self.add_spans(context, trace);
             }
             let is_loose = trace.has_root
                 && role == Role::Other
-                && scene.roots.servers_own.contains(hour.root_of(trace));
+                && context.roots.servers_own.contains(hour.root_of(trace));
             for call in trace
                 .calls()
-                .filter_map(|call| scene.work.place(call))
-                .map(|call| &scene.work.served[call])
+                .filter_map(|call| context.work.id(call))
+                .map(|call| &context.work.served[call])
             {
-                let (replica, counts) = (&scene.work.replicas[call.replica], &mut self.counts);
+                let (replica, counts) = (&context.work.replicas[call.replica], &mut self.counts);
                 let service = self.services.entry(replica.site.service.clone()).or_default();
                 counts.calls += 1;
                 counts.calls_without_context += usize::from(is_loose);
@@ -130,9 +130,9 @@ impl Notes {
                 service.calls += 1;
                 service.loose += usize::from(is_loose);
                 service.staged += usize::from(trace.staged);
-                service.versioned += usize::from(scene.work.kind(call).version.is_some());
+                service.versioned += usize::from(context.work.kind(call).version.is_some());
                 service.batched += usize::from(call.batch > 1);
-                service.queued += usize::from(call.wait_ms > QUEUED * call.work_ms());
+                service.queued += usize::from(call.has_queued());
                 service.wait_ms += call.wait_ms;
                 service.gpu_ms += call.gpu_ms;
                 service.wait += usize::from(call.wait_measured);
@@ -143,43 +143,43 @@ impl Notes {
                         .join
                         .gpus
                         .iter()
-                        .any(|gpu| scene.watch.sampled(gpu).contains(call.start_ns)),
+                        .any(|gpu| context.gpus.sampled(gpu).contains(call.start_ns)),
                 );
                 if let Some(gpu) = replica.join.gpu() {
                     service.gpu += 1;
-                    service.misjoined |= scene.watch.follows_the_calls(gpu) == Some(false);
-                    service.untraced += if call.weight == 1.0 && scene.watch.is_mostly_untraced(gpu)
-                    {
-                        1
-                    } else {
-                        -1
-                    };
+                    service.misjoined |= context.gpus.follows_the_calls(gpu) == Some(false);
+                    service.untraced +=
+                        if call.weight == 1.0 && context.gpus.is_mostly_untraced(gpu) {
+                            1
+                        } else {
+                            -1
+                        };
                 }
             }
         }
     }
 
-    fn add_spans(&mut self, scene: &Scene, trace: &crate::reduce::Trace) {
-        let (hour, nodes) = (scene.hour, scene.hour.nodes_of(trace));
+    fn add_spans(&mut self, context: &HourContext, trace: &Trace) {
+        let (hour, nodes) = (context.hour, context.hour.nodes_of(trace));
         for node in &nodes[1..] {
-            let step = hour.step(node);
-            if step.is_outgoing {
+            let class = hour.class(node);
+            if class.is_outgoing {
                 continue;
             }
             if node.call().is_some() {
                 self.inner_names.extend(
                     (nodes[node.parent()].call() == node.call())
-                        .then(|| step.operation.name.clone()),
+                        .then(|| class.operation.name.clone()),
                 );
                 continue;
             }
             let unnamed = self
                 .unnamed
-                .entry(step.operation.clone())
-                .or_insert_with(|| Unnamed { stage: step.stage.clone(), ..Default::default() });
+                .entry(class.operation.clone())
+                .or_insert_with(|| Unnamed { stage: class.stage.clone(), ..Default::default() });
             unnamed.spans += 1;
             unnamed.ms += ms(node.duration_ns());
-            unnamed.own_ms += node.own_ms();
+            unnamed.own_ms += node.self_ms();
             unnamed.is_entry |= node.remote();
         }
     }

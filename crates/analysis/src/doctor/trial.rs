@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_store::Table;
-use gpublame_telemetry::conventions::{Fact, Phase};
+use gpublame_telemetry::conventions::{Attribute, Phase};
 use gpublame_telemetry::stats::fraction;
 use gpublame_telemetry::text::{count, percent};
 use gpublame_telemetry::time::Window;
 
 use super::guesses::{self, Guess};
 use super::{Checkup, Notes};
-use crate::{Query, Result, Survey};
+use crate::{Query, Result, Session};
 
 /// A service runs a model if this share of its requests waited for one another, as they do for a GPU.
 const QUEUED: f64 = 0.03;
@@ -25,7 +25,7 @@ type Settings = BTreeMap<&'static str, Vec<String>>;
 
 /// The config with the guesses that have held so far, and what the hour gives with it.
 struct Trial<'a> {
-    survey: &'a Survey<'a>,
+    session: &'a Session<'a>,
     query: Query,
     key: Option<String>,
     notes: Notes,
@@ -106,7 +106,7 @@ impl Trial<'_> {
     fn with(&self, guesses: &[Guess]) -> Result<Notes> {
         let (mut query, mut key) = (self.query.clone(), self.key.clone());
         guesses.iter().for_each(|guess| guess.apply(&mut query, &mut key));
-        Survey::open(&self.survey.shelf.store.clone().with_key(key.as_deref()), &query)?.notes()
+        Session::open(&self.session.cache.store.clone().with_key(key.as_deref()), &query)?.notes()
     }
 
     /// Keeps some guesses if they change something, lose nothing, and pass a test of their own.
@@ -219,7 +219,7 @@ impl Trial<'_> {
     }
 }
 
-impl Survey<'_> {
+impl Session<'_> {
     /// The config to add, with a comment on what each part changes. `notes` are those of the whole window.
     pub(super) fn suggestion(&self, checkup: &Checkup, notes: &Notes) -> Result<Option<String>> {
         let hours = self.hours(Table::Spans);
@@ -233,19 +233,19 @@ impl Survey<'_> {
         let own = if hours.len() == 1 {
             notes.clone()
         } else {
-            Survey::open(self.shelf.store, &query)?.notes()?
+            Session::open(self.cache.store, &query)?.notes()?
         };
         // A trial must not push the user's own hours out of the cache.
         let (query, key) =
-            (Query { cache: false, ..query }, self.shelf.store.key().map(String::from));
-        let mut trial = Trial { survey: self, query, key, notes: own, held: vec![] };
+            (Query { cache: false, ..query }, self.cache.store.key().map(String::from));
+        let mut trial = Trial { session: self, query, key, notes: own, held: vec![] };
         if trial.key.is_none() {
             trial.try_keys(checkup)?;
         }
         let mut has_model_key = false;
         for guess in guesses::attributes(checkup, notes, &self.query.mapping) {
             let Guess::Attribute(fact, _, name) = &guess else { continue };
-            let is_of_the_model = *fact == Fact::Model;
+            let is_of_the_model = *fact == Attribute::Model;
             if checkup.stored_keys.contains_key(name) {
                 has_model_key |= trial.consider(&[guess], |_, _| true)? && is_of_the_model;
             } else {

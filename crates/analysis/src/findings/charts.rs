@@ -1,22 +1,23 @@
-//! Everything that a report draws over time, aggregated with polars an hour at a time.
+//! Everything that a report draws over time, as lazy queries over each hour's tables.
 //!
 //! Buckets divide the hour, so none straddles two. A bucket keeps its peak wherever the peak is
 //! what matters: the highest temperature and memory, the lowest clock under load.
 
 use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
 
 use gpublame_store::Table;
-use gpublame_telemetry::throttle;
-use gpublame_telemetry::time::{MINUTE, SECOND, Time, Window};
+use gpublame_telemetry::throttle::Reason;
+use gpublame_telemetry::time::{MINUTE, SECOND, Time};
 use polars::prelude::*;
 use serde::Serialize;
 
-use super::tables;
-use super::traits::{Comparer, Comparison, Pattern};
-use crate::blame::Scene;
-use crate::frame::{reals, texts};
-use crate::survey::Overview;
-use crate::{Result, Survey};
+use super::correlations::{self, Comparison, Pattern};
+use crate::frame::{from_parquet, stacked};
+use crate::rollups::{mean_of, throttled_pct};
+use crate::session::Overview;
+use crate::tables::Derived;
+use crate::{Result, Session};
 
 const STEPS_S: [i64; 13] = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600];
 /// The step is the shortest that gives at most this many buckets, with this many traces in each.
@@ -78,69 +79,54 @@ pub struct GpuCharts {
     pub vram_max_pct: Line,
     pub temp_max_c: Line,
     pub busy_clock_min_mhz: Line,
-    /// The share of samples with a thermal bit.
+    /// The share of the time in which it was throttled for heat.
     pub throttled_pct: Line,
 }
 
-pub struct Builder<'a> {
-    survey: &'a Survey<'a>,
-    charts: Charts,
-    comparer: Comparer,
+/// A column of a query's result, and the line that it is drawn into.
+type Drawn<T> = (&'static str, fn(&mut T) -> &mut Line);
+
+const PERCENTILES: [Drawn<Percentiles>; 4] = [
+    ("p50", |own| &mut own.p50_ms),
+    ("p95", |own| &mut own.p95_ms),
+    ("p99", |own| &mut own.p99_ms),
+    ("max", |own| &mut own.max_ms),
+];
+const TRAFFIC: [Drawn<Charts>; 2] =
+    [("all", |own| &mut own.verifications), ("breach", |own| &mut own.breaches)];
+const MODELS: [Drawn<ModelCharts>; 4] = [
+    ("rate", |own| &mut own.calls_a_second),
+    ("wait_ms", |own| &mut own.wait_ms),
+    ("work_ms", |own| &mut own.work_ms),
+    ("peak", |own| &mut own.peak_calls_a_second),
+];
+const GPUS: [Drawn<GpuCharts>; 7] = [
+    ("util", |own| &mut own.util_mean_pct),
+    ("peak", |own| &mut own.util_peak_pct),
+    ("fragmented", |own| &mut own.fragmented_max_pct),
+    ("vram_pct", |own| &mut own.vram_max_pct),
+    ("temp_c", |own| &mut own.temp_max_c),
+    ("busy_clock_mhz", |own| &mut own.busy_clock_min_mhz),
+    ("throttled", |own| &mut own.throttled_pct),
+];
+
+fn percentiles() -> Vec<Expr> {
+    let at =
+        |name, share| col("duration_ms").quantile(lit(share), QuantileMethod::Linear).alias(name);
+    vec![at("p50", 0.5), at("p95", 0.95), at("p99", 0.99), col("duration_ms").max().alias("max")]
 }
 
-/// Adds to each call the last sample of its GPU before it ended, if there is a recent one.
-pub fn with_samples(scene: &Scene, calls: DataFrame) -> Result<LazyFrame> {
-    let window = Window::hour(scene.number).intersect(scene.query.window).widened(5 * MINUTE);
-    let mut samples = tables::samples(&Default::default(), window)?.0;
-    for fleet in scene.watch.fleets() {
-        samples.vstack_mut(&tables::samples(fleet, window)?.0)?;
-    }
-    join(calls, samples)
+/// The buckets of a window.
+#[derive(Clone, Copy)]
+struct Grid {
+    start_ns: i64,
+    step_ns: i64,
+    buckets: usize,
 }
 
-fn join(calls: DataFrame, samples: DataFrame) -> Result<LazyFrame> {
-    let fields =
-        ["util_pct", "vram_used_mib", "temp_c", "power_w", "sm_clock_mhz", "throttle_reasons"];
-    let columns: Vec<Expr> =
-        [col("gpu"), col("time").alias("sample_time")].into_iter().chain(fields.map(col)).collect();
-    let options = AsOfOptions {
-        tolerance_str: Some("1m".into()),
-        left_by: Some(vec!["gpu".into()]),
-        right_by: Some(vec!["gpu".into()]),
-        allow_eq: true,
-        ..Default::default()
-    };
-    let calls = calls.lazy().sort(["end", "trace_id"], Default::default());
-    let samples = samples.lazy().select(columns).sort(["sample_time"], Default::default());
-    Ok(calls.join(
-        samples,
-        [col("end")],
-        [col("sample_time")],
-        JoinArgs::new(JoinType::AsOf(Box::new(options))),
-    ))
-}
-
-const PERCENTILES: [(&str, f64); 4] = [("p50", 0.5), ("p95", 0.95), ("p99", 0.99), ("max", 1.0)];
-
-fn percentiles() -> [Expr; 4] {
-    PERCENTILES.map(|(name, share)| {
-        col("duration_ms").quantile(lit(share), QuantileMethod::Linear).alias(name)
-    })
-}
-
-impl Percentiles {
-    fn line(&mut self, name: &str) -> &mut Line {
-        match name {
-            "p50" => &mut self.p50_ms,
-            "p95" => &mut self.p95_ms,
-            "p99" => &mut self.p99_ms,
-            _ => &mut self.max_ms,
-        }
-    }
-}
-
-impl<'a> Builder<'a> {
-    pub fn new(survey: &'a Survey<'a>, Overview { roots, outline, scope }: &Overview) -> Self {
+impl Grid {
+    fn of(overview: &Overview) -> Grid {
+        let scope = &overview.scope;
         let start = scope.since.max(scope.data_from).unwrap_or_default().0;
         let end = scope
             .until
@@ -148,168 +134,172 @@ impl<'a> Builder<'a> {
             .unwrap_or_default()
             .0
             .max(start);
-        let roots = outline.roots.iter().filter(|(root, _)| roots.operations.contains(root));
-        let traces = roots.map(|(_, counts)| (counts.traces + counts.rootless) as i64).sum::<i64>();
-        let most = (traces / TRACES_A_BUCKET).clamp(20, MOST_BUCKETS);
-        let step_s = STEPS_S
-            .into_iter()
-            .find(|step| (end - start) / (step * SECOND) <= most)
-            .unwrap_or(3600);
-        let step = step_s * SECOND;
-        let first = (start / step).max(end / step - MAX_BUCKETS);
-        let buckets = ((end + step - 1) / step - first) as usize;
-        Builder {
-            survey,
-            charts: Charts { start: Time(first * step), step_s, buckets, ..Default::default() },
-            comparer: Comparer::default(),
+        let most = (overview.verifications_in(&overview.summary) as i64 / TRACES_A_BUCKET)
+            .clamp(20, MOST_BUCKETS);
+        let step_ns = SECOND
+            * STEPS_S
+                .into_iter()
+                .find(|step| (end - start) / (step * SECOND) <= most)
+                .unwrap_or(3600);
+        let first = (start / step_ns).max(end / step_ns - MAX_BUCKETS);
+        Grid {
+            start_ns: first * step_ns,
+            step_ns,
+            buckets: ((end + step_ns - 1) / step_ns - first) as usize,
         }
     }
 
-    /// Groups by a name, if any, and by the bucket of a time.
-    fn by_bucket(
-        &self,
-        rows: LazyFrame,
-        name: Expr,
-        time: &str,
-        figures: Vec<Expr>,
-    ) -> Result<DataFrame> {
-        let bucket = (col(time).cast(DataType::Int64) - lit(self.charts.start.0))
-            .floor_div(lit(self.charts.step_s * SECOND));
-        Ok(rows
-            .with_columns([name.alias("name"), bucket.alias("bucket")])
-            .group_by(["name", "bucket"])
-            .agg(figures)
-            .collect()?)
+    fn bucket(self, time: &str) -> Expr {
+        (col(time).cast(DataType::Int64) - lit(self.start_ns))
+            .floor_div(lit(self.step_ns))
+            .alias("bucket")
     }
 
-    /// Writes a column into the line that `line` picks for each row's name.
-    fn draw(
-        &mut self,
+    fn verifications(self, rows: LazyFrame) -> LazyFrame {
+        rows.group_by([self.bucket("start")])
+            .agg([vec![len().alias("all"), col("breach").sum()], percentiles()].concat())
+    }
+
+    /// Calls are first gathered by minute where buckets are longer, which gives each bucket's busiest minute.
+    fn models(self, calls: LazyFrame) -> LazyFrame {
+        let rate = |length_ns: i64| col("weight").sum() / lit(length_ns as f64 / SECOND as f64);
+        let (keys, calls) = (
+            [col("name"), col("bucket")],
+            calls.with_columns([col("model").alias("name"), self.bucket("trace_start")]),
+        );
+        let figures = [
+            vec![rate(self.step_ns).alias("rate"), col("wait_ms").mean(), col("work_ms").mean()],
+            percentiles(),
+        ]
+        .concat();
+        let buckets = calls.clone().group_by(keys.clone()).agg(figures);
+        if self.step_ns <= MINUTE {
+            return buckets;
+        }
+        let minute = col("trace_start").cast(DataType::Int64).floor_div(lit(MINUTE));
+        let minutes = calls
+            .group_by([col("name"), minute])
+            .agg([col("bucket").first(), rate(MINUTE).alias("peak")]);
+        buckets.join(
+            minutes.group_by(keys.clone()).agg([col("peak").max()]),
+            keys.clone(),
+            keys,
+            JoinType::Inner.into(),
+        )
+    }
+
+    fn gpus(self, rollups: LazyFrame) -> LazyFrame {
+        let mut figures = vec![
+            mean_of("util_pct").alias("util"),
+            (col("allocator_fragmented_mib").max() * lit(100.0) / col("vram_total_mib").max())
+                .alias("fragmented"),
+            col("vram_pct").max(),
+            col("temp_c").max(),
+            col("busy_clock_mhz").min(),
+            throttled_pct(Reason::Thermal).alias("throttled"),
+        ];
+        figures.extend((self.step_ns > MINUTE).then(|| {
+            (col("util_pct_sum") / col("util_pct_count").cast(DataType::Float64))
+                .max()
+                .alias("peak")
+        }));
+        rollups.group_by([col("gpu").alias("name"), self.bucket("first")]).agg(figures)
+    }
+
+    /// Writes the columns that a frame has into lines of what `owner` picks for each row's name.
+    fn draw<C, T>(
+        self,
         frame: &DataFrame,
-        column: &str,
-        line: impl for<'c> Fn(&'c mut Charts, &str) -> &'c mut Line,
+        lines: &[Drawn<T>],
+        charts: &mut C,
+        owner: impl for<'c> Fn(&'c mut C, &str) -> &'c mut T,
     ) -> Result<()> {
-        let buckets = self.charts.buckets;
-        for ((name, bucket), value) in texts(frame, "name")?
-            .zip(frame.column("bucket")?.i64()?.iter())
-            .zip(reals(frame, column)?)
+        let names = frame.column("name").ok().map(Column::str).transpose()?;
+        for (values, line) in
+            lines.iter().filter_map(|(column, line)| Some((frame.column(column).ok()?, line)))
         {
-            let line = line(&mut self.charts, name.unwrap_or_default());
-            line.resize(buckets, None);
-            if let Some(point) =
-                bucket.and_then(|bucket| line.get_mut(usize::try_from(bucket).ok()?))
+            let values = values.cast(&DataType::Float64)?;
+            for (row, (bucket, value)) in
+                frame.column("bucket")?.i64()?.iter().zip(values.f64()?.iter()).enumerate()
             {
-                *point = value.map(|value| ((value * 100.0).round() / 100.0) as f32);
+                let line =
+                    line(owner(charts, names.and_then(|names| names.get(row)).unwrap_or_default()));
+                line.resize(self.buckets, None);
+                if let Some(point) =
+                    bucket.and_then(|bucket| line.get_mut(usize::try_from(bucket).ok()?))
+                {
+                    *point = value
+                        .filter(|value| value.is_finite())
+                        .map(|value| ((value * 100.0).round() / 100.0) as f32);
+                }
             }
         }
         Ok(())
     }
+}
 
-    pub fn add(&mut self, scene: &Scene) -> Result<()> {
-        let counts = [len().alias("all"), col("breach").sum().alias("breaches")];
-        let verifications = tables::verifications(scene)?.0.lazy();
-        let frame = self.by_bucket(
-            verifications,
-            lit(""),
-            "start",
-            counts.into_iter().chain(percentiles()).collect(),
-        )?;
-        self.draw(&frame, "all", |charts, _| &mut charts.verifications)?;
-        self.draw(&frame, "breaches", |charts, _| &mut charts.breaches)?;
-
-        let calls = tables::calls(scene)?.0;
-        let rate = (col("weight").sum() / lit(self.charts.step_s as f64)).alias("rate");
-        let figures = [rate, col("wait_ms").mean(), col("work_ms").mean()]
-            .into_iter()
-            .chain(percentiles())
-            .collect();
-        let by_model =
-            self.by_bucket(calls.clone().lazy(), col("model"), "trace_start", figures)?;
-        fn model<'c>(charts: &'c mut Charts, name: &str) -> &'c mut ModelCharts {
-            charts.models.entry(name.into()).or_default()
-        }
-        self.draw(&by_model, "rate", |charts, name| &mut model(charts, name).calls_a_second)?;
-        self.draw(&by_model, "wait_ms", |charts, name| &mut model(charts, name).wait_ms)?;
-        self.draw(&by_model, "work_ms", |charts, name| &mut model(charts, name).work_ms)?;
-        if let Some(peaks) = self.busiest_minutes(
-            calls.clone().lazy(),
-            "model",
-            "trace_start",
-            col("weight").sum() / lit(60.0),
-        )? {
-            self.draw(&peaks, "peak", |charts, name| &mut model(charts, name).peak_calls_a_second)?;
-        }
-        for (percentile, _) in PERCENTILES {
-            self.draw(&frame, percentile, |charts, _| charts.latency.line(percentile))?;
-            self.draw(&by_model, percentile, |charts, name| {
-                model(charts, name).latency.line(percentile)
-            })?;
-        }
-        self.comparer.add(&with_samples(scene, calls)?.filter(col("in_verification")).collect()?)
-    }
-
-    /// The highest figure of any minute in each bucket, where buckets are longer.
-    fn busiest_minutes(
-        &self,
-        rows: LazyFrame,
-        name: &str,
-        time: &str,
-        figure: Expr,
-    ) -> Result<Option<DataFrame>> {
-        let minute =
-            (col(time).cast(DataType::Int64).floor_div(lit(MINUTE)) * lit(MINUTE)).alias("minute");
-        let minutes =
-            || rows.with_column(minute).group_by([name, "minute"]).agg([figure.alias("peak")]);
-        (self.charts.step_s > 60)
-            .then(|| self.by_bucket(minutes(), col(name), "minute", vec![col("peak").max()]))
-            .transpose()
-    }
-
-    pub fn finish(mut self) -> Result<Charts> {
-        for hour in self.survey.hours(Table::GpuSamples) {
-            let samples =
-                tables::samples(&self.survey.shelf.fleet(hour)?, self.survey.query.window)?
-                    .0
-                    .lazy();
-            let is_hot = col("throttle_reasons").and(lit(i64::from(throttle::THERMAL))).gt(lit(0));
-            let figures = vec![
-                col("util_pct").mean(),
-                (col("vram_used_mib") * lit(100.0) / col("vram_total_mib")).max(),
-                col("temp_c").max(),
-                col("allocator_fragmented_mib").max(),
-                col("vram_total_mib").max(),
-                col("sm_clock_mhz").filter(col("util_pct").gt_eq(lit(50.0))).min(),
-                (is_hot.cast(DataType::Float64).mean() * lit(100.0)).alias("hot"),
-            ];
-            let peaks =
-                self.busiest_minutes(samples.clone(), "gpu", "time", col("util_pct").mean())?;
-            let fragmented = col("allocator_fragmented_mib") * lit(100.0) / col("vram_total_mib");
-            let frame = self
-                .by_bucket(samples, col("gpu"), "time", figures)?
-                .lazy()
-                .with_column(fragmented)
-                .collect()?;
-            fn gpu<'c>(charts: &'c mut Charts, name: &str) -> &'c mut GpuCharts {
-                charts.gpus.entry(name.into()).or_default()
+impl Session<'_> {
+    pub(super) fn charts(&self) -> Result<Charts> {
+        let grid = Grid::of(self.overview()?);
+        let charts = Charts {
+            start: Time(grid.start_ns),
+            step_s: grid.step_ns / SECOND,
+            buckets: grid.buckets,
+            ..Default::default()
+        };
+        let so_far = Mutex::new((charts, Vec::new()));
+        let tables = [Derived::Verifications, Derived::Calls, Derived::Moments];
+        self.for_each_table(&self.some_hours(Table::Spans), &tables, |hour, table, file| {
+            let read = |columns| from_parquet(file, columns).map(DataFrame::lazy);
+            let frame = match table {
+                Derived::Verifications => {
+                    grid.verifications(read(Some(&["start", "duration_ms", "breach"]))?)
+                }
+                Derived::Calls => grid.models(read(Some(&[
+                    "trace_start",
+                    "model",
+                    "duration_ms",
+                    "wait_ms",
+                    "work_ms",
+                    "weight",
+                ]))?),
+                _ => read(None)?,
+            };
+            let frame = frame.collect()?;
+            let (charts, moments) = &mut *so_far.lock().unwrap_or_else(PoisonError::into_inner);
+            match table {
+                Derived::Verifications => {
+                    grid.draw(&frame, &TRAFFIC, charts, |charts, _| charts)?;
+                    grid.draw(&frame, &PERCENTILES, charts, |charts, _| &mut charts.latency)
+                }
+                Derived::Calls => {
+                    grid.draw(&frame, &MODELS, &mut charts.models, |models, name| {
+                        models.entry(name.into()).or_default()
+                    })?;
+                    grid.draw(&frame, &PERCENTILES, &mut charts.models, |models, name| {
+                        &mut models.entry(name.into()).or_default().latency
+                    })
+                }
+                _ => {
+                    moments.push((hour, frame));
+                    Ok(())
+                }
             }
-            peaks.iter().try_for_each(|peaks| {
-                self.draw(peaks, "peak", |charts, name| &mut gpu(charts, name).util_peak_pct)
-            })?;
-            self.draw(&frame, "allocator_fragmented_mib", |charts, name| {
-                &mut gpu(charts, name).fragmented_max_pct
-            })?;
-            self.draw(&frame, "util_pct", |charts, name| &mut gpu(charts, name).util_mean_pct)?;
-            self.draw(&frame, "vram_used_mib", |charts, name| &mut gpu(charts, name).vram_max_pct)?;
-            self.draw(&frame, "temp_c", |charts, name| &mut gpu(charts, name).temp_max_c)?;
-            self.draw(&frame, "sm_clock_mhz", |charts, name| {
-                &mut gpu(charts, name).busy_clock_min_mhz
-            })?;
-            self.draw(&frame, "hot", |charts, name| &mut gpu(charts, name).throttled_pct)?;
+        })?;
+        let (mut charts, mut moments) = so_far.into_inner().unwrap_or_else(PoisonError::into_inner);
+        moments.sort_by_key(|(hour, _)| *hour);
+        let mut comparisons =
+            correlations::comparisons(moments.into_iter().map(|(_, frame)| frame).collect())?;
+        for (name, model) in &mut charts.models {
+            model.comparisons = comparisons.remove(name).unwrap_or_else(Comparison::of_nothing);
+            model.pattern = Pattern::of(model, charts.step_s);
         }
-        for (name, model) in &mut self.charts.models {
-            model.comparisons = self.comparer.of(name);
-            model.pattern = Pattern::of(model, self.charts.step_s);
-        }
-        Ok(self.charts)
+        let rollups = stacked(
+            self.all_gpu_rollups(grid.step_ns.min(MINUTE))?.into_iter().map(|hour| hour.buckets.0),
+        )?;
+        grid.draw(&grid.gpus(rollups).collect()?, &GPUS, &mut charts.gpus, |gpus, name| {
+            gpus.entry(name.into()).or_default()
+        })?;
+        Ok(charts)
     }
 }

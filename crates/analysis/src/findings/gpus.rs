@@ -1,19 +1,23 @@
 //! Each GPU over the window.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use gpublame_store::Table;
-use gpublame_telemetry::time::{SECOND, Time};
-use gpublame_telemetry::{Field, throttle};
-use serde::Serialize;
+use gpublame_telemetry::throttle::Reason;
+use gpublame_telemetry::time::{MINUTE, Time};
+use gpublame_telemetry::xid;
+use polars::prelude::*;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::Findings;
-use crate::gpu::Series;
-use crate::reduce::Name;
-use crate::{Result, Survey};
+use crate::frame::{records, stacked};
+use crate::rollups::{GpuRollups, mean_of, throttled_pct};
+use crate::{Result, Session};
 
 /// A GPU over the window. A figure is None where no sample has its field.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+#[serde(default)]
 #[allow(missing_docs)]
 pub struct GpuSummary {
     pub gpu: String,
@@ -33,7 +37,7 @@ pub struct GpuSummary {
     pub vram_total_mib: Option<f64>,
     pub temp_max_c: Option<f64>,
     pub power_mean_w: Option<f64>,
-    /// The share of the time, by the violation counter where there is one, or else by the bits.
+    /// The share of the time, by the violation counter or by the bits, whichever gives more.
     pub thermal_throttled_pct: Option<f64>,
     pub power_capped_pct: Option<f64>,
     /// How often a new XID code appeared.
@@ -45,147 +49,66 @@ pub struct GpuSummary {
     pub breaches: usize,
 }
 
-#[derive(Default, Clone, Copy)]
-struct Gauge {
-    sum: f64,
-    count: f64,
-    max: Option<f64>,
+/// The figures of a [`GpuSummary`] that come from samples.
+fn figures() -> [Expr; 11] {
+    let two_decimals = |value: Expr| value.round(2, RoundMode::HalfAwayFromZero);
+    let time = |ns: Expr| ns.cast(DataType::Datetime(TimeUnit::Nanoseconds, None));
+    [
+        col("samples").sum(),
+        time(col("first").min()),
+        time(col("last").max()),
+        two_decimals(mean_of("util_pct")).alias("util_mean_pct"),
+        col("util_pct").max().alias("util_max_pct"),
+        col("vram_used_mib").max().alias("vram_max_mib"),
+        col("vram_total_mib").max(),
+        col("temp_c").max().alias("temp_max_c"),
+        two_decimals(mean_of("power_w")).alias("power_mean_w"),
+        two_decimals(throttled_pct(Reason::Thermal)).alias("thermal_throttled_pct"),
+        two_decimals(throttled_pct(Reason::Power)).alias("power_capped_pct"),
+    ]
 }
 
-impl Gauge {
-    fn add(&mut self, value: Option<f64>) {
-        if let Some(value) = value {
-            *self = Gauge {
-                sum: self.sum + value,
-                count: self.count + 1.0,
-                max: Some(self.max.map_or(value, |max| max.max(value))),
-            };
-        }
+impl Session<'_> {
+    /// Each hour's GPU rollups, with buckets of this length.
+    pub(super) fn all_gpu_rollups(&self, step_ns: i64) -> Result<Vec<GpuRollups>> {
+        self.some_hours(Table::GpuSamples)
+            .par_iter()
+            .map(|&hour| self.gpu_rollups(hour, step_ns))
+            .collect()
     }
 
-    fn mean(self) -> Option<f64> {
-        self.max.map(|_| (100.0 * self.sum / self.count).round() / 100.0)
-    }
-}
-
-/// The time for which a GPU was held back for one reason.
-#[derive(Default)]
-struct Held {
-    by_bits: Gauge,
-    last: Option<(i64, f64)>,
-    seconds: f64,
-    of_seconds: f64,
-}
-
-impl Held {
-    fn add(&mut self, series: &Series, row: usize, bits: u32, counter: Field) {
-        self.by_bits.add(
-            series
-                .get(row, Field::ThrottleReasons)
-                .map(|reasons| if reasons as u32 & bits != 0 { 100.0 } else { 0.0 }),
-        );
-        let Some(count) = series.get(row, counter) else { return };
-        // A counter that falls has been reset, and that step says nothing.
-        if let Some((then, before)) =
-            self.last.replace((series.times[row], count)).filter(|last| last.1 <= count)
-        {
-            self.seconds += count - before;
-            self.of_seconds += (series.times[row] - then) as f64 / SECOND as f64;
-        }
-    }
-
-    fn percent(&self) -> Option<f64> {
-        (self.of_seconds > 0.0)
-            .then(|| (1e4 * self.seconds / self.of_seconds).round().min(1e4) / 100.0)
-            .or(self.by_bits.mean())
-    }
-}
-
-#[derive(Default)]
-struct Sums {
-    times: Option<(i64, i64)>,
-    samples: usize,
-    gauges: [Gauge; 5],
-    hot: Held,
-    capped: Held,
-    xid: Option<f64>,
-    xid_events: usize,
-    rejected: usize,
-    pods: BTreeSet<Name>,
-}
-
-const GAUGES: [Field; 5] =
-    [Field::Util, Field::VramUsed, Field::VramTotal, Field::Temp, Field::Power];
-
-impl Sums {
-    fn add(&mut self, series: &Series, row: usize) {
-        self.times =
-            Some((self.times.map_or(series.times[row], |times| times.0), series.times[row]));
-        self.gauges
-            .iter_mut()
-            .zip(GAUGES)
-            .for_each(|(gauge, field)| gauge.add(series.get(row, field)));
-        self.hot.add(series, row, throttle::THERMAL, Field::ThermalViolation);
-        self.capped.add(series, row, throttle::POWER, Field::PowerViolation);
-        // A code that is there from the first sample on happened before the window.
-        if let Some(code) = series.get(row, Field::Xid) {
-            self.xid_events +=
-                usize::from(self.xid.replace(code) != Some(code) && code > 0.0 && self.samples > 0);
-        }
-        self.samples += 1;
-        self.pods.extend(series.pods(row).iter().cloned());
-    }
-}
-
-impl Survey<'_> {
     /// A row for each GPU with samples in the window. With a model, only the GPUs that it ran on.
     pub fn gpus(&self, findings: &Findings) -> Result<Vec<GpuSummary>> {
-        let mut all: BTreeMap<Name, Sums> = BTreeMap::new();
-        for hour in self.hours(Table::GpuSamples) {
-            for (name, series) in self.shelf.fleet(hour)?.gpus {
-                let sums = all.entry(name).or_default();
-                sums.rejected += series.rejected();
-                (0..series.times.len())
-                    .filter(|&row| self.query.window.contains(series.times[row]))
-                    .for_each(|row| sums.add(&series, row));
-            }
-        }
-        let summary = |(name, sums): (Name, Sums)| {
-            let ((first, last), identity) = (sums.times?, &self.roster.gpus.get(&name)?.identity);
+        let hours = self.all_gpu_rollups(MINUTE)?;
+        let minutes = stacked(hours.iter().map(|hour| hour.buckets.0.clone()))?;
+        let complete = |sampled: GpuSummary| {
+            let name = &*sampled.gpu;
+            let (identity, events) = (&self.inventory.gpus.get(name)?.identity, || {
+                hours.iter().filter_map(|hour| hour.events.get(name))
+            });
             let replicas = findings
                 .models
                 .iter()
                 .flat_map(|model| model.replicas.iter().map(move |replica| (model, replica)));
-            let users: Vec<_> = replicas
-                .filter(|(_, replica)| replica.gpus.iter().any(|gpu| **gpu == *name))
-                .collect();
-            let [util, used, total, temp, power] = sums.gauges;
+            let users =
+                Vec::from_iter(replicas.filter(|(_, replica)| replica.gpus.contains(&sampled.gpu)));
+            let mut earlier = None;
+            let is_new = |&&code: &&Option<f64>| {
+                xid::new_code(earlier.replace(code.or(earlier.flatten())), code).is_some()
+            };
             (self.query.model.is_none() || !users.is_empty()).then(|| GpuSummary {
-                gpu: name.to_string(),
-                label: self.roster.label(&name),
+                label: self.inventory.label(name),
                 host: identity.id.host.clone(),
                 index: identity.id.index,
                 card: identity.card.as_deref().map(String::from),
-                models: users
-                    .iter()
-                    .map(|(model, _)| model.model.clone())
-                    .collect::<BTreeSet<_>>()
-                    .into_iter()
-                    .collect(),
-                pods: sums.pods.iter().map(ToString::to_string).collect(),
-                samples: sums.samples,
-                first: Time(first),
-                last: Time(last),
-                util_mean_pct: util.mean(),
-                util_max_pct: util.max,
-                vram_max_mib: used.max,
-                vram_total_mib: total.max,
-                temp_max_c: temp.max,
-                power_mean_w: power.mean(),
-                thermal_throttled_pct: sums.hot.percent(),
-                power_capped_pct: sums.capped.percent(),
-                xid_events: sums.xid_events,
-                rejected_values: sums.rejected,
+                models: Vec::from_iter(BTreeSet::from_iter(
+                    users.iter().map(|(model, _)| model.model.clone()),
+                )),
+                pods: Vec::from_iter(BTreeSet::from_iter(
+                    events().flat_map(|own| &own.pods).map(ToString::to_string),
+                )),
+                xid_events: events().flat_map(|own| &own.xids).filter(is_new).count(),
+                rejected_values: events().map(|own| own.rejected_values).sum(),
                 calls: users
                     .iter()
                     .filter(|(_, replica)| replica.gpus.len() == 1)
@@ -194,11 +117,14 @@ impl Survey<'_> {
                 breaches: findings
                     .breach_list
                     .iter()
-                    .filter(|b| b.cause.is_of_a_gpu() && b.gpu.as_deref() == Some(&name))
+                    .filter(|b| b.cause.is_gpu_fault() && b.gpu.as_deref() == Some(name))
                     .count(),
+                ..sampled.clone()
             })
         };
-        let mut gpus: Vec<GpuSummary> = all.into_iter().filter_map(summary).collect();
+        let mut gpus = Vec::from_iter(
+            records(minutes.group_by(["gpu"]).agg(figures()))?.into_iter().filter_map(complete),
+        );
         gpus.sort_by(|a, b| (&a.host, a.index, &a.gpu).cmp(&(&b.host, b.index, &b.gpu)));
         Ok(gpus)
     }

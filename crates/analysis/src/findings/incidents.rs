@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use gpublame_telemetry::text::{counted, list};
 use gpublame_telemetry::time::{MILLISECOND, MINUTE, Time};
+use gpublame_trace::GpuInventory;
 
 use super::{Breach, Incident};
 use crate::Cause;
-use crate::gpu::Roster;
 
 /// Breaches further apart than this are separate incidents.
 const GAP_NS: i64 = 5 * MINUTE;
@@ -56,7 +56,7 @@ impl Incident {
     /// The summary, after the model or the stage unless it names that itself.
     pub fn title(&self) -> String {
         let who = self.model.as_ref().unwrap_or(&self.stage);
-        if self.summary.contains(who.as_str()) {
+        if format!(" {} ", self.summary).contains(&format!(" {who} ")) {
             self.summary.clone()
         } else {
             format!("{who}: {}", self.summary)
@@ -69,7 +69,7 @@ fn end(breach: &Breach) -> i64 {
 }
 
 /// `breaches` are by start.
-pub fn gather(breaches: &[Breach], roster: &Roster, budget_ms: f64) -> Vec<Incident> {
+pub fn gather(breaches: &[Breach], inventory: &GpuInventory, budget_ms: f64) -> Vec<Incident> {
     let mut alike: BTreeMap<_, Vec<&Breach>> = BTreeMap::new();
     for breach in breaches {
         let gpu = breach.gpu.as_ref().filter(|_| breach.cause.is_of_a_gpu());
@@ -88,7 +88,7 @@ pub fn gather(breaches: &[Breach], roster: &Roster, budget_ms: f64) -> Vec<Incid
     }
     let runs = alike.into_values().flat_map(runs);
     let mut incidents: Vec<Incident> =
-        runs.filter_map(|run| incident(&run, roster, budget_ms)).collect();
+        runs.filter_map(|run| incident(&run, inventory, budget_ms)).collect();
     incidents.sort_by_key(|incident| incident.start);
     incidents
 }
@@ -113,7 +113,7 @@ fn runs(breaches: Vec<&Breach>) -> Vec<Vec<&Breach>> {
     runs
 }
 
-fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Incident> {
+fn incident(breaches: &[&Breach], inventory: &GpuInventory, budget_ms: f64) -> Option<Incident> {
     let everyday = breaches.iter().all(|breach| breach.everyday);
     let mut ranked: Vec<&Breach> =
         breaches.iter().copied().filter(|breach| breach.everyday == everyday).collect();
@@ -124,7 +124,7 @@ fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Inc
     let worst = breaches.iter().max_by(|a, b| a.duration_ms.total_cmp(&b.duration_ms))?;
     let gpu =
         typical.gpu.clone().filter(|_| breaches.iter().all(|breach| breach.gpu == typical.gpu));
-    let gpu_label = gpu.as_ref().map(|gpu| roster.label(gpu));
+    let gpu_label = gpu.as_ref().map(|gpu| inventory.label(gpu));
     // The calls that a slow replica turned away wait at its siblings, so a few breaches may name those.
     let naming = breaches.iter().filter(|breach| breach.replica == typical.replica).count();
     let replica =
@@ -148,6 +148,8 @@ fn incident(breaches: &[&Breach], roster: &Roster, budget_ms: f64) -> Option<Inc
         next_step: typical.next_step.clone(),
         worst_trace_id: worst.trace_id,
         worst_ms: worst.duration_ms,
+        rule: typical.rule.clone(),
+        measurements: typical.measurements.clone(),
     })
 }
 

@@ -2,12 +2,11 @@
 
 mod change;
 mod charts;
+pub(crate) mod correlations;
 mod gpus;
 mod incidents;
 mod summing;
-pub(crate) mod tables;
-mod tally;
-mod traits;
+mod tables;
 mod words;
 
 use gpublame_telemetry::TraceId;
@@ -16,14 +15,13 @@ use gpublame_telemetry::time::Time;
 use serde::{Deserialize, Serialize};
 
 pub use change::{Change, Difference, Reading};
-pub(crate) use charts::with_samples;
 pub use charts::{Charts, GpuCharts, Line, ModelCharts, Percentiles};
+pub use correlations::{Comparison, Pattern};
 pub use gpus::GpuSummary;
-pub(crate) use tally::breach as blame_trace;
-pub use traits::{Comparison, Pattern};
+pub(crate) use tables::{breaches_table, incidents_table};
 
-pub use crate::roots::RootsChosen;
-use crate::{Cause, Confidence, Scope, Waterfall};
+use crate::{Cause, Confidence, Measurements, Scope, Waterfall};
+pub use gpublame_trace::roots::RootsChosen;
 
 /// The version of [`Findings`] and [`Report`] as JSON. Fields are added, and never renamed.
 pub const SCHEMA: u32 = 1;
@@ -65,7 +63,7 @@ pub struct Findings {
 }
 
 /// Exact counts of stored verifications.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Counts {
     /// Those whose root started in the window.
     pub verifications: usize,
@@ -82,8 +80,8 @@ pub struct Counts {
     pub latency: Latency,
 }
 
-/// Exact percentiles of stored durations. Each is None of nothing.
-#[derive(Debug, Clone, Copy, Serialize)]
+/// Exact percentiles of stored durations. Each is None when there are no durations.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Latency {
     pub p50_ms: Option<f64>,
@@ -105,7 +103,7 @@ pub struct Objective {
 }
 
 /// The verifications with one value of an attribute.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Group {
     /// None for those that lack the attribute.
     pub value: Option<String>,
@@ -124,7 +122,7 @@ pub struct Breach {
     /// The stage most to blame, and its model.
     pub stage: String,
     pub model: Option<String>,
-    /// The span in it whose own time grew most, or the end to blame for a slow hop.
+    /// The span in it whose self time grew most, or the end to blame for a slow hop.
     pub service: String,
     pub operation: String,
     /// The replica most to blame. None where no one replica is.
@@ -144,6 +142,11 @@ pub struct Breach {
     pub everyday: bool,
     /// Its value of the attribute that the query divides by.
     pub group: Option<String>,
+    /// The rule that gave the cause, and the numbers that it read.
+    #[serde(default)]
+    pub rule: String,
+    #[serde(default)]
+    pub measurements: Measurements,
 }
 
 /// Breaches with one stage, GPU and cause, close in time.
@@ -164,7 +167,7 @@ pub struct Incident {
     pub gpu: Option<String>,
     pub gpu_label: Option<String>,
     pub cause: Cause,
-    /// That of the middle one of its breaches.
+    /// The median of its breaches' confidence.
     pub confidence: Confidence,
     /// Its breaches are all everyday variation, and no fault.
     pub everyday: bool,
@@ -175,6 +178,9 @@ pub struct Incident {
     pub next_step: String,
     pub worst_trace_id: TraceId,
     pub worst_ms: f64,
+    /// The rule and the numbers behind `evidence`.
+    pub rule: String,
+    pub measurements: Measurements,
 }
 
 /// A model's calls, those outside verifications included, and the breaches that it caused.
@@ -240,7 +246,7 @@ pub struct Stage {
 }
 
 /// Time on the critical path, by phase.
-#[derive(Debug, Default, Clone, Copy, Serialize)]
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct PathTime {
     pub wait_ms: f64,

@@ -1,97 +1,122 @@
-//! From a survey to its findings, and to its report.
+//! From a session to its findings, and to its report.
 
-use gpublame_store::Table;
-use gpublame_telemetry::time::Window;
-use rayon::prelude::*;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
-use super::tally::Tally;
-use super::{Findings, Incident, Report, Worst, charts};
-use crate::blame::Scene;
-use crate::reduce::Key;
-use crate::{Result, Survey};
+use gpublame_attribution::stats::rounded;
+use gpublame_telemetry::stats::fraction;
+use gpublame_telemetry::time::ms;
+
+use super::*;
+use crate::rollups::WindowRollups;
+use crate::{Result, Session};
 
 /// How many waterfalls a report has for each model, and for the stages without one.
 const WATERFALLS: usize = 3;
 
-impl Survey<'_> {
+fn count_by<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
+    let mut counts = BTreeMap::new();
+    keys.for_each(|key| *counts.entry(key).or_default() += 1);
+    counts
+}
+
+impl Session<'_> {
     /// Counts the window's verifications and blames each breach.
     pub fn findings(&self) -> Result<Findings> {
-        let mut all = Tally::default();
-        self.tallies(&self.hours(Table::Spans))?.into_iter().for_each(|tally| all.merge(tally));
-        Ok(all.finish(self, self.overview()?))
-    }
-
-    /// Each hour's sums. Choosing the roots takes a look at every hour, so the hours are first summed
-    /// with the roots that their neighbours suggest, and again only where that turns out wrong.
-    pub(crate) fn tallies(&self, hours: &[i64]) -> Result<Vec<Tally>> {
-        let mut tallies = self.kept_tallies(hours);
-        self.fill(hours, &mut tallies)?;
-        let roots = &self.overview()?.roots;
-        for (&hour, tally) in hours.iter().zip(&mut tallies) {
-            let chosen = Some(roots.within(&*self.shelf.outline(hour)?));
-            tally.take_if(|tally| tally.roots != chosen);
-        }
-        self.fill(hours, &mut tallies)?;
-        Ok(tallies.into_iter().flatten().collect())
-    }
-
-    pub(crate) fn kept_tallies(&self, hours: &[i64]) -> Vec<Option<Tally>> {
-        hours.par_iter().map(|&hour| self.shelf.kept(&self.tally_key(hour)?)).collect()
-    }
-
-    /// Only a whole hour's sums are kept.
-    fn tally_key(&self, hour: i64) -> Option<Key> {
-        (self.query.window.intersect(Window::hour(hour)) == Window::hour(hour))
-            .then(|| self.shelf.tally_key(hour))
-    }
-
-    pub(crate) fn fill(&self, hours: &[i64], tallies: &mut [Option<Tally>]) -> Result<()> {
-        let (missing, slots): (Vec<i64>, Vec<_>) =
-            hours.iter().zip(tallies).filter(|(_, tally)| tally.is_none()).unzip();
-        let sum = |scene: &Scene| {
-            let tally = Tally::of(scene);
-            self.tally_key(scene.number).inspect(|key| self.shelf.keep(key, &tally));
-            Ok(tally)
+        let (query, rollups) = (self.query, WindowRollups::of(&self.rollups()?, self.query)?);
+        let (overview, counts, quality) = (self.overview()?, rollups.counts()?, rollups.quality()?);
+        let by_stage = count_by(rollups.breaches.iter().map(|breach| &breach.stage));
+        let stages = rollups.stages()?.into_iter().map(|(stage, own)| Stage {
+            breaches: by_stage.get(&stage).copied().unwrap_or(0),
+            stage,
+            models: own.models,
+            within_budget: own.within_budget,
+            breaching: own.breaching,
+        });
+        let allowed = 1.0 - query.objective;
+        let mut findings = Findings {
+            schema: SCHEMA,
+            verdict: String::new(),
+            scope: overview.scope.clone(),
+            budget_ms: ms(query.budget_ns),
+            unfinished: quality.unfinished,
+            objective: Objective {
+                target: query.objective,
+                met: counts.breach_rate.map(|rate| rate <= allowed + 1e-12),
+                allowed_breaches: rounded(allowed * counts.verifications as f64),
+                error_budget_left: counts
+                    .breach_rate
+                    .filter(|_| allowed > 0.0)
+                    .map(|rate| rounded(1.0 - rate / allowed)),
+            },
+            counts,
+            warnings: vec![],
+            models: self.models(&rollups)?,
+            stages: stages.collect(),
+            incidents: incidents::gather(&rollups.breaches, &self.inventory, ms(query.budget_ns)),
+            by: query.by.clone(),
+            groups: if query.by.is_some() { rollups.groups()? } else { vec![] },
+            breach_list: rollups.breaches,
         };
-        let mut slots = slots.into_iter();
-        self.visit(&missing, sum, |_, tally| {
-            slots.next().into_iter().zip([tally]).for_each(|(slot, tally)| *slot = Some(tally));
-            Ok(())
-        })
+        findings.verdict = words::verdict(&findings, self, overview, &quality);
+        findings.warnings = words::warnings(&findings, self, overview, &quality);
+        Ok(findings)
+    }
+
+    fn models(&self, rollups: &WindowRollups) -> Result<Vec<Model>> {
+        let (mut replicas, inferred) =
+            (rollups.replicas()?, &self.overview()?.summary.inferred_models);
+        for replica in replicas.values_mut().flatten() {
+            replica.gpus.retain(|gpu| !gpu.is_empty());
+            replica.gpu_labels = replica.gpus.iter().map(|gpu| self.inventory.label(gpu)).collect();
+        }
+        let mut causes = BTreeMap::<_, Vec<_>>::new();
+        for ((model, cause), breaches) in
+            count_by(rollups.breaches.iter().map(|breach| (breach.model.as_deref(), breach.cause)))
+        {
+            causes.entry(model).or_default().push(CauseCount { cause, breaches });
+        }
+        let mut models = Vec::from_iter(rollups.models()?.into_iter().map(|own| {
+            let model = own.name.unwrap_or_default();
+            let mut causes = causes.get(&Some(&*model)).cloned().unwrap_or_default();
+            causes.sort_by_key(|cause| Reverse(cause.breaches));
+            let breaches = causes.iter().map(|cause| cause.breaches).sum();
+            Model {
+                inferred: inferred.contains(&*model),
+                breaches,
+                share: fraction(breaches, rollups.breaches.len()),
+                causes,
+                calls: own.figures.calls,
+                latency: own.figures.latency,
+                gpu_coverage: own.figures.gpu_coverage,
+                replicas: replicas.remove(&model).unwrap_or_default(),
+                model,
+            }
+        }));
+        let p95 = |model: &Model| model.latency.p95_ms.unwrap_or(0.0);
+        models.sort_by(|a, b| b.breaches.cmp(&a.breaches).then(p95(b).total_cmp(&p95(a))));
+        Ok(models)
     }
 
     /// The findings, with charts and waterfalls.
     pub fn report(&self) -> Result<Report> {
-        let overview = self.overview()?;
-        let (mut all, mut charts) = (Tally::default(), charts::Builder::new(self, overview));
-        self.visit(
-            &self.hours(Table::Spans),
-            |scene| Ok(Tally::of(scene)),
-            |scene, tally| {
-                all.merge(tally);
-                charts.add(scene)
-            },
-        )?;
-        let findings = all.finish(self, overview);
+        let (charts, findings) = (self.charts()?, self.findings()?);
         let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
-        largest.sort_by_key(|incident| std::cmp::Reverse(incident.breaches));
+        largest.sort_by_key(|incident| Reverse(incident.breaches));
         let mut worst: Vec<Worst> = Vec::new();
         for incident in largest {
-            let breach = || {
-                findings
+            if worst.iter().filter(|shown| shown.breach.model == incident.model).count()
+                < WATERFALLS
+                && let Some(breach) = findings
                     .breach_list
                     .iter()
                     .find(|breach| breach.trace_id == incident.worst_trace_id)
-            };
-            if worst.iter().filter(|shown| shown.breach.model == incident.model).count()
-                < WATERFALLS
-                && let Some(breach) = breach()
             {
-                let waterfall = crate::explain::waterfall_at(&self.shelf, breach)?;
+                let waterfall = crate::explain::waterfall_at(&self.cache, breach)?;
                 worst
                     .extend(waterfall.map(|waterfall| Worst { breach: breach.clone(), waterfall }));
             }
         }
-        Ok(Report { gpus: self.gpus(&findings)?, charts: charts.finish()?, worst, findings })
+        Ok(Report { gpus: self.gpus(&findings)?, charts, worst, findings })
     }
 }

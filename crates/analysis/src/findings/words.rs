@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
-use gpublame_telemetry::time::{MINUTE, Time, stretch};
+use gpublame_telemetry::time::{MINUTE, stretch};
 
-use super::tally::Doubts;
 use super::{Breach, Findings, RootsChosen};
-use crate::survey::Overview;
-use crate::{Scope, Survey};
+use crate::rollups::DataQuality;
+use crate::session::Overview;
+use crate::{Scope, Session};
 
 /// Below this share of calls with a GPU sample, the answer says so.
 const GOOD_COVERAGE: f64 = 0.95;
@@ -44,9 +44,9 @@ impl super::Objective {
 
 pub fn verdict(
     findings: &Findings,
-    survey: &Survey,
+    session: &Session,
     overview: &Overview,
-    doubts: &Doubts,
+    quality: &DataQuality,
 ) -> String {
     let (counts, budget) = (&findings.counts, exact_millis(findings.budget_ms));
     let all = counted(counts.verifications, "verification");
@@ -59,10 +59,14 @@ pub fn verdict(
         }
     };
     if counts.verifications == 0 {
-        return no_verifications(findings, survey, overview, doubts);
+        return no_verifications(findings, session, overview, quality);
     }
-    let because =
-        survey.query.model.as_ref().map(|model| format!(" because of {model}")).unwrap_or_default();
+    let because = session
+        .query
+        .model
+        .as_ref()
+        .map(|model| format!(" because of {model}"))
+        .unwrap_or_default();
     if counts.breaches == 0 {
         let slowest = counts
             .latency
@@ -108,7 +112,7 @@ pub fn verdict(
     let when = stretch(
         largest.start,
         largest.end,
-        &survey.query.zone,
+        &session.query.zone,
         findings.scope.since.zip(findings.scope.until),
     );
     let what = match largest.summary.strip_prefix(&format!("{name} ")) {
@@ -120,23 +124,23 @@ pub fn verdict(
 
 fn no_verifications(
     findings: &Findings,
-    survey: &Survey,
+    session: &Session,
     overview: &Overview,
-    doubts: &Doubts,
+    quality: &DataQuality,
 ) -> String {
-    let (query, outline) = (survey.query, &overview.outline);
-    let names = |test: &dyn Fn(&crate::reduce::RootCounts) -> usize| {
+    let (query, summary) = (session.query, &overview.summary);
+    let names = |test: &dyn Fn(&gpublame_trace::roots::RootCounts) -> usize| {
         let mut roots: Vec<_> =
-            outline.roots.iter().filter(|(_, counts)| test(counts) > 0).collect();
+            summary.roots.iter().filter(|(_, counts)| test(counts) > 0).collect();
         roots.sort_by_key(|(_, counts)| std::cmp::Reverse(test(counts)));
         list(&roots.iter().take(5).map(|(root, _)| format!("`{}`", root.name)).collect::<Vec<_>>())
     };
     let narrowed = query.model.is_some() || !query.conditions.is_empty();
     match () {
-        _ if findings.unfinished > 0 && query.end.is_past_the_root() && outline.roots.values().any(|counts| counts.traces > 0) => {
+        _ if findings.unfinished > 0 && query.end.is_past_the_root() && summary.roots.values().any(|counts| counts.traces > 0) => {
             format!("No verification finished: {} never reached the span that ends one.", counted(findings.unfinished, "trace"))
         }
-        _ if findings.unfinished > 0 && outline.roots.values().all(|counts| counts.rootless == 0) => {
+        _ if findings.unfinished > 0 && summary.roots.values().all(|counts| counts.rootless == 0) => {
             format!("No verification finished: {} still lacked a part, such as a message that no worker took.", counted(findings.unfinished, "trace"))
         }
         _ if findings.unfinished > 0 => format!(
@@ -144,11 +148,11 @@ fn no_verifications(
             counted(findings.unfinished, "trace"),
             names(&|counts| counts.rootless)
         ),
-        _ if doubts.traces > 0 => {
-            format!("None of the {} in this window is a verification. Name its root with --root; there are {}.", counted(doubts.traces, "trace"), names(&|counts| counts.traces))
+        _ if quality.traces > 0 => {
+            format!("None of the {} in this window is a verification. Name its root with --root; there are {}.", counted(quality.traces, "trace"), names(&|counts| counts.traces))
         }
-        _ if narrowed && !outline.roots.is_empty() => findings.scope.nothing_found("verifications that match --where and --model"),
-        _ if survey.shelf.snapshot.hours(gpublame_store::Table::Spans).next().is_none() && findings.scope.data_from.is_some() => {
+        _ if narrowed && !summary.roots.is_empty() => findings.scope.nothing_found("verifications that match --where and --model"),
+        _ if session.cache.snapshot.hours(gpublame_store::Table::Spans).next().is_none() && findings.scope.data_from.is_some() => {
             "The store holds GPU samples and no traces. Import traces, or see the samples with `gpublame gpus`.".into()
         }
         _ => findings.scope.nothing_found("verifications"),
@@ -157,13 +161,14 @@ fn no_verifications(
 
 pub fn warnings(
     findings: &Findings,
-    survey: &Survey,
+    session: &Session,
     overview: &Overview,
-    doubts: &Doubts,
+    quality: &DataQuality,
 ) -> Vec<String> {
-    let (query, outline, verifications) =
-        (survey.query, &overview.outline, findings.counts.verifications);
-    let mut all = survey.damage();
+    let (query, summary, verifications) =
+        (session.query, &overview.summary, findings.counts.verifications);
+    let mut all = session.damage();
+    all.extend(overview.too_many_models());
     let mut warn = |when: bool, text: String| all.extend(when.then_some(text));
 
     for key in query
@@ -171,11 +176,11 @@ pub fn warnings(
         .iter()
         .map(|condition| &condition.key)
         .chain(&query.by)
-        .filter(|key| !outline.kept_keys.contains_key(*key))
+        .filter(|key| !summary.kept_keys.contains_key(*key))
     {
         warn(
-            !outline.roots.is_empty(),
-            match outline.dropped_keys.contains_key(key) {
+            !summary.roots.is_empty(),
+            match summary.dropped_keys.contains_key(key) {
                 true => format!(
                     "`{key}` was dropped on arrival. To keep it, put `keep = [{key:?}]` under [attributes] in the config, and import again."
                 ),
@@ -187,7 +192,7 @@ pub fn warnings(
     }
     if findings.scope.roots_chosen == RootsChosen::EveryRoot && verifications > 0 {
         warn(true, match overview.roots.has_models {
-            true => format!("No root has a model call beneath it, so every root counts. {} came with no trace context; see `gpublame doctor`.", counted(doubts.loose_calls, "model call")),
+            true => format!("No root has a model call beneath it, so every root counts. {} came with no trace context; see `gpublame doctor`.", counted(quality.loose_calls, "model call")),
             false => "No span names a model, so every root counts as a verification and no GPU can be blamed; see `gpublame doctor`.".into(),
         });
     }
@@ -214,17 +219,17 @@ pub fn warnings(
         ),
     );
     warn(
-        doubts.without_caller > 0 && doubts.sampled == 0,
+        quality.without_caller > 0 && quality.sampled == 0,
         format!(
             "{} reached a model server from callers that sent no spans. If the callers are sampled, give --sample-rate.",
-            counted(doubts.without_caller, "trace")
+            counted(quality.without_caller, "trace")
         ),
     );
     warn(
-        doubts.without_part > 0,
+        quality.without_part > 0,
         format!(
             "A sampler left out some traces of {}, which are not counted. Sample by the key or the link, or keep all traces.",
-            counted(doubts.without_part, "verification")
+            counted(quality.without_part, "verification")
         ),
     );
     let calls: f64 = findings.models.iter().map(|model| model.calls as f64).sum();
@@ -237,7 +242,9 @@ pub fn warnings(
         format!("{} of model calls have no GPU sample within a minute.", percent(1.0 - coverage)),
     );
 
-    if let Some((least, most)) = doubts.weights.filter(|_| doubts.sampled > 0) {
+    if let Some((least, most)) =
+        quality.min_weight.zip(quality.max_weight).filter(|_| quality.sampled > 0)
+    {
         let stand_for = count(findings.counts.estimated_verifications as u64);
         let weighted = format!(
             "Traces are sampled: these stand for about {stand_for} verifications. Counts are of stored traces, and rates are weighted"
@@ -255,7 +262,7 @@ pub fn warnings(
         );
     }
     let untraced: Vec<String> =
-        doubts.mostly_untraced().take(3).map(|gpu| survey.roster.label(gpu)).collect();
+        quality.mostly_untraced.iter().take(3).map(|gpu| session.inventory.label(gpu)).collect();
     warn(
         !untraced.is_empty(),
         format!(
@@ -264,9 +271,9 @@ pub fn warnings(
         ),
     );
 
-    if let (Some((key, _)), true) = (doubts.environments.first(), doubts.environments.len() > 1) {
+    if let (Some((key, _)), true) = (quality.environments.first(), quality.environments.len() > 1) {
         let names: Vec<&String> =
-            doubts.environments.iter().take(5).map(|(_, name)| name).collect();
+            quality.environments.iter().take(5).map(|(_, name)| name).collect();
         warn(
             query.by.as_deref() != Some(key),
             format!(
@@ -277,18 +284,18 @@ pub fn warnings(
         );
     }
     warn(
-        doubts.breaches_of_others > 0,
+        quality.over_budget > findings.counts.breaches,
         format!(
             "{} more missed the budget because of other stages.",
-            count(doubts.breaches_of_others)
+            count(quality.over_budget - findings.counts.breaches)
         ),
     );
     warn(
-        doubts.odd_spans > 0,
+        quality.invalid_spans > 0,
         format!(
             "Impossible times: {}, of which {} would have been a verification's root and are not counted.",
-            counted(doubts.odd_spans, "span"),
-            count(doubts.odd_roots)
+            counted(quality.invalid_spans, "span"),
+            count(quality.invalid_roots)
         ),
     );
     if let Some(through) = findings
@@ -296,7 +303,7 @@ pub fn warnings(
         .data_through
         .filter(|_| verifications > 0 && query.window != gpublame_telemetry::time::Window::ALL)
     {
-        let (now, is_live) = (Time::now().0, query.window.until == i64::MAX);
+        let (now, is_live) = (session.opened.0, query.window.until == i64::MAX);
         let expected = if is_live && through.0 < now - 24 * 60 * MINUTE {
             through.0
         } else {

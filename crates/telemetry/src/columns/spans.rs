@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use arrow_array::types::Int32Type;
 use arrow_array::{
-    Array, BooleanArray, DictionaryArray, FixedSizeBinaryArray, Float64Array, Int32Array,
-    Int64Array, RecordBatch, TimestampNanosecondArray,
+    Array, ArrayRef, BooleanArray, DictionaryArray, FixedSizeBinaryArray, Float64Array, Int32Array,
+    Int64Array, RecordBatch, StringArray, TimestampNanosecondArray,
 };
 use prefetch_index::prefetch_index;
 
@@ -149,6 +149,38 @@ impl SpanColumns {
             links: Texts::optional(batch, "links")?,
             keys: Texts::optional(batch, "keys")?,
         })
+    }
+
+    /// Takes a batch that has only some of the columns. The others are blank in every row.
+    #[doc(hidden)]
+    pub fn of_some(batch: &RecordBatch) -> Result<SpanColumns, BadColumn> {
+        let rows = batch.num_rows();
+        let keys = Int32Array::from(vec![0; rows]);
+        let text = |text| {
+            Arc::new(DictionaryArray::new(keys.clone(), Arc::new(StringArray::from(vec![text]))))
+                as ArrayRef
+        };
+        let flags: ArrayRef = Arc::new(BooleanArray::new_null(rows));
+        let blanks: [(&[&str], ArrayRef); 5] = [
+            (&["span_id"], Arc::new(FixedSizeBinaryArray::new_null(8, rows))),
+            (&["duration_ns"], Arc::new(Int64Array::new_null(rows))),
+            (&["name", "service", "kind", "dropped_keys"], text("")),
+            (&["attributes", "resource"], text("{}")),
+            (&["follows", "odd", "error"], flags),
+        ];
+        let own = batch
+            .schema_ref()
+            .fields()
+            .iter()
+            .map(|field| field.name().as_str())
+            .zip(batch.columns().iter().cloned());
+        let blanks = blanks
+            .iter()
+            .flat_map(|(names, blank)| names.iter().map(|&name| (name, blank.clone())));
+        // Of two columns with one name, the first is found.
+        SpanColumns::of(
+            &RecordBatch::try_from_iter(own.chain(blanks)).map_err(|_| BadColumn("start"))?,
+        )
     }
 
     /// A row's links and keys. Files of format 1 have none.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use gpublame_analysis::plan::ModelPlan;
-use gpublame_analysis::{Query, Survey};
+use gpublame_analysis::{Query, Session};
 use gpublame_report::export::{self, Autoscaling, Workload};
 use gpublame_store::Store;
 use gpublame_telemetry::text::list;
@@ -35,7 +35,7 @@ pub fn run(store: &Store, config: &Config, export: Export) -> Result<()> {
 fn grafana(store: &Store, query: &Query, out: Option<&Path>) -> Result<()> {
     let mut models = match &query.model {
         Some(model) => vec![model.clone()],
-        None => Survey::open(store, query)?
+        None => Session::open(store, query)?
             .findings()?
             .models
             .into_iter()
@@ -76,8 +76,8 @@ fn hpa(store: &Store, config: &Config, flags: Hpa) -> Result<()> {
     // A Deployment that serves several models gets the lowest of their targets.
     let mut targets: BTreeMap<String, u32> = BTreeMap::new();
     if flags.deployment.is_empty() || flags.from_plan {
-        let survey = Survey::open(store, &query)?;
-        let plan = flags.from_plan.then(|| survey.plan(&Default::default())).transpose()?;
+        let session = Session::open(store, &query)?;
+        let plan = flags.from_plan.then(|| session.plan(&Default::default())).transpose()?;
         plan.iter().flat_map(|plan| &plan.warnings).for_each(warn);
         if plan.as_ref().is_some_and(|plan| !plan.back_test.holds) {
             bail!("a plan whose back-test misses gives no target");
@@ -87,7 +87,7 @@ fn hpa(store: &Store, config: &Config, flags: Hpa) -> Result<()> {
         };
         let planned: Option<BTreeMap<String, u32>> =
             plan.map(|plan| plan.models.into_iter().filter_map(target).collect());
-        for model in survey.findings()?.models {
+        for model in session.findings()?.models {
             let Some(target) = planned
                 .as_ref()
                 .map_or(Some(flags.target), |planned| planned.get(&model.model).copied())

@@ -1,7 +1,7 @@
 //! `breaches` and `gpus`. A terminal gets the main columns, and the other formats get all.
 
 use anyhow::Result;
-use gpublame_analysis::Survey;
+use gpublame_analysis::Session;
 use gpublame_analysis::findings::{Breach, Findings, GpuSummary};
 use gpublame_telemetry::text::{count, millis};
 use jiff::tz::TimeZone;
@@ -50,12 +50,12 @@ pub fn breaches(findings: &Findings, zone: &TimeZone) -> Page {
     page
 }
 
-pub fn gpus(survey: &Survey, output: &Output) -> Result<()> {
-    let gpus = survey.gpus(&survey.findings()?)?;
-    super::tell_scope(survey.scope()?);
-    survey.damage().iter().for_each(warn);
+pub fn gpus(session: &Session, output: &Output) -> Result<()> {
+    let gpus = session.gpus(&session.findings()?)?;
+    super::tell_scope(session.scope()?);
+    session.damage().iter().for_each(warn);
     if gpus.is_empty() {
-        note(survey.scope()?.nothing_found("GPU samples"));
+        note(session.scope()?.nothing_found("GPU samples"));
     }
     let row = |gpu: &GpuSummary| {
         let whole = |value: Option<f64>, unit: &str| {

@@ -13,14 +13,14 @@ mod simulate;
 
 use anyhow::Result;
 use gpublame_analysis::findings::{Findings, RootsChosen};
-use gpublame_analysis::{Query, Scope, Shard, Survey};
+use gpublame_analysis::{Query, Scope, Session, Shard};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, list, percent};
 
 use crate::Exit;
 use crate::cli::{Command, Gate};
 use crate::config::Config;
-use crate::output::{self, Page, note, warn};
+use crate::output::{Page, note, warn};
 
 /// The most roots that are named on standard error.
 const ROOTS_SHOWN: usize = 8;
@@ -40,10 +40,10 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 )
                 .into());
             }
-            let mut survey = Survey::open(store, &query)?;
-            note(format!("Reduced {}.", counted(survey.reduce(shard)?, "hour")));
-            survey.damage().iter().for_each(warn);
-            Ok(())
+            let mut session = Session::open(store, &query)?;
+            note(format!("Reduced {}.", counted(session.reduce(shard)?, "hour")));
+            session.damage().iter().for_each(warn);
+            Ok(Page::default().line(session.table_files("TABLE").to_string_lossy()).print()?)
         }
         Command::Simulate(flags) => simulate::run(store, config, &flags),
         Command::Analyze { query, output, gate } => {
@@ -76,7 +76,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
         }
         Command::Gpus { query, output } => {
             let query = config.query(query)?;
-            listings::gpus(&Survey::open(store, &query)?, &output)
+            listings::gpus(&Session::open(store, &query)?, &output)
         }
         Command::Report { out, compare, query, gate } => {
             let findings = report::run(
@@ -95,19 +95,19 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
         Command::Nightly(flags) => nightly::run(store, config, flags),
         Command::Doctor { query, output } => {
             let query = config.query(query)?;
-            let checkup = Survey::open(store, &query)?.checkup()?;
+            let checkup = Session::open(store, &query)?.checkup()?;
             tell_scope(&checkup.scope);
             output.object(&checkup, checkup.advice_table()?, || doctor::page(&checkup))
         }
         Command::Sql { sql, query, output } => {
             let query = config.query(query)?;
-            let survey = Survey::open(store, &query)?;
-            let frame = survey.sql(&sql)?;
-            survey.damage().iter().for_each(warn);
-            if frame.height() == 0 || !store.exists()? {
-                note(survey.scope()?.nothing_found("such rows"));
+            let session = Session::open(store, &query)?;
+            let rows = output.all_rows(session.sql_rows(&sql)?);
+            session.damage().iter().for_each(warn);
+            if rows? == 0 || !store.exists()? {
+                note(session.scope()?.nothing_found("such rows"));
             }
-            output.rows(frame, output::page_of)
+            Ok(())
         }
         other => unreachable!("{other:?} needs no polars"),
     }
@@ -134,7 +134,7 @@ fn tell_scope(scope: &Scope) {
 }
 
 fn findings(store: &Store, query: &Query) -> Result<Findings> {
-    let findings = Survey::open(store, query)?.findings()?;
+    let findings = Session::open(store, query)?.findings()?;
     tell_scope(&findings.scope);
     findings.warnings.iter().for_each(warn);
     Ok(findings)

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use gpublame_analysis::plan::{Figures, ModelPlan, Plan, Question};
-use gpublame_analysis::{Error, Survey};
+use gpublame_analysis::{Error, Session};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{millis, percent};
 
@@ -29,9 +29,9 @@ pub fn run(store: &Store, config: &Config, flags: cli::Plan) -> Result<()> {
         return Err(Exit::Usage("--spare needs --target-breach-rate".into()).into());
     }
     let query = config.query(flags.query)?;
-    let survey = Survey::open(store, &query)?;
-    super::tell_scope(survey.scope()?);
-    let plan = match survey.plan(&question) {
+    let session = Session::open(store, &query)?;
+    super::tell_scope(session.scope()?);
+    let plan = match session.plan(&question) {
         Err(Error::Question(cause)) => return Err(Exit::Usage(cause).into()),
         plan => plan?,
     };

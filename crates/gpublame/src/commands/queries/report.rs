@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use gpublame_analysis::findings::{Change, Findings};
 use gpublame_analysis::plan::Question;
-use gpublame_analysis::{Error, Query, Survey};
+use gpublame_analysis::{Error, Query, Session};
 use gpublame_report::{Context, Document};
 use gpublame_store::Store;
 use gpublame_telemetry::time::Window;
@@ -20,10 +20,10 @@ pub fn document(
     query: &Query,
     earlier: impl FnOnce(Window) -> Option<Window>,
 ) -> Result<Document> {
-    let survey = Survey::open(store, query)?;
-    let report = survey.report()?;
+    let session = Session::open(store, query)?;
+    let report = session.report()?;
     let (capacity, no_capacity) =
-        match survey.plan(&Question { prices: config.prices.clone(), ..Question::default() }) {
+        match session.plan(&Question { prices: config.prices.clone(), ..Question::default() }) {
             Err(Error::NoPlan(why)) => (None, Some(why)),
             plan => (Some(plan?), None),
         };
@@ -33,11 +33,11 @@ pub fn document(
         .zip(scope.until)
         .and_then(|(since, until)| earlier(Window { since: since.0, until: until.0 }));
     let before = before
-        .map(|window| Survey::open(store, &Query { window, ..query.clone() })?.report())
+        .map(|window| session.with_query(&Query { window, ..query.clone() })?.report())
         .transpose()?;
     let (change, alerts) = (
         before.map(|before| Change::between(&before, &report)),
-        gpublame_watch::alerts(&store.snapshot()?, query, &config.alerts)?,
+        gpublame_watch::alerts(session.snapshot(), query, &config.alerts)?,
     );
     Ok(Document { report, capacity, no_capacity, alerts, change })
 }

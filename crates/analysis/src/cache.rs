@@ -1,0 +1,398 @@
+//! What is computed for an hour when it is first asked for, and then cached in the store.
+//!
+//! Each result is keyed by the method's version, the settings that shape it and the files that it
+//! came from, so a late span or a changed mapping can never meet a stale hour.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use bytes::Bytes;
+use gpublame_attribution::baseline::{BaselineRuns, HOURS_AFTER, HOURS_BEFORE};
+use gpublame_attribution::gpu::{Fleet, FleetBuilder, Placement};
+use gpublame_attribution::replicas::ReplicaCalls;
+use gpublame_attribution::traces::{HourSummary, HourTraces, MARGIN_NS};
+use gpublame_store::{Snapshot, Store, Table};
+use gpublame_telemetry::TraceId;
+use gpublame_telemetry::time::{HOUR, Window};
+use gpublame_trace::{GpuInventory, Interner};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+use crate::extract::{self, Index, ReadRange};
+use crate::{Query, Result, placement, tables};
+
+/// A checksum of the sources that shape what is cached, made by `build.rs`. Any change of method is a new key.
+const METHOD: &str = env!("METHOD_CHECKSUM");
+/// An hour's calls are joined to the GPUs that were seen within this many hours of it.
+const INVENTORY_HOURS: i64 = 2;
+/// An hour's [`Placement`] is filled in from those within this many hours of it.
+const PLACEMENT_HOURS: i64 = 1;
+
+/// Where a result is cached, and the time whose rows it comes from.
+pub struct Key {
+    hour: i64,
+    kind: String,
+    hash: u128,
+    reach: Window,
+}
+
+/// Small things that a query needs again and again.
+pub struct Memo<T>(Mutex<BTreeMap<i64, Arc<T>>>);
+
+impl<T> Default for Memo<T> {
+    fn default() -> Self {
+        Memo(Mutex::default())
+    }
+}
+
+impl<T> Memo<T> {
+    pub fn known(&self, hour: i64) -> Option<Arc<T>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&hour).cloned()
+    }
+
+    pub fn get(&self, hour: i64, compute: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let value = self.known(hour).map_or_else(|| compute().map(Arc::new), Ok)?;
+        Ok(self
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(hour)
+            .or_insert(value)
+            .clone())
+    }
+}
+
+pub struct Cache<'a> {
+    pub store: &'a Store,
+    pub query: &'a Query,
+    pub snapshot: Arc<Snapshot>,
+    summaries: Memo<HourSummary>,
+    inventories: Memo<GpuInventory>,
+    /// Each is locked while it is computed, because neighbouring hours ask for it at the same time.
+    placements: Memo<Mutex<Option<Placement>>>,
+    /// Why something could not be cached.
+    pub write_error: OnceLock<gpublame_store::Error>,
+}
+
+impl<'a> Cache<'a> {
+    pub fn new(store: &'a Store, snapshot: Arc<Snapshot>, query: &'a Query) -> Self {
+        let (summaries, inventories, placements, write_error) = Default::default();
+        Cache { store, query, snapshot, summaries, inventories, placements, write_error }
+    }
+
+    /// An hour that is not in the cache comes whole.
+    pub fn traces(&self, hour: i64, need: ReadRange) -> Result<HourTraces> {
+        if !self.snapshot.has(Table::Spans, Window::hour(hour)) {
+            return Ok(HourTraces::default());
+        }
+        let [index_key, body_key] =
+            [self.traces_key(hour, "index")?, self.traces_key(hour, "traces")?];
+        let fetch = |ranges: &[_]| self.store.cached_ranges(hour, &body_key.kind, ranges);
+        if let Some(cached) =
+            self.cached(&index_key).and_then(|index: Index| index.read(need, fetch))
+        {
+            return Ok(cached);
+        }
+        let built = extract::hour(&self.snapshot, hour, self.interner(hour)?, self.query)?;
+        if let Some((index, body)) = self.query.cache.then(|| Index::cut(&built)).flatten() {
+            self.put_bytes(&body_key, || Some(body));
+            self.put(&index_key, &index);
+        }
+        self.put(&self.traces_key(hour, "summary")?, &built.summary);
+        self.summaries.get(hour, || Ok(built.summary.clone()))?;
+        Ok(built)
+    }
+
+    /// A time by which the hour's traces that start in a window have ended, if the cache knows one.
+    pub fn last_end_ns(&self, hour: i64, window: Window) -> Option<i64> {
+        self.cached(&self.traces_key(hour, "index").ok()?)
+            .map(|index: Index| index.last_end_ns(window))
+    }
+
+    pub fn summary(&self, hour: i64) -> Result<Arc<HourSummary>> {
+        self.summaries.get(hour, || {
+            self.get_or_compute(Table::Spans, &self.traces_key(hour, "summary")?, || {
+                Ok(self.traces(hour, ReadRange::ALL)?.summary)
+            })
+        })
+    }
+
+    /// `traces` is the hour's, if it is at hand.
+    pub fn baseline_runs(&self, hour: i64, traces: Option<&HourTraces>) -> Result<BaselineRuns> {
+        let (query, own) = (self.query, Window::hour(hour));
+        let placement = self.placement_near(hour)?;
+        let settings = (&query.mapping, &query.end, &query.by, &query.conditions);
+        let key = self.key(
+            hour,
+            &self.variant("baseline", settings),
+            &[
+                (Table::Spans, own.widened(MARGIN_NS)),
+                (Table::GpuSamples, own.widened(INVENTORY_HOURS * HOUR)),
+            ],
+            (settings, &placement),
+        );
+        self.get_or_compute(Table::Spans, &key, || {
+            let of = |traces: &HourTraces| {
+                Ok(BaselineRuns::of(
+                    traces,
+                    &ReplicaCalls::of(
+                        &[traces],
+                        Window::ALL,
+                        &self.inventory_near(hour)?,
+                        &placement,
+                        query,
+                    ),
+                    query,
+                ))
+            };
+            traces
+                .filter(|own| !own.is_part)
+                .map_or_else(|| of(&self.traces(hour, ReadRange::ALL)?), of)
+        })
+    }
+
+    pub fn fleet(&self, hour: i64) -> Result<Fleet> {
+        read_fleet(&self.snapshot, hour, true)
+    }
+
+    pub fn inventory(&self, hour: i64) -> Result<Arc<GpuInventory>> {
+        let key = || self.key(hour, "inventory", &[(Table::GpuSamples, Window::hour(hour))], ());
+        self.inventories.get(hour, || {
+            self.get_or_compute(Table::GpuSamples, &key(), || {
+                Ok(read_fleet(&self.snapshot, hour, false)?.inventory())
+            })
+        })
+    }
+
+    /// The hours whose inventories make up those near these.
+    pub fn inventory_hours(first: i64, last: i64) -> std::ops::RangeInclusive<i64> {
+        first - INVENTORY_HOURS..=last + INVENTORY_HOURS
+    }
+
+    pub fn inventory_near(&self, hour: i64) -> Result<GpuInventory> {
+        let mut all = GpuInventory::default();
+        for near in Cache::inventory_hours(hour, hour) {
+            all.extend(&*self.inventory(near)?);
+        }
+        Ok(all)
+    }
+
+    fn placement(&self, hour: i64) -> Result<Placement> {
+        let slot = self.placements.get(hour, || Ok(Mutex::default()))?;
+        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        if slot.is_none() {
+            let (own, mapping) = (Window::hour(hour), &self.query.mapping);
+            let inputs = [
+                (Table::Spans, own.widened(MARGIN_NS)),
+                (Table::GpuSamples, own.widened(INVENTORY_HOURS * HOUR)),
+            ];
+            let key = self.key(hour, "placement", &inputs, mapping);
+            *slot = Some(self.get_or_compute(Table::Spans, &key, || {
+                placement::of_hour(&self.snapshot, hour, &self.inventory_near(hour)?, mapping)
+            })?);
+        }
+        Ok(slot.clone().unwrap_or_default())
+    }
+
+    /// What the hour shows of services and their GPUs, and where it shows nothing, what its neighbours do.
+    pub fn placement_near(&self, hour: i64) -> Result<Placement> {
+        let mut all = self.placement(hour)?;
+        for near in hour - PLACEMENT_HOURS..=hour + PLACEMENT_HOURS {
+            placement::fill_in(&mut all, self.placement(near)?);
+        }
+        Ok(all)
+    }
+
+    /// An empty interner for an hour's spans.
+    pub fn interner(&self, hour: i64) -> Result<Interner> {
+        let mut interner = Interner::new(&self.query.mapping);
+        interner.weigh(&self.placement_near(hour)?.models);
+        Ok(interner)
+    }
+
+    /// Whether the hour may hold spans of a trace. It errs towards yes, once in thousands of hours.
+    pub fn may_hold(&self, hour: i64, id: Option<TraceId>) -> Result<bool> {
+        let mark = |id: TraceId| (xxh3_64(&id.to_bytes()) as u32).to_be_bytes();
+        let key = self.key(hour, "ids", &[(Table::Spans, Window::hour(hour))], ());
+        let holds = |marks: &[u8]| {
+            id.is_some_and(|id| marks.as_chunks().0.binary_search(&mark(id)).is_ok())
+        };
+        if let Some(marks) =
+            self.query.cache.then(|| self.store.cached(hour, &key.kind, key.hash)).flatten()
+        {
+            return Ok(holds(&marks));
+        }
+        let marks = Mutex::new(Vec::new());
+        let note = |id| {
+            marks.lock().unwrap_or_else(PoisonError::into_inner).push(mark(id));
+            false
+        };
+        self.snapshot.spans(Window::hour(hour), Some(&note), |_, _| {})?;
+        let mut marks = marks.into_inner().unwrap_or_else(PoisonError::into_inner);
+        marks.sort_unstable();
+        self.put_bytes(&key, || Some(marks.concat()));
+        Ok(holds(marks.as_flattened()))
+    }
+
+    /// Whether some span of the hour may be stored twice. Finding out takes a pass over it, which only `look` allows.
+    pub fn may_repeat(&self, hour: i64, look: bool) -> Result<bool> {
+        let key = self.key(hour, "repeats", &[(Table::Spans, Window::hour(hour))], ());
+        if !look {
+            return Ok(self.cached(&key).unwrap_or(true));
+        }
+        self.get_or_compute(Table::Spans, &key, || {
+            tables::has_repeats(&self.snapshot, Window::hour(hour))
+        })
+    }
+
+    /// The key of a result that depends on an hour's samples alone.
+    pub fn samples_key(&self, hour: i64, kind: &str) -> Key {
+        self.key(hour, kind, &[(Table::GpuSamples, Window::hour(hour))], ())
+    }
+
+    /// All settings that blame depends on.
+    fn settings(&self) -> impl Serialize + Copy {
+        let Query {
+            window: _,
+            zone: _,
+            objective: _,
+            cache: _,
+            budget_ns,
+            roots,
+            model,
+            conditions,
+            by,
+            sample_rate,
+            mapping,
+            end,
+        } = self.query;
+        (budget_ns, roots, model, conditions, by, sample_rate, mapping, end)
+    }
+
+    /// Queries with different settings cache one kind of result under different names.
+    fn variant(&self, kind: &str, settings: impl Serialize) -> String {
+        format!(
+            "{kind}.{:08x}",
+            xxh3_64(&postcard::to_stdvec(&(settings, self.snapshot.key())).unwrap_or_default())
+                as u32
+        )
+    }
+
+    /// The name of a result that depends on blame.
+    pub fn blame_variant(&self, kind: &str) -> String {
+        self.variant(kind, self.settings())
+    }
+
+    /// The key of such a result, which depends on the hours around too. Only a whole hour's is cached.
+    pub fn blame_key(&self, hour: i64, kind: &str) -> Option<Key> {
+        let around = Window {
+            since: Window::hour(hour - HOURS_BEFORE - PLACEMENT_HOURS).since,
+            until: Window::hour(hour + HOURS_AFTER + PLACEMENT_HOURS).until,
+        };
+        let inputs = [
+            (Table::Spans, around.widened(MARGIN_NS)),
+            (Table::GpuSamples, around.widened(INVENTORY_HOURS * HOUR)),
+        ];
+        self.is_whole(hour)
+            .then(|| self.key(hour, &self.blame_variant(kind), &inputs, self.settings()))
+    }
+
+    /// Whether the window holds all of an hour.
+    pub fn is_whole(&self, hour: i64) -> bool {
+        self.query.window.intersect(Window::hour(hour)) == Window::hour(hour)
+    }
+
+    fn traces_key(&self, hour: i64, kind: &str) -> Result<Key> {
+        let settings = (&self.query.mapping, &self.query.end, self.placement_near(hour)?.models);
+        Ok(self.key(hour, kind, &[(Table::Spans, Window::hour(hour).widened(MARGIN_NS))], settings))
+    }
+
+    fn key(
+        &self,
+        hour: i64,
+        kind: &str,
+        inputs: &[(Table, Window)],
+        settings: impl Serialize,
+    ) -> Key {
+        let files: Vec<u128> = inputs
+            .iter()
+            .map(|&(table, window)| self.snapshot.fingerprint(table, window))
+            .collect();
+        let all = postcard::to_stdvec(&(METHOD, files, self.snapshot.key(), settings))
+            .unwrap_or_default();
+        Key {
+            hour,
+            kind: kind.into(),
+            hash: xxh3_128(&all),
+            reach: inputs
+                .iter()
+                .map(|input| input.1)
+                .max_by_key(|window| window.length())
+                .unwrap_or(Window::ALL),
+        }
+    }
+
+    pub fn cached<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
+        postcard::from_bytes(
+            &self.query.cache.then(|| self.store.cached(key.hour, &key.kind, key.hash))??,
+        )
+        .ok()
+    }
+
+    pub fn put(&self, key: &Key, value: &impl Serialize) {
+        self.put_bytes(key, || postcard::to_stdvec(value).ok());
+    }
+
+    fn put_bytes(&self, key: &Key, bytes: impl FnOnce() -> Option<Vec<u8>>) {
+        self.write(key, || {
+            bytes().map_or(Ok(()), |bytes| self.store.cache(key.hour, &key.kind, key.hash, &bytes))
+        });
+    }
+
+    /// Caches a Parquet file as it is, and beside it its checksum and what it assumed.
+    pub fn put_table(&self, key: &Key, assumed: impl Serialize, file: &Bytes) {
+        self.write(key, || self.store.cache_table(key.hour, &key.kind, file.clone()));
+        self.put(key, &(assumed, xxh3_64(file)));
+    }
+
+    pub fn cached_table<T: DeserializeOwned>(&self, key: &Key) -> Option<(T, Bytes)> {
+        let (assumed, checksum): (T, u64) = self.cached(key)?;
+        Some((
+            assumed,
+            self.store
+                .cached_table(key.hour, &key.kind)
+                .filter(|file| xxh3_64(file) == checksum)?,
+        ))
+    }
+
+    fn write(&self, key: &Key, write: impl FnOnce() -> gpublame_store::Result<()>) {
+        // What was read around damage is not cached, so that every later query warns of it too.
+        // What cannot be written is only computed again.
+        if self.query.cache
+            && !self.snapshot.met_damage(key.reach)
+            && let Err(error) = write()
+        {
+            let _ = self.write_error.set(error);
+        }
+    }
+
+    fn get_or_compute<T: Serialize + DeserializeOwned + Default>(
+        &self,
+        table: Table,
+        key: &Key,
+        compute: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        if !self.snapshot.has(table, Window::hour(key.hour)) {
+            return Ok(T::default());
+        }
+        self.cached(key).map_or_else(|| compute().inspect(|computed| self.put(key, computed)), Ok)
+    }
+}
+
+/// Reads an hour's samples, or only who held which GPU.
+pub fn read_fleet(snapshot: &Snapshot, hour: i64, with_readings: bool) -> Result<Fleet> {
+    let mut builder = FleetBuilder::default();
+    snapshot.samples(Window::hour(hour), with_readings, |columns| builder.add(&columns))?;
+    Ok(builder.finish())
+}

@@ -1,0 +1,152 @@
+//! Makes a frame of a list, a column at a time, and builds only the columns that are wanted.
+
+use polars::prelude::*;
+use polars::series::IsSorted;
+use rustc_hash::FxHashMap;
+
+use crate::Result;
+use crate::frame::Frame;
+
+pub struct Columns<'a, T> {
+    rows: &'a [T],
+    /// None stands for all columns but the internal ones.
+    wanted: Option<&'a [&'a str]>,
+    columns: Vec<Column>,
+}
+
+impl<'a, T> Columns<'a, T> {
+    pub fn of(rows: &'a [T]) -> Self {
+        Columns::some(rows, None)
+    }
+
+    pub fn some(rows: &'a [T], wanted: Option<&'a [&'a str]>) -> Self {
+        Columns { rows, wanted, columns: Vec::new() }
+    }
+
+    /// The columns after this are for the crate's own queries, and are built only when they are named.
+    pub fn internal(self) -> Self {
+        Columns { wanted: self.wanted.or(Some(&[])), ..self }
+    }
+
+    fn with<C: IntoColumn>(
+        mut self,
+        name: &str,
+        build: impl FnOnce(std::slice::Iter<'a, T>) -> C,
+    ) -> Self {
+        if self.wanted.is_none_or(|names| names.contains(&name)) {
+            self.columns.push(build(self.rows.iter()).into_column().with_name(name.into()));
+        }
+        self
+    }
+
+    pub fn optional_text<S: AsRef<str>>(
+        self,
+        name: &str,
+        cell: impl Fn(&'a T) -> Option<S>,
+    ) -> Self {
+        self.with(name, |rows| StringChunked::from_iter_options("".into(), rows.map(cell)))
+    }
+
+    pub fn text<S: AsRef<str>>(self, name: &str, cell: impl Fn(&'a T) -> S) -> Self {
+        self.optional_text(name, |row| Some(cell(row)))
+    }
+
+    /// Text with few different values, each of which is held once. They are told apart by their addresses.
+    pub fn label<'w>(self, name: &str, cell: impl Fn(&'a T) -> Option<&'w str>) -> Self {
+        self.with(name, |rows| {
+            let (mut indexes, mut labels) = (FxHashMap::default(), Vec::new());
+            let index = |row| {
+                let label = cell(row);
+                *indexes.entry(label.map(|label| (label.as_ptr(), label.len()))).or_insert_with(
+                    || {
+                        labels.push(label);
+                        labels.len() as IdxSize - 1
+                    },
+                )
+            };
+            let indexes = IdxCa::from_vec("".into(), rows.map(index).collect());
+            StringChunked::from_slice_options("".into(), &labels).take(&indexes).unwrap_or_default()
+        })
+    }
+
+    fn numbers<N: PolarsNumericType>(
+        rows: std::slice::Iter<'a, T>,
+        cell: impl Fn(&'a T) -> Option<N::Native>,
+    ) -> ChunkedArray<N> {
+        // Most columns have no nulls, and are then filled without a bitmap.
+        let mut has_nulls = false;
+        let value = |row| {
+            let value = cell(row);
+            has_nulls |= value.is_none();
+            value.unwrap_or_default()
+        };
+        let values = rows.clone().map(value).collect();
+        ChunkedArray::from_vec_validity(
+            "".into(),
+            values,
+            has_nulls.then(|| rows.map(|row| cell(row).is_some()).collect()),
+        )
+    }
+
+    pub fn real<V: Into<Option<f64>>>(self, name: &str, cell: impl Fn(&'a T) -> V) -> Self {
+        self.with(name, |rows| Self::numbers::<Float64Type>(rows, |row| cell(row).into()))
+    }
+
+    /// Numbers of which seven digits are enough.
+    pub fn real32(self, name: &str, cell: impl Fn(&'a T) -> f32) -> Self {
+        self.with(name, |rows| Float32Chunked::from_vec("".into(), rows.map(cell).collect()))
+    }
+
+    pub fn integer<V: Into<Option<i64>>>(self, name: &str, cell: impl Fn(&'a T) -> V) -> Self {
+        self.with(name, |rows| Self::numbers::<Int64Type>(rows, |row| cell(row).into()))
+    }
+
+    pub fn count(self, name: &str, cell: impl Fn(&'a T) -> usize) -> Self {
+        self.integer(name, |row| cell(row) as i64)
+    }
+
+    pub fn flag(self, name: &str, cell: impl Fn(&'a T) -> bool) -> Self {
+        self.with(name, |rows| BooleanChunked::from_iter_values("".into(), rows.map(cell)))
+    }
+
+    pub fn time(self, name: &str, cell: impl Fn(&'a T) -> i64) -> Self {
+        self.with(name, |rows| {
+            let cells = Int64Chunked::from_vec("".into(), rows.map(cell).collect());
+            cells.into_datetime(TimeUnit::Nanoseconds, Some(TimeZone::UTC)).into_series()
+        })
+    }
+
+    pub fn build(self) -> Result<DataFrame> {
+        Ok(DataFrame::new(self.rows.len(), self.columns)?)
+    }
+
+    pub fn frame(self) -> Result<Frame> {
+        self.build().map(Frame)
+    }
+}
+
+/// Aggregates a table by `labels`, which are the same in all rows with one key. Grouping by a number is far
+/// quicker than by texts, which are then built for one row of each group. `table` builds some columns of some rows.
+pub fn group_by_key<T: Clone>(
+    rows: &[T],
+    keys: Vec<u32>,
+    table: impl Fn(&[T], &[&str]) -> Result<DataFrame>,
+    labels: &[&str],
+    figures: Vec<Expr>,
+) -> Result<DataFrame> {
+    let inputs =
+        Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
+    let mut frame = table(rows, &Vec::from_iter(inputs.iter().map(|name| name.as_str())))?;
+    let mut seen = rustc_hash::FxHashSet::default();
+    let runs = keys
+        .chunk_by(|a, b| a == b)
+        .scan(0, |next, run| Some(std::mem::replace(next, *next + run.len())));
+    let firsts =
+        Vec::from_iter(runs.filter(|&row| seen.insert(keys[row])).map(|row| rows[row].clone()));
+    let order = if keys.is_sorted() { IsSorted::Ascending } else { IsSorted::Not };
+    frame.with_column(
+        UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(order).into_column(),
+    )?;
+    let groups = frame.lazy().group_by_stable(["key"]).agg(figures).collect()?.drop("key")?;
+    Ok(groups.hstack(table(&firsts, labels)?.columns())?)
+}

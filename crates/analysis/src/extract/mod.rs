@@ -1,0 +1,377 @@
+//! From an hour's spans to its [`HourTraces`].
+
+mod peers;
+mod shape;
+mod slices;
+
+use std::collections::BTreeMap;
+
+use gpublame_attribution::order::Order;
+use gpublame_attribution::traces::{
+    Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, narrow,
+};
+use gpublame_store::Snapshot;
+use gpublame_telemetry::conventions::Attribute;
+use gpublame_telemetry::stats::{quantile, share};
+use gpublame_telemetry::time::{Window, ms};
+use gpublame_trace::roots::{RootCounts, RootRole};
+use gpublame_trace::tree::Shapes;
+use gpublame_trace::{Interner, Name, ReplicaKey, SpanRow, Symbol, Tree, UsualParts};
+use prefetch_index::prefetch_index;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use slices::{Index, ReadRange};
+
+use crate::scan::Spans;
+use crate::{Query, Result};
+use peers::Peers;
+use shape::{Indexed, Kinds, Shape, SpanClassKey, index_of};
+
+/// An hour's models are told apart up to this many. More are nearly always names that hold a request's id.
+pub const MAX_MODELS: usize = 100;
+pub const OTHER_MODELS: &str = "(other models)";
+/// One in so many of an hour's traces shows how long its lists will be, which spares copying them.
+const SAMPLE: usize = 16;
+/// The most sites and batch sizes that are remembered for one call of one shape.
+const MAX_KNOWN: usize = 1024;
+/// If this share of an hour's traces lack a root or a part, a sampler left them out. A process that
+/// is killed loses only its last few seconds.
+const SAMPLED_OUT: f64 = 0.2;
+
+#[derive(Default)]
+struct Builder {
+    hour: HourTraces,
+    kinds: Kinds,
+    sites: Indexed<ReplicaKey>,
+    /// The site of each process's spans that are no part of a call.
+    process_sites: Vec<Option<u32>>,
+    /// The sets of attributes of the call at hand.
+    call_sets: Vec<u32>,
+    /// Traces that are a lone span, and a call only if its site serves others.
+    doubtful: Vec<usize>,
+    /// The counts for each of the kinds' roots.
+    roots: Vec<RootCounts>,
+    /// Each set of attributes has its number of spans here, and the last trace that had it.
+    sets: Vec<(usize, usize)>,
+    spans_by_dropped: FxHashMap<Symbol, usize>,
+    skews: FxHashMap<Symbol, Vec<f32>>,
+    peers: Peers,
+    /// The traces of several parts, each with the index of its progress among the kinds'.
+    in_parts: Vec<(usize, u32)>,
+}
+
+pub fn hour(
+    snapshot: &Snapshot,
+    number: i64,
+    interner: Interner,
+    query: &Query,
+) -> Result<HourTraces> {
+    let hour = Window::hour(number);
+    let spans = Spans::verifications(snapshot, interner, hour, hour.widened(MARGIN_NS))?;
+    let (mut builder, mut shapes) = (Builder::default(), Shapes::default());
+    builder.hour.is_joined = spans.are_joined();
+    builder.hour.nodes.reserve_exact(spans.len());
+    let trace_count = spans.trace_count();
+    builder.hour.traces.reserve_exact(trace_count);
+    let interner = spans.for_each(|rows, interner| {
+        let (tree, shape) = shapes.grow(rows, interner, &query.end);
+        if hour.contains(tree.root().row.start_ns) {
+            let shape = shape.get_or_insert_with(|| Shape::of(&tree, interner, &mut builder.kinds));
+            builder.add(&tree, shape, interner);
+            if builder.hour.traces.len() == trace_count / SAMPLE {
+                let HourTraces { calls, label_sets, .. } = &mut builder.hour;
+                calls.reserve_exact(calls.len() * SAMPLE);
+                label_sets.reserve_exact(label_sets.len() * SAMPLE);
+            }
+        }
+    });
+    let mut traces = builder.finish(interner);
+    limit_models(&mut traces);
+    Ok(HourTraces { order: Order::learn(&traces), ..traces })
+}
+
+/// Gives one name to all models but those with most calls.
+fn limit_models(hour: &mut HourTraces) {
+    let mut calls: BTreeMap<Name, usize> =
+        hour.sites.iter().filter_map(|site| Some((site.model.clone()?, 0))).collect();
+    hour.summary.model_names = calls.len();
+    if calls.len() <= MAX_MODELS {
+        return;
+    }
+    hour.calls
+        .iter()
+        .filter_map(|call| hour.site(call.site).model.as_ref())
+        .for_each(|model| *calls.entry(model.clone()).or_default() += 1);
+    let mut ranked = Vec::from_iter(calls);
+    ranked.sort_by_key(|(_, calls)| std::cmp::Reverse(*calls));
+    let (others, name) = (
+        FxHashSet::from_iter(ranked.drain(MAX_MODELS..).map(|(model, _)| model)),
+        Name::from(OTHER_MODELS),
+    );
+    let stages = hour.classes.iter_mut().map(|class| &mut class.stage);
+    let names = hour.sites.iter_mut().filter_map(|site| site.model.as_mut()).chain(stages);
+    names.filter(|model| others.contains(*model)).for_each(|model| *model = name.clone());
+}
+
+fn span_counts(tree: &Tree, shape: &Shape) -> SpanCounts {
+    let mut span_counts = SpanCounts { conflicts: tree.conflicts as u32, ..shape.span_counts };
+    span_counts.spans += tree.left_out as u32;
+    if !tree.strays.is_empty() {
+        let rows = tree.branches.iter().map(|branch| branch.row).chain(tree.strays.iter().copied());
+        let known: FxHashSet<_> = rows.map(|row| row.span_id).collect();
+        let is_orphan = |row: &&&SpanRow| row.parent.is_none_or(|id| !known.contains(&id));
+        span_counts.spans += tree.strays.len() as u32;
+        span_counts.orphans += tree.strays.iter().filter(is_orphan).count() as u32;
+        span_counts.odd += tree.strays.iter().filter(|row| row.odd).count() as u32;
+    }
+    span_counts
+}
+
+/// Starts to fetch the memory that the next trace will be written to.
+fn prefetch_room<T>(list: &[T], count: usize) {
+    let step = (64 / size_of::<T>()).max(1);
+    (0..=count).step_by(step).for_each(|ahead| prefetch_index(list, list.len() + ahead));
+}
+
+impl Builder {
+    fn add(&mut self, tree: &Tree, shape: &mut Shape, interner: &Interner) {
+        let (first_node, first_call, first_label) =
+            (self.hour.nodes.len(), self.hour.calls.len(), self.hour.label_sets.len());
+        self.sets.resize(interner.sets.len(), (0, usize::MAX));
+        self.process_sites.resize(interner.sets.len(), None);
+        self.add_labels(tree, shape);
+        self.add_calls(tree, shape, interner);
+        self.add_nodes(tree, shape, first_call, interner);
+        for &(caller, callee) in &shape.hops {
+            self.note_skew(tree.branches[caller].row, tree.branches[callee].row, interner);
+        }
+        self.peers.add(tree, &shape.clients, first_node, interner);
+        self.in_parts.extend(shape.progress.map(|progress| (self.hour.traces.len(), progress)));
+        let root = tree.root();
+        let trace = Trace {
+            id: root.row.trace_id,
+            start_ns: root.row.start_ns,
+            duration_ns: root.duration_ns(),
+            has_root: root.row.parent.is_none(),
+            finished: tree.finished,
+            lacks_a_part: false,
+            is_stalled: false,
+            is_session: tree.is_session(),
+            ignores_sampling: shape.role == RootRole::Serving
+                && shape.calls.iter().all(|call| call.ignores_sampling),
+            parts: if self.hour.is_joined {
+                tree.trace_count().try_into().unwrap_or(u8::MAX)
+            } else {
+                1
+            },
+            failed: tree.failed,
+            has_invalid_times: root.row.odd,
+            staged: shape.staged,
+            weight: root.row.weight.unwrap_or(1.0),
+            nodes: narrow(first_node..self.hour.nodes.len()),
+            calls: narrow(first_call..self.hour.calls.len()),
+            labels: narrow(first_label..self.hour.label_sets.len()),
+            span_counts: span_counts(tree, shape),
+            pauses: tree
+                .pauses()
+                .map(|(start_ns, paused_ns)| Pause {
+                    at_ns: start_ns - root.start_ns,
+                    total_ns: paused_ns,
+                })
+                .collect(),
+        };
+        self.doubtful.extend(shape.may_be_no_call.then_some(self.hour.traces.len()));
+        self.roots.resize(self.kinds.roots.len(), RootCounts::default());
+        self.roots[shape.root as usize].count(tree, shape.role);
+        self.hour.traces.push(trace);
+        prefetch_room(&self.hour.nodes, shape.nodes.len());
+        prefetch_room(&self.hour.calls, shape.calls.len());
+        prefetch_room(&self.hour.traces, 1);
+    }
+
+    fn add_labels(&mut self, tree: &Tree, shape: &Shape) {
+        let (number, root) = (self.hour.traces.len(), tree.root().row);
+        let (label_sets, sets) = (&mut self.hour.label_sets, &mut self.sets[..]);
+        for set in [root.attributes, root.resource] {
+            label_sets.push(set);
+            sets[set as usize].1 = number;
+        }
+        let mut add = |set: u32, spans: u32| {
+            let (count, last_trace) = &mut sets[set as usize];
+            *count += spans as usize;
+            if std::mem::replace(last_trace, number) != number {
+                label_sets.push(set);
+            }
+        };
+        for (branch, &spans) in tree.branches.iter().zip(&shape.process_spans) {
+            add(branch.row.attributes, 1);
+            if spans > 0 {
+                add(branch.row.resource, spans);
+            }
+        }
+        for alike in tree.branches.chunk_by(|a, b| a.row.dropped_keys == b.row.dropped_keys) {
+            *self.spans_by_dropped.entry(alike[0].row.dropped_keys).or_default() += alike.len();
+        }
+    }
+
+    fn add_calls(&mut self, tree: &Tree, shape: &mut Shape, interner: &Interner) {
+        for call in &mut shape.calls {
+            self.call_sets.clear();
+            self.call_sets.extend(tree.call_sets(&call.spans, interner));
+            let (site, batch) = call.known.get(&self.call_sets[..]).copied().unwrap_or_else(|| {
+                let (site, batch) = tree.call_site(&call.spans, interner);
+                let found = (index_of(&mut self.sites, site), batch.unwrap_or(0));
+                if call.known.len() < MAX_KNOWN {
+                    call.known.insert(self.call_sets[..].into(), found);
+                }
+                found
+            });
+            let (row, phases) = (tree.branches[call.at].row, tree.phases(&call.spans));
+            let (since, until, gpu_ns) =
+                phases.gpu.unwrap_or((0, row.duration_ns, row.duration_ns));
+            self.hour.calls.push(Call {
+                site,
+                class: call.class,
+                start_ns: row.start_ns,
+                duration_ns: row.duration_ns,
+                wait_ns: phases.wait_ns.unwrap_or(0),
+                on_gpu: Window { since, until },
+                gpu_ns,
+                gap_ns: tree.gap_before(&call.spans),
+                batch,
+                wait_measured: phases.wait_ns.is_some(),
+                split: phases.gpu.is_some(),
+                ignores_sampling: call.ignores_sampling,
+                error: tree.call_failed(&call.spans),
+            });
+        }
+    }
+
+    fn add_nodes(&mut self, tree: &Tree, shape: &Shape, first_call: usize, interner: &Interner) {
+        let (origin, calls) = (tree.root().start_ns, &self.hour.calls[first_call..]);
+        self.hour.nodes.extend(shape.nodes.iter().map(|node| {
+            let branch = &tree.branches[node.at as usize];
+            let site = match node.site_call {
+                Some(call) => calls[call as usize].site,
+                None => {
+                    *self.process_sites[branch.row.resource as usize].get_or_insert_with(|| {
+                        index_of(&mut self.sites, tree.site(node.at as usize, &[], interner))
+                    })
+                }
+            };
+            let stated_ns = branch.row.duration_ns;
+            let cut_short =
+                branch.duration_ns() < stated_ns && branch.duration_ns() < stated_ns / 10 * 9;
+            Node {
+                parent_and_flags: Node::pack(
+                    node.parent,
+                    [branch.row.error, cut_short, node.remote],
+                ),
+                class: node.class,
+                site,
+                times_ns: [
+                    (branch.start_ns - origin) as f32,
+                    (branch.end_ns - origin) as f32,
+                    branch.own_ns as f32,
+                    branch.path_ns as f32,
+                ],
+                call: node.call.map_or(0, |call| first_call as u32 + call + 1),
+            }
+        }));
+    }
+
+    /// On a hop that is nearly all the callee's, the two midpoints are the same moment.
+    fn note_skew(&mut self, caller: &SpanRow, row: &SpanRow, interner: &Interner) {
+        if (row.duration_ns..=row.duration_ns * 2).contains(&caller.duration_ns) {
+            let ahead =
+                (row.start_ns + row.duration_ns / 2) - (caller.start_ns + caller.duration_ns / 2);
+            self.skews
+                .entry(interner.stated(row, Attribute::Host).unwrap_or(row.service))
+                .or_default()
+                .push(ms(ahead) as f32);
+        }
+    }
+
+    /// Finds the traces that lack a part or a caller, and whether a sampler is the reason.
+    fn find_gaps(&mut self) {
+        let (hour, mut usual) = (&mut self.hour, UsualParts::default());
+        self.in_parts.iter().for_each(|&(_, at)| usual.learn(&self.kinds.progress[at as usize]));
+        let lacks =
+            Vec::from_iter(self.kinds.progress.iter().map(|progress| usual.lacks(progress)));
+        for &(trace, at) in &self.in_parts {
+            hour.traces[trace].lacks_a_part = lacks[at as usize];
+            hour.traces[trace].is_stalled = self.kinds.progress[at as usize].is_stalled();
+        }
+        let lacking = self.in_parts.iter().map(|&(_, at)| lacks[at as usize]);
+        hour.is_sampled_apart = hour.is_joined && share(lacking) >= Some(SAMPLED_OUT);
+        let is_served =
+            |trace: &&Trace| hour.calls[trace.calls()].iter().any(|call| call.ignores_sampling);
+        let callers_missing = hour
+            .traces
+            .iter()
+            .filter(is_served)
+            .map(|trace| trace.ignores_sampling && !trace.has_root);
+        // With no caller at all, it is the callers' spans that do not arrive.
+        hour.has_unsampled_callers =
+            share(callers_missing).is_some_and(|share| (SAMPLED_OUT..1.0).contains(&share));
+    }
+
+    fn finish(mut self, interner: Interner) -> HourTraces {
+        self.find_gaps();
+        let hour = &mut self.hour;
+        self.peers.resolve(&mut hour.nodes, &mut self.kinds.classes);
+        let mut certain = vec![0usize; self.sites.len()];
+        if !self.doubtful.is_empty() {
+            hour.calls.iter().for_each(|call| certain[call.site as usize] += 1);
+        }
+        let site = |trace: &Trace| hour.calls[trace.calls().start].site as usize;
+        self.doubtful.iter().for_each(|&trace| certain[site(&hour.traces[trace])] -= 1);
+        for trace in self.doubtful {
+            let trace = &mut hour.traces[trace];
+            if certain[site(trace)] == 0 {
+                hour.nodes[trace.nodes.start as usize].call = 0;
+                trace.calls.end = trace.calls.start;
+            }
+        }
+
+        let (summary, operation) =
+            (&mut hour.summary, |(service, name)| interner.operation(service, name));
+        summary.calls = hour.calls.len();
+        summary.roots = self.kinds.roots.into_iter().map(operation).zip(self.roots).collect();
+        summary.inferred_models =
+            self.kinds.inferred_models.iter().map(|&model| interner.name(model).clone()).collect();
+        summary.servers = self.kinds.servers.into_iter().map(operation).collect();
+        for (set, &(spans, _)) in
+            interner.sets.iter().zip(&self.sets).filter(|(_, counts)| counts.0 > 0)
+        {
+            set.keys().for_each(|key| *summary.kept_keys.entry(key.clone()).or_default() += spans);
+        }
+        for (keys, spans) in self.spans_by_dropped {
+            for key in serde_json::from_str::<Vec<String>>(interner.name(keys)).unwrap_or_default()
+            {
+                *summary.dropped_keys.entry(key).or_default() += spans;
+            }
+        }
+        summary.skew_ms = self
+            .skews
+            .into_iter()
+            .filter_map(|(host, mut skews)| {
+                Some((interner.name(host).clone(), quantile(&mut skews, 0.5)?))
+            })
+            .collect();
+        let class =
+            |SpanClassKey { stage, operation: key, is_leaf, is_hop, is_outgoing }| SpanClass {
+                stage: interner.name(stage).clone(),
+                operation: operation(key),
+                is_leaf,
+                is_hop,
+                is_outgoing,
+            };
+        HourTraces {
+            classes: self.kinds.classes.into_iter().map(class).collect(),
+            sites: self.sites.iter().map(|key| key.site(&interner)).collect(),
+            labels: interner.sets,
+            ..self.hour
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Gives each hour's rollups and tables, from the cache or from one pass over the hours that it lacks.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gpublame_attribution::roles::Roots;
+use gpublame_store::Table;
+use polars::prelude::{DataFrame, ParquetCompression};
+use rayon::prelude::*;
+
+use crate::frame::to_parquet;
+use crate::rollups::HourRollups;
+use crate::tables::{Derived, HourTables};
+use crate::{Result, Session};
+
+/// No store has rows in this hour, so it gives the columns of each table.
+const EMPTY_HOUR: i64 = i64::MIN / gpublame_telemetry::time::HOUR / 2;
+
+impl Session<'_> {
+    /// The hours of a table that the window touches, or else an empty one.
+    pub(crate) fn some_hours(&self, table: Table) -> Vec<i64> {
+        Some(self.hours(table)).filter(|hours| !hours.is_empty()).unwrap_or(vec![EMPTY_HOUR])
+    }
+
+    /// Each derived table with no rows.
+    pub(crate) fn empty_tables(&self, tables: &[Derived]) -> Result<Vec<DataFrame>> {
+        let mut frames = Vec::new();
+        self.visit(
+            &[EMPTY_HOUR],
+            |_| Ok(()),
+            |context, ()| {
+                let hour = HourTables::of(context)?;
+                tables
+                    .iter()
+                    .try_for_each(|&table| hour.table(table).map(|frame| frames.push(frame)))
+            },
+        )?;
+        Ok(frames)
+    }
+
+    /// A cached result holds only if the roots that it assumed are still the hour's.
+    fn if_still_valid<T>(&self, hour: i64, cached: Option<(Roots, T)>) -> Result<Option<T>> {
+        let Some((assumed, result)) = cached else { return Ok(None) };
+        Ok((*self.roots(hour)? == assumed).then_some(result))
+    }
+
+    fn cached_rollups(&self, hour: i64) -> Result<Option<Arc<HourRollups>>> {
+        let cached = || self.cache.cached(&self.cache.blame_key(hour, "rollups")?);
+        match self.rollups.known(hour) {
+            None => self
+                .if_still_valid(hour, cached())?
+                .map(|rollups| self.rollups.get(hour, || Ok(rollups)))
+                .transpose(),
+            known => Ok(known),
+        }
+    }
+
+    pub(crate) fn rollups(&self) -> Result<Vec<Arc<HourRollups>>> {
+        let hours = self.some_hours(Table::Spans);
+        self.for_each_table(&hours, &[], |_, _, _| Ok(()))?;
+        Ok(hours.iter().filter_map(|&hour| self.rollups.known(hour)).collect())
+    }
+
+    /// Hands some tables of some hours to `take` as Parquet files, in any order. The hours' rollups are made on the way.
+    pub(crate) fn for_each_table(
+        &self,
+        hours: &[i64],
+        tables: &[Derived],
+        take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let key = |hour, kind| self.cache.blame_key(hour, kind).filter(|_| hour != EMPTY_HOUR);
+        let lacks = |&hour: &i64| {
+            let mut lacking = Vec::new();
+            for &table in tables {
+                match self.if_still_valid(
+                    hour,
+                    key(hour, table.name()).and_then(|key| self.cache.cached_table(&key)),
+                )? {
+                    Some(file) => take(hour, table, file)?,
+                    None => lacking.push(table),
+                }
+            }
+            Ok((self.cached_rollups(hour)?.is_none() || !lacking.is_empty())
+                .then_some((hour, lacking)))
+        };
+        let mut lacking = std::collections::BTreeMap::new();
+        for wave in self.waves(hours) {
+            lacking.extend(
+                wave.par_iter().map(lacks).collect::<Result<Vec<_>>>()?.into_iter().flatten(),
+            );
+        }
+        self.visit(
+            &Vec::from_iter(lacking.keys().copied()),
+            |context| {
+                let (hour, tables) = (context.number, HourTables::of(context)?);
+                self.rollups.get(hour, || {
+                    let rollups = HourRollups::of(&tables)?;
+                    key(hour, "rollups")
+                        .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
+                    Ok(rollups)
+                })?;
+                lacking[&hour].iter().try_for_each(|&table| {
+                    let file = Bytes::from(to_parquet(
+                        tables.table(table)?,
+                        ParquetCompression::Zstd(None),
+                    )?);
+                    key(hour, table.name())
+                        .inspect(|key| self.cache.put_table(key, context.roots, &file));
+                    take(hour, table, file)
+                })
+            },
+            |_, ()| Ok(()),
+        )
+    }
+}

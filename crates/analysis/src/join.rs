@@ -1,0 +1,175 @@
+//! The join of intervals to GPU samples, on which every cause that lies in a GPU rests.
+
+use std::collections::BTreeSet;
+
+use gpublame_attribution::gpu::{GpuUsage, Interval, Reading, SampleJoin, SampleStats};
+use gpublame_attribution::thresholds::{ACTIVE_UTIL, BUSY_UTIL, EQUALLY_BUSY};
+use gpublame_telemetry::throttle::{self, Reason};
+use gpublame_telemetry::time::{MINUTE, SECOND, Window};
+use gpublame_telemetry::{Field, Values};
+use gpublame_trace::Name;
+use polars::prelude::*;
+
+use crate::columns::Columns;
+use crate::frame::records;
+use crate::{Error, Result};
+
+/// Intervals are joined a few at a time, which touch about this many minutes together.
+const MAX_MINUTES: usize = 4096;
+
+pub struct PolarsJoin;
+
+impl SampleJoin for PolarsJoin {
+    type Error = Error;
+
+    fn stats(&self, gpus: &GpuUsage, mut intervals: &[Interval]) -> Result<Vec<SampleStats>> {
+        let mut all = Vec::new();
+        while !intervals.is_empty() {
+            let touched = intervals.iter().scan(0, |sum, interval| {
+                Some(std::mem::replace(sum, *sum + minutes(interval).count()))
+            });
+            let some = intervals
+                .split_off(..touched.take_while(|&before| before < MAX_MINUTES).count())
+                .unwrap_or_default();
+            all.extend(records(statistics(joined(gpus, some)?)?)?);
+        }
+        Ok(all)
+    }
+}
+
+/// The minutes that an interval touches.
+fn minutes(interval: &Interval) -> impl Iterator<Item = (&Name, i64)> {
+    let Window { since, until } = interval.window;
+    (since.div_euclid(MINUTE)..=(until - 1).div_euclid(MINUTE))
+        .map(|minute| (&interval.gpu, minute))
+}
+
+/// Each interval with each of its samples, in the order of time. The join's key is a GPU and a minute.
+fn joined(gpus: &GpuUsage, intervals: &[Interval]) -> Result<LazyFrame> {
+    let keys = Vec::from_iter(BTreeSet::from_iter(intervals.iter().flat_map(minutes)));
+    let parts = intervals
+        .iter()
+        .enumerate()
+        .flat_map(|(id, interval)| minutes(interval).map(move |key| (id, interval.window, key)));
+    let parts = Vec::from_iter(parts);
+    let intervals = Columns::of(&parts)
+        .count("key", |(.., key)| keys.partition_point(|other| other < key))
+        .count("interval", |(id, ..)| *id)
+        .integer("since", |(_, window, _)| window.since)
+        .integer("until", |(_, window, _)| window.until);
+
+    let readings = keys.iter().enumerate().flat_map(|(key, &(gpu, minute))| {
+        let own = gpus
+            .readings(gpu)
+            .between(Window { since: minute * MINUTE, until: (minute + 1) * MINUTE });
+        own.into_iter().map(move |reading| Sample {
+            key,
+            traced: gpus.traced_share(gpu, &reading),
+            reading,
+        })
+    });
+    let join =
+        JoinArgs { maintain_order: MaintainOrderJoin::Left, ..JoinArgs::new(JoinType::Inner) };
+    let joined = samples(&Vec::from_iter(readings))?.lazy().join(
+        intervals.build()?.lazy(),
+        [col("key")],
+        [col("key")],
+        join,
+    );
+    Ok(joined.filter(col("time").gt_eq(col("since")).and(col("time").lt(col("until")))))
+}
+
+struct Sample {
+    key: usize,
+    reading: Reading,
+    /// The share of its second in which a traced call was on the GPU.
+    traced: f64,
+}
+
+fn samples(rows: &[Sample]) -> Result<DataFrame> {
+    // A small model never makes a GPU very busy, so then any samples with some work count as busy.
+    let level = |util: f64| usize::from(util >= ACTIVE_UTIL) + usize::from(util >= BUSY_UTIL);
+    let mut columns = Columns::of(rows)
+        .count("key", |s| s.key)
+        .integer("time", |s| s.reading.time_ns)
+        .count("level", |s| level(s.reading.busy().unwrap_or(1.0)))
+        .real("util", |s| s.reading.busy())
+        .real("traced", |s| s.reading.busy().map(|_| s.traced))
+        .real("vram_share", |s| s.reading.fullness())
+        .real("vram_time_s", |s| {
+            s.reading.get(Field::VramUsed).map(|_| (s.reading.time_ns / SECOND) as f64)
+        })
+        .real("clocks_set", |s| s.reading.has_reason(throttle::APPLICATION_CLOCKS).map(f64::from));
+    for field in Field::ALL {
+        columns = columns.real(field.column(), |s| s.reading.get(field));
+    }
+    for reason in Reason::ALL {
+        let [bit, counter] = crate::tables::throttle_columns(reason);
+        columns = columns
+            .real(&bit, |s| s.reading.has_reason(reason.bits()).map(f64::from))
+            .real(&counter, |s| s.reading.counter_share(reason));
+    }
+    columns.build()
+}
+
+/// A row for each interval, in order, with the fields of [`SampleStats`].
+fn statistics(joined: LazyFrame) -> Result<LazyFrame> {
+    let (field, of_interval) =
+        (|field: Field| col(field.column()), |figure: Expr| figure.over([col("interval")]));
+    let busy = |value: Expr| value.filter(col("is_busy"));
+    let ratio = |part: Expr, whole: Expr| {
+        when(whole.clone().gt(lit(0.0))).then(part / whole).otherwise(lit(NULL))
+    };
+    let throttled = |reason| {
+        let [bit, counter] = crate::tables::throttle_columns(reason).map(col);
+        // A counter adds up all the time, and an idle GPU is not throttled.
+        let counter = ratio(counter.mean(), col("is_busy").mean());
+        crate::tables::larger(
+            busy(bit).mean(),
+            when(counter.clone().gt(lit(1.0))).then(lit(1.0)).otherwise(counter),
+        )
+    };
+    let peak_power = field(Field::Power).filter(col("is_peak"));
+    let figures = [
+        len().alias("samples"),
+        col("util").mean(),
+        col("traced").mean().alias("traced_share"),
+        ratio(col("util").sum(), col("traced").sum()).alias("util_per_traced"),
+        ratio((col("util") * col("traced")).sum(), (col("traced") * col("traced")).sum())
+            .alias("util_during_calls"),
+        col("traced").sum().alias("traced_samples"),
+        busy(field(Field::SmClock)).median().alias("clock_mhz"),
+        busy(field(Field::MaxSmClock)).median().alias("max_clock_mhz"),
+        busy(field(Field::Temp)).median(),
+        busy(field(Field::SlowdownTemp)).median(),
+        busy(field(Field::Power)).median(),
+        busy(field(Field::PowerLimit)).median(),
+        (lit(1.0) / busy(lit(1.0) / field(Field::SmClock)).mean()).alias("effective_clock_mhz"),
+        col("util").max().alias("peak_util"),
+        when(peak_power.clone().count().gt(lit(1)))
+            .then(peak_power.median())
+            .otherwise(lit(NULL))
+            .alias("peak_power_w"),
+        throttled(Reason::Thermal).alias("thermal_share"),
+        throttled(Reason::Power).alias("power_share"),
+        busy(col("clocks_set")).mean().alias("clocks_set_share"),
+        col("vram_share").median(),
+        field(Field::VramUsed).median(),
+        col("vram_time_s").median(),
+        field(Field::SmClock).max().alias("any_clock_mhz"),
+        field(Field::ThrottleReasons).max().alias("any_reasons"),
+        field(Field::Xid).last(),
+    ];
+    let (level, peak) = (of_interval(col("level").max())?, of_interval(col("util").max())?);
+    Ok(joined
+        .with_columns([
+            col("level").eq(level).and(col("level").gt(lit(0))).alias("is_busy"),
+            col("util")
+                .gt_eq(peak * lit(1.0 - EQUALLY_BUSY))
+                .and(col("level").gt(lit(0)))
+                .alias("is_peak"),
+        ])
+        .group_by(["interval"])
+        .agg(figures)
+        .sort(["interval"], Default::default()))
+}

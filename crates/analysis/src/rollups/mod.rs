@@ -1,0 +1,137 @@
+//! An hour's tables, aggregated into a few small frames. These are cached, and a window's figures are
+//! queries over its hours' frames.
+
+mod gpus;
+mod window;
+
+use std::collections::BTreeSet;
+
+use gpublame_attribution::roles::Role;
+use indexmap::IndexSet;
+use polars::prelude::*;
+use serde::{Deserialize, Serialize};
+
+pub use gpus::{GpuRollups, mean_of, throttled_pct};
+pub use window::{DataQuality, WindowRollups};
+
+use crate::Result;
+use crate::columns::group_by_key;
+use crate::findings::Breach;
+use crate::frame::Packed;
+use crate::tables::{HourTables, TraceRow};
+
+const ENVIRONMENT_KEYS: [&str; 2] = ["deployment.environment.name", "deployment.environment"];
+/// The columns of `stage_times` that are fields of [`crate::findings::PathTime`].
+pub const PHASES: [&str; 5] = ["wait_ms", "host_ms", "gpu_ms", "work_ms", "other_ms"];
+
+#[derive(Serialize, Deserialize)]
+pub struct HourRollups {
+    /// It has a row for each role and group.
+    traces: Packed,
+    /// It has a row for each replica, stage and version.
+    calls: Packed,
+    /// It has a row for each stage on each side of the budget.
+    stages: Packed,
+    breaches: Vec<Breach>,
+    /// Each attribute that names an environment, with each of its values in verifications.
+    environments: BTreeSet<(String, String)>,
+}
+
+fn sum(name: &str) -> Expr {
+    col(name).sum()
+}
+
+impl HourRollups {
+    pub fn of(tables: &HourTables) -> Result<HourRollups> {
+        Ok(HourRollups {
+            traces: Packed(traces(tables)?),
+            calls: Packed(calls(tables)?),
+            stages: Packed(stages(tables)?),
+            breaches: tables.breaches.clone(),
+            environments: environments(tables),
+        })
+    }
+}
+
+fn traces(tables: &HourTables) -> Result<DataFrame> {
+    let kind = |row: &TraceRow| {
+        (row.role as u8, row.role == Role::Unsampled && row.trace.ignores_sampling)
+    };
+    let mut keys = IndexSet::<_, rustc_hash::FxBuildHasher>::default();
+    let keys = Vec::from_iter(
+        tables.traces.iter().map(|row| keys.insert_full((kind(row), row.group)).0 as u32),
+    );
+    // Percentiles are exact, so each row keeps its list of durations.
+    let figures = vec![
+        len().alias("traces"),
+        col("durations"),
+        sum("invalid_spans"),
+        sum("calls"),
+        sum("breach"),
+        sum("over_budget"),
+        sum("failed"),
+        sum("weight"),
+        (col("weight") * col("breach").cast(DataType::Float64)).sum().alias("breach_weight"),
+        col("weight").gt(lit(1.0)).sum().alias("sampled"),
+        col("weight").min().alias("min_weight"),
+        col("weight").max().alias("max_weight"),
+    ];
+    group_by_key(
+        &tables.traces,
+        keys,
+        |rows, wanted| tables.traces_table(rows, Some(wanted)),
+        &["role", "group"],
+        figures,
+    )
+}
+
+fn calls(tables: &HourTables) -> Result<DataFrame> {
+    let labels = [
+        "stage",
+        "model",
+        "replica",
+        "process",
+        "service",
+        "joined_by",
+        "gpu",
+        "gpus",
+        "card",
+        "gpu_is_mostly_untraced",
+    ];
+    let figures = [len().alias("calls"), col("durations"), col("weight").max()];
+    let sums = ["in_verification", "has_samples", "error", "wait_ms", "work_ms", "batch"].map(sum);
+    let keys = tables.calls.iter().map(|row| row.kind).collect();
+    group_by_key(
+        &tables.calls,
+        keys,
+        |rows, wanted| tables.calls_table(rows, Some(wanted)),
+        &labels,
+        [&figures[..], &sums].concat(),
+    )
+}
+
+fn stages(tables: &HourTables) -> Result<DataFrame> {
+    let (rows, figures) = (tables.stage_rows(), [len().alias("verifications"), sum("offset_ms")]);
+    let keys = rows.iter().map(|row| row.key).collect();
+    group_by_key(
+        &rows,
+        keys,
+        |rows, wanted| tables.stage_times_table(rows, Some(wanted)),
+        &["stage", "over_budget"],
+        [&figures[..], &PHASES.map(sum)].concat(),
+    )
+}
+
+fn environments(tables: &HourTables) -> BTreeSet<(String, String)> {
+    let (hour, verifications) =
+        (tables.context.hour, tables.traces.iter().filter(|row| row.role == Role::Verification));
+    let of_roots = rustc_hash::FxHashSet::from_iter(
+        verifications.flat_map(|row| &hour.label_sets[row.trace.labels()][..2]),
+    );
+    let environment = |&set: &u32| {
+        ENVIRONMENT_KEYS
+            .into_iter()
+            .find_map(|key| Some((key.into(), hour.labels[set as usize].get(key)?.clone())))
+    };
+    of_roots.into_iter().filter_map(environment).collect()
+}

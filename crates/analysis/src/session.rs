@@ -1,0 +1,218 @@
+//! A store, opened for one query, and what the query comes to cover.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
+
+use gpublame_attribution::baseline::{HOURS_AFTER, HOURS_BEFORE};
+use gpublame_attribution::roles::{Roots, RootsChosen};
+use gpublame_attribution::traces::{HourSummary, MARGIN_NS};
+use gpublame_store::{Snapshot, Store, Table};
+use gpublame_telemetry::text::count;
+use gpublame_telemetry::time::{Time, Window};
+use gpublame_trace::GpuInventory;
+use rayon::prelude::*;
+use serde::Serialize;
+
+use crate::cache::{Cache, Memo};
+use crate::extract::{MAX_MODELS, OTHER_MODELS};
+use crate::rollups::HourRollups;
+use crate::{Query, Result};
+
+/// What a query came to cover.
+#[derive(Debug, Clone, Serialize)]
+pub struct Scope {
+    /// The window's start: the query's, or else the first row's. None for an empty store.
+    pub since: Option<Time>,
+    /// The window's end, which is not in it.
+    pub until: Option<Time>,
+    /// The start of the store's oldest span, or failing any, its oldest GPU sample.
+    pub data_from: Option<Time>,
+    /// The same for its newest.
+    pub data_through: Option<Time>,
+    /// The names of the roots that count as verifications.
+    pub roots: Vec<String>,
+    /// How they were chosen.
+    pub roots_chosen: RootsChosen,
+}
+
+/// What is known once every hour has been looked at.
+pub(crate) struct Overview {
+    /// The roots that count in some hour of the window.
+    pub roots: Roots,
+    /// The hours that the window touches, together.
+    pub summary: HourSummary,
+    pub scope: Scope,
+}
+
+impl Overview {
+    /// How many of a summary's traces have the root of a verification.
+    pub fn verifications_in(&self, summary: &HourSummary) -> usize {
+        let own = summary.roots.iter().filter(|(root, _)| self.roots.operations.contains(root));
+        own.map(|(_, counts)| counts.traces + counts.rootless).sum()
+    }
+
+    pub fn too_many_models(&self) -> Option<String> {
+        (self.summary.model_names > MAX_MODELS).then(|| {
+            format!(
+                "One hour has {} model names, so all but the {MAX_MODELS} with most calls count as `{OTHER_MODELS}`. The attribute that names models probably holds a request's id; name another under [attributes] in the config.",
+                count(self.summary.model_names)
+            )
+        })
+    }
+}
+
+/// A store, opened for one query. All answers come from the rows that it held at that moment.
+pub struct Session<'a> {
+    pub(crate) query: &'a Query,
+    pub(crate) cache: Cache<'a>,
+    /// The GPUs in and around the window.
+    pub(crate) inventory: GpuInventory,
+    /// When it was opened, which is the present for all its answers.
+    pub(crate) opened: Time,
+    pub(crate) rollups: Memo<HourRollups>,
+    /// The entry for the lowest number is the choice from all hours.
+    roots: Memo<Roots>,
+    overview: OnceLock<Overview>,
+}
+
+impl<'a> Session<'a> {
+    /// Lists the store's files and its GPUs.
+    pub fn open(store: &'a Store, query: &'a Query) -> Result<Session<'a>> {
+        Session::on(Cache::new(store, store.snapshot()?.into(), query))
+    }
+
+    /// Opens the same rows for another query.
+    pub fn with_query<'b>(&'b self, query: &'b Query) -> Result<Session<'b>> {
+        Session::on(Cache::new(self.cache.store, self.cache.snapshot.clone(), query))
+    }
+
+    /// The rows that it answers from.
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.cache.snapshot
+    }
+
+    pub(crate) fn on(cache: Cache<'a>) -> Result<Session<'a>> {
+        let query = cache.query;
+        let near = Cache::inventory_hours(
+            query.window.hours().start() - HOURS_BEFORE,
+            query.window.hours().end() + HOURS_AFTER,
+        );
+        let hours: Vec<i64> =
+            cache.snapshot.hours(Table::GpuSamples).filter(|hour| near.contains(hour)).collect();
+        let mut inventory = GpuInventory::default();
+        for own in
+            hours.par_iter().map(|&hour| cache.inventory(hour)).collect::<Result<Vec<_>>>()?
+        {
+            inventory.extend(&own);
+        }
+        Ok(Session {
+            query,
+            cache,
+            inventory,
+            opened: Time::now(),
+            rollups: Memo::default(),
+            roots: Memo::default(),
+            overview: OnceLock::new(),
+        })
+    }
+
+    /// An hour's roots are chosen from the hours around it, and where that may leave out a root in
+    /// trouble, from all hours. So the window has no say in what is a verification.
+    pub(crate) fn roots(&self, hour: i64) -> Result<Arc<Roots>> {
+        self.roots.get(hour, || {
+            let own = self.cache.summary(hour)?;
+            let mut roots = self.choose_roots(|other| {
+                (hour - HOURS_BEFORE..=hour + HOURS_AFTER).contains(&other)
+            })?;
+            if roots.may_change(&own, self.query) {
+                roots = Roots::clone(&*self.roots.get(i64::MIN, || self.choose_roots(|_| true))?);
+            }
+            Ok(roots.within(&own))
+        })
+    }
+
+    fn choose_roots(&self, from: impl Fn(i64) -> bool) -> Result<Roots> {
+        let hours =
+            Vec::from_iter(self.cache.snapshot.hours(Table::Spans).filter(|&hour| from(hour)));
+        Ok(Roots::choose(&self.summary_of(&hours)?, self.query))
+    }
+
+    /// Looks at the hours in and around the window.
+    pub(crate) fn overview(&self) -> Result<&Overview> {
+        if let Some(overview) = self.overview.get() {
+            return Ok(overview);
+        }
+        let (query, snapshot) = (self.query, &self.cache.snapshot);
+        let hours = self.hours(Table::Spans);
+        let summary = self.summary_of(&hours)?;
+        let mut roots = Roots::choose(&HourSummary::default(), query);
+        for own in hours.iter().map(|&hour| self.roots(hour)) {
+            let own = Roots::clone(&*own?);
+            roots.operations.extend(own.operations);
+            roots.has_models |= own.has_models;
+            roots.chosen =
+                if own.chosen == RootsChosen::EveryRoot { roots.chosen } else { own.chosen };
+        }
+
+        let data = snapshot.range(Table::Spans).or_else(|| snapshot.range(Table::GpuSamples));
+        let Window { since, until } = query.window;
+        let scope = Scope {
+            since: (since > i64::MIN)
+                .then_some(since)
+                .or(data.map(|data| data.since.min(until)))
+                .map(Time),
+            until: (until < i64::MAX)
+                .then_some(until)
+                .or(data.map(|data| data.until.max(since)))
+                .map(Time),
+            data_from: data.map(|data| Time(data.since)),
+            data_through: data.map(|data| Time(data.until - 1)),
+            roots: roots
+                .operations
+                .iter()
+                .map(|root| root.name.to_string())
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect(),
+            roots_chosen: roots.chosen,
+        };
+        Ok(self.overview.get_or_init(|| Overview { roots, summary, scope }))
+    }
+
+    fn summary_of(&self, hours: &[i64]) -> Result<HourSummary> {
+        let mut all = HourSummary::default();
+        for wave in self.waves(hours) {
+            for own in
+                wave.par_iter().map(|&hour| self.cache.summary(hour)).collect::<Result<Vec<_>>>()?
+            {
+                all.add(&own);
+            }
+        }
+        Ok(all)
+    }
+
+    /// What the query covers.
+    pub fn scope(&self) -> Result<&Scope> {
+        Ok(&self.overview()?.scope)
+    }
+
+    /// A warning for each file that could not be read so far.
+    pub fn damage(&self) -> Vec<String> {
+        let around = self.query.window.widened(MARGIN_NS);
+        self.cache
+            .snapshot
+            .damage(around)
+            .into_iter()
+            .map(|damage| format!("The answer is partial: {damage}."))
+            .collect()
+    }
+
+    /// The hours of a table that the window touches.
+    pub(crate) fn hours(&self, table: Table) -> Vec<i64> {
+        self.cache
+            .snapshot
+            .hours(table)
+            .filter(|hour| self.query.window.hours().contains(hour))
+            .collect()
+    }
+}

@@ -1,0 +1,173 @@
+//! The table `calls`: a row a model call.
+
+use gpublame_attribution::context::HourContext;
+use gpublame_attribution::replicas::{AHEAD, CallIndex};
+use gpublame_attribution::roles::Role;
+use gpublame_attribution::stats::rounded;
+use gpublame_telemetry::time::{MINUTE, Window, ms};
+use polars::prelude::*;
+
+use super::{HourTables, TraceRow, Wanted, sample_rows, samples};
+use crate::Result;
+use crate::columns::Columns;
+use crate::frame::stacked;
+
+/// The columns of a GPU's sample that a call gets.
+const SAMPLED: [&str; 8] = [
+    "gpu",
+    "time",
+    "util_pct",
+    "vram_used_mib",
+    "temp_c",
+    "power_w",
+    "sm_clock_mhz",
+    "throttle_reasons",
+];
+
+#[derive(Clone, Copy)]
+pub struct CallRow {
+    id: CallIndex,
+    /// Its index among the hour's kinds of call.
+    pub kind: u32,
+    /// Its trace's index among the rows of traces.
+    trace: u32,
+    in_verification: bool,
+}
+
+/// The shares of a call that are waiting, host work, GPU work, and work that no span divides.
+pub struct Phases {
+    id: CallIndex,
+    kind: u32,
+    pub shares: [f32; 4],
+}
+
+impl Phases {
+    /// The calls of a trace lie far apart in memory, which costs least in one tight loop.
+    pub fn of_each(context: &HourContext) -> Vec<Option<Phases>> {
+        let (work, count) = (&context.work, context.hour.calls.len());
+        let of = |at: usize| {
+            if let Some(later) = (at + AHEAD < count).then(|| work.id(at + AHEAD)).flatten() {
+                work.served[later].prefetch();
+            }
+            let id = work.id(at)?;
+            let call = &work.served[id];
+            let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
+            let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
+            let scale = 1.0 / phases.iter().sum::<f64>().max(1e-9);
+            Some(Phases { id, kind: call.kind, shares: phases.map(|phase| (phase * scale) as f32) })
+        };
+        (0..count).map(of).collect()
+    }
+}
+
+pub fn rows(context: &HourContext, traces: &[TraceRow], phases: &[Option<Phases>]) -> Vec<CallRow> {
+    let mut by_kind =
+        Vec::from_iter(context.work.kinds.iter().map(|kind| Vec::with_capacity(kind.calls)));
+    for (trace, row) in (0..).zip(traces) {
+        for &Phases { id, kind, .. } in phases[row.trace.calls()].iter().flatten() {
+            by_kind[kind as usize].push(CallRow {
+                id,
+                kind,
+                trace,
+                in_verification: row.role == Role::Verification,
+            });
+        }
+    }
+    by_kind.concat()
+}
+
+impl HourTables<'_, '_> {
+    pub fn calls_table(&self, rows: &[CallRow], wanted: Wanted) -> Result<DataFrame> {
+        let HourContext { work, usual, gpus, .. } = self.context;
+        let (call, trace) =
+            (|r: &CallRow| &work.served[r.id], |r: &CallRow| &self.traces[r.trace as usize]);
+        let kind = |r: &CallRow| &work.kinds[r.kind as usize];
+        let replica = |r: &CallRow| &work.replicas[kind(r).replica];
+        let sampled =
+            Vec::from_iter(work.replicas.iter().map(|replica| {
+                Vec::from_iter(replica.join.gpus.iter().map(|gpu| gpus.sampled(gpu)))
+            }));
+        Columns::some(rows, wanted)
+            .text("trace_id", |r| trace(r).trace.id.to_string())
+            .time("trace_start", |r| trace(r).trace.start_ns)
+            .flag("in_verification", |r| r.in_verification)
+            .flag("breach", |r| trace(r).breach)
+            .label("stage", |r| Some(&kind(r).stage))
+            .label("model", |r| Some(&replica(r).model))
+            .label("version", |r| kind(r).version.as_deref())
+            .label("service", |r| Some(&replica(r).site.service))
+            .label("pod", |r| replica(r).site.pod.as_deref())
+            .label("host", |r| replica(r).site.host.as_deref())
+            .label("gpu", |r| replica(r).join.gpu().map(|gpu| &**gpu))
+            .label("joined_by", |r| Some(replica(r).joined_by()))
+            .label("card", |r| replica(r).card.as_deref())
+            .time("start", |r| call(r).arrival_ns)
+            .time("end", |r| call(r).end_ns)
+            .real("duration_ms", |r| ms(call(r).end_ns - call(r).arrival_ns))
+            .real("wait_ms", |r| rounded(call(r).wait_ms))
+            .flag("wait_inferred", |r| !call(r).wait_measured)
+            .real("work_ms", |r| rounded(call(r).work_ms()))
+            .real("host_ms", |r| call(r).split.then(|| rounded(call(r).host_ms)))
+            .real("gpu_ms", |r| call(r).split.then(|| rounded(call(r).gpu_ms)))
+            .real("usual_work_ms", |r| usual[r.id].as_ref().map(|usual| rounded(usual.work())))
+            .integer("batch", |r| i64::from(call(r).batch))
+            .flag("error", |r| call(r).error)
+            .real("weight", |r| call(r).weight)
+            .label("replica", |r| Some(&replica(r).name))
+            .internal()
+            .real32("durations", |r| ms(call(r).end_ns - call(r).arrival_ns) as f32)
+            .flag("has_samples", |r| {
+                sampled[kind(r).replica.index()]
+                    .iter()
+                    .any(|times| times.contains(call(r).start_ns))
+            })
+            .text("process", |r| replica(r).site.process())
+            .text("gpus", |r| replica(r).join.gpus.join("\n"))
+            .flag("gpu_is_mostly_untraced", |r| {
+                replica(r).join.gpu().is_some_and(|gpu| gpus.is_mostly_untraced(gpu))
+            })
+            .build()
+    }
+
+    /// Each call with the last sample of its GPU before it ended, if there is a recent one.
+    pub(super) fn calls_with_samples(&self) -> Result<DataFrame> {
+        if let Some(calls) = self.with_samples.get() {
+            return Ok(calls.clone());
+        }
+        let (context, query) = (self.context, self.context.query);
+        let window = Window::hour(context.number).intersect(query.window).widened(5 * MINUTE);
+        let hours =
+            context.gpus.fleets().iter().map(|fleet| sample_rows(fleet, window)).chain([vec![]]);
+        let samples =
+            stacked(hours.map(|rows| samples(&rows, Some(&SAMPLED))).collect::<Result<Vec<_>>>()?)?;
+        let samples = samples
+            .rename(["time"], ["sample_time"], true)
+            .sort(["sample_time"], Default::default());
+
+        let is_wanted = |row: &CallRow| {
+            query
+                .model
+                .as_ref()
+                .is_none_or(|model| **model == *context.work.replica_of(row.id).model)
+        };
+        let mut rows = Vec::from_iter(self.calls.iter().copied().filter(is_wanted));
+        rows.sort_by_cached_key(|row| {
+            (context.work.served[row.id].end_ns, self.traces[row.trace as usize].trace.id)
+        });
+        let by_gpu = || Some(vec!["gpu".into()]);
+        let options = AsOfOptions {
+            tolerance_str: Some("1m".into()),
+            left_by: by_gpu(),
+            right_by: by_gpu(),
+            allow_eq: true,
+            ..Default::default()
+        };
+        let join = JoinArgs::new(JoinType::AsOf(Box::new(options)));
+        let calls = self
+            .calls_table(&rows, None)?
+            .lazy()
+            .join(samples, [col("end")], [col("sample_time")], join)
+            .collect()?;
+        Ok(self.with_samples.get_or_init(|| calls).clone())
+    }
+}

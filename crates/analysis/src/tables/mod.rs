@@ -1,0 +1,200 @@
+//! The tables of one hour. Everything after blame reads these, and nothing walks traces again.
+
+mod calls;
+mod samples;
+mod slowdowns;
+mod spans;
+mod stage_times;
+
+use gpublame_attribution::blame::Blame;
+use gpublame_attribution::context::HourContext;
+use gpublame_attribution::replicas::weight;
+use gpublame_attribution::roles::Role;
+use gpublame_attribution::stats::rounded;
+use gpublame_attribution::traces::Trace;
+use gpublame_telemetry::time::{Time, ms};
+use gpublame_trace::values;
+use polars::prelude::DataFrame;
+
+pub use samples::{larger, sample_rows, samples, throttle_columns};
+pub use spans::{has_repeats, spans, table as spans_table};
+
+use crate::Result;
+use crate::columns::Columns;
+use crate::findings::{Breach, breaches_table, correlations};
+use crate::join::PolarsJoin;
+
+/// Some columns' names. None stands for all.
+pub type Wanted<'a> = Option<&'a [&'a str]>;
+
+/// A table that is derived from an hour's spans and samples, and cached as Parquet.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Derived {
+    Verifications,
+    Calls,
+    StageTimes,
+    Slowdowns,
+    GpuEvidence,
+    Breaches,
+    /// The sums behind a report's correlations.
+    Moments,
+}
+
+impl Derived {
+    pub const ALL: [Derived; 7] = [
+        Derived::Verifications,
+        Derived::Calls,
+        Derived::StageTimes,
+        Derived::Slowdowns,
+        Derived::GpuEvidence,
+        Derived::Breaches,
+        Derived::Moments,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Derived::Verifications => "verifications",
+            Derived::Calls => "calls",
+            Derived::StageTimes => "stage_times",
+            Derived::Slowdowns => "slowdowns",
+            Derived::GpuEvidence => "gpu_evidence",
+            Derived::Breaches => "breaches",
+            Derived::Moments => "moments",
+        }
+    }
+}
+
+/// A trace that the query selects.
+#[derive(Clone, Copy)]
+pub struct TraceRow<'a> {
+    pub trace: &'a Trace,
+    pub role: Role,
+    /// Its value of the attribute that the query divides by.
+    pub group: Option<&'a str>,
+    /// It is a verification that took longer than the budget.
+    over_budget: bool,
+    /// It counts as a breach, which with `--model` it does only if that model caused it.
+    breach: bool,
+}
+
+/// An hour, blamed, and with the rows of its tables in order.
+pub struct HourTables<'a, 'c> {
+    pub context: &'a HourContext<'c>,
+    pub traces: Vec<TraceRow<'a>>,
+    pub breaches: Vec<Breach>,
+    /// The calls of those traces, by kind.
+    pub calls: Vec<calls::CallRow>,
+    /// For each call of the hour.
+    phases: Vec<Option<calls::Phases>>,
+    /// The table `calls`, which two of the cached tables need.
+    with_samples: std::cell::OnceCell<DataFrame>,
+}
+
+impl Breach {
+    pub(crate) fn of(
+        context: &HourContext,
+        trace: &Trace,
+        Blame { stage, model, operation, finding, cured_ms, healthy_ms }: Blame,
+    ) -> Breach {
+        Breach {
+            trace_id: trace.id,
+            start: Time(trace.start_ns),
+            duration_ms: ms(trace.duration_ns),
+            stage: stage.to_string(),
+            model: model.as_deref().map(String::from),
+            service: operation.service.to_string(),
+            operation: operation.name.to_string(),
+            replica: finding.replica.as_deref().map(String::from),
+            gpu: finding.gpu.as_deref().map(String::from),
+            cause: finding.cause,
+            confidence: finding.confidence,
+            evidence: finding.evidence,
+            next_step: finding.next_step,
+            cured_ms: rounded(cured_ms),
+            healthy_ms: rounded(healthy_ms),
+            failed: trace.failed,
+            everyday: finding.everyday,
+            group: group(context, trace).map(String::from),
+            rule: finding.rule.into(),
+            measurements: finding.measurements,
+        }
+    }
+}
+
+fn group<'a>(context: &'a HourContext, trace: &'a Trace) -> Option<&'a str> {
+    values(context.hour.labels_of(trace), context.query.by.as_ref()?).next()
+}
+
+impl<'a, 'c> HourTables<'a, 'c> {
+    pub fn of(context: &'a HourContext<'c>) -> Result<Self> {
+        let query = context.query;
+        let row = |(trace, role): (&'c Trace, Role)| {
+            let over_budget = role == Role::Verification && query.is_breach(trace.duration_ns);
+            TraceRow { trace, role, group: group(context, trace), over_budget, breach: false }
+        };
+        let (mut traces, mut breaches) = (Vec::from_iter(context.selected().map(row)), Vec::new());
+        let slow = Vec::from_iter(traces.iter_mut().filter(|row| row.over_budget));
+        let blames =
+            context.blame_all(&Vec::from_iter(slow.iter().map(|row| row.trace)), &PolarsJoin)?;
+        for (row, blame) in slow.into_iter().zip(blames) {
+            row.breach = query.model.is_none() || blame.model.as_deref() == query.model.as_deref();
+            breaches.extend(row.breach.then(|| Breach::of(context, row.trace, blame)));
+        }
+        let phases = calls::Phases::of_each(context);
+        let calls = calls::rows(context, &traces, &phases);
+        Ok(HourTables {
+            context,
+            traces,
+            breaches,
+            calls,
+            phases,
+            with_samples: Default::default(),
+        })
+    }
+
+    pub fn table(&self, table: Derived) -> Result<DataFrame> {
+        match table {
+            Derived::Verifications => {
+                let rows = self.traces.iter().copied().filter(|row| row.role == Role::Verification);
+                self.traces_table(&Vec::from_iter(rows), None)
+            }
+            Derived::Calls => self.calls_with_samples(),
+            Derived::StageTimes => self.stage_times_table(&self.stage_rows(), None),
+            Derived::Slowdowns => slowdowns::slowdowns(self.context),
+            Derived::GpuEvidence => slowdowns::gpu_evidence(self.context),
+            Derived::Breaches => breaches_table(&self.breaches),
+            Derived::Moments => correlations::moments(self.calls_with_samples()?),
+        }
+    }
+
+    /// A row a trace. Those of verifications are the table `verifications`.
+    pub fn traces_table(&self, rows: &[TraceRow], wanted: Wanted) -> Result<DataFrame> {
+        let (hour, query) = (self.context.hour, self.context.query);
+        let role = |row: &TraceRow| match row.role {
+            Role::Verification => "verification",
+            Role::Unfinished => "unfinished",
+            Role::Unsampled if row.trace.ignores_sampling => "without_caller",
+            Role::Unsampled => "without_part",
+            Role::InvalidTimes => "invalid_times",
+            Role::Other => "other",
+        };
+        Columns::some(rows, wanted)
+            .text("trace_id", |r| r.trace.id.to_string())
+            .time("start", |r| r.trace.start_ns)
+            .real("duration_ms", |r| ms(r.trace.duration_ns))
+            .label("root", |r| Some(&hour.root_of(r.trace).name))
+            .label("service", |r| Some(&hour.root_of(r.trace).service))
+            .flag("breach", |r| r.breach)
+            .flag("failed", |r| r.trace.failed)
+            .real("weight", |r| weight(hour, r.trace, query))
+            .count("spans", |r| r.trace.span_counts.spans as usize)
+            .label("group", |r| r.group)
+            .flag("over_budget", |r| r.over_budget)
+            .internal()
+            .label("role", |r| Some(role(r)))
+            .real32("durations", |r| ms(r.trace.duration_ns) as f32)
+            .count("invalid_spans", |r| r.trace.span_counts.odd as usize)
+            .count("calls", |r| r.trace.calls().len())
+            .build()
+    }
+}

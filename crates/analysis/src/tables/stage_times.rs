@@ -1,0 +1,86 @@
+//! The table `stage_times`: a row for each stage of each verification, with its time on the critical path.
+
+use gpublame_attribution::roles::Role;
+use indexmap::IndexSet;
+use polars::prelude::DataFrame;
+
+use super::{HourTables, Wanted};
+use crate::Result;
+use crate::columns::Columns;
+use crate::rollups::PHASES;
+
+#[derive(Clone, Copy)]
+pub struct StageRow {
+    /// It is the same for the rows of one stage on one side of the budget.
+    pub key: u32,
+    /// These are the indexes of its trace's row, and of a span class in the stage.
+    trace: u32,
+    class: u32,
+    offset_ms: f32,
+    phases_ms: [f32; PHASES.len()],
+}
+
+impl HourTables<'_, '_> {
+    /// The rows, by key.
+    pub fn stage_rows(&self) -> Vec<StageRow> {
+        let (hour, mut stages) = (self.context.hour, IndexSet::new());
+        let stage_of = Vec::from_iter(
+            hour.classes.iter().map(|class| stages.insert_full(&class.stage).0 as u32),
+        );
+        let mut by_key: Vec<Vec<StageRow>> = vec![Vec::new(); 2 * stages.len()];
+        for (trace, row) in
+            (0..).zip(&self.traces).filter(|(_, row)| row.role == Role::Verification)
+        {
+            let nodes = hour.nodes_of(row.trace);
+            for alike in
+                nodes.chunk_by(|a, b| stage_of[a.class as usize] == stage_of[b.class as usize])
+            {
+                let (class, mut phases_ms) = (alike[0].class, [0.0; PHASES.len()]);
+                for node in alike {
+                    let path_ms = node.path_ms() as f32;
+                    match node.call().and_then(|call| self.phases[call].as_ref()) {
+                        Some(call) => phases_ms
+                            .iter_mut()
+                            .zip(call.shares)
+                            .for_each(|(sum, share)| *sum += share * path_ms),
+                        None => phases_ms[PHASES.len() - 1] += path_ms,
+                    }
+                }
+                let (key, offset_ms) = (
+                    2 * stage_of[class as usize] + u32::from(row.over_budget),
+                    alike[0].start_ms() as f32,
+                );
+                match by_key[key as usize].last_mut().filter(|last| last.trace == trace) {
+                    Some(last) => {
+                        last.offset_ms = last.offset_ms.min(offset_ms);
+                        last.phases_ms.iter_mut().zip(phases_ms).for_each(|(sum, ms)| *sum += ms);
+                    }
+                    None => by_key[key as usize].push(StageRow {
+                        key,
+                        trace,
+                        class,
+                        offset_ms,
+                        phases_ms,
+                    }),
+                }
+            }
+        }
+        by_key.concat()
+    }
+
+    pub fn stage_times_table(&self, rows: &[StageRow], wanted: Wanted) -> Result<DataFrame> {
+        let trace = |row: &StageRow| &self.traces[row.trace as usize];
+        let mut columns = Columns::some(rows, wanted)
+            .text("trace_id", |r| trace(r).trace.id.to_string())
+            .time("trace_start", |r| trace(r).trace.start_ns)
+            .flag("breach", |r| trace(r).breach)
+            .flag("over_budget", |r| trace(r).over_budget)
+            .label("stage", |r| Some(&self.context.hour.classes[r.class as usize].stage))
+            .real32("offset_ms", |r| r.offset_ms)
+            .real32("path_ms", |r| r.phases_ms.iter().sum());
+        for (phase, name) in PHASES.into_iter().enumerate() {
+            columns = columns.real32(name, |r| r.phases_ms[phase]);
+        }
+        columns.build()
+    }
+}

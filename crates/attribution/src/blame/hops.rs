@@ -1,0 +1,129 @@
+//! The row of evidence for a slow hop, which is the gap between a client's span and its server's.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::stats::{fraction, sort_nearly_sorted};
+use gpublame_telemetry::time::{MINUTE, Window};
+use gpublame_trace::{Name, ReplicaId};
+
+use crate::context::HourContext;
+use crate::rules::Hop;
+use crate::thresholds::HOP_ALSO_SLOW;
+use crate::traces::{HourTraces, Node, Trace, in_order};
+
+/// Hops this near in time are compared.
+pub const NEAR_NS: i64 = MINUTE;
+/// The most hops of one process that are compared, on each side of the one in question.
+const MAX_COMPARED: usize = 2000;
+
+/// A process is known by its service, and its pod or host.
+type Process = (Name, Option<Name>);
+
+/// A hop as one of its ends saw it.
+#[derive(Clone, Copy)]
+struct Seen {
+    time_ns: i64,
+    /// The other end's index among the lists.
+    peer: u32,
+    excess_ms: f32,
+}
+
+/// Every hop of each process, in either direction and by time.
+pub struct Hops {
+    indexes: BTreeMap<Process, u32>,
+    lists: Vec<Vec<Seen>>,
+}
+
+fn process(site: &ReplicaId) -> Process {
+    (site.service.clone(), site.pod.clone().or(site.host.clone()))
+}
+
+/// The two ends of each hop in a trace.
+fn hops_in<'a>(hour: &'a HourTraces, trace: &Trace) -> impl Iterator<Item = (&'a Node, &'a Node)> {
+    let nodes = hour.nodes_of(trace);
+    let pairs =
+        nodes.iter().filter(|node| node.remote()).map(|callee| (&nodes[callee.parent()], callee));
+    pairs.filter(|(caller, _)| hour.class(caller).is_hop)
+}
+
+impl Hops {
+    fn of(context: &HourContext) -> Hops {
+        let (mut indexes, mut lists) = (BTreeMap::new(), Vec::new());
+        let own = Window::hour(context.number).intersect(context.query.window);
+        let traces = context.hour.traces.iter().filter(|trace| own.contains(trace.start_ns));
+        let reach =
+            Window { until: traces.map(Trace::end_ns).max().unwrap_or(0), ..own }.widened(NEAR_NS);
+        for hour in in_order(&context.hours).map(|(_, hour)| hour) {
+            let usual: Vec<f64> = hour
+                .classes
+                .iter()
+                .map(|class| context.baseline.self_time(class, &None).map_or(0.0, |usual| usual.ms))
+                .collect();
+            let index = |site| {
+                let next = indexes.len() as u32;
+                *indexes.entry(process(site)).or_insert(next)
+            };
+            let processes: Vec<u32> = hour.sites.iter().map(index).collect();
+            lists.resize(indexes.len(), Vec::new());
+            let is_near =
+                |trace: &&Trace| trace.start_ns <= reach.until && trace.end_ns() >= reach.since;
+            for trace in hour.traces.iter().filter(is_near) {
+                for (caller, callee) in hops_in(hour, trace) {
+                    let time_ns = trace.start_ns + caller.start_ns();
+                    let excess_ms = (caller.self_ms() - usual[caller.class as usize]) as f32;
+                    let [caller, callee] =
+                        [caller, callee].map(|node| processes[node.site as usize]);
+                    lists[caller as usize].push(Seen { time_ns, peer: callee, excess_ms });
+                    lists[callee as usize].push(Seen { time_ns, peer: caller, excess_ms });
+                }
+            }
+        }
+        lists.iter_mut().for_each(|hops| sort_nearly_sorted(hops, |hop| hop.time_ns));
+        Hops { indexes, lists }
+    }
+
+    /// The share of a process's hops that were slow: those with `peer`, or those with anyone else.
+    fn slow_share(
+        &self,
+        end: &Process,
+        peer: &Process,
+        with_peer: bool,
+        (time, slow_ms): (i64, f64),
+    ) -> Option<f64> {
+        let (hops, peer) = (&self.lists[*self.indexes.get(end)? as usize], self.indexes.get(peer)?);
+        let before = |time: i64| hops.partition_point(|hop| hop.time_ns < time);
+        let middle = before(time);
+        let first = before(time - NEAR_NS).max(middle.saturating_sub(MAX_COMPARED));
+        let near = &hops[first..before(time + NEAR_NS + 1).min(middle + MAX_COMPARED)];
+        let (mut all, mut slow) = (0, 0);
+        for hop in near {
+            let counts = (hop.peer == *peer) == with_peer;
+            all += usize::from(counts);
+            slow += usize::from(counts & (f64::from(hop.excess_ms) >= slow_ms));
+        }
+        (all > 0).then(|| fraction(slow, all))
+    }
+}
+
+impl HourContext<'_> {
+    /// A hop whose excess is mere noise is not compared with others.
+    pub(super) fn hop(
+        &self,
+        trace: &Trace,
+        [from, to]: [&Node; 2],
+        excess_ms: f64,
+        is_noise: bool,
+    ) -> Hop {
+        let [caller, callee] = [from, to].map(|node| process(self.hour.site(node.site)));
+        let like = (trace.start_ns + from.start_ns(), HOP_ALSO_SLOW * excess_ms);
+        let hops = (!is_noise).then(|| self.memos.hops.get_or_init(|| Hops::of(self)));
+        let share = |end, peer, with_peer| hops?.slow_share(end, peer, with_peer, like);
+        Hop {
+            between_them: share(&caller, &callee, true),
+            callers_others: share(&caller, &callee, false),
+            callees_others: share(&callee, &caller, false),
+            caller: caller.0,
+            callee: callee.0,
+        }
+    }
+}

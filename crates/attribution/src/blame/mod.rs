@@ -1,0 +1,300 @@
+//! Why one verification was slow.
+//!
+//! The stage to blame is the one whose return to its baseline would have saved most. Its excess time
+//! is divided among suspects, and for each a row of evidence goes to the rules. A cause needs both a
+//! symptom in the calls and evidence for it; with either missing the cause is unknown.
+
+mod call;
+mod excess;
+mod hops;
+mod load;
+mod pools;
+mod retries;
+mod slowdown;
+mod span;
+mod traffic;
+mod unreached;
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::text::millis;
+use gpublame_telemetry::time::ms;
+use gpublame_trace::{Name, Operation};
+use index_vec::{IndexVec, index_vec};
+
+pub use hops::NEAR_NS;
+
+use crate::context::HourContext;
+use crate::finding::Confidence;
+pub use crate::finding::Finding;
+use crate::gpu::SampleJoin;
+use crate::replicas::group;
+use crate::rules::{self, Evidence, NoExcess};
+use crate::slowdowns::SlowdownIndex;
+use crate::thresholds::*;
+use crate::traces::{Node, Trace};
+use excess::{Excesses, Ranked};
+
+/// A stage with more excesses or contributions than this is judged by its largest.
+const MAX_CONTRIBUTIONS: usize = 256;
+
+/// What is worked out when the first breach needs it, and then serves the hour's others.
+#[derive(Default)]
+pub(crate) struct Memos {
+    findings: IndexVec<SlowdownIndex, OnceCell<Finding>>,
+    from_load: IndexVec<SlowdownIndex, OnceCell<bool>>,
+    hops: OnceCell<hops::Hops>,
+    traffic: OnceCell<traffic::Traffic>,
+    pools: RefCell<pools::Pools>,
+    queues: RefCell<call::Queues>,
+}
+
+impl Memos {
+    pub fn new(slowdowns: usize) -> Memos {
+        Memos {
+            findings: index_vec![OnceCell::new(); slowdowns],
+            from_load: index_vec![OnceCell::new(); slowdowns],
+            ..Memos::default()
+        }
+    }
+}
+
+/// The answer for one verification.
+#[derive(Debug, Clone)]
+pub struct Blame {
+    pub stage: Name,
+    pub model: Option<Name>,
+    pub operation: Operation,
+    pub finding: Finding,
+    /// What it would have taken without this cause, and with everything healthy.
+    pub cured_ms: f64,
+    pub healthy_ms: f64,
+}
+
+/// A share of a span's excess, with its explanation.
+struct Contribution {
+    /// The span's index among the trace's nodes.
+    node: usize,
+    ms: f64,
+    /// The stage to name, where the span only waited behind another stage's fault.
+    stage: Option<Name>,
+    model: Option<Name>,
+    /// The span or the end of a hop to name, unless it is the call's span that grew most.
+    operation: Option<Operation>,
+    finding: Finding,
+}
+
+impl Contribution {
+    /// All of an excess, outside any model's call.
+    fn whole(excess: &excess::Excess, operation: &Operation, finding: Finding) -> Contribution {
+        Contribution {
+            node: excess.node,
+            ms: excess.ms,
+            stage: None,
+            model: None,
+            operation: Some(operation.clone()),
+            finding,
+        }
+    }
+
+    fn weight(&self) -> f64 {
+        self.ms * if self.finding.everyday { EVERYDAY_WEIGHT } else { 1.0 }
+    }
+
+    /// Whether one remedy would cure both.
+    fn is_same_fault(&self, other: &Contribution) -> bool {
+        let service = |contribution: &Contribution| {
+            contribution.operation.as_ref().map(|operation| operation.service.clone())
+        };
+        let cause = self.finding.cause;
+        let same_place = match self.finding.gpu.as_ref().filter(|_| cause.is_of_a_gpu()) {
+            Some(gpu) => other.finding.gpu.as_ref() == Some(gpu),
+            None => self.model == other.model && service(self) == service(other),
+        };
+        cause == other.finding.cause && same_place
+    }
+}
+
+/// A stage that cost time, with the contributions to that.
+struct Candidate {
+    stage: Ranked,
+    contributions: Vec<Contribution>,
+    /// Its cost, with everyday variation counted for less.
+    score: f64,
+}
+
+impl Candidate {
+    fn new(stage: Ranked, mut contributions: Vec<Contribution>) -> Candidate {
+        contributions.sort_by(|a, b| b.weight().total_cmp(&a.weight()));
+        contributions.truncate(MAX_CONTRIBUTIONS);
+        let (weight, ms) = contributions.iter().fold((0.0, 1e-9), |(weight, ms), contribution| {
+            (weight + contribution.weight(), ms + contribution.ms)
+        });
+        Candidate { score: stage.score_ms * weight / ms, stage, contributions }
+    }
+
+    fn sum(&self, like: &Contribution, of: impl Fn(&Contribution) -> f64) -> f64 {
+        self.contributions
+            .iter()
+            .filter(|contribution| contribution.is_same_fault(like))
+            .map(of)
+            .sum()
+    }
+
+    /// The largest contribution of the fault that weighs most.
+    fn main_contribution(&self) -> Option<&Contribution> {
+        let weighed =
+            self.contributions.iter().rev().map(|one| (one, self.sum(one, Contribution::weight)));
+        weighed.max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(main, _)| main)
+    }
+}
+
+impl HourContext<'_> {
+    /// Blames some traces of the hour.
+    ///
+    /// All slowdowns are joined to their GPUs' samples first. A trace that asks for the samples of
+    /// some other interval is blamed again once those have been joined too.
+    pub fn blame_all<J: SampleJoin>(
+        &self,
+        traces: &[&Trace],
+        join: &J,
+    ) -> Result<Vec<Blame>, J::Error> {
+        let (mut blames, mut pending) = (vec![None; traces.len()], Vec::from_iter(0..traces.len()));
+        if !traces.is_empty() {
+            self.join_slowdowns(join)?;
+        }
+        while !pending.is_empty() {
+            pending.retain(|&at| {
+                let asked = self.gpus.asked.borrow().len();
+                blames[at] = Some(self.blame(traces[at]));
+                self.gpus.asked.borrow().len() > asked
+            });
+            self.gpus.join_asked(join)?;
+        }
+        Ok(blames.into_iter().flatten().collect())
+    }
+
+    fn blame(&self, trace: &Trace) -> Blame {
+        let group = group(self.hour, trace, self.query);
+        let excesses = Excesses::of(self, trace, &group);
+        let (total_ms, healthy_ms) =
+            (ms(trace.duration_ns), excesses.total_without(|excess| excess.ms));
+        let is_infeasible = healthy_ms > ms(self.query.budget_ns);
+        if is_infeasible && total_ms - healthy_ms <= MINOR_EXCESS * total_ms {
+            return self.blame_length(trace, healthy_ms);
+        }
+
+        let mut ranking = excesses.rank_stages();
+        let least_ms = NEGLIGIBLE_STAGE * ranking.first().map_or(0.0, |worst| worst.score_ms);
+        ranking.retain(|stage| stage.score_ms >= least_ms);
+        let candidate = |stage: Ranked| {
+            let mut own = Vec::from_iter(excesses.in_stage(&stage.stage));
+            own.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+            own.truncate(MAX_CONTRIBUTIONS);
+            let contributions = own.iter().flat_map(|excess| {
+                self.explain(trace, excess, excess.ms < NOISE_FLOOR * own[0].ms)
+            });
+            let contributions = contributions.collect();
+            Candidate::new(stage, contributions)
+        };
+        let mut candidates: Vec<Candidate> = ranking.into_iter().map(candidate).collect();
+        candidates.sort_by(|a, b| b.score.total_cmp(&a.score));
+        let Some((worst, contribution)) =
+            candidates.first().and_then(|worst| Some((worst, worst.main_contribution()?)))
+        else {
+            return self.blame_length(trace, healthy_ms);
+        };
+
+        let mut finding = contribution.finding.clone();
+        let rival = candidates
+            .get(1)
+            .filter(|next| worst.score < CLEAR_LEAD * next.score)
+            .map(|next| &next.stage);
+        if let Some(rival) = rival {
+            finding.doubt(&format!(
+                "{} was also {} slower than usual.",
+                rival.stage,
+                millis(rival.score_ms)
+            ));
+        }
+        let weight = worst.sum(contribution, Contribution::weight);
+        let others = worst.contributions.iter().map(Contribution::weight).sum::<f64>() - weight;
+        if weight < CLEAR_LEAD * others {
+            let (own, all) = (
+                worst.sum(contribution, |contribution| contribution.ms),
+                worst.contributions.iter().map(|contribution| contribution.ms).sum(),
+            );
+            finding.doubt(&format!(
+                "That explains {} of the stage's excess of {}.",
+                millis(own),
+                millis(all)
+            ));
+        }
+        if rival.is_some() && weight < others {
+            finding.confidence = Confidence::Low;
+        }
+        if is_infeasible {
+            finding.doubt(&rules::too_slow_in_health(healthy_ms, ms(self.query.budget_ns)));
+        }
+
+        // A slow service or GPU may sit beneath several stages, and its cure helps them all.
+        let mut cuts: BTreeMap<usize, f64> = BTreeMap::new();
+        for cured in candidates
+            .iter()
+            .flat_map(|candidate| &candidate.contributions)
+            .filter(|other| other.is_same_fault(contribution))
+        {
+            *cuts.entry(cured.node).or_default() += cured.ms;
+        }
+        let stage = self.usual_stage(contribution.stage.as_ref().unwrap_or(&worst.stage.stage));
+        Blame {
+            model: contribution.model.clone().or_else(|| self.model_of(trace, &stage)),
+            operation: contribution.operation.clone().unwrap_or_else(|| {
+                excesses.grew_most(&worst.stage.stage, contribution.model.as_ref())
+            }),
+            stage,
+            finding,
+            cured_ms: excesses
+                .total_without(|excess| cuts.get(&excess.node).copied().unwrap_or(0.0)),
+            healthy_ms,
+        }
+    }
+
+    /// Nothing was slower than usual, so the longest stage is all that can be named.
+    fn blame_length(&self, trace: &Trace, healthy_ms: f64) -> Blame {
+        let nodes = self.hour.nodes_of(trace);
+        let mut on_path: BTreeMap<&Name, i64> = BTreeMap::new();
+        nodes.iter().for_each(|node| {
+            *on_path.entry(&self.hour.class(node).stage).or_default() += node.path_ns()
+        });
+        let length = |node: &&Node| (on_path[&self.hour.class(node).stage], node.path_ns());
+        let node = nodes.iter().max_by_key(length).unwrap_or(&nodes[0]);
+        let class = self.hour.class(node);
+        let model = self.model_of(trace, &class.stage);
+        let call = node.call().and_then(|call| self.work.id(call));
+        let finding = call.and_then(|call| self.always_throttled(call)).unwrap_or_else(|| {
+            let row = NoExcess {
+                longest_stage: class.stage.clone(),
+                stage_ms: ms(on_path[&class.stage]),
+                healthy_ms,
+                budget_ms: ms(self.query.budget_ns),
+                is_breach: self.query.is_breach(trace.duration_ns),
+                history: self.baseline.self_time(class, &None).map_or(0, |usual| usual.count),
+                may_hide_a_model: model.is_some() || self.may_hide_a_model(trace, node),
+            };
+            Finding {
+                gpu: call.and_then(|call| self.gpu_of(call)),
+                ..rules::judge(Evidence::NoExcess(&row))
+            }
+        });
+        Blame {
+            stage: class.stage.clone(),
+            model,
+            operation: class.operation.clone(),
+            finding,
+            cured_ms: ms(trace.duration_ns),
+            healthy_ms,
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The rows of evidence for the excess of a span that is no model call.
+
+use gpublame_telemetry::time::ms;
+use gpublame_trace::JoinedBy;
+
+use super::Contribution;
+use super::excess::{Excess, Why};
+use crate::baseline::BaselineTime;
+use crate::context::HourContext;
+use crate::finding::Finding;
+use crate::replicas::weight;
+use crate::rules::{self, Evidence, Failure, FailureKind, SlowSpan};
+use crate::traces::{Node, Trace};
+
+impl HourContext<'_> {
+    /// Explains an excess. One that is mere noise is not compared with other traces.
+    pub(super) fn explain(
+        &self,
+        trace: &Trace,
+        excess: &Excess,
+        is_noise: bool,
+    ) -> Vec<Contribution> {
+        let node = &self.hour.nodes_of(trace)[excess.node];
+        let class = self.hour.class(node);
+        let (kind, took_ns) = match excess.why {
+            Why::Call(call) => return self.explain_call(call, excess),
+            Why::SelfTime(usual) => {
+                return vec![self.explain_self_time(trace, excess, usual, is_noise)];
+            }
+            Why::Lost(usual) if !node.error() => {
+                (FailureKind::ChildrenLost { usual_ms: usual.ms }, node.duration_ns())
+            }
+            Why::Lost(_) => (FailureKind::NeverArrived, node.duration_ns()),
+            Why::Backoff => (FailureKind::Backoff, node.self_ns()),
+            Why::Retried => (FailureKind::Retried { cost_ms: excess.ms }, node.duration_ns()),
+        };
+        let model = self.model_of(trace, &class.stage);
+        let unreached = model.as_ref().filter(|_| class.is_leaf && !is_noise);
+        unreached.and_then(|model| self.explain_unreached(trace, excess, model)).unwrap_or_else(
+            || {
+                let failure = Failure {
+                    kind,
+                    took_ms: ms(took_ns),
+                    name: format!("`{}` in {}", class.operation.name, class.operation.service),
+                    stage: class.stage.clone(),
+                    // In a model's stage, a span with nothing beneath it may hide a call.
+                    may_hide_a_model: model.is_some() || self.may_hide_a_model(trace, node),
+                };
+                vec![Contribution::whole(
+                    excess,
+                    &class.operation,
+                    rules::judge(Evidence::Failure(&failure)),
+                )]
+            },
+        )
+    }
+
+    fn explain_self_time(
+        &self,
+        trace: &Trace,
+        excess: &Excess,
+        usual: BaselineTime,
+        is_noise: bool,
+    ) -> Contribution {
+        let nodes = self.hour.nodes_of(trace);
+        let (node, class) = (&nodes[excess.node], self.hour.class(&nodes[excess.node]));
+        let mut span = SlowSpan {
+            operation: class.operation.clone(),
+            self_ms: ms(node.self_ns()),
+            usual,
+            is_leaf: class.is_leaf,
+            has_models: self.roots.has_models,
+            may_hide_a_model: self.may_hide_a_model(trace, node),
+            hop: None,
+        };
+        if !span.is_everyday()
+            && !is_noise
+            && let Some(contribution) = self.explain_pool_wait(trace, excess)
+        {
+            return contribution;
+        }
+        let callee = excess.first_child.filter(|_| class.is_hop).map(|child| &nodes[child]);
+        span.hop = callee.map(|callee| self.hop(trace, [node, callee], excess.ms, is_noise));
+        let end = callee
+            .zip(span.hop.as_ref())
+            .filter(|(_, hop)| !hop.is_the_callers_fault())
+            .map_or(node, |(callee, _)| callee);
+        // The time of a call that no traced server took is its peer's, and no replica's.
+        let site = (callee.is_some() || !class.is_outgoing).then(|| self.hour.site(end.site));
+        let replica = site
+            .filter(|site| site.is_one_machine() || site.host.is_some())
+            .map(|site| site.replica().into());
+        Contribution::whole(
+            excess,
+            &self.hour.class(end).operation,
+            Finding { replica, ..rules::judge(Evidence::SlowSpan(&span)) },
+        )
+    }
+
+    /// Time outside model calls is not the GPU's, unless spans that name no model may have used one,
+    /// or it may have been a queue that the traces at hand cannot show.
+    pub(super) fn may_hide_a_model(&self, trace: &Trace, node: &Node) -> bool {
+        let class = self.hour.class(node);
+        let has_model = self.model_of(trace, &class.stage).is_some();
+        let join = self.inventory.join(self.hour.site(node.site), trace.start_ns);
+        let is_worker = !self
+            .work
+            .replicas
+            .iter()
+            .any(|replica| replica.site.service == class.operation.service);
+        let holds_gpu = !has_model
+            && is_worker
+            && matches!(
+                join.by,
+                JoinedBy::Uuid | JoinedBy::Pod | JoinedBy::HostAndIndex | JoinedBy::Config
+            );
+        let unmapped = !self.roots.has_models && !self.inventory.gpus.is_empty();
+        // Where models are known only by their names, a worker with another name may run one too.
+        let may_be_unnamed = !has_model
+            && is_worker
+            && class.is_leaf
+            && node.remote()
+            && !class.is_outgoing
+            && self.inventory.gpus.is_empty()
+            && !self.hour.summary.inferred_models.is_empty();
+        let hidden_queue = has_model && class.is_hop && weight(self.hour, trace, self.query) > 1.0;
+        // A model server that sends no spans is known only by the route that is asked of it.
+        let is_untraced_model = class.is_leaf
+            && class.is_outgoing
+            && gpublame_trace::names::is_inference(&class.operation.name);
+        holds_gpu || unmapped || may_be_unnamed || hidden_queue || is_untraced_model
+    }
+}

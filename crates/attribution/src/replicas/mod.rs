@@ -1,0 +1,320 @@
+//! Model calls as their replicas served them: who waited, who worked, and who shared a GPU.
+//!
+//! Every call counts here, whatever the query selects, because every call took up its replica.
+
+pub mod concurrency;
+mod queues;
+mod resolver;
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use gpublame_telemetry::stats::IntervalSet;
+use gpublame_telemetry::time::{Window, ms};
+use gpublame_trace::{GpuInventory, Join, Name, Query, ReplicaId, values};
+use index_vec::{IndexVec, define_index_type};
+use prefetch_index::prefetch_index;
+
+use crate::gpu::Placement;
+use crate::stats::union;
+use crate::traces::{Call, HourTraces, Trace, in_order};
+use resolver::ReplicaResolver;
+
+define_index_type! {
+    /// An index in [`ReplicaCalls::served`].
+    pub struct CallIndex = u32;
+}
+
+define_index_type! {
+    /// An index in [`ReplicaCalls::replicas`].
+    pub struct ReplicaIndex = u32;
+    DEFAULT = ReplicaIndex::new(0);
+}
+
+type Served = IndexVec<CallIndex, ServedCall>;
+
+/// One process serving one model on one GPU.
+#[derive(Debug)]
+pub struct Replica {
+    /// It has no version, since a replica may change that, and no endpoint, since it may have several.
+    pub site: ReplicaId,
+    /// See [`ReplicaId::replica`].
+    pub name: Name,
+    pub model: Name,
+    pub join: Join,
+    /// No label ties it to its GPU, and its behaviour does.
+    pub is_joined_by_behaviour: bool,
+    pub card: Option<Name>,
+    /// Its calls, in the order in which it began them. An index in this list is a turn.
+    pub calls: Vec<CallIndex>,
+    /// The first replica in the same process, which may serve several models.
+    pub process: ReplicaIndex,
+    busy: OnceCell<IntervalSet>,
+    /// Two of its batches were on the GPU at once.
+    overlaps: bool,
+}
+
+/// What many calls to one replica have in common.
+#[derive(Debug)]
+pub struct CallKind {
+    pub replica: ReplicaIndex,
+    pub stage: Name,
+    pub version: Option<Name>,
+    /// The name of the calls' span.
+    pub entry: Option<Name>,
+    /// See [`group`].
+    pub group: Option<Name>,
+    pub calls: usize,
+}
+
+/// A call. Instants are by its host's clock.
+#[derive(Debug, Default, Clone)]
+pub struct ServedCall {
+    pub replica: ReplicaIndex,
+    /// Its index in [`ReplicaCalls::kinds`].
+    pub kind: u32,
+    /// How many calls it stands for.
+    pub weight: f64,
+    pub arrival_ns: i64,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// When it was on the GPU. Where no span says, all of its work counts.
+    pub on_gpu: Window,
+    pub wait_ms: f64,
+    /// The part of the wait that passed before its span began.
+    pub unseen_ms: f64,
+    pub host_ms: f64,
+    pub gpu_ms: f64,
+    /// Its fair share of that: what it would have taken with no other traced call on the GPU.
+    pub alone_ms: f64,
+    pub batch: u32,
+    /// The traced calls in its batch, itself included.
+    pub batch_members: u16,
+    pub wait_measured: bool,
+    /// Spans tell GPU work from host work.
+    pub split: bool,
+    pub error: bool,
+    /// See [`gpublame_trace::tree::CallFacts::gap_ns`].
+    pub gap_ns: i64,
+}
+
+#[derive(Debug, Default)]
+pub struct ReplicaCalls {
+    pub served: Served,
+    pub replicas: IndexVec<ReplicaIndex, Replica>,
+    pub kinds: Vec<CallKind>,
+    /// The id of each call of the first hour given.
+    ids: Vec<Option<CallIndex>>,
+}
+
+/// A call on its way to its replica.
+struct Found<'a> {
+    call: &'a Call,
+    weight: f64,
+    kind: u32,
+    /// Its index among the first hour's calls, or [`NOT_OWN`].
+    own: u32,
+}
+
+const NOT_OWN: u32 = u32::MAX;
+/// Calls that lie far apart in memory are each fetched this many calls before their turn.
+pub const AHEAD: usize = 24;
+
+/// The set of traces that a trace is compared within, where the query divides them: staging is
+/// not measured against production, nor passports against identity cards.
+#[inline]
+pub fn group(hour: &HourTraces, trace: &Trace, query: &Query) -> Option<Name> {
+    if query.by.is_none() && query.conditions.is_empty() {
+        return None;
+    }
+    let value = query.by.as_ref().and_then(|key| values(hour.labels_of(trace), key).next());
+    Some(format!("{} {value:?}", query.admits(hour.labels_of(trace))).into())
+}
+
+/// How many traces one stands for under sampling. Where each of its parts was sampled by itself, it is whole
+/// only if all were kept.
+#[inline]
+pub fn weight(hour: &HourTraces, trace: &Trace, query: &Query) -> f64 {
+    query.weight(Some(trace.weight)).powi(if hour.is_sampled_apart {
+        trace.parts.into()
+    } else {
+        1
+    })
+}
+
+impl ReplicaCalls {
+    /// All calls of `hours[0]`, and those of the other hours that start in `reach`.
+    pub fn of(
+        hours: &[&HourTraces],
+        reach: Window,
+        inventory: &GpuInventory,
+        placement: &Placement,
+        query: &Query,
+    ) -> ReplicaCalls {
+        let mut resolver = ReplicaResolver::new(inventory, placement);
+        let mut found: IndexVec<ReplicaIndex, Vec<Found>> = IndexVec::new();
+        for (slot, hour) in in_order(hours) {
+            resolver.begin(hour);
+            for trace in hour.traces.iter().filter(|trace| !trace.calls().is_empty()) {
+                if slot > 0 && !reach.contains(trace.start_ns) {
+                    continue;
+                }
+                let (group, weight) = (group(hour, trace, query), query.weight(Some(trace.weight)));
+                for (at, call) in trace.calls().zip(&hour.calls[trace.calls()]) {
+                    let kind = resolver.kind(hour, call, &group);
+                    found.raw.resize_with(resolver.replicas.len(), Vec::new);
+                    let own = if slot == 0 { at as u32 } else { NOT_OWN };
+                    let alike = &mut resolver.kinds[kind as usize];
+                    alike.calls += 1;
+                    let weight = if call.ignores_sampling && hour.has_unsampled_callers {
+                        1.0
+                    } else {
+                        weight
+                    };
+                    found[alike.replica].push(Found { call, weight, kind, own });
+                }
+            }
+        }
+        let mut work = ReplicaCalls {
+            served: IndexVec::with_capacity(found.iter().map(Vec::len).sum()),
+            replicas: resolver.replicas,
+            kinds: resolver.kinds,
+            ids: vec![None; hours[0].calls.len()],
+        };
+        // A replica's calls stand side by side, because all that follows goes through them replica by replica.
+        for ((id, replica), calls) in work.replicas.iter_mut_enumerated().zip(found) {
+            replica
+                .calls
+                .extend((work.served.len()..work.served.len() + calls.len()).map(CallIndex::new));
+            work.served.extend(calls.iter().enumerate().map(|(at, found)| {
+                if let Some(later) = calls.get(at + AHEAD) {
+                    later.call.prefetch();
+                }
+                ServedCall::new(found.call, id, found.kind, found.weight)
+            }));
+            for (&call, found) in replica.calls.iter().zip(calls) {
+                if found.own != NOT_OWN {
+                    work.ids[found.own as usize] = Some(call);
+                }
+            }
+            queues::reconstruct(replica, &mut work.served);
+        }
+        queues::find_unseen_waits(&work.replicas, &mut work.served);
+        queues::share_gpus(&work.replicas, &mut work.served);
+        work
+    }
+
+    /// The id of a call of the first hour, given its index there.
+    #[inline]
+    pub fn id(&self, call: usize) -> Option<CallIndex> {
+        self.ids[call]
+    }
+
+    #[inline]
+    pub fn replica_of(&self, call: CallIndex) -> &Replica {
+        &self.replicas[self.served[call].replica]
+    }
+
+    pub fn replicas_where(&self, test: impl Fn(&Replica) -> bool) -> Vec<ReplicaIndex> {
+        self.replicas.indices().filter(|&id| test(&self.replicas[id])).collect()
+    }
+
+    /// The turns of the calls that a replica began in a window.
+    pub fn turns(&self, replica: &Replica, window: Window) -> Range<usize> {
+        let before =
+            |time| replica.calls.partition_point(|&call| self.served[call].start_ns < time);
+        before(window.since)..before(window.until)
+    }
+
+    #[inline]
+    pub fn kind(&self, call: &ServedCall) -> &CallKind {
+        &self.kinds[call.kind as usize]
+    }
+
+    pub fn calls_of<'a>(
+        &'a self,
+        replica: &'a Replica,
+    ) -> impl DoubleEndedIterator<Item = &'a ServedCall> + Clone {
+        replica.calls.iter().map(|&call| &self.served[call])
+    }
+}
+
+impl Replica {
+    /// What tied it to its GPU, as tables name it.
+    pub fn joined_by(&self) -> &'static str {
+        if self.is_joined_by_behaviour { "behaviour" } else { self.join.by.name() }
+    }
+
+    /// When it was working.
+    pub fn busy(&self, served: &Served) -> &IntervalSet {
+        self.busy.get_or_init(|| union(self.calls.iter().map(|&call| served[call].working())))
+    }
+}
+
+impl ServedCall {
+    #[inline]
+    fn new(call: &Call, replica: ReplicaIndex, kind: u32, weight: f64) -> ServedCall {
+        let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
+        let Call { on_gpu, gpu_ns, .. } = *call;
+        let mut served = ServedCall {
+            replica,
+            kind,
+            weight,
+            arrival_ns,
+            start_ns: arrival_ns,
+            end_ns,
+            on_gpu: Window { since: arrival_ns + on_gpu.since, until: arrival_ns + on_gpu.until },
+            wait_ms: 0.0,
+            unseen_ms: 0.0,
+            host_ms: ms(call.duration_ns - gpu_ns),
+            gpu_ms: ms(gpu_ns),
+            alone_ms: ms(gpu_ns),
+            batch: call.batch,
+            batch_members: 1,
+            wait_measured: call.wait_measured,
+            split: call.split,
+            error: call.error,
+            gap_ns: call.gap_ns,
+        };
+        served.begin_after(call.wait_ns);
+        served
+    }
+
+    /// Turns the first part of the call into waiting.
+    fn begin_after(&mut self, wait_ns: i64) {
+        let wait_ms = ms(wait_ns).min(if self.split { self.host_ms } else { self.gpu_ms });
+        self.wait_ms += wait_ms;
+        self.start_ns += wait_ns;
+        if self.split {
+            self.host_ms -= wait_ms;
+            self.start_ns = self.start_ns.min(self.on_gpu.since);
+        } else {
+            self.gpu_ms -= wait_ms;
+            (self.on_gpu.since, self.alone_ms) = (self.start_ns, self.gpu_ms);
+        }
+    }
+
+    /// Starts to fetch it into the processor's cache.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch_index(std::slice::from_ref(&self.wait_ms), 0);
+        prefetch_index(std::slice::from_ref(&self.split), 0);
+    }
+
+    pub fn waiting(&self) -> Window {
+        Window { since: self.arrival_ns, until: self.start_ns }
+    }
+
+    pub fn working(&self) -> Window {
+        Window { since: self.start_ns, until: self.end_ns }
+    }
+
+    pub fn has_queued(&self) -> bool {
+        self.wait_ms > crate::thresholds::QUEUED * self.work_ms()
+    }
+
+    #[inline]
+    pub fn work_ms(&self) -> f64 {
+        self.host_ms + self.gpu_ms
+    }
+}

@@ -1,0 +1,268 @@
+//! The rows of numbers that rules read. Each kind answers one question about a span's excess time.
+
+use gpublame_telemetry::text::millis;
+use gpublame_trace::{Name, Operation};
+
+use crate::baseline::BaselineTime;
+use crate::finding::Measurements;
+use crate::gpu::GpuEvidence;
+use crate::slowdowns::Symptom;
+
+/// A row of any kind.
+#[derive(Debug, Clone, Copy)]
+pub enum Evidence<'a> {
+    SlowWork(&'a SlowWork),
+    /// A call's GPU, where no slowdown was found.
+    GpuOfCall(&'a GpuEvidence),
+    Wait(&'a Wait),
+    LoneCall {
+        took_ms: f64,
+        usual_ms: f64,
+    },
+    Failure(&'a Failure),
+    PoolWait(&'a PoolWait),
+    SlowSpan(&'a SlowSpan),
+    NoExcess(&'a NoExcess),
+}
+
+/// A slowdown of one replica.
+#[derive(Debug, Default, Clone)]
+pub struct SlowWork {
+    pub symptom: Symptom,
+    /// Spans tell GPU work from host work.
+    pub has_phases: bool,
+    pub model: Name,
+    pub service: Name,
+    pub process: String,
+    /// The slow part took `ratio` times `usual_ms`, over so many calls and so long a time.
+    pub ratio: f64,
+    pub usual_ms: f64,
+    pub calls: usize,
+    pub length_ns: i64,
+    /// For how long the model had been served, if these are the first calls that this process got.
+    pub model_age_ns: Option<i64>,
+    /// The replica's calls after the slowdown.
+    pub later_calls: usize,
+    pub version: Name,
+    pub version_before: Name,
+    pub is_sampled: bool,
+    pub link: GpuLink,
+    /// Only an index ties the replica to its GPU, and the samples do not bear it out.
+    pub is_join_doubtful: bool,
+}
+
+/// What is known of the GPU under a slowdown.
+#[derive(Debug, Default, Clone)]
+pub enum GpuLink {
+    /// The store has no samples from that time.
+    #[default]
+    NoSamples,
+    /// Nothing says which GPU it was.
+    Unnamed,
+    /// The spans name this GPU, whose utilisation does not follow the calls.
+    Contradicted(String),
+    /// It was one of these, and the evidence does not single one out.
+    Several(Vec<String>),
+    Known(GpuEvidence),
+    /// It may have been this one, or another.
+    Candidate(GpuEvidence),
+}
+
+impl SlowWork {
+    pub(super) fn gpu(&self) -> Option<&GpuEvidence> {
+        match &self.link {
+            GpuLink::Known(gpu) | GpuLink::Candidate(gpu) => Some(gpu),
+            _ => None,
+        }
+    }
+
+    /// Whether utilisation can be held against the calls. A few samples at the edges of a gap say
+    /// nothing of the time within it.
+    pub(super) fn shows_utilisation(&self) -> bool {
+        matches!(&self.link, GpuLink::Known(gpu) if gpu.coverage >= crate::thresholds::MIN_COVERAGE)
+    }
+
+    pub(super) fn symptom_in_words(&self) -> String {
+        let part = match self.symptom {
+            Symptom::Gpu if self.has_phases => "GPU work",
+            Symptom::Host => "Host work",
+            _ => "Work",
+        };
+        format!(
+            "{part} at {} took {:.1} times its usual {}",
+            self.process,
+            self.ratio,
+            millis(self.usual_ms)
+        )
+    }
+}
+
+/// Calls a second, lately and usually.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Rate {
+    pub now: f64,
+    pub usual: f64,
+}
+
+/// A call that lost time to other calls, at a replica that worked at its usual speed.
+#[derive(Debug, Default, Clone)]
+pub struct Wait {
+    pub model: Name,
+    pub process: String,
+    pub wait_ms: f64,
+    pub work_ms: f64,
+    pub usual_work_ms: f64,
+    pub model_rate: Rate,
+    pub replica_rate: Rate,
+    /// The time over which the rates were counted, less what sampling left out.
+    pub counted_s: f64,
+    /// The share of the wait in which the process or its GPU worked on traced calls.
+    pub traced_share: f64,
+    pub is_sampled: bool,
+    /// The GPU's utilisation during the wait. It is read only where traced work does not fill the wait.
+    pub util: Option<f64>,
+    /// The model's replicas that had stopped taking calls, and the other models on its GPU.
+    pub missing_replicas: Vec<String>,
+    pub co_tenants: Vec<Name>,
+}
+
+impl Wait {
+    /// Whether it lost more in the queue than by running together with others.
+    pub(super) fn is_mostly_waiting(&self) -> bool {
+        self.wait_ms >= self.work_ms - self.usual_work_ms
+    }
+
+    pub fn is_accounted_for(&self) -> bool {
+        !self.is_mostly_waiting() || self.traced_share >= crate::thresholds::WAIT_ACCOUNTED
+    }
+}
+
+/// A try that failed, or whose spans were lost.
+#[derive(Debug, Clone)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub took_ms: f64,
+    /// The span, or for a call, its process; and whose logs to read.
+    pub name: String,
+    pub stage: Name,
+    /// A model may have run there, so the time cannot be said to lie outside the GPU.
+    pub may_hide_a_model: bool,
+}
+
+#[derive(Debug, Clone)]
+pub enum FailureKind {
+    /// A model call failed and was tried again. The evidence is of its GPU at that moment.
+    Call(Option<Box<GpuEvidence>>),
+    ChildrenLost {
+        usual_ms: f64,
+    },
+    NeverArrived,
+    /// A message was sent again, and `took_ms` is the time until it was taken.
+    Backoff,
+    Retried {
+        cost_ms: f64,
+    },
+}
+
+/// The time before a service that runs no model began to work on a request.
+#[derive(Debug, Default, Clone)]
+pub struct PoolWait {
+    pub service: Name,
+    pub wait_ms: f64,
+    /// The requests that the service had in hand meanwhile, and the most that it had in the minute around.
+    pub in_hand: f64,
+    pub most_in_hand: usize,
+    /// Another request ended just as this one was taken.
+    pub was_handed_over: bool,
+}
+
+/// A span outside all model calls whose self time grew.
+#[derive(Debug, Clone)]
+pub struct SlowSpan {
+    pub operation: Operation,
+    pub self_ms: f64,
+    pub usual: BaselineTime,
+    pub is_leaf: bool,
+    /// Some span in the data is a model call.
+    pub has_models: bool,
+    pub may_hide_a_model: bool,
+    /// It is there if the span's self time is the gap to a span in another process.
+    pub hop: Option<Hop>,
+}
+
+/// The shares of hops that were slow in the minutes around one. Each is None where there was no such hop.
+#[derive(Debug, Default, Clone)]
+pub struct Hop {
+    pub caller: Name,
+    pub callee: Name,
+    pub between_them: Option<f64>,
+    pub callers_others: Option<f64>,
+    pub callees_others: Option<f64>,
+}
+
+/// A verification in which nothing took much longer than usual.
+#[derive(Debug, Default, Clone)]
+pub struct NoExcess {
+    pub longest_stage: Name,
+    pub stage_ms: f64,
+    pub healthy_ms: f64,
+    pub budget_ms: f64,
+    pub is_breach: bool,
+    /// How many times the longest stage's baseline rests on.
+    pub history: usize,
+    pub may_hide_a_model: bool,
+}
+
+impl Evidence<'_> {
+    /// The main numbers, as results show them.
+    pub(super) fn measurements(self) -> Measurements {
+        let times = |took_ms, usual_ms| Measurements {
+            took_ms: Some(took_ms),
+            usual_ms,
+            ..Default::default()
+        };
+        let all = match self {
+            Evidence::SlowWork(work) => {
+                with_gpu(times(work.ratio * work.usual_ms, Some(work.usual_ms)), work.gpu())
+            }
+            Evidence::GpuOfCall(gpu) => with_gpu(Measurements::default(), Some(gpu)),
+            Evidence::Wait(wait) => Measurements {
+                wait_ms: Some(wait.wait_ms),
+                calls_a_second: Some(wait.model_rate.now),
+                usual_calls_a_second: Some(wait.model_rate.usual),
+                ..times(wait.work_ms, Some(wait.usual_work_ms))
+            },
+            Evidence::LoneCall { took_ms, usual_ms } => times(took_ms, Some(usual_ms)),
+            Evidence::Failure(Failure { took_ms, kind, .. }) => match kind {
+                FailureKind::Call(gpu) => with_gpu(times(*took_ms, None), gpu.as_deref()),
+                FailureKind::ChildrenLost { usual_ms } => times(*took_ms, Some(*usual_ms)),
+                _ => times(*took_ms, None),
+            },
+            Evidence::PoolWait(pool) => {
+                Measurements { wait_ms: Some(pool.wait_ms), ..Default::default() }
+            }
+            Evidence::SlowSpan(span) => times(span.self_ms, Some(span.usual.ms)),
+            Evidence::NoExcess(row) => times(row.stage_ms, None),
+        };
+        all.rounded()
+    }
+}
+
+fn with_gpu(others: Measurements, gpu: Option<&GpuEvidence>) -> Measurements {
+    let Some(GpuEvidence { during, usual, traced_share, .. }) = gpu else { return others };
+    let pct = |share: Option<f64>| share.map(|share| 100.0 * share);
+    Measurements {
+        gpu_samples: Some(during.samples as f64),
+        util_pct: pct(during.util),
+        traced_pct: pct(Some(*traced_share)),
+        clock_mhz: during.clock_mhz,
+        usual_clock_mhz: usual.clock_mhz.or(usual.peers_clock_mhz),
+        temp_c: during.temp_c,
+        power_w: during.power_w,
+        thermal_throttled_pct: pct(during.thermal_share),
+        power_capped_pct: pct(during.power_share),
+        vram_pct: pct(during.vram_share),
+        usual_vram_pct: pct(usual.vram_share),
+        ..others
+    }
+}

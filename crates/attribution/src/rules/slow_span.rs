@@ -1,0 +1,97 @@
+//! A span outside all model calls spent more time by itself than usual.
+
+use gpublame_telemetry::text::millis;
+
+use super::{Evidence, SlowSpan};
+use crate::finding::{Cause, Confidence, Finding};
+use crate::thresholds::{EVERYDAY_DEVIATIONS, EVERYDAY_RATIO, MIN_HISTORY};
+
+impl SlowSpan {
+    pub fn is_everyday(&self) -> bool {
+        self.self_ms
+            <= self.usual.ms * (EVERYDAY_DEVIATIONS * self.usual.spread).exp().min(EVERYDAY_RATIO)
+    }
+}
+
+pub fn judge(evidence: Evidence) -> Option<Finding> {
+    let Evidence::SlowSpan(span) = evidence else { return None };
+    let name = format!("`{}` in {}", span.operation.name, span.operation.service);
+    let evidence = format!(
+        "{name} took {} of its own against its usual {}.",
+        millis(span.self_ms),
+        millis(span.usual.ms)
+    );
+    Some(finding(
+        span,
+        evidence,
+        format!("Look into {name}, and whatever it waits for; more GPUs will not help."),
+    ))
+}
+
+pub(super) fn finding(span: &SlowSpan, evidence: String, next_step: String) -> Finding {
+    let everyday = span.is_everyday();
+    if span.may_hide_a_model {
+        let evidence =
+            format!("{evidence} No span says whether a model ran there, or on which GPU.");
+        let next_step =
+            "Run `gpublame doctor`, which says what to add to the spans or to the config.";
+        return Finding { everyday, ..Finding::unknown(evidence, next_step.into()) };
+    }
+    // The self time of a span that has children may be a wait for something that no span shows.
+    let is_sure = span.is_leaf
+        && span.self_ms >= 1.5 * span.usual.ms
+        && span.usual.count >= MIN_HISTORY
+        && span.has_models;
+    Finding {
+        everyday,
+        ..Finding::new(
+            Cause::NotGpu,
+            Confidence::high_if(is_sure && !everyday),
+            evidence,
+            next_step,
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::baseline::BaselineTime;
+    use crate::rules::examples::*;
+    use gpublame_trace::Operation;
+
+    fn span(self_ms: f64, spread: f64, count: usize) -> SlowSpan {
+        let operation = Operation { service: "gateway".into(), name: "POST vendor/screen".into() };
+        let usual = BaselineTime { ms: 100.0, spread, count };
+        SlowSpan {
+            operation,
+            self_ms,
+            usual,
+            is_leaf: true,
+            has_models: true,
+            may_hide_a_model: false,
+            hop: None,
+        }
+    }
+
+    #[test]
+    fn everyday_variation_follows_the_spread_up_to_three_times_the_usual() {
+        let times = [(164.0, 0.2), (166.0, 0.2), (300.0, 2.0), (301.0, 2.0)];
+        assert_eq!(
+            times.map(|(ms, spread)| span(ms, spread, 99).is_everyday()),
+            [true, false, true, false]
+        );
+    }
+
+    #[test]
+    fn it_is_sure_of_a_leaf_with_a_history_that_grew_by_half() {
+        let confidence = |span: SlowSpan| outcome(Evidence::SlowSpan(&span)).2;
+        assert_eq!(confidence(span(150.0, 0.0, 10)), High);
+        let others = [
+            span(149.0, 0.0, 10),
+            span(150.0, 0.0, 9),
+            SlowSpan { is_leaf: false, ..span(900.0, 0.0, 99) },
+        ];
+        assert_eq!(others.map(confidence), [Medium; 3]);
+        assert_eq!(confidence(SlowSpan { may_hide_a_model: true, ..span(900.0, 0.0, 99) }), Low);
+    }
+}

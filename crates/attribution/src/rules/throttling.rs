@@ -1,0 +1,190 @@
+//! The GPU's clock fell by enough to explain the slowdown, for heat or for power.
+
+use super::{Evidence, SlowWork, Verdict, on_a_gpu, unexplained};
+use crate::finding::{Cause, Confidence, Finding};
+use crate::gpu::GpuEvidence;
+use crate::thresholds::*;
+
+pub fn judge(evidence: Evidence) -> Option<Finding> {
+    judge_without_reason(evidence).filter(|finding| finding.cause != Cause::Unknown)
+}
+
+/// Also takes a fall for which nothing says why. Its cause is unknown.
+pub fn judge_without_reason(evidence: Evidence) -> Option<Finding> {
+    let (work, gpu) = on_a_gpu(evidence)?;
+    let (clause, is_clock_known) = fall(work, gpu)?;
+    Some(heat_or_power(gpu, clause, is_clock_known).of(work))
+}
+
+/// Says how the fall shows, and whether that is in the clock itself.
+fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, bool)> {
+    let GpuEvidence { label, during, usual, .. } = gpu;
+    let usual_clock = usual.clock_mhz.or(usual.peers_clock_mhz).or(during.max_clock_mhz);
+    if let Some((clock, usual)) = during.clock_mhz.zip(usual_clock) {
+        let effective = during.effective_clock_mhz?;
+        let fell = effective <= CLOCK_FELL * usual
+            && (usual / effective).ln() >= CLOCK_EXPLAINS * work.ratio.ln();
+        let clock = if clock <= CLOCK_FELL * usual { clock } else { effective };
+        return fell.then(|| {
+            (format!("the clock of {label} fell from {usual:.0} to {clock:.0} MHz"), true)
+        });
+    }
+    if let Some((watts, usual)) =
+        during.peak_power_w.zip(usual.power_w).filter(|(watts, usual)| *watts < POWER_FELL * usual)
+    {
+        return Some((
+            format!("{label} was as busy as ever and drew {watts:.0} W instead of {usual:.0}"),
+            false,
+        ));
+    }
+    let is_new = |now: Option<f64>, usual: f64| now >= Some(THROTTLED_SHARE.max(2.0 * usual));
+    let is_lowered = during
+        .power_limit_w
+        .zip(usual.power_limit_w)
+        .is_some_and(|(now, usual)| now < CLOCK_FELL * usual);
+    (is_new(during.thermal_share, usual.thermal_share)
+        || (is_lowered && is_new(during.power_share, usual.power_share)))
+    .then(|| (format!("{label} lowered its clock"), false))
+}
+
+/// The GPU's own throttle reasons decide. Without them, its power limit and its temperature do.
+pub(super) fn heat_or_power(gpu: &GpuEvidence, clause: String, is_clock_known: bool) -> Verdict {
+    let GpuEvidence { label, during, .. } = gpu;
+    let (hot, capped) = (during.thermal_share, during.power_share);
+    let limit = during.power_limit_w.filter(|limit| during.power_w >= Some(AT_POWER_LIMIT * limit));
+    let hot_c = during.slowdown_temp_c.map_or(HOT_C, |limit| HOT_C.min(limit - SLOWDOWN_MARGIN_C));
+
+    let clause = during.temp_c.map_or(clause.clone(), |temp| format!("{clause} at {temp:.0} °C"));
+    let verdict = |cause, confidence, how: &str, next_step| Verdict {
+        cause,
+        confidence,
+        clause: format!("{clause}, {how}"),
+        next_step,
+    };
+    let heat = |confidence, how: &str| {
+        let next_step = format!(
+            "Check the fans, the airflow and the inlet temperature of {label}, and drain it until then."
+        );
+        verdict(Cause::ThermalThrottle, confidence, how, next_step)
+    };
+    let power = |confidence, how: &str| {
+        let how = limit.map_or(how.into(), |watts| format!("{how}, with a limit of {watts:.0} W"));
+        let next_step = format!(
+            "Check the power limit (`nvidia-smi -q -d POWER`) and the power supply of {label}."
+        );
+        verdict(Cause::PowerCap, confidence, &how, next_step)
+    };
+    let unknown = |how, next_step| verdict(Cause::Unknown, Confidence::Low, how, next_step);
+    match during.temp_c {
+        _ if hot >= Some(THROTTLED_SHARE)
+            || (hot >= Some(THROTTLED_SHARE / 2.0) && hot >= capped) =>
+        {
+            heat(Confidence::High, "and it reported throttling for heat")
+        }
+        _ if capped >= Some(THROTTLED_SHARE) => {
+            power(Confidence::high_if(is_clock_known), "and it reported its power cap")
+        }
+        _ if during.clocks_set_share >= Some(THROTTLED_SHARE) => unknown(
+            "because its clocks had been set by hand",
+            format!("Reset the clocks of {label} with `nvidia-smi -rac`."),
+        ),
+        _ if limit.is_some() => power(Confidence::Medium, "drawing all the power that it may"),
+        Some(temp) if temp >= hot_c => heat(Confidence::Medium, "which points to heat"),
+        Some(temp)
+            if temp < COOL_C
+                && hot.is_none_or(|hot| hot == 0.0)
+                && (is_clock_known || capped.is_none()) =>
+        {
+            let confidence = if is_clock_known { Confidence::Medium } else { Confidence::Low };
+            power(confidence, "too cool for heat to be the reason")
+        }
+        _ => unknown(
+            "and nothing says whether for heat or for power",
+            unexplained::what_to_collect(gpu),
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    const NO_REASON: (&str, Cause, Confidence) = ("low_clock", Cause::Unknown, Low);
+
+    fn at_half_clock(change: impl FnOnce(&mut SampleStats)) -> (&'static str, Cause, Confidence) {
+        outcome_of(slow_work(|gpu| {
+            set_clock(gpu, 750.0);
+            change(&mut gpu.during)
+        }))
+    }
+
+    #[test]
+    fn the_clock_must_fall_by_a_tenth_and_explain_enough_of_the_slowdown() {
+        let rule =
+            |mhz, ratio| outcome_of(SlowWork { ratio, ..slow_work(|gpu| set_clock(gpu, mhz)) }).0;
+        assert_eq!([rule(1349.0, 1.2), rule(1351.0, 1.2)], ["low_clock", UNEXPLAINED.0]);
+        assert_eq!([rule(1130.0, 2.0), rule(1145.0, 2.0)], ["low_clock", UNEXPLAINED.0]);
+    }
+
+    #[test]
+    fn heat_at_the_full_clock_is_no_cause() {
+        let hot = |gpu: &mut GpuEvidence| {
+            (gpu.during.temp_c, gpu.during.thermal_share) = (Some(90.0), Some(1.0))
+        };
+        assert_eq!(outcome_of(slow_work(hot)), UNEXPLAINED);
+    }
+
+    #[test]
+    fn the_reason_that_holds_for_most_of_the_time_decides() {
+        let shares = |hot, capped| {
+            at_half_clock(|now| (now.thermal_share, now.power_share) = (Some(hot), Some(capped)))
+        };
+        let (heat, power) =
+            (("throttling", Cause::ThermalThrottle, High), ("throttling", Cause::PowerCap, High));
+        assert_eq!(
+            [shares(0.5, 1.0), shares(0.49, 0.5), shares(0.0, 0.49)],
+            [heat, power, NO_REASON]
+        );
+        assert_eq!([shares(0.25, 0.1), shares(0.24, 0.1)], [heat, NO_REASON]);
+    }
+
+    #[test]
+    fn without_reasons_the_temperature_and_the_limit_decide_with_less_confidence() {
+        let (heat, power) = (
+            ("throttling", Cause::ThermalThrottle, Medium),
+            ("throttling", Cause::PowerCap, Medium),
+        );
+        let at = |temp, slowdown| {
+            at_half_clock(|now| (now.temp_c, now.slowdown_temp_c) = (Some(temp), slowdown))
+        };
+        assert_eq!(
+            [83.0, 82.9, 78.0, 77.9].map(|temp| at(temp, None)),
+            [heat, NO_REASON, NO_REASON, power]
+        );
+        assert_eq!([at(80.0, Some(85.0)), at(80.0, Some(85.1))], [heat, NO_REASON]);
+        let limit = |watts| at_half_clock(|now| now.power_limit_w = Some(watts));
+        assert_eq!([limit(129.0), limit(130.0)], [power, NO_REASON]);
+    }
+
+    #[test]
+    fn clocks_that_were_set_by_hand_are_no_power_cap() {
+        assert_eq!(
+            at_half_clock(|now| (now.temp_c, now.clocks_set_share) = (Some(60.0), Some(0.5))),
+            NO_REASON
+        );
+    }
+
+    #[test]
+    fn without_a_clock_a_fall_in_power_stands_in() {
+        let drawing = |watts| {
+            outcome_of(slow_work(|gpu| {
+                (gpu.during.clock_mhz, gpu.during.temp_c) = (None, Some(88.0));
+                (gpu.during.peak_power_w, gpu.usual.power_w) = (Some(watts), Some(100.0));
+            }))
+        };
+        assert_eq!(
+            [drawing(79.0), drawing(81.0)],
+            [("throttling", Cause::ThermalThrottle, Medium), UNEXPLAINED]
+        );
+    }
+}

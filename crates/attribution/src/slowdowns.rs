@@ -1,0 +1,240 @@
+//! The intervals in which a replica worked slower than its baseline, found with a clipped CUSUM.
+//!
+//! One slow call may be a large input, and one GPU sample covers only a second. So neighbouring
+//! calls are weighed together, and the samples are then read over the whole interval.
+
+use std::ops::Range;
+
+use gpublame_telemetry::stats::median;
+use gpublame_telemetry::time::Window;
+use index_vec::IndexVec;
+
+use crate::baseline::CallBaselines;
+use crate::replicas::{CallIndex, ReplicaCalls, ReplicaIndex};
+use crate::thresholds::*;
+
+index_vec::define_index_type! {
+    /// An index among an hour's slowdowns, which are in the order of their replicas.
+    pub struct SlowdownIndex = u32;
+}
+
+/// What was slow.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub enum Symptom {
+    /// GPU work, or all work where spans do not tell the two apart.
+    #[default]
+    Gpu,
+    Host,
+    /// The version, against the one before it.
+    Version,
+}
+
+#[derive(Debug, Clone)]
+pub struct Slowdown {
+    pub replica: ReplicaIndex,
+    pub symptom: Symptom,
+    /// Its turns in the replica's list of calls.
+    pub calls: Range<usize>,
+    /// From the first slow call's start to the last one's end.
+    pub during: Window,
+    /// From the healthy call before it to the one after it: the fault lies within.
+    pub bounds: Window,
+    /// How many times its usual length the slow part took, and that length.
+    pub ratio: f64,
+    pub usual_ms: f64,
+    /// The share of the replica's time that the slowness cost.
+    pub loss: f64,
+}
+
+/// A call's slow part and usual part in milliseconds, and the spread to expect of their ratio.
+struct Comparison {
+    turn: usize,
+    actual: f64,
+    usual: f64,
+    spread: f64,
+    ratio: f32,
+}
+
+impl Comparison {
+    fn log_ratio(&self) -> f64 {
+        self.ratio.ln().into()
+    }
+}
+
+/// The slowdowns of every replica.
+pub fn find(work: &ReplicaCalls, usual: &CallBaselines) -> IndexVec<SlowdownIndex, Slowdown> {
+    let mut slowdowns = IndexVec::new();
+    for (id, replica) in work.replicas.iter_enumerated() {
+        let has_slower_version = replica
+            .calls
+            .iter()
+            .any(|&call| usual[call].as_ref().is_some_and(|usual| usual.before.is_some()));
+        for symptom in [Symptom::Gpu, Symptom::Host]
+            .into_iter()
+            .chain(has_slower_version.then_some(Symptom::Version))
+        {
+            let compare = |(turn, &call): (usize, &CallIndex)| {
+                let (call, usual) = (&work.served[call], usual[call].as_ref()?);
+                let (actual, usual, rest, spread) = match symptom {
+                    Symptom::Gpu => (call.alone_ms, usual.alone.ms, 0.0, usual.alone.spread),
+                    // Host work that triples from 1 ms is nothing, so it is weighed within the call.
+                    Symptom::Host => (
+                        call.host_ms,
+                        usual.host.ms,
+                        usual.gpu,
+                        usual.host.spread * usual.host.ms / usual.work(),
+                    ),
+                    Symptom::Version => (
+                        usual.work(),
+                        usual.before.as_ref().map_or(usual.work(), |before| before.work_ms),
+                        0.0,
+                        0.0,
+                    ),
+                };
+                let stopped_early = call.error && actual < usual;
+                // `rest` is what the rest of its work usually takes, where the ratio is that of all its work.
+                let ratio: f64 = (actual + rest).max(1e-3) / (usual + rest).max(1e-3);
+                (!stopped_early).then(|| Comparison {
+                    turn,
+                    actual,
+                    usual,
+                    spread: spread.max(MIN_SPREAD),
+                    ratio: ratio as f32,
+                })
+            };
+            let mut comparisons = Vec::with_capacity(replica.calls.len());
+            comparisons.extend(replica.calls.iter().enumerate().filter_map(compare));
+            // A batch is one observation, however many calls it holds.
+            let left_gpu =
+                |comparison: &Comparison| work.served[replica.calls[comparison.turn]].on_gpu.until;
+            comparisons.dedup_by(|next, kept| left_gpu(next) == left_gpu(kept));
+            let start =
+                |comparison: &Comparison| work.served[replica.calls[comparison.turn]].start_ns;
+            for near in comparisons.chunk_by(|a, b| start(b) - start(a) <= LONGEST_CALL_GAP_NS) {
+                slowdowns.extend(
+                    cusum(near).into_iter().map(|slow| describe(work, usual, id, symptom, slow)),
+                );
+            }
+        }
+    }
+    slowdowns
+}
+
+/// The runs of calls in which the cumulative sum of their slowness peaks, where that is beyond chance.
+fn cusum(all: &[Comparison]) -> Vec<&[Comparison]> {
+    let mut found = Vec::new();
+    let mut first = 0;
+    while let Some(quick) = all[first..].iter().position(|call| call.ratio > SLOW_RATIO as f32) {
+        first += quick;
+        let (mut score, mut peak, mut end) = (0.0, 0.0, first);
+        for (at, call) in all.iter().enumerate().skip(first) {
+            let threshold = SLOW_RATIO.ln().max(call.spread / 2.0);
+            score += ((call.log_ratio() - threshold) / call.spread).clamp(-CUSUM_CLIP, CUSUM_CLIP);
+            if score > peak {
+                (peak, end) = (score, at + 1);
+            }
+            if score <= 0.0 || score < peak - CUSUM_RELAPSE {
+                break;
+            }
+        }
+        if end == first {
+            first += 1;
+            continue;
+        }
+        let stretch = trimmed(&all[first..end]);
+        let evidence: f64 = stretch.iter().map(|call| call.log_ratio() / call.spread).sum();
+        if !stretch.is_empty() && evidence >= SLOW_STANDARD_ERRORS * (stretch.len() as f64).sqrt() {
+            found.push(stretch);
+        }
+        first = end;
+    }
+    found
+}
+
+/// Drops the calls at both ends that are nearer to the usual than to the stretch's own level.
+fn trimmed(stretch: &[Comparison]) -> &[Comparison] {
+    let half = median(stretch.iter().map(|call| call.log_ratio())).unwrap_or(0.0) / 2.0;
+    let belongs = |call: &Comparison| call.log_ratio() >= half;
+    match stretch.iter().position(belongs).zip(stretch.iter().rposition(belongs)) {
+        Some((first, last)) => &stretch[first..=last],
+        None => &[],
+    }
+}
+
+fn describe(
+    work: &ReplicaCalls,
+    usual: &CallBaselines,
+    id: ReplicaIndex,
+    symptom: Symptom,
+    slow: &[Comparison],
+) -> Slowdown {
+    let replica = &work.replicas[id];
+    let call = |turn: usize| &work.served[replica.calls[turn]];
+    let (first, last) = (slow[0].turn, slow[slow.len() - 1].turn);
+    let rest_of_batch = (last + 1..replica.calls.len())
+        .take_while(|&turn| call(turn).on_gpu.until == call(last).on_gpu.until);
+    let calls = first..last + 1 + rest_of_batch.count();
+    let until = calls.clone().map(|turn| call(turn).end_ns).max().unwrap_or_default();
+    let during = Window { since: call(first).start_ns, until };
+    let before =
+        first.checked_sub(1).map_or(during.since, |turn| call(turn).end_ns.min(during.since));
+    let after = if calls.end < replica.calls.len() {
+        call(calls.end).start_ns.max(during.until)
+    } else {
+        during.until
+    };
+
+    let (mut taken, mut lost) = (0.0, 0.0);
+    for comparison in slow {
+        let (call, usual) = (call(comparison.turn), usual[replica.calls[comparison.turn]].as_ref());
+        taken += call.work_ms();
+        lost += match (symptom, usual) {
+            // A slow GPU is shared more, and that is its slowness's doing too.
+            (Symptom::Gpu, Some(usual)) => call.gpu_ms - usual.gpu.max(usual.alone.ms),
+            (Symptom::Version, _) => call.work_ms() * (1.0 - comparison.usual / comparison.actual),
+            _ => comparison.actual - comparison.usual,
+        };
+    }
+    Slowdown {
+        replica: id,
+        symptom,
+        calls,
+        during,
+        bounds: Window { since: before, until: after }
+            .intersect(during.widened(LONGEST_CALL_GAP_NS)),
+        ratio: median(slow.iter().map(|call| call.actual / call.usual.max(1e-3))).unwrap_or(1.0),
+        usual_ms: median(slow.iter().map(|call| call.usual)).unwrap_or(0.0),
+        loss: (lost / taken.max(1e-3)).clamp(0.0, 1.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first and last turn of each slowdown among calls that took these multiples of their baseline.
+    fn found(runs: &[(usize, f32)]) -> Vec<(usize, usize)> {
+        let ratios = runs.iter().flat_map(|&(count, ratio)| std::iter::repeat_n(ratio, count));
+        let calls = Vec::from_iter(ratios.enumerate().map(|(turn, ratio)| Comparison {
+            turn,
+            actual: 0.0,
+            usual: 0.0,
+            spread: 0.1,
+            ratio,
+        }));
+        cusum(&calls).iter().map(|slow| (slow[0].turn, slow[slow.len() - 1].turn)).collect()
+    }
+
+    #[test]
+    fn a_mild_slowdown_needs_many_calls_and_a_milder_one_is_none() {
+        assert_eq!(found(&[(5, 1.0), (8, 1.16), (5, 1.0)]), [(5, 12)]);
+        assert_eq!(found(&[(5, 1.0), (7, 1.16), (5, 1.0)]), []);
+        assert_eq!(found(&[(500, 1.14)]), []);
+    }
+
+    #[test]
+    fn a_short_recovery_does_not_end_a_slowdown() {
+        assert_eq!(found(&[(9, 2.0), (2, 1.0), (9, 2.0)]), [(0, 19)]);
+        assert_eq!(found(&[(9, 2.0), (3, 1.0), (9, 2.0)]), [(0, 8), (12, 20)]);
+    }
+}

@@ -1,0 +1,173 @@
+//! Every number at which blame decides one way or the other, with its reason.
+
+use gpublame_telemetry::time::{MILLISECOND, MINUTE, SECOND};
+
+// Baselines.
+
+/// The run of times at this quantile is taken to be healthy, so a baseline survives faults in five sixths of the data.
+pub const HEALTHY_QUANTILE: f64 = 0.15;
+/// Runs within this share of that one are healthy too, since load alone moves a median that far.
+pub const MIN_RUN_NOISE: f64 = 0.15;
+/// A group or a batch size with fewer times than this has too noisy a median to be its own baseline.
+pub const MIN_IN_GROUP: usize = 20;
+
+// Reconstructing queues.
+
+/// With the right concurrency, only clock error lets a call overtake an earlier one, which is rarer than this.
+pub const MAX_OVERTAKING: f64 = 0.03;
+/// Waiting does not make work faster. If the calls that waited would have worked in less than this share
+/// of the others' time, they did not wait. The margin allows for the spread of work times.
+pub const MIN_WORK_RATIO: f64 = 0.72;
+/// With fewer calls that overlap, their lowest tenth is a single call.
+pub const MIN_OVERLAPS: usize = 20;
+/// A call has queued if it waited for this share of its work. Less is the cost of handing it over.
+pub const QUEUED: f64 = 0.1;
+/// A gap before a call is a wait if its process was busy for this share of it. The rest is network time.
+pub const BUSY_GAP: f64 = 0.7;
+
+// Finding slowdowns.
+
+/// Work that takes less than this many times its baseline is not slow. Healthy cards differ by a tenth.
+pub const SLOW_RATIO: f64 = 1.15;
+/// A slowdown must lie this many standard errors above the baseline. Chance gives that about once in
+/// ten thousand calls.
+pub const SLOW_STANDARD_ERRORS: f64 = 4.0;
+/// Times are taken to vary at least this much, or every hiccup of a steady model would be a slowdown.
+pub const MIN_SPREAD: f64 = 0.08;
+/// One call adds at most this many deviations to the CUSUM, so that one outlier makes no slowdown.
+pub const CUSUM_CLIP: f64 = 2.0;
+/// A slowdown has ended when the CUSUM has fallen this far from its peak, which takes two healthy calls.
+pub const CUSUM_RELAPSE: f64 = 4.0;
+/// Calls further apart than this say nothing of the time between them.
+pub const LONGEST_CALL_GAP_NS: i64 = 10 * MINUTE;
+/// A slowdown of fewer calls than this may be a run of large inputs.
+pub const MIN_SLOW_CALLS: usize = 3;
+/// A baseline of fewer times than this is a guess.
+pub const MIN_HISTORY: usize = 10;
+
+// Reading GPU samples.
+
+/// An idle GPU lowers its clock and its power by itself, so they are read only from this utilisation.
+pub const BUSY_UTIL: f64 = gpublame_telemetry::throttle::BUSY_UTIL;
+/// A small model never makes a GPU that busy. Samples then count from this utilisation.
+pub const ACTIVE_UTIL: f64 = 0.05;
+/// Samples within this share of one utilisation are equally busy, so their power can be compared.
+pub const EQUALLY_BUSY: f64 = 0.15;
+/// A GPU needs this many samples outside slowdowns to have a baseline.
+pub const MIN_BASELINE_SAMPLES: usize = 5;
+/// With less than this share of the expected samples, a gap may hide what happened.
+pub const MIN_COVERAGE: f64 = 0.5;
+/// From this ratio of utilisation to traced work, untraced work is the rule on a GPU and proves nothing.
+/// Sampling error and work at the edges of calls stay well below it.
+pub const MOSTLY_UNTRACED: f64 = 1.35;
+
+// Throttling.
+
+/// A throttle reason holds if it is set for this share of the busy time. Healthy cards flicker below it.
+pub const THROTTLED_SHARE: f64 = 0.5;
+/// A clock or a power limit has fallen when it is below this share of its baseline. Boost varies less.
+pub const CLOCK_FELL: f64 = 0.9;
+/// With no slowdown to compare with, a clock counts only below this share, as in the live alert.
+pub const CLOCK_FELL_FAR: f64 = gpublame_telemetry::throttle::CLOCK_FELL_FAR;
+/// A lower clock is the cause only if it explains this share of the slowdown, in logarithms.
+pub const CLOCK_EXPLAINS: f64 = 0.4;
+/// Where no clock is reported, an equally busy GPU that draws less than this share of its power is throttled.
+pub const POWER_FELL: f64 = 0.8;
+/// A GPU that draws this share of its power limit is at the limit, which the driver approaches from below.
+pub const AT_POWER_LIMIT: f64 = 0.93;
+/// Data-centre cards begin to throttle for heat at 83 to 87 °C.
+pub const HOT_C: f64 = 83.0;
+/// A card that states its own slowdown temperature begins to throttle this far below it.
+pub const SLOWDOWN_MARGIN_C: f64 = 5.0;
+/// Below this temperature no card throttles for heat.
+pub const COOL_C: f64 = 78.0;
+
+// Memory, neighbours and host work.
+
+/// Memory has run out from this share. Runtimes that reserve it on purpose stop at 90 to 95%.
+pub const VRAM_FULL: f64 = 0.97;
+/// It must also be this much fuller than in health.
+pub const VRAM_ROSE: f64 = 0.01;
+/// A CUDA context alone takes about this much, so a new process takes at least as much.
+pub const PROCESS_MIB: f64 = 256.0;
+/// Utilisation that exceeds traced work by this much is another process's, and no error of sampling.
+pub const UNTRACED_UTIL: f64 = 0.15;
+/// Another process can slow a GPU only by keeping it this busy.
+pub const CONTENDED_UTIL: f64 = 0.85;
+/// Utilisation is compared with traced work only over this many samples, and is sure from the second number.
+pub const MIN_UTIL_SAMPLES: usize = 3;
+pub const SURE_UTIL_SAMPLES: usize = 10;
+/// The time went to the host if the GPU did less than this share of the extra work.
+pub const IDLE_GPU_SHARE: f64 = 0.6;
+/// A GPU that is at least this busy cannot be called idle, whatever the arithmetic says.
+pub const IDLE_UTIL: f64 = 0.8;
+
+// New replicas and versions.
+
+/// A replica is new if its model was being served this long before its first call.
+pub const NEW_REPLICA_NS: i64 = 2 * MINUTE;
+/// Slowness that outlasts this is no warm-up.
+pub const LONGEST_WARM_UP_NS: i64 = 3 * MINUTE;
+/// A version is slower than the one before it from this ratio.
+pub const SLOWER_VERSION: f64 = 1.2;
+/// A slower version is sure after this many calls.
+pub const SURE_VERSION_CALLS: usize = 10;
+
+// Queues and traffic.
+
+/// A wait is accounted for if traced work filled this share of it.
+pub const WAIT_ACCOUNTED: f64 = 0.6;
+/// A GPU below this utilisation during a wait was not serving calls that a sampler hid.
+pub const UNUSED_UTIL: f64 = 0.1;
+/// Traffic has risen from this ratio to the usual.
+pub const TRAFFIC_ROSE: f64 = 1.25;
+/// A replica's share of the traffic has fallen below this ratio to the usual.
+pub const TRAFFIC_FELL: f64 = 0.75;
+/// A rise of this many standard deviations of a count of random arrivals is a surge.
+pub const SURGE_DEVIATIONS: f64 = 3.0;
+/// More is asked of the time in which a queue grew, because that always had more than its share of arrivals.
+pub const BURST_DEVIATIONS: f64 = 3.5;
+/// A replica that should have had this many calls, and had none, is missing.
+pub const EXPECTED_CALLS: f64 = 5.0;
+/// A wait of this many calls' work is more than chance, whatever the traffic.
+pub const LONG_QUEUE: f64 = 4.0;
+/// A slow replica's calls can have started a queue at its sibling this long after it recovered.
+pub const SPILL_NS: i64 = 10 * SECOND;
+/// A replica runs calls side by side if a call's fair share of the GPU is usually below this share of its time there.
+pub const PARALLEL_SHARE: f64 = 0.75;
+/// A replica that runs calls side by side has slowed if they take this many times their usual time at its usual traffic.
+pub const SLOW_IN_PARALLEL: f64 = 2.0;
+/// A call that waited through this share of another's time was in the same queue.
+pub const WAITED_ALONGSIDE: f64 = 0.5;
+/// A wait for a worker explains a span's excess only if it is this share of it.
+pub const POOL_WAIT_SHARE: f64 = 0.5;
+/// A pool of workers is full at this share of the most requests that it held within the minute around.
+pub const POOL_FULL: f64 = 0.85;
+/// A worker takes its next request within this long of ending the last.
+pub const HANDOVER_NS: i64 = 50 * MILLISECOND;
+/// A fault kept a pool's workers if it was this share of their requests' time.
+pub const KEPT_WORKERS: f64 = 0.3;
+
+// Spans outside model calls.
+
+/// A time within this many deviations of its baseline, and at most the second number times it, is everyday variation.
+pub const EVERYDAY_DEVIATIONS: f64 = 2.5;
+pub const EVERYDAY_RATIO: f64 = 3.0;
+/// Another hop is slow too if its excess is this share of the one in question.
+pub const HOP_ALSO_SLOW: f64 = 0.2;
+/// An end is to blame if its other hops are slow at least this share as often as the hop in question.
+pub const HOP_SHARED: f64 = 0.25;
+
+// Choosing among stages and causes.
+
+/// A stage, or a cause within it, is clearly the one if it weighs this many times the next.
+pub const CLEAR_LEAD: f64 = 2.0;
+/// Where even a healthy run misses the budget, an excess below this share of the total is beside the point.
+pub const MINOR_EXCESS: f64 = 0.2;
+/// Everyday variation weighs this much against a fault. Most slow verifications had some bad luck too,
+/// and nobody can mend that.
+pub const EVERYDAY_WEIGHT: f64 = 0.4;
+/// A stage that cost less than this share of the worst one's cost is not looked into.
+pub const NEGLIGIBLE_STAGE: f64 = 0.05;
+/// An excess below this share of the largest in its stage is noise, and is not compared with other traces.
+pub const NOISE_FLOOR: f64 = 0.001;

@@ -1,0 +1,157 @@
+//! What is asked of a plan, and the cluster that it describes.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::text::list;
+
+use super::cluster::Cluster;
+use super::observe::Observed;
+use super::{Colocation, Routing};
+use crate::{Error, Result};
+use gpublame_trace::Name;
+
+/// What if. Each list names models.
+#[derive(Debug, Default, Clone)]
+pub struct Question {
+    /// A multiple of the window's traffic.
+    pub load: Option<f64>,
+    /// So many replicas, perhaps all on one kind of card.
+    pub replicas: Vec<(String, (usize, Option<String>))>,
+    /// So many times as fast.
+    pub speedups: Vec<(String, f64)>,
+    /// The second on the GPUs of the first.
+    pub colocate: Vec<(String, String)>,
+    /// In place of what was inferred.
+    pub routing: Vec<(String, Routing)>,
+    /// The same for the batches that a replica works on at once.
+    pub concurrency: Vec<(String, usize)>,
+    /// Find the fewest GPUs that hold this breach rate at the peak.
+    pub target_breach_rate: Option<f64>,
+    /// They hold it with any one replica lost.
+    pub with_spare: bool,
+    /// Calls are as slow as the window's incidents made them.
+    pub with_incidents: bool,
+    /// Each kind of card's price for an hour.
+    pub prices: BTreeMap<String, f64>,
+}
+
+/// `A10` is `NVIDIA A10`, and not `NVIDIA A100` or `NVIDIA A10G`.
+fn is_card(asked: &str, card: &str) -> bool {
+    let words = |text: &str| {
+        format!(
+            " {} ",
+            text.to_lowercase()
+                .split(|c: char| !c.is_alphanumeric())
+                .filter(|word| !word.is_empty())
+                .collect::<Vec<_>>()
+                .join(" ")
+        )
+    };
+    words(card).contains(&words(asked))
+}
+
+fn pool(cluster: &Cluster, model: &str) -> Result<usize> {
+    let models = || list(&Vec::from_iter(cluster.pools.iter().map(|pool| &*pool.model)));
+    cluster.pools.iter().position(|pool| *pool.model == *model).ok_or_else(|| {
+        Error::Question(format!(
+            "no call in this window is to `{model}`; the models are {}",
+            models()
+        ))
+    })
+}
+
+impl Question {
+    /// Whether it changes nothing, and so asks how things stand.
+    pub fn is_open(&self) -> bool {
+        self.load.is_none()
+            && self.replicas.is_empty()
+            && self.speedups.is_empty()
+            && self.colocate.is_empty()
+            && self.target_breach_rate.is_none()
+    }
+
+    pub(super) fn price(&self, card: &str) -> Option<f64> {
+        self.prices
+            .iter()
+            .filter(|(name, _)| is_card(name, card))
+            .max_by_key(|(name, _)| name.len())
+            .map(|(_, price)| *price)
+    }
+
+    /// What it says of the cluster as it is, which the back-test must bear out.
+    pub(super) fn correct(&self, cluster: &mut Cluster) -> Result<()> {
+        for (model, routing) in &self.routing {
+            let at = pool(cluster, model)?;
+            (cluster.pools[at].routing, cluster.pools[at].is_routing_known) = (*routing, true);
+        }
+        self.concurrency.iter().try_for_each(|(model, concurrency)| {
+            pool(cluster, model).map(|at| cluster.pools[at].concurrency = *concurrency)
+        })
+    }
+
+    pub(super) fn change(
+        &self,
+        cluster: &mut Cluster,
+        observed: &Observed,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<Colocation>> {
+        let before = cluster.clone();
+        for (model, (count, asked)) in &self.replicas {
+            let at = pool(cluster, model)?;
+            let measured: Vec<&Name> = cluster.pools[at].cards.keys().flatten().collect();
+            let card = asked.as_ref().map(|asked| {
+                match measured.iter().filter(|card| is_card(asked, card)).collect::<Vec<_>>()[..] {
+                    [&card] => Ok(card.clone()),
+                    _ if measured.is_empty() => Err(Error::Question(format!(
+                        "no GPU sample says which card {model} ran on"
+                    ))),
+                    _ => Err(Error::Question(format!(
+                        "`{asked}` is not one of the cards that {model} was measured on: {}",
+                        list(&measured)
+                    ))),
+                }
+            });
+            let card = card.transpose()?;
+            cluster.resize(at, *count, card);
+        }
+        self.speedups.iter().try_for_each(|(model, speed)| {
+            pool(cluster, model).map(|at| cluster.pools[at].speed = *speed)
+        })?;
+        let mut colocations = Vec::new();
+        for (host_name, guest_name) in &self.colocate {
+            let (host, guest) = (pool(cluster, host_name)?, pool(cluster, guest_name)?);
+            cluster.colocate(host, guest);
+            let unmeasured = cluster.pools[guest]
+                .servers
+                .iter()
+                .any(|server| !cluster.pools[guest].cards.contains_key(&server.card));
+            warnings.extend(unmeasured.then(|| format!("{guest_name} has not run on every card of {host_name}, so it is taken to be as fast there as it is now.")));
+            // Each GPU that either runs on now counts once, with all that is on it.
+            let gpus = |pool: usize| {
+                before.pools[pool]
+                    .servers
+                    .iter()
+                    .filter_map(|server| observed.gpus.get_key_value(server.gpu.as_ref()?))
+            };
+            let used = |pool: usize, but: &[&Name]| {
+                gpus(pool)
+                    .filter_map(
+                        |(name, gpu)| if but.contains(&name) { Some(0.0) } else { gpu.used_mib },
+                    )
+                    .reduce(f64::max)
+            };
+            let needs_mib = used(host, &[])
+                .zip(used(guest, &Vec::from_iter(gpus(host).map(|(name, _)| name))))
+                .map(|(own, guests)| own + guests);
+            let has_mib = gpus(host).filter_map(|(_, gpu)| gpu.usable_mib).reduce(f64::min);
+            let fits = needs_mib.zip(has_mib).map(|(needs, has)| needs <= has);
+            colocations.push(Colocation {
+                models: [host_name.clone(), guest_name.clone()],
+                needs_mib,
+                has_mib,
+                fits,
+            });
+        }
+        Ok(colocations)
+    }
+}

@@ -1,0 +1,92 @@
+//! Results that a query computed for an hour, and that can be computed again.
+//!
+//! A kind is named `KIND` or `KIND.VARIANT`, where the variant stands for a query's settings.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+
+use crate::objects::{Object, Put};
+use crate::{FORMAT, Result, Store, layout};
+
+/// Compaction keeps so many variants of each kind for an hour, those written last.
+const MAX_VARIANTS: usize = 8;
+
+impl Store {
+    /// The cached result for an hour, if it was computed under this key.
+    pub fn cached(&self, hour: i64, kind: &str, key: u128) -> Option<Bytes> {
+        let bytes = self.objects.get(&layout::cache_key(hour, kind)).ok()?;
+        let (checksum, body) =
+            bytes.strip_prefix(cache_header(key).as_slice())?.split_first_chunk()?;
+        (crc32fast::hash(body) == u32::from_le_bytes(*checksum)).then(|| bytes.slice_ref(body))
+    }
+
+    /// Some bytes of an hour's cached result, whatever its key. The caller must check them.
+    pub fn cached_ranges(
+        &self,
+        hour: i64,
+        kind: &str,
+        ranges: &[Range<u64>],
+    ) -> Option<Vec<Bytes>> {
+        let body = (cache_header(0).len() + size_of::<u32>()) as u64;
+        let ranges =
+            Vec::from_iter(ranges.iter().map(|range| body + range.start..body + range.end));
+        self.objects.get_ranges(&layout::cache_key(hour, kind), &ranges).ok()
+    }
+
+    /// Caches a result for an hour, in place of the one of this kind before it.
+    pub fn cache(&self, hour: i64, kind: &str, key: u128, body: &[u8]) -> Result<()> {
+        let bytes = [&cache_header(key), &crc32fast::hash(body).to_le_bytes()[..], body].concat();
+        self.objects.put(&layout::cache_key(hour, kind), bytes.into(), Put::Cache)
+    }
+
+    /// Caches a Parquet file as it is, so that other programs can read it. The caller keeps its checksum.
+    #[doc(hidden)]
+    pub fn cache_table(&self, hour: i64, kind: &str, bytes: Bytes) -> Result<()> {
+        self.objects.put(&table_key(hour, kind), bytes, Put::Cache)
+    }
+
+    /// What [`Store::cache_table`] was given last, unchecked.
+    #[doc(hidden)]
+    pub fn cached_table(&self, hour: i64, kind: &str) -> Option<Bytes> {
+        self.objects.get(&table_key(hour, kind)).ok()
+    }
+
+    /// The glob of such files for all hours.
+    #[doc(hidden)]
+    pub fn cached_tables(&self, kind: &str) -> PathBuf {
+        self.objects.path(&format!("{}/*/*/{kind}.parquet", layout::REDUCED))
+    }
+
+    pub(crate) fn drop_old_variants(&self) -> Result<()> {
+        let mut alike = BTreeMap::<_, Vec<Object>>::new();
+        for object in self.objects.list(layout::REDUCED)? {
+            let mut parts = object.key.split('.').map(String::from);
+            alike.entry((parts.next(), parts.nth(1))).or_default().push(object);
+        }
+        alike.into_values().try_for_each(|mut variants| {
+            variants.sort_by_key(|object| std::cmp::Reverse(object.modified_ns));
+            variants
+                .iter()
+                .skip(MAX_VARIANTS)
+                .try_for_each(|object| self.objects.delete(&object.key))
+        })
+    }
+
+    pub(crate) fn drop_cache(&self, of_hour: impl Fn(i64) -> bool) -> Result<()> {
+        let cached = self.objects.list(layout::REDUCED)?;
+        let mut unwanted =
+            cached.iter().filter(|object| layout::hour_of_key(&object.key).is_some_and(&of_hour));
+        unwanted.try_for_each(|object| self.objects.delete(&object.key))
+    }
+}
+
+fn cache_header(key: u128) -> Vec<u8> {
+    [&b"GPUBLRED"[..], &FORMAT.to_le_bytes(), &key.to_le_bytes()].concat()
+}
+
+fn table_key(hour: i64, kind: &str) -> String {
+    layout::cache_key(hour, &format!("{kind}.parquet"))
+}

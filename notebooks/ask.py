@@ -1,6 +1,5 @@
 """Asks the `gpublame` on the path about the store in GPUBLAME_STORE."""
 
-import io
 import json
 import subprocess
 from typing import Any
@@ -16,5 +15,6 @@ def answer(*arguments: str) -> Any:
     return json.loads(run(*arguments, "--format=json"))
 
 
-def table(name: str, *flags: str) -> pl.DataFrame:
-    return pl.read_csv(io.BytesIO(run("sql", f"select * from {name}", *flags, "--format=csv")), try_parse_dates=True)
+def table(name: str) -> pl.LazyFrame:
+    """A derived table, straight from its Parquet files. `reduce` brings them up to date and prints where they are."""
+    return pl.scan_parquet(run("reduce").decode().strip().replace("TABLE", name))

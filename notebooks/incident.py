@@ -23,11 +23,12 @@ def _() -> tuple[mo.ui.dropdown]:
 @app.cell
 def _(choice: mo.ui.dropdown) -> tuple[pl.DataFrame]:
     _start, _end = (datetime.fromisoformat(choice.value[edge]) for edge in ("start", "end"))
-    _around = [f"--since={(_start - timedelta(minutes=5)).isoformat()}", f"--until={_end.isoformat()}"]
+    _around = pl.col("start").is_between(_start - timedelta(minutes=5), _end)
     calls = (
-        ask.table("calls", *_around)
-        .filter(pl.col("model") == choice.value["model"])
+        ask.table("calls")
+        .filter(_around, pl.col("model") == choice.value["model"])
         .with_columns(during=pl.col("start") >= _start)
+        .collect()
     )
     mo.plain_text(f"{choice.value['evidence']}\n{choice.value['next_step']}")
     return (calls,)
@@ -39,6 +40,14 @@ def _(calls: pl.DataFrame) -> tuple[pl.DataFrame]:
     before_and_during = calls.group_by("gpu", "during").agg(pl.col(_figures).median()).sort("gpu", "during")
     mo.vstack([mo.md("## Each GPU's medians, before and during"), before_and_during])
     return (before_and_during,)
+
+
+@app.cell
+def _(calls: pl.DataFrame) -> tuple[pl.DataFrame]:
+    _overlaps = (pl.col("end") >= calls["start"].min()) & (pl.col("start") <= calls["end"].max())
+    evidence = ask.table("gpu_evidence").filter(_overlaps, pl.col("model") == calls["model"][0]).collect()
+    mo.vstack([mo.md("## What each slowdown's GPU showed"), evidence])
+    return (evidence,)
 
 
 @app.cell

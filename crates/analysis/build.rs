@@ -1,6 +1,7 @@
-//! Makes a checksum of the sources of this crate and of the project's crates that it uses. It is part of every key in the cache, so a
-//! change of method can never meet a result of the method before it.
+//! Makes a checksum of the sources of this crate and of the project's crates that it uses. It is part of
+//! every key in the cache, so a change of method can never meet a result of the method before it.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use xxhash_rust::xxh3::Xxh3;
@@ -20,7 +21,10 @@ fn main() -> std::io::Result<()> {
     let used = include_str!("Cargo.toml")
         .lines()
         .filter_map(|line| line.strip_prefix("gpublame-")?.split('.').next());
-    for sources in used.chain(["analysis"]).map(|name| format!("../{name}/src")) {
+    for sources in BTreeSet::from_iter(used.chain(["analysis"]))
+        .into_iter()
+        .map(|name| format!("../{name}/src"))
+    {
         println!("cargo::rerun-if-changed={sources}");
         add(Path::new(&sources), &mut checksum)?;
     }

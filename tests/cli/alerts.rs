@@ -293,3 +293,33 @@ fn a_gpu_alerts_once_under_its_uuid_whichever_source_is_heard_first() {
         assert_eq!(sandbox.list("alerts")[0]["gpu"], sandbox.list("gpus")[0]["gpu"]);
     }
 }
+
+#[test]
+fn alerts_from_reduced_hours_agree_with_a_replay_of_every_span() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .run("simulate --verifications 9000 --duration 2h --start 2026-03-10T08:00:00Z --seed 11")
+        .ok();
+    let snapshot = gpublame_store::Store::open(sandbox.path("store")).unwrap().snapshot().unwrap();
+    let replayed =
+        gpublame_watch::alerts(&snapshot, &Default::default(), &Default::default()).unwrap();
+    let mut reduced = sandbox.list("alerts");
+    assert!(replayed.iter().any(|firing| firing.alert == gpublame_watch::Kind::BreachRate));
+    for firing in replayed {
+        let expected = serde_json::to_value(&firing).unwrap();
+        // A receiver counts a trace once it has settled, which takes some seconds.
+        let is_same = |row: &Value| {
+            let fired: jiff::Timestamp = row["fired"].as_str().unwrap().parse().unwrap();
+            (fired.as_second() - firing.fired.0 / 1_000_000_000).abs() <= 30
+                && ["alert", "gpu"].iter().all(|&key| row[key] == expected[key])
+        };
+        let found = reduced.remove(
+            reduced
+                .iter()
+                .position(is_same)
+                .unwrap_or_else(|| panic!("{expected} is not in {reduced:#?}")),
+        );
+        assert!(expected["gpu"].is_null() || found == expected, "{found} against {expected}");
+    }
+    assert_eq!(reduced, Vec::<Value>::new());
+}

@@ -181,7 +181,11 @@ fn check_simulated(flags: &str) {
             .iter()
             .filter(|(row, label)| row["stage"] == label["stage"] && row["cause"] == fault["cause"])
             .count();
-        assert!(10 * right >= 8 * own.len(), "{right} of {} for {fault}", own.len());
+        assert!(
+            own.len() >= 5 && 10 * right >= 9 * own.len(),
+            "{right} of {} for {fault}",
+            own.len()
+        );
     }
 }
 

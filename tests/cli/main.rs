@@ -21,5 +21,6 @@ mod released;
 mod replicas;
 mod roles;
 mod support;
+mod tables;
 mod tempo;
 mod upkeep;

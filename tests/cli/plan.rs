@@ -45,10 +45,12 @@ fn it_predicts_a_heavier_hour_with_batches_bursts_and_shared_gpus() {
         assert_eq!(plan["back_test"]["holds"], true, "{shared}");
         for figure in ["p50_ms", "p95_ms"] {
             assert_near(&plan["predicted"][figure], number(&truth[figure]), 0.08);
-            let interval = &plan["predicted"]["interval"][figure];
+            // The interval is for chance alone, so it is narrow, and the other hour lies in it or close by.
+            let [low, high] = [0, 1].map(|end| number(&plan["predicted"]["interval"][figure][end]));
+            assert!(low < high && high < 1.25 * low, "{low} to {high}");
             assert!(
-                (number(&interval[0])..=number(&interval[1]))
-                    .contains(&number(&plan["predicted"][figure]))
+                (0.97 * low..=1.03 * high).contains(&number(&truth[figure])),
+                "{low} to {high}"
             );
         }
         let (ocr, face) = (model(&plan, "paddleocr"), model(&plan, "arcface"));

@@ -24,6 +24,7 @@ def test_incident(run):
     found = run("incident")
     before, during = found["before_and_during"].filter(gpu=found["choice"].value["gpu"])["work_ms"]
     assert during > 1.5 * before
+    assert found["choice"].value["gpu"] in found["evidence"]["gpu"]
 
 
 def test_capacity(run):

@@ -22,13 +22,14 @@ select model, count(*), count_if(is_late and duration_ms = worst_ms), quantile_c
 from ranked asof left join gpu_samples on ranked.gpu = gpu_samples.gpu and ranked.start >= gpu_samples.time
 group by all
 """
+AD_HOC = "select service, name, count(*), avg(duration_ms) from spans group by service, name"
 
 
 def simulate(day: int) -> list[str]:
     return ["simulate", "--verifications=1000000", f"--seed={day}", f"--start=2026-03-{day:02}T00:00:00Z"]
 
 
-def peer_seconds(bench: Bench, day: Path) -> float:
+def peer_seconds(bench: Bench, day: Path, query: str) -> float:
     """It reads the tables as `sql` shows them, free of repeats."""
     with duckdb.connect() as connection:
         connection.execute("set enable_progress_bar = false")
@@ -36,13 +37,15 @@ def peer_seconds(bench: Bench, day: Path) -> float:
             export = ["sql", f"select * from {table}", "--store", day, "--format=parquet"]
             connection.read_parquet(str(bench.make(f"{table}.parquet", "--out", export))).create_view(table)
         began = time.perf_counter()
-        connection.execute(PEER).fetchall()
+        connection.execute(query).fetchall()
         return time.perf_counter() - began
 
 
-def beside_peer(bench: Bench, day: Path, works: dict[str, Sequence[object]], rounds: int = ROUNDS) -> None:
+def beside_peer(
+    bench: Bench, day: Path, works: dict[str, Sequence[object]], rounds: int = ROUNDS, query: str = PEER
+) -> None:
     """In turns, so that a machine whose speed drifts slows both alike."""
-    turns = [(peer_seconds(bench, day), [bench.run(*work) for work in works.values()]) for _ in range(rounds)]
+    turns = [(peer_seconds(bench, day, query), [bench.run(*work) for work in works.values()]) for _ in range(rounds)]
     peer = median(turn[0] for turn in turns)
     for at, name in enumerate(works):
         runs = [turn[1][at] for turn in turns]
@@ -69,10 +72,12 @@ def one_day(bench: Bench) -> None:
         "plan --load 1.2, a day": ["plan", "--load=1.2", "--store", day],
         "plan --load 3 --target-breach-rate 1%, a day": ["plan", "--load=3", "--target-breach-rate=1%", "--store", day],
         "plan, a day": ["plan", "--store", day],
+        "report, a reduced day": ["report", "--store", day, "--out", bench.folder / "report"],
     }
     beside_peer(bench, day, works)
-    report = bench.run("report", "--store", day, "--out", bench.folder / "report")
-    show("report, a reduced day", f"{report.seconds:.1f} s, {report.peak_mib:.0f} MiB")
+    beside_peer(bench, day, {"sql, a group by over a day's spans": ["sql", AD_HOC, "--store", day]}, query=AD_HOC)
+    export = bench.run("sql", "select * from spans", "--store", day, "--format=parquet", "--out", bench.folder / "all")
+    show("sql, a day's spans to Parquet", f"{export.seconds:.1f} s, {export.peak_mib:.0f} MiB")
 
 
 def ten_days(bench: Bench) -> None:

@@ -1,6 +1,6 @@
 //! What is computed for an hour when it is first asked for, and then cached in the store.
 //!
-//! Each result is keyed by the method's version, the settings that shape it and the files that it
+//! Each result is keyed by a checksum of the method's sources, the settings that shape it and the files that it
 //! came from, so a late span or a changed mapping can never meet a stale hour.
 
 use std::collections::BTreeMap;
@@ -395,4 +395,34 @@ pub fn read_fleet(snapshot: &Snapshot, hour: i64, with_readings: bool) -> Result
     let mut builder = FleetBuilder::default();
     snapshot.samples(Window::hour(hour), with_readings, |columns| builder.add(&columns))?;
     Ok(builder.finish())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::{Path, PathBuf};
+
+    fn files(path: PathBuf) -> Vec<PathBuf> {
+        let Ok(entries) = path.read_dir() else { return vec![path] };
+        let mut paths = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
+        paths.sort();
+        paths.into_iter().flat_map(files).collect()
+    }
+
+    /// The crates that a crate uses, however indirectly, and itself.
+    fn used_by(name: &str) -> std::collections::BTreeSet<String> {
+        let manifest = std::fs::read_to_string(format!("../{name}/Cargo.toml")).unwrap();
+        let direct = manifest
+            .lines()
+            .filter_map(|line| line.strip_prefix("gpublame-")?.split(['.', ' ']).next());
+        direct.flat_map(used_by).chain([name.into()]).collect()
+    }
+
+    #[test]
+    fn the_key_follows_every_source_file_that_a_cached_result_can_depend_on() {
+        let sources = used_by("analysis")
+            .into_iter()
+            .flat_map(|name| files(Path::new("..").join(name).join("src")));
+        let text = Vec::from_iter(sources.flat_map(|file| std::fs::read(file).unwrap()));
+        assert_eq!(super::METHOD, format!("{:x}", super::xxh3_64(&text)));
+    }
 }

@@ -10,7 +10,7 @@ use gpublame_trace::Name;
 pub enum Cause {
     /// GPU work slowed while the GPU was slowed for heat.
     ThermalThrottle,
-    /// GPU work slowed while its clock was held down for power.
+    /// GPU work slowed while its clock was lowered to keep within its power limit.
     PowerCap,
     /// GPU work slowed while memory had run out.
     VramPressure,
@@ -48,7 +48,7 @@ impl Cause {
     pub fn title(self) -> &'static str {
         match self {
             Cause::ThermalThrottle => "throttled for heat",
-            Cause::PowerCap => "held down for power",
+            Cause::PowerCap => "throttled for power",
             Cause::VramPressure => "out of memory",
             Cause::NoisyNeighbour => "shared with untraced work",
             Cause::Saturation => "more calls than capacity",

@@ -459,6 +459,7 @@ mod tests {
             .collect();
         let pool = Pool {
             model: "m".into(),
+            calls: 0,
             routing,
             is_routing_known: true,
             concurrency,

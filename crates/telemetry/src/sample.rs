@@ -194,6 +194,11 @@ impl GpuSample {
         GpuSample { time_ns, id, ..Default::default() }
     }
 
+    /// Moves it to another time, with no reading yet.
+    pub(crate) fn clear(&mut self, time_ns: i64) {
+        (self.time_ns, self.rejected, self.values) = (time_ns, 0, Default::default());
+    }
+
     /// Records a reading. It returns false, and flags the field, if the value is impossible.
     ///
     /// Of two readings the larger stays. That is the same in any order, counts the copies made for

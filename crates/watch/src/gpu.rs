@@ -48,7 +48,7 @@ impl Throttle {
 }
 
 /// One model's recent use of a GPU.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct User {
     pod: Option<Name>,
     last_ns: i64,
@@ -157,6 +157,20 @@ impl Gpu {
         self.busy().is_none_or(|busy| busy >= BUSY_UTIL)
     }
 
+    /// Notes that a model uses it from `first_ns` to `last_ns`, and forgets the models that had left by then.
+    pub(crate) fn add_user(
+        &mut self,
+        model: &Name,
+        pod: &Option<Name>,
+        first_ns: i64,
+        last_ns: i64,
+    ) {
+        let user = self.users.entry(model.clone()).or_default();
+        user.last_ns = user.last_ns.max(last_ns);
+        user.pod.clone_from(pod);
+        self.users.retain(|_, user| user.last_ns >= first_ns - LEFT_NS);
+    }
+
     pub(crate) fn add_call(
         &mut self,
         model: &Name,
@@ -164,19 +178,13 @@ impl Gpu {
         on_gpu: (i64, i64),
         weight: f64,
     ) {
-        let user = self.users.entry(model.clone()).or_insert_with(|| User {
-            pod: None,
-            last_ns: 0,
-            weight,
-            on_gpu: VecDeque::new(),
-        });
-        (user.last_ns, user.weight) = (user.last_ns.max(on_gpu.1), weight);
-        user.pod.clone_from(&site.pod);
+        self.add_user(model, &site.pod, on_gpu.1, on_gpu.1);
+        let Some(user) = self.users.get_mut(model) else { return };
+        user.weight = weight;
         user.on_gpu.push_back(on_gpu);
         while user.on_gpu.len() > MAX_KEPT || user.on_gpu[0].1 < on_gpu.1 - 4 * SPLIT_NS {
             user.on_gpu.pop_front();
         }
-        self.users.retain(|_, user| user.last_ns >= on_gpu.1 - LEFT_NS);
     }
 
     /// The models whose calls run on it.

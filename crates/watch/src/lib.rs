@@ -29,7 +29,7 @@ pub use firing::{Finding, Firing, Subject};
 pub use gpu::{Gpu, Throttle};
 pub use metrics::{CONTENT_TYPE, Health};
 pub use recall::recent_spans;
-pub use replay::alerts;
+pub use replay::{alerts, alerts_over, traffic_needed_since};
 pub use rules::{Kind, Rule, Rules, Severity};
 
 use firing::{AlertState, Alerter};
@@ -89,14 +89,7 @@ impl Watch {
     pub fn add(&mut self, spans: &[Span], samples: &[GpuSample], clock: i64) {
         let mut in_order: Vec<&GpuSample> = samples.iter().collect();
         in_order.sort_by_key(|sample| sample.time_ns);
-        for sample in in_order {
-            if let Some((gpu, throttle)) = self.fleet.add(&mut self.alerter, sample, clock) {
-                for name in gpu.models() {
-                    let model = self.traffic.models.get_mut(name).into_iter();
-                    model.for_each(|model| model.throttle_events[throttle as usize] += 1);
-                }
-            }
-        }
+        in_order.into_iter().for_each(|sample| self.add_sample(sample, clock));
         for span in spans {
             self.pending.add(span, clock, &self.query);
             if self.pending.is_full() {
@@ -105,6 +98,15 @@ impl Watch {
         }
         if !spans.is_empty() {
             self.traffic.staleness.observe(clock);
+        }
+    }
+
+    fn add_sample(&mut self, sample: &GpuSample, clock: i64) {
+        if let Some((gpu, throttle)) = self.fleet.add(&mut self.alerter, sample, clock) {
+            for name in gpu.models() {
+                let model = self.traffic.models.get_mut(name).into_iter();
+                model.for_each(|model| model.throttle_events[throttle as usize] += 1);
+            }
         }
     }
 

@@ -237,7 +237,7 @@ impl Pending {
             // Time in a queue counts against the budget. A pause in a session is the person's, and does not.
             let queued_ns =
                 if progress.has_unanswered() && idle_ns >= patience_ns { idle_ns } else { 0 };
-            let is_late = tree.root().duration_ns().saturating_add(queued_ns) > query.budget_ns;
+            let is_late = query.is_breach(tree.root().duration_ns().saturating_add(queued_ns));
             if !waits {
                 sink.take(
                     &tree,

@@ -1,20 +1,105 @@
 //! Feeds a store's rows to a watch, as if they were arriving.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use gpublame_store::{Result, Snapshot, Table};
-use gpublame_telemetry::Span;
-use gpublame_telemetry::time::{HOUR, SECOND, Window, plausible};
+use gpublame_telemetry::columns::SampleColumns;
+use gpublame_telemetry::time::{HOUR, Window, plausible};
+use gpublame_telemetry::{GpuSample, Span};
 use gpublame_trace::Query;
+use gpublame_trace::activity::{Activity, Event, STEP_NS};
 
 use crate::{Firing, Kind, Rules, SETTLE_NS, Watch, leak};
 
-/// The clock moves in steps of this, and in longer ones through a gap.
-const STEP_NS: i64 = 5 * SECOND;
-const STEPS_IN_A_GAP: usize = 60;
+/// Through a gap in the data the clock takes this many ever longer steps.
+const STEPS_IN_A_GAP: i64 = 60;
 
-fn end(span: &Span) -> i64 {
-    span.start_ns + span.duration_ns
+/// What tells a watch of the traffic: a span, or what a query has made of many.
+trait Arrival: Sized {
+    fn time_ns(&self) -> i64;
+    fn deliver(all: Vec<Self>, watch: &mut Watch, clock: i64);
+}
+
+impl Arrival for Span {
+    fn time_ns(&self) -> i64 {
+        self.start_ns + self.duration_ns
+    }
+
+    fn deliver(all: Vec<Span>, watch: &mut Watch, clock: i64) {
+        watch.add(&all, &[], clock);
+    }
+}
+
+impl Arrival for Activity {
+    fn time_ns(&self) -> i64 {
+        self.time_ns
+    }
+
+    fn deliver(all: Vec<Activity>, Watch { traffic, fleet, alerter, .. }: &mut Watch, clock: i64) {
+        for Activity { time_ns, event } in all {
+            match event {
+                Event::Heard { count, weight } => {
+                    traffic.staleness.observe(clock);
+                    traffic.add_to_rate(alerter, clock, false, count, weight);
+                }
+                Event::Breach { weight, culprit } => {
+                    traffic.add_to_rate(alerter, clock, true, 1, weight);
+                    culprit.into_iter().for_each(|site| traffic.blame(site.into()));
+                }
+                Event::Overdue => traffic.add_to_rate(alerter, clock, true, 1, 1.0),
+                Event::OnGpu { gpu, model, pod, last_ns } => {
+                    if let Some(gpu) = fleet.named_by_call(&fleet.inventory.named(&gpu), clock) {
+                        gpu.add_user(&model, &pod, time_ns, last_ns);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// An hour's samples in the order of their times. They stay in their columns until their turn.
+#[derive(Default)]
+struct SampleQueue {
+    batches: Vec<SampleColumns>,
+    /// For each run of rows with the same GPU and pods: a sample to fill, and the run's batch.
+    runs: Vec<(GpuSample, usize)>,
+    /// Each row's time, run and index in the batch.
+    rows: VecDeque<(i64, u32, u32)>,
+}
+
+impl SampleQueue {
+    fn read(snapshot: &Snapshot, window: Window) -> Result<SampleQueue> {
+        let mut queue = SampleQueue::default();
+        snapshot.samples(window, true, |batch| {
+            for (sample, rows) in batch.runs() {
+                let rows =
+                    rows.map(|row| (batch.times()[row], queue.runs.len() as u32, row as u32));
+                queue.rows.extend(rows.filter(|row| window.contains(row.0)));
+                queue.runs.push((sample, queue.batches.len()));
+            }
+            queue.batches.push(batch);
+        })?;
+        queue.rows.make_contiguous().sort_by_key(|row| row.0);
+        Ok(queue)
+    }
+
+    fn last_before(&self, until: i64) -> Option<i64> {
+        self.rows.iter().map(|row| row.0).take_while(|&time| time < until).last()
+    }
+
+    fn pop_before(&mut self, until: i64) -> Option<&GpuSample> {
+        let (_, run, row) = self.rows.pop_front_if(|row| row.0 < until)?;
+        let (sample, batch) = &mut self.runs[run as usize];
+        self.batches[*batch].refill(row as usize, sample);
+        Some(sample)
+    }
+}
+
+fn hours_of(snapshot: &Snapshot, table: Table, window: Window) -> impl Iterator<Item = i64> {
+    snapshot
+        .hours(table)
+        .filter(move |hour| window.hours().contains(hour) && plausible(Window::hour(*hour).since))
 }
 
 impl Watch {
@@ -25,76 +110,121 @@ impl Watch {
         snapshot: &Snapshot,
         samples: Window,
         spans: Window,
+        tell: impl FnMut(&Watch, Vec<Firing>),
+    ) -> Result<Option<i64>> {
+        let read = |hour: Window| {
+            let mut own = snapshot.rows(&[Table::Spans], hour.intersect(spans))?.spans;
+            own.retain(|span| !span.odd);
+            Ok(own)
+        };
+        self.run(snapshot, samples, hours_of(snapshot, Table::Spans, spans).collect(), read, tell)
+    }
+
+    /// `read` gives the traffic that began in each of `hours`. It may arrive in a later one.
+    fn run<T: Arrival>(
+        &mut self,
+        snapshot: &Snapshot,
+        samples: Window,
+        mut hours: BTreeSet<i64>,
+        mut read: impl FnMut(Window) -> Result<Vec<T>>,
         mut tell: impl FnMut(&Watch, Vec<Firing>),
     ) -> Result<Option<i64>> {
-        let within = |table, window: Window| {
-            snapshot.hours(table).filter(move |hour| {
-                window.hours().contains(hour) && plausible(Window::hour(*hour).since)
-            })
-        };
-        let hours: BTreeSet<i64> =
-            within(Table::GpuSamples, samples).chain(within(Table::Spans, spans)).collect();
-        let (mut clock, mut waiting): (Option<i64>, Vec<Span>) = (None, Vec::new());
+        hours.extend(hours_of(snapshot, Table::GpuSamples, samples));
+        let (mut clock, mut traffic) = (None::<i64>, VecDeque::new());
         for &number in &hours {
             let hour = Window::hour(number);
-            let mut own = snapshot.rows(&[Table::GpuSamples], hour.intersect(samples))?.samples;
-            own.sort_by_key(|sample| sample.time_ns);
-            // A span arrives when it ends, which may be in a later hour.
-            waiting.append(&mut snapshot.rows(&[Table::Spans], hour.intersect(spans))?.spans);
-            waiting.retain(|span| !span.odd);
-            waiting.sort_by_cached_key(end);
-            let ended = if hours.contains(&(number + 1)) {
-                waiting.partition_point(|span| end(span) < hour.until)
-            } else {
-                waiting.len()
-            };
-            let (mut own, mut arriving) = (&own[..], &waiting[..ended]);
-            while let Some(next) = own
-                .first()
-                .map(|sample| sample.time_ns)
-                .into_iter()
-                .chain(arriving.first().map(end))
-                .min()
-            {
-                let silent = clock.into_iter().flat_map(|last| {
-                    (1..=STEPS_IN_A_GAP as i64).map(move |n| last + n * n * STEP_NS)
-                });
-                for quiet in silent.take_while(|&quiet| quiet < next) {
+            let mut samples = SampleQueue::read(snapshot, hour.intersect(samples))?;
+            traffic.extend(read(hour)?);
+            traffic.make_contiguous().sort_by_cached_key(T::time_ns);
+            let end = if hours.contains(&(number + 1)) { hour.until } else { i64::MAX };
+            loop {
+                let firsts =
+                    [samples.rows.front().map(|row| row.0), traffic.front().map(T::time_ns)];
+                let Some(next) = firsts.into_iter().flatten().min().filter(|&next| next < end)
+                else {
+                    break;
+                };
+                let gap = clock
+                    .into_iter()
+                    .flat_map(|last| (1..=STEPS_IN_A_GAP).map(move |n| last + n * n * STEP_NS));
+                for quiet in gap.take_while(|&quiet| quiet < next) {
                     let events = self.tick(quiet);
                     tell(self, events);
                 }
                 let until = (next / STEP_NS + 1) * STEP_NS;
-                let samples = own
-                    .split_off(..own.partition_point(|sample| sample.time_ns < until))
-                    .unwrap_or_default();
-                let spans = arriving
-                    .split_off(..arriving.partition_point(|span| end(span) < until))
-                    .unwrap_or_default();
-                let now = samples
-                    .last()
-                    .map(|sample| sample.time_ns)
-                    .max(spans.last().map(end))
-                    .max(clock)
-                    .unwrap_or(next);
-                self.add(spans, samples, now);
+                let arriving = Vec::from_iter(
+                    traffic.drain(..traffic.partition_point(|it| it.time_ns() < until)),
+                );
+                let lasts = [samples.last_before(until), arriving.last().map(T::time_ns), clock];
+                let now = lasts.into_iter().flatten().fold(next, i64::max);
+                while let Some(sample) = samples.pop_before(until) {
+                    self.add_sample(sample, now);
+                }
+                T::deliver(arriving, self, now);
                 clock = Some(now);
                 let events = self.tick(now);
                 tell(self, events);
             }
-            waiting.drain(..ended);
         }
         Ok(clock)
     }
 }
 
+/// The alerts of a window depend on the traffic from this time on.
+#[doc(hidden)]
+pub fn traffic_needed_since(query: &Query, rules: &Rules) -> i64 {
+    query.window.since.saturating_sub(rules.of(Kind::BreachRate).duration_ns + HOUR)
+}
+
 /// The firings that touch the query's window, by start. One that has not ended with the window or the data has no end.
 pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<Firing>> {
-    let (window, longest) = (
-        query.window,
-        Kind::ALL.map(|kind| rules.of(kind).duration_ns).into_iter().max().unwrap_or(0),
-    );
-    let from = |before: i64| Window { since: window.since.saturating_sub(before), ..window };
-    let mut all = BTreeMap::new();
+    let spans = Window { since: traffic_needed_since(query, rules), ..query.window };
+    firings(snapshot, query, rules, |watch, samples, note| {
+        watch.replay(snapshot, samples, spans, note)
+    })
+}
+
+/// As [`alerts`], but far quicker, since it is given the traffic in the order of time and reads no span.
+#[doc(hidden)]
+pub fn alerts_over(
+    snapshot: &Snapshot,
+    query: &Query,
+    rules: &Rules,
+    mut traffic: Vec<Activity>,
+) -> Result<Vec<Firing>> {
+    // The clock stops with the data, and a verification that is not overdue by then may yet end in time.
+    let last_heard =
+        traffic.iter().rfind(|it| matches!(it.event, Event::Heard { .. })).map(|it| it.time_ns);
+    let last_sample =
+        snapshot.range(Table::GpuSamples).map(|range| range.until.min(query.window.until));
+    traffic.retain(|it| Some(it.time_ns) <= last_heard.max(last_sample));
+    let hours = traffic
+        .iter()
+        .map(|it| it.time_ns)
+        .filter(|&time| plausible(time))
+        .map(|time| time / HOUR)
+        .collect();
+    let read = |hour: Window| {
+        let [first, end] =
+            [hour.since, hour.until].map(|time| traffic.partition_point(|it| it.time_ns < time));
+        Ok(traffic[first..end].to_vec())
+    };
+    firings(snapshot, query, rules, |watch, samples, note| {
+        watch.run(snapshot, samples, hours, read, note)
+    })
+}
+
+fn firings(
+    snapshot: &Snapshot,
+    query: &Query,
+    rules: &Rules,
+    replay: impl FnOnce(&mut Watch, Window, &mut dyn FnMut(&Watch, Vec<Firing>)) -> Result<Option<i64>>,
+) -> Result<Vec<Firing>> {
+    let longest_ns = Kind::ALL
+        .into_iter()
+        .map(|kind| rules.of(kind).duration_ns)
+        .fold(leak::LONGEST_NS, i64::max);
+    let (window, mut all) = (query.window, BTreeMap::new());
     let mut note = |watch: &Watch, events: Vec<Firing>| {
         for mut firing in events {
             let subject = &mut firing.finding.subject;
@@ -111,12 +241,8 @@ pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<F
         }
     };
     let mut watch = Watch::new(query, rules, SETTLE_NS).with_key(snapshot.key());
-    if let Some(clock) = watch.replay(
-        snapshot,
-        from(longest.max(leak::LONGEST_NS)),
-        from(rules.of(Kind::BreachRate).duration_ns + HOUR),
-        &mut note,
-    )? {
+    let samples = Window { since: window.since.saturating_sub(longest_ns), ..window };
+    if let Some(clock) = replay(&mut watch, samples, &mut note)? {
         let mut events = watch.finish(clock);
         events.extend(watch.firing().cloned());
         note(&watch, events);

@@ -104,7 +104,7 @@ impl TraceSink for Counter<'_> {
 
     fn take(&mut self, tree: &Tree, interner: &Interner, completion: Completion) {
         let Counter { traffic, query, fleet, alerter, clock } = self;
-        let (root, length_ns) = (tree.root(), alerter.rules.of(Kind::BreachRate).duration_ns);
+        let root = tree.root();
         let sets = tree.branches.iter().flat_map(|node| [node.row.attributes, node.row.resource]);
         if tree.may_be_no_call(interner)
             || !query.admits(sets.map(|set| &interner.sets[set as usize]))
@@ -116,14 +116,10 @@ impl TraceSink for Counter<'_> {
             query.weight(root.row.weight),
             traffic.root_chooser.is_verification(tree, interner) && !root.row.odd,
         );
-        let add_to_rate = |traffic: &mut Traffic, is_breach: bool| {
-            traffic.rate.add(*clock, f64::from(is_breach), weight, length_ns);
-            traffic.stored_breaches.add(*clock, f64::from(is_breach), 1.0, length_ns);
-        };
         // The alert counts an overdue verification at once. The counters wait, so that they agree with a query.
         let Completion::Done { lacks_a_part, was_overdue } = completion else {
             if is_chosen {
-                add_to_rate(traffic, true);
+                traffic.add_to_rate(alerter, *clock, true, 1, weight);
             }
             return;
         };
@@ -135,15 +131,13 @@ impl TraceSink for Counter<'_> {
             traffic.passed_over_since.get_or_insert(*clock);
             return;
         }
-        let is_breach = root.duration_ns() > query.budget_ns;
+        let is_breach = query.is_breach(root.duration_ns());
         traffic.verifications.add(root.duration_ns(), tree.failed, weight);
         traffic.breaches += if is_breach { weight } else { 0.0 };
         if !was_overdue {
-            add_to_rate(traffic, is_breach);
+            traffic.add_to_rate(alerter, *clock, is_breach, 1, weight);
         }
-        if let Some(site) = grew_most.filter(|_| traffic.grown.len() < MAX_REPLICAS) {
-            *traffic.grown.entry(site).or_default() += 1;
-        }
+        grew_most.into_iter().for_each(|site| traffic.blame(site));
     }
 }
 
@@ -167,6 +161,27 @@ impl Traffic {
         }
     }
 
+    /// Counts verifications that are all on one side of the budget towards the breach rate.
+    pub fn add_to_rate(
+        &mut self,
+        alerter: &Alerter,
+        clock: i64,
+        are_breaches: bool,
+        count: u32,
+        weight: f64,
+    ) {
+        let length_ns = alerter.rules.of(Kind::BreachRate).duration_ns;
+        self.rate.add(clock, f64::from(are_breaches), weight, length_ns);
+        self.stored_breaches.add(clock, f64::from(are_breaches), count.into(), length_ns);
+    }
+
+    /// Notes the replica whose call explains a breach.
+    pub fn blame(&mut self, site: Arc<ReplicaId>) {
+        if self.grown.len() < MAX_REPLICAS {
+            *self.grown.entry(site).or_default() += 1;
+        }
+    }
+
     /// Clears the cached joins, so that each replica is joined to its GPU again.
     pub fn forget_joins(&mut self) {
         self.joined.clear();
@@ -184,7 +199,7 @@ impl Traffic {
     ) -> Option<Arc<ReplicaId>> {
         let root = tree.root();
         let (weight, is_breach) =
-            (query.weight(root.row.weight), root.duration_ns() > query.budget_ns);
+            (query.weight(root.row.weight), query.is_breach(root.duration_ns()));
         let mut grew_most: Option<(f64, Arc<ReplicaId>)> = None;
         let lacks_its_caller = root.row.parent.is_some() && tree.is_servers_own(interner);
         if self.joined.len() > MAX_REPLICAS {

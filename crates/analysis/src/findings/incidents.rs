@@ -173,7 +173,7 @@ fn summary(breach: &Breach, gpu: Option<&str>, replica: Option<&str>) -> String 
             format!("{who} was slow within its everyday range")
         }
         Cause::ThermalThrottle => format!("{gpu} was throttled for heat"),
-        Cause::PowerCap => format!("{gpu} was held down for power"),
+        Cause::PowerCap => format!("{gpu} was throttled for power"),
         Cause::VramPressure => format!("{gpu} was out of memory"),
         Cause::NoisyNeighbour => format!("{gpu} was shared with untraced work"),
         Cause::Saturation => format!("{who} had more calls than it could serve"),

@@ -1,12 +1,14 @@
 //! An hour's tables, aggregated into a few small frames. These are cached, and a window's figures are
 //! queries over its hours' frames.
 
+mod activity;
 mod gpus;
 mod window;
 
 use std::collections::BTreeSet;
 
 use gpublame_attribution::roles::Role;
+use gpublame_trace::activity::Activity;
 use indexmap::IndexSet;
 use polars::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -35,6 +37,7 @@ pub struct HourRollups {
     breaches: Vec<Breach>,
     /// Each attribute that names an environment, with each of its values in verifications.
     environments: BTreeSet<(String, String)>,
+    activity: Vec<Activity>,
 }
 
 fn sum(name: &str) -> Expr {
@@ -49,6 +52,7 @@ impl HourRollups {
             stages: Packed(stages(tables)?),
             breaches: tables.breaches.clone(),
             environments: environments(tables),
+            activity: activity::of(tables),
         })
     }
 }

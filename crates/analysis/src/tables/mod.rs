@@ -72,9 +72,9 @@ pub struct TraceRow<'a> {
     /// Its value of the attribute that the query divides by.
     pub group: Option<&'a str>,
     /// It is a verification that took longer than the budget.
-    over_budget: bool,
+    pub over_budget: bool,
     /// It counts as a breach, which with `--model` it does only if that model caused it.
-    breach: bool,
+    pub breach: bool,
 }
 
 /// An hour, blamed, and with the rows of its tables in order.

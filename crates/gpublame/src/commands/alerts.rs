@@ -1,13 +1,12 @@
 //! `alerts`: the firings of a window.
 
 use anyhow::Result;
-use gpublame_store::{Store, Table};
+use gpublame_store::{Snapshot, Store, Table};
 use gpublame_telemetry::time::Time;
 use gpublame_trace::Query;
-use gpublame_watch::Firing;
+use gpublame_watch::{Firing, Rules};
 
 use crate::cli::Output;
-use crate::config::Config;
 use crate::output::{Listing, Page, cell, note, warn};
 
 const COLUMNS: &[&str] = &[
@@ -30,9 +29,31 @@ const COLUMNS: &[&str] = &[
     "command",
 ];
 
-pub fn run(store: &Store, config: &Config, query: &Query, output: &Output) -> Result<()> {
+/// The firings of a session's window, from its reduced hours.
+#[cfg(feature = "analysis")]
+pub fn firings(
+    session: &gpublame_analysis::Session,
+    query: &Query,
+    rules: &Rules,
+) -> Result<Vec<Firing>> {
+    let traffic = session.activity(gpublame_watch::traffic_needed_since(query, rules))?;
+    Ok(gpublame_watch::alerts_over(session.snapshot(), query, rules, traffic)?)
+}
+
+#[cfg(feature = "analysis")]
+pub fn run(store: &Store, rules: &Rules, query: &Query, output: &Output) -> Result<()> {
+    let session = gpublame_analysis::Session::open(store, query)?;
+    show(session.snapshot(), firings(&session, query, rules)?, query, output)
+}
+
+/// The build for nodes has no reduced hours, so it replays every span.
+#[cfg(not(feature = "analysis"))]
+pub fn run(store: &Store, rules: &Rules, query: &Query, output: &Output) -> Result<()> {
     let snapshot = store.snapshot()?;
-    let firings = gpublame_watch::alerts(&snapshot, query, &config.alerts)?;
+    show(&snapshot, gpublame_watch::alerts(&snapshot, query, rules)?, query, output)
+}
+
+fn show(snapshot: &Snapshot, firings: Vec<Firing>, query: &Query, output: &Output) -> Result<()> {
     let ranges = || Table::ALL.into_iter().filter_map(|table| snapshot.range(table));
     match ranges().map(|range| range.since).min().zip(ranges().map(|range| range.until).max()) {
         None => note("The store is empty. Fill it with `gpublame import` or `gpublame serve`."),

@@ -30,7 +30,7 @@ pub fn run(cli: Cli) -> Result<()> {
         Command::Agent(flags) => agent::run(&flags),
         Command::Status(flags) => status::run(&store()?, cli.store.is_some(), &config, &flags),
         Command::Alerts { query, output } => {
-            alerts::run(&store()?, &config, &config.query(query)?, &output)
+            alerts::run(&store()?, &config.alerts, &config.query(query)?, &output)
         }
         Command::Compact(flag) => {
             upkeep::compact(&store()?, config.store.compaction(&store()?, &flag))

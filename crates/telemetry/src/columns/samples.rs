@@ -126,17 +126,22 @@ impl SampleColumns {
     pub fn samples(&self) -> impl Iterator<Item = GpuSample> {
         (0..self.times.len()).map(|row| {
             let mut sample = self.identity(row);
-            for field in Field::ALL {
-                if let Some(&value) = self.readings(field).get(row).filter(|value| !value.is_nan())
-                {
-                    sample.record(field, value);
-                }
-            }
-            sample.rejected |= self.rejected(row);
-            sample.processes = Texts::get(&self.processes, row)
-                .and_then(|json| serde_json::from_str(json).ok())
-                .unwrap_or_default();
+            self.refill(row, &mut sample);
             sample
         })
+    }
+
+    /// Turns a sample of the same run into this row, which saves copying the names.
+    pub fn refill(&self, row: usize, sample: &mut GpuSample) {
+        sample.clear(self.times.value(row));
+        for (field, readings) in Field::ALL.into_iter().zip(&self.readings) {
+            if let Some(&value) = readings.values().get(row).filter(|value| !value.is_nan()) {
+                sample.record(field, value);
+            }
+        }
+        sample.rejected |= self.rejected(row);
+        sample.processes = Texts::get(&self.processes, row)
+            .and_then(|json| serde_json::from_str(json).ok())
+            .unwrap_or_default();
     }
 }

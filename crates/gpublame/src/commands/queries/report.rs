@@ -10,6 +10,7 @@ use gpublame_report::{Context, Document};
 use gpublame_store::Store;
 use gpublame_telemetry::time::Window;
 
+use crate::commands::alerts;
 use crate::config::Config;
 use crate::output::{note, warn};
 
@@ -22,11 +23,16 @@ pub fn document(
 ) -> Result<Document> {
     let session = Session::open(store, query)?;
     let report = session.report()?;
-    let (capacity, no_capacity) =
-        match session.plan(&Question { prices: config.prices.clone(), ..Question::default() }) {
-            Err(Error::NoPlan(why)) => (None, Some(why)),
-            plan => (Some(plan?), None),
-        };
+    // The replay of the alerts keeps only one core busy, so it runs beside the plan.
+    let (plan, alerts) = std::thread::scope(|scope| {
+        let alerts = scope.spawn(|| alerts::firings(&session, query, &config.alerts));
+        let plan = session.plan(&Question { prices: config.prices.clone(), ..Question::default() });
+        (plan, alerts.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    let (capacity, no_capacity) = match plan {
+        Err(Error::NoPlan(why)) => (None, Some(why)),
+        plan => (Some(plan?), None),
+    };
     let scope = &report.findings.scope;
     let before = scope
         .since
@@ -35,11 +41,8 @@ pub fn document(
     let before = before
         .map(|window| session.with_query(&Query { window, ..query.clone() })?.report())
         .transpose()?;
-    let (change, alerts) = (
-        before.map(|before| Change::between(&before, &report)),
-        gpublame_watch::alerts(session.snapshot(), query, &config.alerts)?,
-    );
-    Ok(Document { report, capacity, no_capacity, alerts, change })
+    let change = before.map(|before| Change::between(&before, &report));
+    Ok(Document { report, capacity, no_capacity, alerts: alerts?, change })
 }
 
 /// `compare` is how far back the period to compare with lies, or else that it lies just before.

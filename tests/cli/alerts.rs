@@ -305,12 +305,13 @@ fn alerts_from_reduced_hours_agree_with_a_replay_of_every_span() {
         gpublame_watch::alerts(&snapshot, &Default::default(), &Default::default()).unwrap();
     let mut reduced = sandbox.list("alerts");
     assert!(replayed.iter().any(|firing| firing.alert == gpublame_watch::Kind::BreachRate));
+    let second =
+        |time: &Value| time.as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second();
     for firing in replayed {
         let expected = serde_json::to_value(&firing).unwrap();
         // A receiver counts a trace once it has settled, which takes some seconds.
         let is_same = |row: &Value| {
-            let fired: jiff::Timestamp = row["fired"].as_str().unwrap().parse().unwrap();
-            (fired.as_second() - firing.fired.0 / 1_000_000_000).abs() <= 30
+            (second(&row["fired"]) - second(&expected["fired"])).abs() <= 30
                 && ["alert", "gpu"].iter().all(|&key| row[key] == expected[key])
         };
         let found = reduced.remove(
@@ -321,5 +322,8 @@ fn alerts_from_reduced_hours_agree_with_a_replay_of_every_span() {
         );
         assert!(expected["gpu"].is_null() || found == expected, "{found} against {expected}");
     }
-    assert_eq!(reduced, Vec::<Value>::new());
+    // The clocks of the two tick up to a step apart, so only one may see a condition that barely lasts long enough.
+    for extra in reduced {
+        assert!(second(&extra["end"]) - second(&extra["fired"]) <= 10, "{extra}");
+    }
 }

@@ -49,7 +49,7 @@ fn the_stage_times_of_a_verification_add_up_to_its_duration() {
 #[test]
 fn a_condition_on_time_gives_the_rows_that_a_window_gives_and_reads_no_other_hour() {
     let sandbox = throttled();
-    let late = "where start >= timestamp '2026-03-10 10:00:00'";
+    let late = "where start >= '2026-03-10 10:00:00'";
     assert_eq!(sandbox.sql(&format!("select count(*) from verifications {late}")), ["121"]);
     let hours_with_tables = cached(&sandbox)
         .into_iter()
@@ -57,9 +57,10 @@ fn a_condition_on_time_gives_the_rows_that_a_window_gives_and_reads_no_other_hou
     assert_eq!(hours_with_tables.count(), 1);
     for (condition, rows) in [
         (late, "484"),
-        ("where not start < timestamp '2026-03-10 10:00:00'", "484"),
-        ("where start >= timestamp '2026-03-10 10:00:00' or name = 'verify'", "663"),
-        ("where start < timestamp '2026-03-10 09:00:00'", "0"),
+        ("where not start < '2026-03-10 10:00:00'", "484"),
+        ("where start >= '2026-03-10 10:00:00' or name = 'verify'", "663"),
+        ("where start between '2026-03-10 09:59:00' and '2026-03-10 10:00:01'", "14"),
+        ("where start < '2026-03-10 09:00:00'", "0"),
     ] {
         assert_eq!(
             sandbox.sql(&format!("select count(*) from spans {condition}")),
@@ -67,6 +68,8 @@ fn a_condition_on_time_gives_the_rows_that_a_window_gives_and_reads_no_other_hou
             "{condition}"
         );
     }
+    let zoned = "select * from spans where start > '2026-03-10T10:00:00Z'";
+    Run::of(sandbox.command("sql").arg(zoned)).says(1, &["write a time in UTC"]);
     // A limit comes before the condition here, so the first hour must still be read.
     assert_eq!(
         sandbox.sql(&format!(

@@ -59,8 +59,14 @@ pub struct SqlRows {
 fn failed(error: PolarsError) -> Error {
     let text = error.to_string();
     let cause = text.split("\n\nResolved plan").next().unwrap_or(&text).trim();
-    let hint = cause.contains("relation").then(|| format!("; the tables are {}", list(SQL_TABLES)));
-    Error::Sql(format!("the query failed: {cause}{}", hint.unwrap_or_default()))
+    let hint = match cause.to_lowercase() {
+        cause if cause.contains("relation") => format!("; the tables are {}", list(SQL_TABLES)),
+        cause if cause.contains("compar") && cause.contains("datetime") => {
+            "; write a time in UTC, as '2026-03-10 09:30:00'".into()
+        }
+        _ => String::new(),
+    };
+    Error::Sql(format!("the query failed: {cause}{hint}"))
 }
 
 fn parse(query: &str, tables: impl IntoIterator<Item = LazyFrame>) -> Result<LazyFrame> {

@@ -2,7 +2,10 @@
 
 use gpublame_telemetry::time::Window;
 use polars::prelude::*;
-use polars_plan::plans::{IR, IRPlan, is_elementwise_rec, node_to_expr};
+use polars_plan::plans::{
+    AExpr, IR, IRAggExpr, IRPlan, MintermIter, is_elementwise_rec, node_to_expr,
+};
+use polars_plan::prelude::{Arena, Node};
 
 use crate::Result;
 use crate::columns::Columns;
@@ -31,13 +34,15 @@ pub fn scans(query: LazyFrame) -> PolarsResult<Vec<Scan>> {
                     conditions,
                 });
             }
-            IR::Filter { input, predicate }
-                if is_elementwise_rec(predicate.node(), &expr_arena) =>
+            IR::Filter { input, predicate } => {
+                pending.push((*input, narrowed(conditions, predicate.node(), &expr_arena)))
+            }
+            // polars turns a count of the rows that meet a condition into the sum of that condition.
+            IR::Select { input, expr, .. }
+                if let [only] = &expr[..]
+                    && let AExpr::Agg(IRAggExpr::Sum(condition)) = expr_arena.get(only.node()) =>
             {
-                pending.push((
-                    *input,
-                    [conditions, terms(&node_to_expr(predicate.node(), &expr_arena))].concat(),
-                ))
+                pending.push((*input, narrowed(vec![], *condition, &expr_arena)))
             }
             IR::SimpleProjection { input, .. } => pending.push((*input, conditions)),
             other => pending.extend(other.inputs().map(|input| (input, vec![]))),
@@ -46,38 +51,44 @@ pub fn scans(query: LazyFrame) -> PolarsResult<Vec<Scan>> {
     Ok(scans)
 }
 
-/// The parts of a conjunction. An equality is two bounds.
-fn terms(predicate: &Expr) -> Vec<Expr> {
-    match predicate {
-        Expr::BinaryExpr { left, op: Operator::And | Operator::LogicalAnd, right } => {
-            [terms(left), terms(right)].concat()
-        }
+/// Adds the parts of a predicate to the conditions above it. One that looks at other rows, as a mean does, needs them all.
+fn narrowed(above: Vec<Expr>, predicate: Node, arena: &Arena<AExpr>) -> Vec<Expr> {
+    let parts = Vec::from_iter(
+        MintermIter::new(predicate, arena).map(|part| (part, node_to_expr(part, arena))),
+    );
+    let is_row_by_row = parts.iter().all(|(part, condition)| {
+        is_elementwise_rec(*part, arena) || bounded_column(condition).is_some()
+    });
+    let own = parts.into_iter().flat_map(|(_, condition)| as_bounds(condition));
+    above.into_iter().chain(own).filter(|_| is_row_by_row).collect()
+}
+
+/// An equality is two bounds.
+fn as_bounds(condition: Expr) -> Vec<Expr> {
+    match condition {
         Expr::BinaryExpr { left, op: Operator::Eq, right } => [Operator::GtEq, Operator::LtEq]
             .map(|op| Expr::BinaryExpr { left: left.clone(), op, right: right.clone() })
             .into(),
-        other => vec![other.clone()],
+        other => vec![other],
     }
 }
 
-/// Whether a condition compares a time, perhaps cut to a coarser unit, with a constant.
-fn is_bound_on(time: &str, condition: &Expr) -> bool {
-    let Expr::BinaryExpr {
-        left,
-        op: Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq,
-        right,
-    } = condition
-    else {
-        return false;
-    };
-    let is_time = |side: &Expr| match side {
-        Expr::Cast { expr, dtype, .. } => {
-            **expr == col(time)
-                && matches!(dtype.as_literal(), Some(DataType::Date | DataType::Datetime(..)))
-        }
-        other => *other == col(time),
+/// The column that a condition compares with a constant, perhaps after cutting it to a coarser unit of time.
+fn bounded_column(condition: &Expr) -> Option<&str> {
+    use Operator::{Eq, Gt, GtEq, Lt, LtEq};
+    let Expr::BinaryExpr { left, op: Lt | LtEq | Eq | Gt | GtEq, right } = condition else {
+        return None;
     };
     let is_constant = |side: &Expr| side.clone().meta().root_names().is_empty();
-    (is_time(left) && is_constant(right)) || (is_time(right) && is_constant(left))
+    let is_time = |dtype: &DataTypeExpr| {
+        matches!(dtype.as_literal(), Some(DataType::Date | DataType::Datetime(..)))
+    };
+    let side = if is_constant(right) { left } else { is_constant(left).then_some(right)? };
+    let side = match &**side {
+        Expr::Cast { expr, dtype, .. } if is_time(dtype) => expr,
+        other => other,
+    };
+    if let Expr::Column(name) = side { Some(name) } else { None }
 }
 
 impl Scan {
@@ -88,7 +99,9 @@ impl Scan {
             Vec::from_iter(windows.iter().flat_map(|window| [window.since, window.until - 1]));
         let (ends, mut may_keep) =
             (Columns::of(&ends).time(time, |&ns| ns).build()?, vec![true; windows.len()]);
-        for bound in self.conditions.iter().filter(|condition| is_bound_on(time, condition)) {
+        for bound in
+            self.conditions.iter().filter(|condition| bounded_column(condition) == Some(time))
+        {
             let holds = ends.clone().lazy().select([bound.clone().alias("holds")]).collect()?;
             let holds = Vec::from_iter(holds.column("holds")?.bool()?.iter());
             may_keep

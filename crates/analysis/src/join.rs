@@ -99,7 +99,8 @@ fn samples(rows: &[Sample]) -> Result<DataFrame> {
         .real("vram_time_s", |s| {
             s.reading.get(Field::VramUsed).map(|_| (s.reading.time_ns / SECOND) as f64)
         })
-        .real("clocks_set", |s| s.reading.has_reason(throttle::APPLICATION_CLOCKS).map(f64::from));
+        .real("clocks_set", |s| s.reading.has_reason(throttle::APPLICATION_CLOCKS).map(f64::from))
+        .real("brake", |s| s.reading.has_reason(throttle::POWER_BRAKE).map(f64::from));
     for field in Field::ALL {
         columns = columns.real(field.column(), |s| s.reading.get(field));
     }
@@ -153,12 +154,13 @@ fn statistics(joined: LazyFrame) -> Result<LazyFrame> {
         throttled(Reason::Thermal).alias("thermal_share"),
         throttled(Reason::Power).alias("power_share"),
         busy(col("clocks_set")).mean().alias("clocks_set_share"),
+        busy(col("brake")).mean().alias("brake_share"),
+        field(Field::SmClock).min().alias("lowest_clock_mhz"),
         col("vram_share").median(),
         field(Field::VramUsed).median(),
         col("vram_time_s").median(),
         field(Field::SmClock).max().alias("any_clock_mhz"),
         field(Field::ThrottleReasons).max().alias("any_reasons"),
-        field(Field::Xid).last(),
     ];
     let (level, peak) = (of_interval(col("level").max())?, of_interval(col("util").max())?);
     Ok(joined

@@ -5,6 +5,7 @@
 //! and `sql` are lazy queries over those tables. Results are plain types; polars stays inside.
 
 mod cache;
+mod cause;
 mod columns;
 pub mod doctor;
 mod explain;
@@ -24,9 +25,10 @@ mod sql;
 mod tables;
 mod visit;
 
+pub use cause::Cause;
 pub use explain::{Explanation, PathPart, Waterfall, WaterfallSpan, explain};
 pub use frame::Frame;
-pub use gpublame_attribution::{Cause, Confidence, Measurements};
+pub use gpublame_attribution::{Cause as RootCause, Confidence, Measurements, Reason};
 pub use gpublame_trace::{End, Query};
 #[doc(hidden)]
 pub use session::Session as Survey;

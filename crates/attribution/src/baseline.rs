@@ -10,6 +10,7 @@ use index_vec::IndexVec;
 use rustc_hash::FxHashMap as HashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::release::Release;
 use crate::replicas::{CallIndex, ReplicaCalls, ServedCall, group};
 use crate::stats::weighted_quantile;
 use crate::thresholds::*;
@@ -26,7 +27,7 @@ const RUN_LENGTH: std::ops::RangeInclusive<usize> = 15..=500;
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Kind {
     model: Name,
-    version: Option<Name>,
+    release: Release,
     card: Option<Name>,
     entry: Option<Name>,
     split: bool,
@@ -59,11 +60,11 @@ pub struct BaselineTime {
     pub count: usize,
 }
 
-/// The medians of an hour's runs of times, and when each version of a model was first seen.
+/// The medians of an hour's runs of times, and when each release of a model was first seen.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct BaselineRuns {
     runs: HashMap<Key, Vec<BaselineTime>>,
-    first_seen: HashMap<(Name, Name), i64>,
+    first_seen: HashMap<(Name, Release), i64>,
 }
 
 /// What a call would take in health, in milliseconds.
@@ -75,13 +76,17 @@ pub struct CallBaseline {
     pub gpu: f64,
     /// GPU work in a batch of this call's size, with no sharing.
     pub alone: BaselineTime,
-    pub before: Option<FasterVersion>,
+    pub before: Option<FasterRelease>,
 }
 
-/// The version before a slower one, and its work in a batch of one.
+/// The release before a slower one.
 #[derive(Debug, Clone)]
-pub struct FasterVersion {
-    pub version: Name,
+pub struct FasterRelease {
+    pub release: Release,
+    /// How many times as long the later one takes, and this one's work, both with a GPU to themselves.
+    pub ratio: f64,
+    pub alone_ms: f64,
+    /// This one's work with its usual sharing.
     pub work_ms: f64,
 }
 
@@ -114,7 +119,7 @@ fn kind(work: &ReplicaCalls, call: &ServedCall) -> Kind {
     let replica = &work.replicas[call.replica];
     let (model, card, entry) =
         (replica.model.clone(), replica.card.clone(), work.kind(call).entry.clone());
-    Kind { model, version: work.kind(call).version.clone(), card, entry, split: call.split }
+    Kind { model, release: work.kind(call).release.clone(), card, entry, split: call.split }
 }
 
 fn typical(times: &mut [f32]) -> BaselineTime {
@@ -158,13 +163,11 @@ impl BaselineRuns {
                         }
                     }
                 }
-                if let Some(version) = &own.version {
-                    let first = own_runs
-                        .first_seen
-                        .entry((replica.model.clone(), version.clone()))
-                        .or_insert(i64::MAX);
-                    *first = alike[0].start_ns.min(*first);
-                }
+                let first = own_runs
+                    .first_seen
+                    .entry((replica.model.clone(), own.release.clone()))
+                    .or_insert(i64::MAX);
+                *first = alike[0].start_ns.min(*first);
             }
             for ((kind, set), parts) in times {
                 parts.into_iter().for_each(|(part, times)| {
@@ -218,8 +221,8 @@ impl BaselineRuns {
 #[derive(Debug)]
 pub struct Baseline {
     healthy: HashMap<Key, BaselineTime>,
-    /// For each model, its versions in the order in which they came.
-    versions: HashMap<Name, Vec<(i64, Name)>>,
+    /// For each model, its releases in the order in which they came.
+    releases: HashMap<Name, Vec<(i64, Release)>>,
 }
 
 /// Sorts the fastest first. Each hour's runs are sorted already, so for a baseline this only merges them.
@@ -247,24 +250,24 @@ fn healthy(mut runs: Vec<BaselineTime>) -> Option<BaselineTime> {
 impl Baseline {
     pub fn of<'a>(hours: impl Iterator<Item = &'a BaselineRuns>) -> Baseline {
         let mut runs: HashMap<&Key, Vec<BaselineTime>> = HashMap::default();
-        let mut first_seen: HashMap<&(Name, Name), i64> = HashMap::default();
+        let mut first_seen: HashMap<&(Name, Release), i64> = HashMap::default();
         for own_runs in hours {
             own_runs.runs.iter().for_each(|(key, own)| runs.entry(key).or_default().extend(own));
             for (key, &time) in &own_runs.first_seen {
                 first_seen.entry(key).and_modify(|first| *first = time.min(*first)).or_insert(time);
             }
         }
-        let mut versions: HashMap<Name, Vec<(i64, Name)>> = HashMap::default();
-        for ((model, version), time) in first_seen {
-            versions.entry(model.clone()).or_default().push((time, version.clone()));
+        let mut releases: HashMap<Name, Vec<(i64, Release)>> = HashMap::default();
+        for ((model, release), time) in first_seen {
+            releases.entry(model.clone()).or_default().push((time, release.clone()));
         }
-        versions.values_mut().for_each(|list| list.sort());
+        releases.values_mut().for_each(|list| list.sort());
         Baseline {
             healthy: runs
                 .into_iter()
                 .filter_map(|(key, runs)| Some((key.clone(), healthy(runs)?)))
                 .collect(),
-            versions,
+            releases,
         }
     }
 
@@ -324,31 +327,32 @@ impl Baseline {
         alone.ms += slope * (f64::from(call.batch) - last);
         let gpu = part(&kind, Part::Gpu).map_or(smallest.ms, |gpu| gpu.ms);
 
-        let before = self.version_before(&kind).and_then(|version| {
-            let old = Kind { version: Some(version.clone()), ..kind.clone() };
+        let mut wait = part(&kind, Part::Wait)?.ms;
+        let before = self.release_before(&kind).and_then(|release| {
+            let old = Kind { release: release.clone(), ..kind.clone() };
             let (old_host, old_alone) =
                 (part(&old, Part::Host)?, part(&old, Part::Alone(least as u32))?);
-            let ratio = (host.ms + smallest.ms) / (old_host.ms + old_alone.ms);
+            let alone_ms = old_host.ms + old_alone.ms;
+            let ratio = (host.ms + smallest.ms) / alone_ms;
             let enough = old_alone.count.min(host.count) >= *RUN_LENGTH.start() / 3;
-            (enough && ratio >= SLOWER_VERSION).then(|| FasterVersion {
-                version: version.clone(),
-                work_ms: (host.ms + gpu) / ratio,
-            })
+            (enough && ratio >= SLOWER_VERSION).then_some(())?;
+            // A slower release may have had a queue all its life.
+            wait = wait.min(part(&old, Part::Wait)?.ms);
+            let work_ms = old_host.ms + part(&old, Part::Gpu).unwrap_or(old_alone).ms;
+            Some(FasterRelease { release: release.clone(), ratio, alone_ms, work_ms })
         });
         // Where there has always been a queue, it is still not healthy to wait longer than to work.
-        let wait = part(&kind, Part::Wait)?.ms.min(host.ms + gpu);
-        Some(CallBaseline { wait, host, gpu, alone, before })
+        Some(CallBaseline { wait: wait.min(host.ms + gpu), host, gpu, alone, before })
     }
 
-    /// The version that was there a while before this one came.
-    fn version_before(&self, kind: &Kind) -> Option<&Name> {
-        let versions = self.versions.get(&kind.model)?;
-        let (came, _) =
-            versions.iter().find(|(_, version)| Some(version) == kind.version.as_ref())?;
-        versions
+    /// The release that was there a while before this one came.
+    fn release_before(&self, kind: &Kind) -> Option<&Release> {
+        let releases = self.releases.get(&kind.model)?;
+        let (came, _) = releases.iter().find(|(_, release)| *release == kind.release)?;
+        releases
             .iter()
             .rfind(|(earlier, _)| earlier + MINUTE / 2 < *came)
-            .map(|(_, version)| version)
+            .map(|(_, release)| release)
     }
 
     pub fn usual_for_all(&self, work: &ReplicaCalls) -> CallBaselines {

@@ -27,7 +27,7 @@ pub struct HourContext<'a> {
     pub slowdowns: IndexVec<SlowdownIndex, Slowdown>,
     pub gpus: GpuUsage<'a>,
     /// The hour itself, and its neighbours.
-    pub(crate) hours: Vec<&'a HourTraces>,
+    pub hours: Vec<&'a HourTraces>,
     pub(crate) baseline: Baseline,
     pub(crate) memos: Memos,
     pairing: OnceCell<Pairing>,

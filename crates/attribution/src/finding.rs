@@ -1,92 +1,10 @@
-//! A cause, how sure it is, and the numbers and sentences that go with it.
+//! How sure a cause is, and the numbers and sentences that go with it.
 
 use serde::{Deserialize, Serialize};
 
 use gpublame_trace::Name;
 
-/// Why a stage was slow.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    /// GPU work slowed while the GPU was slowed for heat.
-    ThermalThrottle,
-    /// GPU work slowed while its clock was lowered to keep within its power limit.
-    PowerCap,
-    /// GPU work slowed while memory had run out.
-    VramPressure,
-    /// GPU work slowed while work that no trace accounts for used that GPU.
-    NoisyNeighbour,
-    /// Replicas worked at their usual speed, and more traced work came than they could serve.
-    Saturation,
-    /// A model's new version takes longer than the one before it.
-    SlowerVersion,
-    /// A replica was slow in its first calls, and then recovered.
-    ColdStart,
-    /// The time went to a stage without a model, or to host work while the GPU sat idle.
-    NotGpu,
-    /// The evidence is missing or does not decide.
-    Unknown,
-}
-
-impl Cause {
-    /// The name that scripts see.
-    pub fn name(self) -> &'static str {
-        match self {
-            Cause::ThermalThrottle => "thermal_throttle",
-            Cause::PowerCap => "power_cap",
-            Cause::VramPressure => "vram_pressure",
-            Cause::NoisyNeighbour => "noisy_neighbour",
-            Cause::Saturation => "saturation",
-            Cause::SlowerVersion => "slower_version",
-            Cause::ColdStart => "cold_start",
-            Cause::NotGpu => "not_gpu",
-            Cause::Unknown => "unknown",
-        }
-    }
-
-    /// The name that people see.
-    pub fn title(self) -> &'static str {
-        match self {
-            Cause::ThermalThrottle => "throttled for heat",
-            Cause::PowerCap => "throttled for power",
-            Cause::VramPressure => "out of memory",
-            Cause::NoisyNeighbour => "shared with untraced work",
-            Cause::Saturation => "more calls than capacity",
-            Cause::SlowerVersion => "slower version",
-            Cause::ColdStart => "cold start",
-            Cause::NotGpu => "not the GPU",
-            Cause::Unknown => "unknown",
-        }
-    }
-
-    /// Whether the fault lay in a GPU itself.
-    pub fn is_gpu_fault(self) -> bool {
-        self.is_reported_by_the_gpu() || self == Cause::NoisyNeighbour
-    }
-
-    /// Whether a GPU's own samples state it, so that few calls are enough to show it.
-    pub(crate) fn is_reported_by_the_gpu(self) -> bool {
-        match self {
-            Cause::ThermalThrottle | Cause::PowerCap | Cause::VramPressure => true,
-            Cause::NoisyNeighbour
-            | Cause::Saturation
-            | Cause::SlowerVersion
-            | Cause::ColdStart
-            | Cause::NotGpu
-            | Cause::Unknown => false,
-        }
-    }
-
-    /// The cause of time that was spent outside all known model calls.
-    pub(crate) fn outside_calls(may_hide_a_model: bool) -> Cause {
-        if may_hide_a_model { Cause::Unknown } else { Cause::NotGpu }
-    }
-
-    /// Whether breaches with this cause are told apart by GPU. The others are a whole model's or a service's.
-    pub fn is_of_a_gpu(self) -> bool {
-        !matches!(self, Cause::Saturation | Cause::SlowerVersion | Cause::NotGpu)
-    }
-}
+pub use crate::cause::{Cause, Reason};
 
 /// How far an answer can be relied on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -146,6 +64,14 @@ measurements! {
     calls_a_second,
     /// The calls that it usually gets.
     usual_calls_a_second,
+    /// The verifications a second that reached the model, and how many usually do.
+    verifications_a_second,
+    /// See `verifications_a_second`.
+    usual_verifications_a_second,
+    /// The replicas that served the model.
+    replicas,
+    /// How many would have served its first attempts with room to spare.
+    replicas_needed,
     /// How many GPU samples the figures below rest on.
     gpu_samples,
     /// The GPU's mean utilisation.
@@ -168,6 +94,8 @@ measurements! {
     vram_pct,
     /// The same in health.
     usual_vram_pct,
+    /// The XID code with which the GPU failed.
+    xid,
 }
 
 /// What a rule concludes from a row of evidence.
@@ -177,6 +105,9 @@ pub struct Finding {
     pub rule: &'static str,
     pub measurements: Measurements,
     pub cause: Cause,
+    pub reason: Option<Reason>,
+    /// When the fault began, where the evidence shows that.
+    pub began_ns: Option<i64>,
     pub confidence: Confidence,
     pub gpu: Option<Name>,
     /// The replica most to blame, where one is.
@@ -188,18 +119,28 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// An unknown cause is never more than a lead.
     pub fn new(
-        cause: Cause,
+        reason: Reason,
         confidence: Confidence,
         evidence: String,
         next_step: String,
     ) -> Finding {
-        let confidence = if cause == Cause::Unknown { Confidence::Low } else { confidence };
+        Finding {
+            reason: Some(reason),
+            confidence,
+            ..Finding::without_reason(reason.cause(), evidence, next_step)
+        }
+    }
+
+    /// Confidence covers the reason too, so this is never sure, and an unknown cause is only a lead.
+    pub(crate) fn without_reason(cause: Cause, evidence: String, next_step: String) -> Finding {
+        let confidence = if cause == Cause::Unknown { Confidence::Low } else { Confidence::Medium };
         Finding {
             rule: "",
             measurements: Measurements::default(),
             cause,
+            reason: None,
+            began_ns: None,
             confidence,
             gpu: None,
             replica: None,
@@ -210,7 +151,7 @@ impl Finding {
     }
 
     pub(crate) fn unknown(evidence: String, next_step: String) -> Finding {
-        Finding::new(Cause::Unknown, Confidence::Low, evidence, next_step)
+        Finding::without_reason(Cause::Unknown, evidence, next_step)
     }
 
     /// Adds a reason for which the finding is not certain.

@@ -10,6 +10,7 @@
 pub mod baseline;
 #[doc(hidden)]
 pub mod blame;
+mod cause;
 #[doc(hidden)]
 pub mod context;
 mod finding;
@@ -17,6 +18,8 @@ mod finding;
 pub mod gpu;
 #[doc(hidden)]
 pub mod order;
+#[doc(hidden)]
+pub mod release;
 #[doc(hidden)]
 pub mod replicas;
 #[doc(hidden)]
@@ -31,4 +34,5 @@ pub mod thresholds;
 #[doc(hidden)]
 pub mod traces;
 
-pub use finding::{Cause, Confidence, Measurements};
+pub use cause::{Cause, Reason};
+pub use finding::{Confidence, Measurements};

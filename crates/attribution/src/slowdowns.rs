@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use gpublame_telemetry::stats::median;
-use gpublame_telemetry::time::Window;
+use gpublame_telemetry::time::{Window, ms};
 use index_vec::IndexVec;
 
 use crate::baseline::CallBaselines;
@@ -25,8 +25,10 @@ pub enum Symptom {
     #[default]
     Gpu,
     Host,
-    /// The version, against the one before it.
+    /// The release, against the one before it.
     Version,
+    /// Everything, since the process stood still.
+    Pause,
 }
 
 #[derive(Debug, Clone)]
@@ -65,6 +67,8 @@ impl Comparison {
 pub fn find(work: &ReplicaCalls, usual: &CallBaselines) -> IndexVec<SlowdownIndex, Slowdown> {
     let mut slowdowns = IndexVec::new();
     for (id, replica) in work.replicas.iter_enumerated() {
+        let pauses = work.pauses_in(replica, Window::ALL);
+        slowdowns.extend(pauses.iter().filter_map(|&pause| of_pause(work, usual, id, pause)));
         let has_slower_version = replica
             .calls
             .iter()
@@ -84,17 +88,20 @@ pub fn find(work: &ReplicaCalls, usual: &CallBaselines) -> IndexVec<SlowdownInde
                         usual.gpu,
                         usual.host.spread * usual.host.ms / usual.work(),
                     ),
-                    Symptom::Version => (
-                        usual.work(),
-                        usual.before.as_ref().map_or(usual.work(), |before| before.work_ms),
-                        0.0,
-                        0.0,
-                    ),
+                    Symptom::Version | Symptom::Pause => {
+                        let (ratio, ms) = usual
+                            .before
+                            .as_ref()
+                            .map_or((1.0, 1.0), |before| (before.ratio, before.alone_ms));
+                        (ratio * ms, ms, 0.0, 0.0)
+                    }
                 };
                 let stopped_early = call.error && actual < usual;
                 // `rest` is what the rest of its work usually takes, where the ratio is that of all its work.
                 let ratio: f64 = (actual + rest).max(1e-3) / (usual + rest).max(1e-3);
-                (!stopped_early).then(|| Comparison {
+                let was_paused =
+                    !pauses.is_empty() && !work.pauses_in(replica, call.working()).is_empty();
+                (!stopped_early && !was_paused).then(|| Comparison {
                     turn,
                     actual,
                     usual,
@@ -118,6 +125,35 @@ pub fn find(work: &ReplicaCalls, usual: &CallBaselines) -> IndexVec<SlowdownInde
         }
     }
     slowdowns
+}
+
+/// A pause as a slowdown of the calls that a replica had in hand, or began as it ended.
+fn of_pause(
+    work: &ReplicaCalls,
+    usual: &CallBaselines,
+    id: ReplicaIndex,
+    pause: Window,
+) -> Option<Slowdown> {
+    let replica = &work.replicas[id];
+    let next = work.turns(replica, Window { since: pause.until, ..Window::ALL }).start;
+    let in_hand = replica.calls[..next]
+        .iter()
+        .rev()
+        .take_while(|&&call| work.served[call].end_ns >= pause.until)
+        .count();
+    let calls = next - in_hand..replica.calls.len().min(next + 1);
+    let usual_ms = usual[*replica.calls[calls.clone()].first()?].as_ref()?.work();
+    let ratio = 1.0 + ms(pause.length()) / usual_ms;
+    Some(Slowdown {
+        replica: id,
+        symptom: Symptom::Pause,
+        calls,
+        during: pause,
+        bounds: pause,
+        ratio,
+        usual_ms,
+        loss: 1.0,
+    })
 }
 
 /// The runs of calls in which the cumulative sum of their slowness peaks, where that is beyond chance.

@@ -24,6 +24,13 @@ pub const MIN_OVERLAPS: usize = 20;
 pub const QUEUED: f64 = 0.1;
 /// A gap before a call is a wait if its process was busy for this share of it. The rest is network time.
 pub const BUSY_GAP: f64 = 0.7;
+/// Under sampling it is a wait if the weighted work around it is this share of the time. A healthy pool stays below it.
+pub const FULL_LOAD: f64 = 0.85;
+/// A pause lasts at least this long, and as long as so many calls. A shorter silence is ordinary work.
+pub const MIN_PAUSE_NS: i64 = 200 * MILLISECOND;
+pub const PAUSE_IN_CALLS: f64 = 3.0;
+/// If calls still take this many times as long after a silence, the process was slow and did not stand still.
+pub const SLOW_AFTER_A_PAUSE: f64 = 2.0;
 
 // Finding slowdowns.
 
@@ -81,6 +88,9 @@ pub const HOT_C: f64 = 83.0;
 pub const SLOWDOWN_MARGIN_C: f64 = 5.0;
 /// Below this temperature no card throttles for heat.
 pub const COOL_C: f64 = 78.0;
+/// Clocks sink between calls that are at least this far apart, and this many times further than in health.
+pub const IDLE_GAP_MS: f64 = 1000.0;
+pub const IDLE_GAP_ROSE: f64 = 2.0;
 
 // Memory, neighbours and host work.
 
@@ -101,6 +111,30 @@ pub const SURE_UTIL_SAMPLES: usize = 10;
 pub const IDLE_GPU_SHARE: f64 = 0.6;
 /// A GPU that is at least this busy cannot be called idle, whatever the arithmetic says.
 pub const IDLE_UTIL: f64 = 0.8;
+/// A GPU that never shows this utilisation is not being used.
+pub const UNTOUCHED_UTIL: f64 = 0.02;
+/// A GPU that still did its usual work for each call would have shown in this many samples.
+pub const MISSED_SAMPLES: f64 = 5.0;
+/// Another process slows every call. If fewer than this share were slow, the calls themselves differed.
+pub const ALL_CALLS_SLOW: f64 = 0.8;
+
+// Heavier inputs.
+
+/// Work for each call has grown from this ratio. Load alone moves it by less.
+pub const WORK_ROSE: f64 = 1.2;
+/// An attribute marks heavy calls if they take this many times the others' work, beyond what they did before.
+pub const HEAVY_CONTRAST: f64 = 1.2;
+/// That must be this many standard errors, since every value of every attribute is tried.
+pub const HEAVY_STANDARD_ERRORS: f64 = 4.0;
+/// With no attribute, a call is heavy from this multiple of its usual work, and light below the second.
+pub const HEAVY_CALL: f64 = 2.0;
+pub const LIGHT_CALL: f64 = 1.3;
+
+// Batch delays.
+
+/// Batches left on a timer if so many of them, and this share of those that waited, waited equally long.
+pub const MIN_TIMED_BATCHES: usize = 3;
+pub const TIMED_SHARE: f64 = 0.5;
 
 // New replicas and versions.
 
@@ -127,8 +161,20 @@ pub const TRAFFIC_FELL: f64 = 0.75;
 pub const SURGE_DEVIATIONS: f64 = 3.0;
 /// More is asked of the time in which a queue grew, because that always had more than its share of arrivals.
 pub const BURST_DEVIATIONS: f64 = 3.5;
-/// A replica that should have had this many calls, and had none, is missing.
-pub const EXPECTED_CALLS: f64 = 5.0;
+/// A replica that should have had this many calls, and had none, is missing. Random routing skips it that often once in 20,000 times.
+pub const EXPECTED_CALLS: f64 = 10.0;
+/// Lost replicas explain a queue if they raise the others' load this much.
+pub const LOST_LOAD: f64 = 1.15;
+/// A replica gets an unfair share from this multiple of its siblings' calls. Random routing stays well below it.
+pub const IMBALANCE: f64 = 2.0;
+/// Retries are a storm if they multiply the calls by this much.
+pub const RETRIES_ROSE: f64 = 1.4;
+/// Another model has taken a GPU if it used this share of the time.
+pub const CO_TENANT_SHARE: f64 = 0.3;
+/// A pool is too small from this utilisation, at which random arrivals wait for longer than they work.
+pub const UNDERSIZED_UTIL: f64 = 0.7;
+/// Advice to add replicas aims at this utilisation.
+pub const TARGET_UTIL: f64 = 0.7;
 /// A wait of this many calls' work is more than chance, whatever the traffic.
 pub const LONG_QUEUE: f64 = 4.0;
 /// A slow replica's calls can have started a queue at its sibling this long after it recovered.
@@ -157,6 +203,8 @@ pub const EVERYDAY_RATIO: f64 = 3.0;
 pub const HOP_ALSO_SLOW: f64 = 0.2;
 /// An end is to blame if its other hops are slow at least this share as often as the hop in question.
 pub const HOP_SHARED: f64 = 0.25;
+/// The way to a replica is slow if this share of the hops to it are. Fewer may have met pauses.
+pub const HOPS_SLOW: f64 = 0.5;
 
 // Choosing among stages and causes.
 

@@ -180,11 +180,15 @@ pub struct Call {
     pub gap_ns: i64,
     /// The size of its batch, or 0 where no span says.
     pub batch: u32,
+    /// The index of its resource in [`HourTraces::labels`].
+    pub resource: u32,
     pub wait_measured: bool,
     /// Spans tell GPU work from host work.
     pub split: bool,
     /// Its server exports it even if its caller was not sampled.
     pub ignores_sampling: bool,
+    /// Its caller gave up on it, or got an error.
+    pub caller_failed: bool,
     pub error: bool,
 }
 
@@ -195,6 +199,13 @@ impl Call {
         prefetch_index(std::slice::from_ref(&self.site), 0);
         prefetch_index(std::slice::from_ref(&self.error), 0);
     }
+}
+
+/// Whether an attribute tells how a request ended. That follows from a fault, and so sets nothing apart.
+pub fn is_an_outcome(key: &str) -> bool {
+    ["status", "error", "exception", "batch", "celery.state", "retr"]
+        .iter()
+        .any(|word| key.contains(word))
 }
 
 pub fn wide(range: &Range<u32>) -> Range<usize> {

@@ -88,7 +88,7 @@ fn is_a_fault(context: &HourContext, slowdown: &Slowdown) -> bool {
     let spread = usual.map_or(1.0, |usual| {
         if slowdown.symptom == Symptom::Gpu { usual.alone.spread } else { usual.host.spread }
     });
-    slowdown.symptom != Symptom::Version
+    matches!(slowdown.symptom, Symptom::Gpu | Symptom::Host)
         && slowdown.ratio >= FAULT_RATIO
         && slowdown.calls.len() >= FAULT_CALLS
         && slowdown.ratio.ln() * (slowdown.calls.len() as f64).sqrt()

@@ -227,7 +227,7 @@ impl<'a> IndexPage<'a> {
                 .causes
                 .iter()
                 .take(2)
-                .map(|cause| format!("{} ({})", cause.cause.title(), count(cause.breaches)))
+                .map(|cause| format!("{} ({})", cause.root_cause.title(), count(cause.breaches)))
                 .collect();
             let causes = or_dash(Some(causes.join(", ")).filter(|causes| !causes.is_empty()));
             rank(
@@ -295,7 +295,7 @@ fn model_verdict(findings: &Findings, model: &Model) -> String {
         .causes
         .iter()
         .take(3)
-        .map(|cause| format!("{} ({})", cause.cause.title(), count(cause.breaches)))
+        .map(|cause| format!("{} ({})", cause.root_cause.title(), count(cause.breaches)))
         .collect();
     match (model.breaches, findings.counts.breaches) {
         (0, 0) => format!(

@@ -108,7 +108,7 @@ pub fn alerts(document: &Document, context: &Context, model: Option<&str>) -> (T
         };
         vec![
             firing.severity.name().into(),
-            firing.alert.name().into(),
+            firing.name.name().into(),
             when,
             or_dash(firing.finding.subject.model.clone()),
             firing.finding.summary.clone(),

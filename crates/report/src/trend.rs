@@ -36,6 +36,8 @@ pub struct Day {
     pub verifications: usize,
     pub breaches: usize,
     pub breach_rate: Option<f64>,
+    #[serde(default)]
+    pub failure_rate: Option<f64>,
     pub p95_ms: Option<f64>,
     /// The model that caused most breaches.
     pub worst_model: Option<String>,
@@ -62,6 +64,7 @@ impl Day {
             verifications: findings.counts.verifications,
             breaches: findings.counts.breaches,
             breach_rate: findings.counts.breach_rate,
+            failure_rate: findings.counts.failure_rate,
             p95_ms: findings.counts.latency.p95_ms,
             worst_model: findings
                 .models

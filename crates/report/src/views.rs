@@ -103,12 +103,7 @@ impl<'a> Incidents<'a> {
                 context.zone,
                 findings.scope.since.zip(findings.scope.until),
             ),
-            size: format!(
-                "{}{}; curing it would have saved {}",
-                counted(incident.breaches, "breach"),
-                incident.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default(),
-                count(incident.saved)
-            ),
+            size: incident.size_in_words(),
         };
         Incidents { shown: (1..).zip(largest).map(view).collect(), rest }
     }
@@ -239,7 +234,7 @@ impl<'a> WaterfallView<'a> {
             title: format!(
                 "{} at {when} · {who} · {}",
                 millis(breach.duration_ms),
-                breach.cause.title()
+                breach.root_cause.title()
             ),
             budget_pct: place(findings.budget_ms),
             link: context.link(&breach.trace_id),

@@ -6,6 +6,7 @@ pub mod correlation;
 mod endpoint;
 pub mod filter;
 pub mod frameworks;
+pub mod frozen;
 mod ids;
 pub mod key;
 pub mod mask;

@@ -12,6 +12,12 @@ pub fn new_code(earlier: Option<Option<f64>>, now: Option<f64>) -> Option<u32> {
     now.filter(|&code| code > 0.0 && Some(code) != earlier).map(|code| code as u32)
 }
 
+/// Whether a code reports a fault of the GPU or its driver. The others are an application's own: a bad
+/// instruction or address, a program that was stopped, and a memory page that was retired in good time.
+pub fn is_gpu_fault(code: u32) -> bool {
+    !matches!(code, 0 | 13 | 31 | 43 | 45 | 63 | 68 | 69 | 92)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

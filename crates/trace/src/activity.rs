@@ -24,10 +24,12 @@ pub struct Activity {
 #[allow(missing_docs)]
 #[non_exhaustive]
 pub enum Event {
-    /// Spans came. Of the verifications that ended with them, `count` were within the budget.
+    /// Spans came. Of the verifications that ended with them, `count` succeeded within the budget.
     Heard { count: u32, weight: f64 },
     /// A verification ended late. The culprit has only a model where no one replica is to blame.
-    Breach { weight: f64, culprit: Option<Box<ReplicaId>> },
+    Breach { weight: f64, failed: bool, culprit: Option<Box<ReplicaId>> },
+    /// A verification failed within the budget.
+    Failed { weight: f64 },
     /// A verification's budget passed while its work waited for a worker that never came.
     Overdue,
     /// A model began to use a GPU, and went on until `last_ns`.

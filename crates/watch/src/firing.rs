@@ -3,7 +3,7 @@
 use gpublame_telemetry::time::{MINUTE, Time};
 use serde::Serialize;
 
-use crate::{Kind, Rules, Severity};
+use crate::{Alert, Kind, Rules, Severity};
 
 /// Whom an alert is about. Several models or pods are separated by commas.
 #[derive(Debug, Default, Clone, PartialEq, Serialize)]
@@ -39,7 +39,11 @@ pub struct Finding {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[allow(missing_docs)]
 pub struct Firing {
+    /// It is the kind of `name`, for programs that match on a closed list.
+    #[serde(skip)]
     pub alert: Kind,
+    #[serde(rename = "alert")]
+    pub name: Alert,
     pub severity: Severity,
     /// When its condition began, and when that had lasted long enough.
     pub start: Time,
@@ -86,16 +90,17 @@ impl AlertState {
     pub fn set(
         &mut self,
         alerter: &mut Alerter,
-        alert: Kind,
+        alert: impl Into<Alert>,
         now: i64,
         began: Option<i64>,
         finding: impl FnOnce() -> Finding,
     ) {
-        let severity = alerter.rules.of(alert).severity;
+        let alert = alert.into();
+        let severity = alerter.rules.rule(alert).severity;
         match began.filter(|_| severity != Severity::Off) {
             Some(_) if self.is_firing() => self.clear_since = None,
             Some(began) => {
-                let command = match alert {
+                let command = match alert.kind() {
                     Kind::BreachRate | Kind::GpuUtilHigh | Kind::SilentThrottling => "analyze",
                     Kind::TelemetryGone => "doctor",
                     _ => "gpus",
@@ -105,7 +110,8 @@ impl AlertState {
                 let mut finding = finding();
                 finding.value = (finding.value * 100.0).round() / 100.0;
                 let firing = Firing {
-                    alert,
+                    alert: alert.kind(),
+                    name: alert,
                     severity,
                     start: Time(began),
                     fired: Time(now),

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use gpublame_telemetry::{GpuId, GpuSample};
+use gpublame_telemetry::frozen::Repeats;
+use gpublame_telemetry::time::MINUTE;
+use gpublame_telemetry::{Field, GpuId, GpuSample, Values};
 use gpublame_trace::{GpuInventory, Identity, Name, PodAllocation};
 use rustc_hash::FxHashMap;
 
 use crate::firing::Alerter;
 use crate::gpu_alerts::GpuAlerts;
-use crate::staleness::Staleness;
+use crate::staleness::{FORGET_NS, Staleness};
 use crate::{Gpu, Kind, Throttle};
 
 /// The most GPUs that are watched. The samples of further ones are only stored.
@@ -24,6 +26,9 @@ pub struct Watched {
     pub alerts: GpuAlerts,
     staleness: Staleness,
     is_stale: bool,
+    repeats: Repeats,
+    /// When a sample last came, if they only repeat an earlier one.
+    frozen_at: Option<i64>,
 }
 
 #[derive(Debug, Default)]
@@ -82,8 +87,18 @@ impl Fleet {
         clock: i64,
     ) -> Option<(&Gpu, Throttle)> {
         let (name, now) = (self.name(alerter, sample)?, sample.time_ns);
-        let Watched { gpu, alerts, staleness, is_stale } =
+        let Watched { gpu, alerts, staleness, is_stale, repeats, frozen_at } =
             self.gpus.entry(name.clone()).or_default();
+        // Frozen samples are missing samples. An idle GPU may really stand still, so it must have had work.
+        let had_work =
+            |since: i64| sample.busy() > Some(0.0) || gpu.last_call_ns() > Some(since + MINUTE);
+        let is_frozen = sample
+            .stated(Field::Power)
+            .map_or(frozen_at.is_some(), |_| repeats.add(now, sample).is_some_and(had_work));
+        *frozen_at = is_frozen.then_some(clock);
+        if is_frozen {
+            return None;
+        }
         let device = self.inventory.gpus.entry(name.clone()).or_default();
         if gpu.identity.id != sample.id || gpu.identity.card.as_deref() != sample.card.as_deref() {
             gpu.identity.merge(&Identity {
@@ -127,15 +142,21 @@ impl Fleet {
 
     pub fn tick(&mut self, alerter: &mut Alerter, clock: i64) {
         let before = self.gpus.len();
-        self.gpus.retain(|name, Watched { gpu, alerts, staleness, is_stale }| {
-            let (is_forgotten, was_stale) = (staleness.is_forgotten(alerter, clock), *is_stale);
+        self.gpus.retain(|name, Watched { gpu, alerts, staleness, is_stale, frozen_at, .. }| {
+            let is_repeating = frozen_at.is_some_and(|last| clock - last < FORGET_NS);
+            let (is_forgotten, was_stale) =
+                (!is_repeating && staleness.is_forgotten(alerter, clock), *is_stale);
             *is_stale = is_forgotten || staleness.is_gone(alerter, clock, STALE_AFTER_INTERVALS);
             if *is_stale && !was_stale {
                 alerts.interrupt(alerter, gpu.newest_ns.unwrap_or(clock));
             }
             let state = &mut alerts.states[Kind::TelemetryGone as usize];
             staleness.judge(alerter, state, clock, STALE_AFTER_INTERVALS, || {
-                (gpu.label(name), gpu.subject(name))
+                (
+                    gpu.label(name)
+                        + if is_repeating { " but repeats of old readings" } else { "" },
+                    gpu.subject(name),
+                )
             });
             if is_forgotten {
                 state.end(alerter, clock);

@@ -187,6 +187,10 @@ impl Gpu {
         }
     }
 
+    pub(crate) fn last_call_ns(&self) -> Option<i64> {
+        self.users.values().map(|user| user.last_ns).max()
+    }
+
     /// The models whose calls run on it.
     pub fn models(&self) -> impl Iterator<Item = &Name> {
         let is_here = |user: &User| {
@@ -210,7 +214,7 @@ impl Gpu {
     pub(crate) fn split(&self, late_ns: i64) -> Option<(Vec<(&Name, f64)>, f64)> {
         let (&(first, _), &(newest, latest)) =
             (self.utilisation.front()?, self.utilisation.back()?);
-        let last_call = self.users.values().map(|user| user.last_ns).max().unwrap_or(0);
+        let last_call = self.last_call_ns().unwrap_or(0);
         let end = last_call.clamp(newest - late_ns.min(2 * SPLIT_NS), newest);
         let samples =
             self.utilisation.iter().filter(|sample| (end - SPLIT_NS..=end).contains(&sample.0));

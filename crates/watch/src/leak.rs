@@ -2,7 +2,8 @@
 //!
 //! A leak raises the floor of the memory in use, again and again and no slower than before. A
 //! warm-up slows down or ends soon, a reservation is flat, a new process is one step, a restart is a
-//! fall, and a large batch is a spike above the floor.
+//! fall, and a large batch is a spike above the floor. Memory that swings with model swaps stays under
+//! its earlier peak.
 
 use std::collections::VecDeque;
 
@@ -43,6 +44,8 @@ pub struct History {
     pub leak: Option<Leak>,
     /// Growth that has not lasted long enough yet.
     suspect: Option<Leak>,
+    /// When it last leaked. The peak of a leak does not excuse the next one.
+    leaked_ns: i64,
 }
 
 impl History {
@@ -60,6 +63,7 @@ impl History {
         self.floors.push_back((now, mib as f32));
         while self.floors.pop_front_if(|first| first.0 < now - LONGEST_NS - BUCKET_NS).is_some() {}
         let (suspect, is_full) = (self.suspect.take(), memory_share >= NEARLY_FULL);
+        self.leaked_ns = self.leak.map_or(self.leaked_ns, |_| now);
         self.leak = match self.leak {
             Some(leak) => self.goes_on(leak, now, mib, memory_share).then_some(leak),
             None if mib - f64::from(self.lowest.unwrap_or(0.0)) < rule.threshold => None,
@@ -128,7 +132,11 @@ impl History {
         let grown_mib = f64::from(newest.1) - floors[0].1;
         let is_leak =
             late >= UNBROKEN * before && still_grows && last.1 - floors[0].1 >= rule.threshold;
-        is_leak.then(|| {
+        let earlier =
+            self.floors.iter().filter(|(time, _)| (self.leaked_ns..floors[0].0).contains(time));
+        let is_new =
+            || earlier.map(|(_, mib)| f64::from(*mib)).all(|peak| last.1 - peak >= rule.threshold);
+        (is_leak && is_new()).then(|| {
             (
                 Leak {
                     began: floors[0].0,
@@ -215,7 +223,8 @@ mod tests {
 
     #[test]
     fn a_warm_up_a_reservation_a_new_process_and_a_restart_are_not() {
-        let others: [Curve; 7] = [
+        let others: [Curve; 8] = [
+            |minute| if minute < 20.0 { 19_000.0 } else { 4000.0 + 150.0 * (minute % 90.0) },
             |minute| 2000.0 + 20_000.0 * (minute / 10.0).min(1.0),
             |minute| 2000.0 + 9000.0 * ((minute - 40.0) / 10.0).clamp(0.0, 1.0),
             |minute| 14_000.0 - 9000.0 * (-minute / 8.0).exp(),

@@ -11,6 +11,7 @@ mod leak;
 mod metrics;
 pub mod notify;
 mod pending;
+mod rate;
 mod recall;
 mod replay;
 mod root_chooser;
@@ -30,7 +31,7 @@ pub use gpu::{Gpu, Throttle};
 pub use metrics::{CONTENT_TYPE, Health};
 pub use recall::recent_spans;
 pub use replay::{alerts, alerts_over, traffic_needed_since};
-pub use rules::{Kind, Rule, Rules, Severity};
+pub use rules::{Alert, Kind, Rule, Rules, Severity};
 
 use firing::{AlertState, Alerter};
 use fleet::Fleet;

@@ -16,7 +16,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use crate::traffic::Traffic;
-use crate::{Gpu, Kind, Subject, Throttle, Watch};
+use crate::{Alert, Gpu, Subject, Throttle, Watch};
 
 /// The content type of [`Watch::metrics`].
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -183,9 +183,9 @@ impl Watch {
     }
 
     fn of_receiver(&self, page: &mut Page, health: &Health) {
-        let firing = Kind::ALL.map(|kind| {
-            let severity = self.alerter.rules.of(kind).severity.name();
-            let count = self.firing().filter(|firing| firing.alert == kind).count();
+        let firing = Alert::all().map(|kind| {
+            let severity = self.alerter.rules.rule(kind).severity.name();
+            let count = self.firing().filter(|firing| firing.name == kind).count();
             (labels([("alert", kind.name()), ("severity", severity)]), count as f64)
         });
         page.gauge("alerts_firing", "The alerts that fire now", firing);

@@ -81,13 +81,13 @@ impl Firing {
             None => format!(
                 "{} {}{known}: {} See `{}`",
                 self.severity.name(),
-                self.alert.name(),
+                self.name.name(),
                 self.finding.summary,
                 self.command
             ),
             Some(end) => format!(
                 "resolved {}{known} at {end:.0}. It was: {}",
-                self.alert.name(),
+                self.name.name(),
                 self.finding.summary
             ),
         }
@@ -95,7 +95,7 @@ impl Firing {
 
     /// The alert in Alertmanager's JSON. `lapse` is the expiry time of an alert that still fires.
     fn json(&self, lapse: Option<Time>) -> Value {
-        let mut labels = json!({"alertname": self.alert.name(), "severity": self.severity, "action": self.action});
+        let mut labels = json!({"alertname": self.name.name(), "severity": self.severity, "action": self.action});
         json!(self.finding.subject)
             .as_object()
             .into_iter()

@@ -9,7 +9,7 @@ use gpublame_telemetry::{GpuSample, Span};
 use gpublame_trace::Query;
 use gpublame_trace::activity::{Activity, Event, STEP_NS};
 
-use crate::{Firing, Kind, Rules, SETTLE_NS, Watch, leak};
+use crate::{Alert, Firing, Kind, Rules, SETTLE_NS, Watch, leak};
 
 /// Through a gap in the data the clock takes this many ever longer steps.
 const STEPS_IN_A_GAP: i64 = 60;
@@ -40,13 +40,16 @@ impl Arrival for Activity {
             match event {
                 Event::Heard { count, weight } => {
                     traffic.staleness.observe(clock);
-                    traffic.add_to_rate(alerter, clock, false, count, weight);
+                    traffic.add_to_rates(alerter, clock, [false, false], count, weight);
                 }
-                Event::Breach { weight, culprit } => {
-                    traffic.add_to_rate(alerter, clock, true, 1, weight);
+                Event::Breach { weight, failed, culprit } => {
+                    traffic.add_to_rates(alerter, clock, [true, failed], 1, weight);
                     culprit.into_iter().for_each(|site| traffic.blame(site.into()));
                 }
-                Event::Overdue => traffic.add_to_rate(alerter, clock, true, 1, 1.0),
+                Event::Failed { weight } => {
+                    traffic.add_to_rates(alerter, clock, [false, true], 1, weight)
+                }
+                Event::Overdue => traffic.add_to_rates(alerter, clock, [true, false], 1, 1.0),
                 Event::OnGpu { gpu, model, pod, last_ns } => {
                     if let Some(gpu) = fleet.named_by_call(&fleet.inventory.named(&gpu), clock) {
                         gpu.add_user(&model, &pod, time_ns, last_ns);
@@ -173,7 +176,10 @@ impl Watch {
 /// The alerts of a window depend on the traffic from this time on.
 #[doc(hidden)]
 pub fn traffic_needed_since(query: &Query, rules: &Rules) -> i64 {
-    query.window.since.saturating_sub(rules.of(Kind::BreachRate).duration_ns + HOUR)
+    query.window.since.saturating_sub(
+        rules.of(Kind::BreachRate).duration_ns.max(rules.rule(Alert::FailureRate).duration_ns)
+            + HOUR,
+    )
 }
 
 /// The firings that touch the query's window, by start. One that has not ended with the window or the data has no end.
@@ -228,7 +234,7 @@ fn firings(
     let mut note = |watch: &Watch, events: Vec<Firing>| {
         for mut firing in events {
             let subject = &mut firing.finding.subject;
-            let key = (firing.start, firing.alert, subject.gpu.clone(), firing.fired);
+            let key = (firing.start, firing.name, subject.gpu.clone(), firing.fired);
             // The GPU's UUID and its calls may have come only after the alert fired.
             let name = subject.gpu.as_deref().map(|name| watch.fleet.inventory.named(name));
             if let Some((name, watched)) = name.and_then(|it| watch.fleet.gpus.get_key_value(&it)) {

@@ -96,6 +96,7 @@ macro_rules! kinds {
             #[serde(deserialize_with = "duration")]
             resolve_after: Option<i64>,
             least_breaches: Option<u32>,
+            failure_rate: Change,
             $($name: Change,)*
         }
 
@@ -137,13 +138,66 @@ kinds! {
     TelemetryGone telemetry_gone "check_telemetry" 0.0 5 Warning,
 }
 
+/// Any alert. Programs match on [`Kind`], so that never gains a variant.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Alert {
+    /// One of the ten kinds.
+    Of(Kind),
+    /// More than the threshold's percentage of the verifications of the last duration failed.
+    FailureRate,
+}
+
+impl From<Kind> for Alert {
+    fn from(kind: Kind) -> Alert {
+        Alert::Of(kind)
+    }
+}
+
+impl Serialize for Alert {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.name())
+    }
+}
+
+impl Alert {
+    /// Every alert.
+    pub fn all() -> impl Iterator<Item = Alert> {
+        Kind::ALL.into_iter().map(Alert::Of).chain([Alert::FailureRate])
+    }
+
+    /// Its kind, or the nearest one.
+    pub fn kind(self) -> Kind {
+        if let Alert::Of(kind) = self { kind } else { Kind::BreachRate }
+    }
+
+    /// The name that scripts see.
+    pub fn name(self) -> &'static str {
+        if let Alert::Of(kind) = self { kind.name() } else { "failure_rate" }
+    }
+
+    /// What to do about it.
+    pub fn action(self) -> &'static str {
+        if let Alert::Of(kind) = self { kind.action() } else { "analyze_failures" }
+    }
+}
+
 impl Rules {
+    /// The rule for any alert. That for failures has the defaults of that for breaches.
+    pub fn rule(&self, alert: Alert) -> Rule {
+        let Alert::Of(kind) = alert else {
+            return Rules { breach_rate: self.failure_rate.clone(), ..Rules::default() }
+                .of(Kind::BreachRate);
+        };
+        self.of(kind)
+    }
+
     /// An alert resolves once its condition has been gone for this long, so that it does not flap.
     pub fn resolve_after_ns(&self) -> i64 {
         self.resolve_after.unwrap_or(2 * MINUTE)
     }
 
-    /// `breach_rate` needs at least this many breaches, so that thin traffic does not fire it.
+    /// `breach_rate` needs at least this many breaches, and `failure_rate` as many failures, so that thin traffic fires neither.
     pub fn least_breaches(&self) -> u32 {
         self.least_breaches.unwrap_or(3)
     }

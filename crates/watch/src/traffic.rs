@@ -1,4 +1,4 @@
-//! Counts verifications and model calls as their traces complete, and watches the breach rate.
+//! Counts verifications and model calls as their traces complete, and watches the rates of breaches and failures.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ use rustc_hash::FxHashMap;
 use crate::firing::{AlertState, Alerter, Finding};
 use crate::fleet::Fleet;
 use crate::pending::{Completion, TraceSink};
+use crate::rate::Rate;
 use crate::root_chooser::RootChooser;
-use crate::sliding_window::SlidingWindow;
 use crate::staleness::Staleness;
-use crate::{Kind, Subject};
+use crate::{Alert, Kind, Subject};
 
 /// Models past the limit are counted together, as `other`. Replicas past theirs are not followed.
 const MAX_MODELS: usize = 100;
@@ -68,15 +68,15 @@ pub struct Traffic {
     pub verifications: Counts,
     pub breaches: f64,
     pub models: BTreeMap<Name, Model>,
-    /// The states of `breach_rate` and of `telemetry_gone` for traces, in that order.
-    pub states: [AlertState; 2],
+    /// The states of `breach_rate`, `failure_rate` and `telemetry_gone` for traces, in that order.
+    pub states: [AlertState; 3],
     pub root_chooser: RootChooser,
     /// When the first trace was released that was no verification.
     pub passed_over_since: Option<i64>,
     has_unsampled_callers: bool,
     joined: FxHashMap<ReplicaKey, Joined>,
-    rate: SlidingWindow,
-    stored_breaches: SlidingWindow,
+    breach_rate: Rate,
+    failure_rate: Rate,
     /// For each replica, the recent breaches in which its call had grown most.
     grown: BTreeMap<Arc<ReplicaId>, usize>,
     pub staleness: Staleness,
@@ -119,7 +119,7 @@ impl TraceSink for Counter<'_> {
         // The alert counts an overdue verification at once. The counters wait, so that they agree with a query.
         let Completion::Done { lacks_a_part, was_overdue } = completion else {
             if is_chosen {
-                traffic.add_to_rate(alerter, *clock, true, 1, weight);
+                traffic.add_to_rates(alerter, *clock, [true, false], 1, weight);
             }
             return;
         };
@@ -135,7 +135,7 @@ impl TraceSink for Counter<'_> {
         traffic.verifications.add(root.duration_ns(), tree.failed, weight);
         traffic.breaches += if is_breach { weight } else { 0.0 };
         if !was_overdue {
-            traffic.add_to_rate(alerter, *clock, is_breach, 1, weight);
+            traffic.add_to_rates(alerter, *clock, [is_breach, tree.failed], 1, weight);
         }
         grew_most.into_iter().for_each(|site| traffic.blame(site));
     }
@@ -143,8 +143,16 @@ impl TraceSink for Counter<'_> {
 
 impl Traffic {
     pub fn new(query: &Query) -> Traffic {
-        let (models, states, passed_over_since, joined, rate, stored_breaches, grown, staleness) =
-            Default::default();
+        let (
+            models,
+            states,
+            passed_over_since,
+            joined,
+            breach_rate,
+            failure_rate,
+            grown,
+            staleness,
+        ) = Default::default();
         Traffic {
             verifications: Counts::new(query),
             breaches: 0.0,
@@ -154,25 +162,24 @@ impl Traffic {
             passed_over_since,
             has_unsampled_callers: false,
             joined,
-            rate,
-            stored_breaches,
+            breach_rate,
+            failure_rate,
             grown,
             staleness,
         }
     }
 
-    /// Counts verifications that are all on one side of the budget towards the breach rate.
-    pub fn add_to_rate(
+    /// Counts verifications that all ended in the same way.
+    pub fn add_to_rates(
         &mut self,
         alerter: &Alerter,
         clock: i64,
-        are_breaches: bool,
+        [late, failed]: [bool; 2],
         count: u32,
         weight: f64,
     ) {
-        let length_ns = alerter.rules.of(Kind::BreachRate).duration_ns;
-        self.rate.add(clock, f64::from(are_breaches), weight, length_ns);
-        self.stored_breaches.add(clock, f64::from(are_breaches), count.into(), length_ns);
+        self.breach_rate.add(alerter.rules.of(Kind::BreachRate), clock, late, count, weight);
+        self.failure_rate.add(alerter.rules.rule(Alert::FailureRate), clock, failed, count, weight);
     }
 
     /// Notes the replica whose call explains a breach.
@@ -257,17 +264,23 @@ impl Traffic {
     }
 
     pub fn tick(&mut self, alerter: &mut Alerter, query: &Query, clock: i64) {
-        let (rule, [rate_state, stale_state]) =
-            (alerter.rules.of(Kind::BreachRate), &mut self.states);
-        [&mut self.rate, &mut self.stored_breaches]
-            .into_iter()
-            .for_each(|sliding_window| sliding_window.forget(clock - rule.duration_ns));
-        let (share, breaches) = (self.rate.mean().unwrap_or(0.0), self.stored_breaches.sum());
-        // Once it fires, it goes on until the rate is clearly lower.
-        let threshold = rule.threshold * if rate_state.is_firing() { 0.8 } else { 1.0 };
-        let began = self.rate.first_positive().filter(|_| {
-            100.0 * share > threshold && breaches >= f64::from(alerter.rules.least_breaches())
+        let [rate_state, failure_state, stale_state] = &mut self.states;
+        let (rule, failures) = (alerter.rules.rule(Alert::FailureRate), &mut self.failure_rate);
+        let began = failures.too_high_since(alerter, rule, failure_state, clock);
+        failure_state.set(alerter, Alert::FailureRate, clock, began, || {
+            let [failed, all] =
+                [failures.stored.sum(), failures.stored.weight()].map(|n| count(n as u64));
+            let summary = format!(
+                "{failed} of {all} verifications ({}) failed within {}.",
+                percent(failures.share()),
+                millis(ms(rule.duration_ns))
+            );
+            Finding { value: 100.0 * failures.share(), summary, ..Finding::default() }
         });
+
+        let rule = alerter.rules.of(Kind::BreachRate);
+        let began = self.breach_rate.too_high_since(alerter, rule, rate_state, clock);
+        let (share, breaches) = (self.breach_rate.share(), self.breach_rate.stored.sum());
         rate_state.set(alerter, Kind::BreachRate, clock, began, || {
             let mut by_model: BTreeMap<&Option<Name>, usize> = BTreeMap::new();
             self.grown
@@ -290,7 +303,7 @@ impl Traffic {
                 site.and_then(|site| part(site).as_deref().map(String::from))
             };
             let (all, budget) =
-                (count(self.stored_breaches.weight() as u64), exact_millis(ms(query.budget_ns)));
+                (count(self.breach_rate.stored.weight() as u64), exact_millis(ms(query.budget_ns)));
             Finding {
                 subject: Subject {
                     model: model.map(String::from),

@@ -65,6 +65,8 @@ pub struct Notes {
     /// The names of spans within calls.
     pub inner_names: BTreeSet<Name>,
     pub outlived_by_calls: usize,
+    /// The GPUs whose readings stood still during calls, with the number of those calls.
+    pub frozen: BTreeMap<String, usize>,
 }
 
 impl Session<'_> {
@@ -130,7 +132,8 @@ impl Notes {
                 service.calls += 1;
                 service.loose += usize::from(is_loose);
                 service.staged += usize::from(trace.staged);
-                service.versioned += usize::from(context.work.kind(call).version.is_some());
+                service.versioned +=
+                    usize::from(context.work.kind(call).release.model_version.is_some());
                 service.batched += usize::from(call.batch > 1);
                 service.queued += usize::from(call.has_queued());
                 service.wait_ms += call.wait_ms;
@@ -138,12 +141,19 @@ impl Notes {
                 service.wait += usize::from(call.wait_measured);
                 service.phases += usize::from(call.split);
                 service.several_gpus += usize::from(replica.join.gpus.len() > 1);
+                let is_frozen =
+                    |gpu: &&Name| context.gpus.readings(gpu).frozen.contains(call.start_ns);
+                let frozen = replica.join.gpu().filter(is_frozen);
+                frozen.into_iter().for_each(|gpu| {
+                    *self.frozen.entry(context.inventory.label(gpu)).or_default() += 1
+                });
                 service.samples += usize::from(
-                    replica
-                        .join
-                        .gpus
-                        .iter()
-                        .any(|gpu| context.gpus.sampled(gpu).contains(call.start_ns)),
+                    frozen.is_none()
+                        && replica
+                            .join
+                            .gpus
+                            .iter()
+                            .any(|gpu| context.gpus.sampled(gpu).contains(call.start_ns)),
                 );
                 if let Some(gpu) = replica.join.gpu() {
                     service.gpu += 1;

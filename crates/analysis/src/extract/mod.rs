@@ -239,9 +239,11 @@ impl Builder {
                 gpu_ns,
                 gap_ns: tree.gap_before(&call.spans),
                 batch,
+                resource: row.resource,
                 wait_measured: phases.wait_ns.is_some(),
                 split: phases.gpu.is_some(),
                 ignores_sampling: call.ignores_sampling,
+                caller_failed: tree.caller_failed(&call.spans),
                 error: tree.call_failed(&call.spans),
             });
         }

@@ -1,16 +1,18 @@
-//! Gathers breaches into incidents.
+//! Describes each event as an incident.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use gpublame_telemetry::text::{counted, list};
-use gpublame_telemetry::time::{MILLISECOND, MINUTE, Time};
+use gpublame_telemetry::text::{count, counted, list};
+use gpublame_telemetry::time::Time;
 use gpublame_trace::GpuInventory;
 
-use super::{Breach, Incident};
-use crate::Cause;
+use super::distinctions::Comparer;
+use super::grouping::{Event, Run, events};
+use super::{Breach, Consequence, Distinction, Incident};
+use crate::{Reason, RootCause};
 
-/// Breaches further apart than this are separate incidents.
-const GAP_NS: i64 = 5 * MINUTE;
+/// A sentence names so many consequences or hosts, and counts the rest.
+const NAMED: usize = 4;
 /// An incident names a replica if this share of its breaches do.
 const NEARLY_ALL: f64 = 0.8;
 
@@ -25,19 +27,19 @@ impl super::Findings {
         let mut all: Vec<&Incident> = self
             .incidents
             .iter()
-            .filter(|incident| model.is_none() || incident.model.as_deref() == model)
+            .filter(|incident| model.is_none_or(|model| incident.involves(model)))
             .collect();
-        all.sort_by_key(|incident| std::cmp::Reverse(incident.breaches));
-        let largest = all.first().map_or(0, |largest| largest.breaches);
+        all.sort_by_key(|incident| std::cmp::Reverse(incident.size()));
+        let largest = all.first().map_or(0, |largest| largest.size());
         let (mut main, mut rest): (Vec<_>, Vec<_>) = all
             .into_iter()
-            .partition(|incident| !incident.everyday || 2 * incident.breaches >= largest);
+            .partition(|incident| !incident.everyday || 2 * incident.size() >= largest);
         rest.extend(main.split_off(main.len().min(most)));
         let breaches = |everyday| {
-            rest.iter()
-                .filter(|incident| incident.everyday == everyday)
-                .map(|incident| incident.breaches)
-                .sum::<usize>()
+            let own = rest.iter().filter(|incident| incident.everyday == everyday);
+            own.fold((0, 0), |(breaches, failures), incident| {
+                (breaches + incident.breaches, failures + incident.failures)
+            })
         };
         let parts = [
             (breaches(false), "in smaller incidents"),
@@ -45,14 +47,64 @@ impl super::Findings {
         ];
         let parts: Vec<String> = parts
             .iter()
-            .filter(|part| part.0 > 0)
-            .map(|(n, kind)| format!("{} {kind}", counted(*n, "breach")))
+            .filter(|(sizes, _)| *sizes != (0, 0))
+            .map(|((breaches, failures), kind)| {
+                format!("{} {kind}", size_in_words(*breaches, *failures))
+            })
             .collect();
         (main, (!parts.is_empty()).then(|| format!("Not shown: {}.", list(&parts))))
     }
 }
 
+fn some_of(mut names: Vec<String>) -> String {
+    let more = names.split_off(names.len().min(NAMED)).len();
+    names.extend((more > 0).then(|| format!("{} more", count(more))));
+    list(&names)
+}
+
+fn size_in_words(breaches: usize, failures: usize) -> String {
+    let parts = [(breaches, "breach"), (failures, "failure")].into_iter().filter(|(n, _)| *n > 0);
+    list(&Vec::from_iter(parts.map(|(n, noun)| counted(n, noun))))
+}
+
 impl Incident {
+    /// Its breaches and failures together.
+    pub fn size(&self) -> usize {
+        self.breaches + self.failures
+    }
+
+    /// `31 breaches and 4 failures at ocr-0; curing it would have saved 30`.
+    pub fn size_in_words(&self) -> String {
+        let at = self.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default();
+        let saved = (self.breaches > 0)
+            .then(|| format!("; curing it would have saved {}", count(self.saved)));
+        format!("{}{at}{}", size_in_words(self.breaches, self.failures), saved.unwrap_or_default())
+    }
+
+    /// Whether a model is its culprit, or that of one of its consequences.
+    pub fn involves(&self, model: &str) -> bool {
+        self.consequences
+            .iter()
+            .map(|other| &other.model)
+            .chain([&self.model])
+            .any(|own| own.as_deref() == Some(model))
+    }
+
+    /// Its consequences as a sentence, if it has any.
+    pub fn consequences_in_words(&self) -> Option<String> {
+        let each = self.consequences.iter().map(|part| {
+            format!("{} ({})", part.summary, size_in_words(part.breaches, part.failures))
+        });
+        (!self.consequences.is_empty()).then(|| some_of(each.collect()) + ".")
+    }
+
+    /// What set its verifications apart as a sentence, if anything did.
+    pub fn differences_in_words(&self) -> Option<String> {
+        (!self.differences.is_empty()).then(|| {
+            Vec::from_iter(self.differences.iter().map(Distinction::sentence)).join("; ") + "."
+        })
+    }
+
     /// The summary, after the model or the stage unless it names that itself.
     pub fn title(&self) -> String {
         let who = self.model.as_ref().unwrap_or(&self.stage);
@@ -64,123 +116,205 @@ impl Incident {
     }
 }
 
-fn end(breach: &Breach) -> i64 {
-    breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64
+/// What describing an event takes.
+pub struct Describer<'a> {
+    pub inventory: &'a GpuInventory,
+    pub comparer: Comparer<'a>,
+    pub budget_ms: f64,
 }
 
-/// `breaches` are by start.
-pub fn gather(breaches: &[Breach], inventory: &GpuInventory, budget_ms: f64) -> Vec<Incident> {
-    let mut alike: BTreeMap<_, Vec<&Breach>> = BTreeMap::new();
-    for breach in breaches {
-        let gpu = breach.gpu.as_ref().filter(|_| breach.cause.is_of_a_gpu());
-        // A slow service is one incident, whichever stages it sits beneath.
-        let place = if breach.model.is_some() {
-            (Some(&breach.stage), None)
-        } else {
-            (None, Some(&breach.service))
-        };
-        let stage = breach
-            .model
-            .is_none()
-            .then_some(&breach.stage)
-            .filter(|_| breach.operation == breach.stage);
-        alike.entry((place, stage, &breach.model, breach.cause, gpu)).or_default().push(breach);
+impl Describer<'_> {
+    pub fn incidents(&self, breaches: &[Breach], failures: &[Breach]) -> Vec<Incident> {
+        let mut all = Vec::from_iter(breaches.iter().chain(failures));
+        all.sort_by_key(|breach| breach.start);
+        let mut incidents =
+            Vec::from_iter(events(&all).iter().filter_map(|event| self.incident(event)));
+        incidents.sort_by_key(|incident| incident.start);
+        incidents
     }
-    let runs = alike.into_values().flat_map(runs);
-    let mut incidents: Vec<Incident> =
-        runs.filter_map(|run| incident(&run, inventory, budget_ms)).collect();
-    incidents.sort_by_key(|incident| incident.start);
-    incidents
-}
 
-/// Divides breaches that are alike by time. An everyday breach joins a fault that it touches, but
-/// never bridges two.
-fn runs(breaches: Vec<&Breach>) -> Vec<Vec<&Breach>> {
-    let by_time = |list: Vec<_>| {
-        list.chunk_by(|a: &&Breach, b| b.start.0 - end(a) <= GAP_NS)
-            .map(<[_]>::to_vec)
-            .collect::<Vec<_>>()
-    };
-    let (mut everyday, faults): (Vec<&Breach>, Vec<&Breach>) =
-        breaches.into_iter().partition(|breach| breach.everyday);
-    let mut runs = by_time(faults);
-    for run in &mut runs {
-        let during = run[0].start.0 - MINUTE..=end(run[run.len() - 1]) + MINUTE;
-        run.extend(everyday.extract_if(.., |breach| during.contains(&breach.start.0)));
-        run.sort_by_key(|breach| breach.start);
+    fn sizes(&self, breaches: &[&Breach]) -> (usize, usize) {
+        let slow = breaches.iter().filter(|breach| breach.duration_ms > self.budget_ms).count();
+        (slow, breaches.len() - slow)
     }
-    runs.extend(by_time(everyday));
-    runs
-}
 
-fn incident(breaches: &[&Breach], inventory: &GpuInventory, budget_ms: f64) -> Option<Incident> {
-    let everyday = breaches.iter().all(|breach| breach.everyday);
-    let mut ranked: Vec<&Breach> =
-        breaches.iter().copied().filter(|breach| breach.everyday == everyday).collect();
-    ranked.sort_by(|a, b| {
-        a.confidence.cmp(&b.confidence).then(a.duration_ms.total_cmp(&b.duration_ms))
-    });
-    let typical = ranked.get(ranked.len() / 2)?;
-    let worst = breaches.iter().max_by(|a, b| a.duration_ms.total_cmp(&b.duration_ms))?;
-    let gpu =
-        typical.gpu.clone().filter(|_| breaches.iter().all(|breach| breach.gpu == typical.gpu));
-    let gpu_label = gpu.as_ref().map(|gpu| inventory.label(gpu));
-    // The calls that a slow replica turned away wait at its siblings, so a few breaches may name those.
-    let naming = breaches.iter().filter(|breach| breach.replica == typical.replica).count();
-    let replica =
-        typical.replica.clone().filter(|_| naming as f64 >= NEARLY_ALL * breaches.len() as f64);
-    Some(Incident {
-        summary: summary(typical, gpu_label.as_deref(), replica.as_deref()),
-        start: breaches.first()?.start,
-        end: Time(breaches.iter().map(|breach| end(breach)).max()?),
-        stage: typical.stage.clone(),
-        model: typical.model.clone(),
-        service: typical.service.clone(),
-        replica,
-        gpu,
-        gpu_label,
-        cause: typical.cause,
-        confidence: typical.confidence,
-        everyday,
-        breaches: breaches.len(),
-        saved: breaches.iter().filter(|breach| breach.cured_ms <= budget_ms).count(),
-        evidence: typical.evidence.clone(),
-        next_step: typical.next_step.clone(),
-        worst_trace_id: worst.trace_id,
-        worst_ms: worst.duration_ms,
-        rule: typical.rule.clone(),
-        measurements: typical.measurements.clone(),
-    })
-}
+    /// The GPU that all of some breaches name, and the replica that nearly all do.
+    fn place(typical: &Breach, breaches: &[&Breach]) -> (Option<String>, Option<String>) {
+        // The calls that a slow replica turned away wait at its siblings, so a few breaches may name those.
+        let naming = breaches.iter().filter(|breach| breach.replica == typical.replica).count();
+        (
+            typical.gpu.clone().filter(|_| breaches.iter().all(|breach| breach.gpu == typical.gpu)),
+            typical.replica.clone().filter(|_| naming as f64 >= NEARLY_ALL * breaches.len() as f64),
+        )
+    }
 
-fn summary(breach: &Breach, gpu: Option<&str>, replica: Option<&str>) -> String {
-    let on = gpu.or(replica).map(|gpu| format!(" on {gpu}")).unwrap_or_default();
-    let gpu = gpu.unwrap_or("its GPU");
-    let in_service = if breach.operation == breach.stage {
-        breach.stage.clone()
-    } else {
-        breach.service.clone()
-    };
-    let who = breach.model.as_ref().unwrap_or(&in_service);
-    match breach.cause {
-        _ if breach.cured_ms >= breach.duration_ms
-            && matches!(breach.cause, Cause::Unknown | Cause::NotGpu) =>
+    fn consequence(&self, run: &Run) -> Consequence {
+        let (typical, (gpu, replica), (breaches, failures)) =
+            (run.typical, Self::place(run.typical, &run.breaches), self.sizes(&run.breaches));
+        Consequence {
+            summary: summary(
+                typical,
+                gpu.as_ref().map(|gpu| self.inventory.label(gpu)).as_deref(),
+                replica.as_deref(),
+                breaches == 0,
+            ),
+            stage: typical.stage.clone(),
+            model: typical.model.clone(),
+            replica,
+            gpu,
+            cause: typical.root_cause,
+            reason: typical.reason,
+            breaches,
+            failures,
+        }
+    }
+
+    fn incident(&self, event: &Event) -> Option<Incident> {
+        let (head, during) = (&event.runs[0], event.during());
+        let (typical, mut all) = (
+            head.typical,
+            Vec::from_iter(event.runs.iter().flat_map(|run| &run.breaches).copied()),
+        );
+        all.sort_by_key(|breach| breach.start);
+        let struck = Vec::from_iter(
+            event
+                .runs
+                .iter()
+                .filter(|run| {
+                    run.typical.reason == typical.reason
+                        && run.typical.root_cause == typical.root_cause
+                })
+                .flat_map(|run| &run.breaches)
+                .copied(),
+        );
+        let ((gpu, replica), (breaches, failures)) =
+            (Self::place(typical, &struck), self.sizes(&all));
+        let (gpu_label, worst) = (
+            gpu.as_ref().map(|gpu| self.inventory.label(gpu)),
+            all.iter().max_by(|a, b| a.duration_ms.total_cmp(&b.duration_ms))?,
+        );
+
+        // Runs that read the same are one consequence, and everyday variation is none.
+        let mut consequences = BTreeMap::<String, Consequence>::new();
+        for part in event.runs[1..]
+            .iter()
+            .filter(|run| !run.typical.everyday)
+            .map(|run| self.consequence(run))
         {
+            let own = consequences.entry(part.summary.clone()).or_insert(Consequence {
+                breaches: 0,
+                failures: 0,
+                ..part.clone()
+            });
+            (own.breaches, own.failures) =
+                (own.breaches + part.breaches, own.failures + part.failures);
+        }
+        let mut consequences = Vec::from_iter(consequences.into_values());
+        consequences.sort_by_key(|part| std::cmp::Reverse(part.breaches + part.failures));
+        let (summary, next_step) = self.of_many_gpus(typical, &struck).unwrap_or_else(|| {
+            (
+                summary(typical, gpu_label.as_deref(), replica.as_deref(), breaches == 0),
+                typical.next_step.clone(),
+            )
+        });
+        Some(Incident {
+            summary,
+            start: Time(during.since),
+            end: Time(during.until),
+            stage: typical.stage.clone(),
+            model: typical.model.clone(),
+            service: typical.service.clone(),
+            replica,
+            gpu,
+            gpu_label,
+            cause: typical.cause,
+            root_cause: typical.root_cause,
+            reason: typical.reason,
+            confidence: typical.confidence,
+            everyday: typical.everyday,
+            breaches,
+            saved: all
+                .iter()
+                .filter(|breach| {
+                    breach.duration_ms > self.budget_ms && breach.cured_ms <= self.budget_ms
+                })
+                .count(),
+            evidence: typical.evidence.clone(),
+            next_step,
+            worst_trace_id: worst.trace_id,
+            worst_ms: worst.duration_ms,
+            rule: typical.rule.clone(),
+            measurements: typical.measurements.clone(),
+            failures,
+            consequences,
+            differences: if typical.everyday { vec![] } else { self.comparer.distinctions(&all) },
+        })
+    }
+
+    /// The summary and the next step of a fault that struck several GPUs at once, and so lies in what they share.
+    fn of_many_gpus(&self, typical: &Breach, struck: &[&Breach]) -> Option<(String, String)> {
+        let gpus = BTreeSet::from_iter(struck.iter().filter_map(|breach| breach.gpu.as_deref()));
+        let reason =
+            typical.reason.filter(|_| typical.root_cause.is_gpu_fault() && gpus.len() > 1)?;
+        let host = |gpu: &&str| {
+            self.inventory
+                .gpus
+                .get(*gpu)
+                .and_then(|device| device.identity.id.host.clone())
+                .unwrap_or(gpu.to_string())
+        };
+        let hosts = some_of(Vec::from_iter(BTreeSet::from_iter(gpus.iter().map(host))));
+        let next_step = match reason {
+            Reason::Heat => format!(
+                "Check the cooling that the GPUs of {hosts} share: the fans, the rack's airflow and the room."
+            ),
+            Reason::PowerBrake => format!(
+                "Check the power that the GPUs of {hosts} share: the supplies, the PDU and the feed."
+            ),
+            _ => format!(
+                "{} Do the same for the other GPUs of {hosts}, and look for what changed on all of them.",
+                typical.next_step
+            ),
+        };
+        Some((format!("each of {} GPUs {}", gpus.len(), reason.title()), next_step))
+    }
+}
+
+fn summary(
+    breach: &Breach,
+    gpu: Option<&str>,
+    replica: Option<&str>,
+    has_only_failures: bool,
+) -> String {
+    let on = gpu.or(replica).map(|place| format!(" on {place}")).unwrap_or_default();
+    let in_service = if breach.operation == breach.stage { &breach.stage } else { &breach.service };
+    let who = breach.model.as_ref().unwrap_or(in_service);
+    let is_plain = matches!(breach.root_cause, RootCause::Unknown | RootCause::NotGpu);
+    match breach.reason {
+        _ if has_only_failures && breach.rule == "failure" && is_plain => {
+            format!("{who} failed{on}")
+        }
+        _ if breach.cured_ms >= breach.duration_ms && is_plain && !has_only_failures => {
             format!("{who} took longest, and was no slower than usual")
         }
-        Cause::Saturation if breach.everyday => format!("{who} had short queues at its usual load"),
-        Cause::Unknown | Cause::NotGpu if breach.everyday => {
-            format!("{who} was slow within its everyday range")
+        _ if breach.everyday && is_plain => format!("{who} was slow within its everyday range"),
+        Some(reason) if breach.root_cause.is_gpu_fault() => {
+            format!("{} {}", gpu.unwrap_or("its GPU"), reason.title())
         }
-        Cause::ThermalThrottle => format!("{gpu} was throttled for heat"),
-        Cause::PowerCap => format!("{gpu} was throttled for power"),
-        Cause::VramPressure => format!("{gpu} was out of memory"),
-        Cause::NoisyNeighbour => format!("{gpu} was shared with untraced work"),
-        Cause::Saturation => format!("{who} had more calls than it could serve"),
-        Cause::SlowerVersion => format!("a slower version of {who} was running"),
-        Cause::ColdStart => format!("a new replica of {who} was warming up{on}"),
-        Cause::NotGpu if breach.model.is_some() => format!("{who} was slow outside the GPU"),
-        Cause::NotGpu => format!("{who} was slow"),
-        Cause::Unknown => format!("{who} was slow{on} for an unknown reason"),
+        Some(reason) if reason.is_of_a_replica() => format!(
+            "{who} {}{}",
+            reason.title(),
+            replica.map(|name| format!(" at {name}")).unwrap_or_default()
+        ),
+        Some(reason) => format!("{who} {}", reason.title()),
+        None if breach.everyday => format!("{who} had short queues at its usual load"),
+        None if breach.root_cause == RootCause::Saturation => {
+            format!("{who} had a queue at its usual load")
+        }
+        None if breach.root_cause == RootCause::Unknown => {
+            format!("{who} was slow{on} for an unknown reason")
+        }
+        None if breach.model.is_some() => format!("{who} was slow outside the GPU"),
+        None => format!("{who} was slow"),
     }
 }

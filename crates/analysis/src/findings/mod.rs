@@ -3,7 +3,9 @@
 mod change;
 mod charts;
 pub(crate) mod correlations;
+mod distinctions;
 mod gpus;
+mod grouping;
 mod incidents;
 mod summing;
 mod tables;
@@ -17,10 +19,11 @@ use serde::{Deserialize, Serialize};
 pub use change::{Change, Difference, Reading};
 pub use charts::{Charts, GpuCharts, Line, ModelCharts, Percentiles};
 pub use correlations::{Comparison, Pattern};
+pub use distinctions::Distinction;
 pub use gpus::GpuSummary;
 pub(crate) use tables::{breaches_table, incidents_table};
 
-use crate::{Cause, Confidence, Measurements, Scope, Waterfall};
+use crate::{Cause, Confidence, Measurements, Reason, RootCause, Scope, Waterfall};
 pub use gpublame_trace::roots::RootsChosen;
 
 /// The version of [`Findings`] and [`Report`] as JSON. Fields are added, and never renamed.
@@ -60,6 +63,9 @@ pub struct Findings {
     /// A row a breach, by start.
     #[serde(skip)]
     pub breach_list: Vec<Breach>,
+    /// A row for each verification that failed within the budget, by start.
+    #[serde(skip)]
+    pub failure_list: Vec<Breach>,
 }
 
 /// Exact counts of stored verifications.
@@ -73,6 +79,9 @@ pub struct Counts {
     pub failed: usize,
     /// Breaches over verifications, each weighted by its sampling. None without verifications.
     pub breach_rate: Option<f64>,
+    /// The same for those that failed.
+    #[serde(default)]
+    pub failure_rate: Option<f64>,
     /// How many verifications the stored ones stand for.
     pub estimated_verifications: f64,
     /// Their durations.
@@ -92,11 +101,13 @@ pub struct Latency {
 /// The objective and its error budget.
 #[derive(Debug, Clone, Serialize)]
 pub struct Objective {
-    /// The share of verifications that should be within the budget.
+    /// The share of verifications that should succeed within the budget.
     pub target: f64,
-    /// Whether they were.
+    /// Whether they did.
     pub met: Option<bool>,
-    /// The breaches that the target allows in this window.
+    /// The verifications that failed within the budget. They spend the error budget as breaches do.
+    pub failures: usize,
+    /// The breaches and failures that the target allows in this window.
     pub allowed_breaches: f64,
     /// The share of those that is unspent. It is negative once overspent.
     pub error_budget_left: Option<f64>,
@@ -112,8 +123,9 @@ pub struct Group {
     pub counts: Counts,
 }
 
-/// A verification that missed the budget, and its blame.
+/// A verification that missed the budget or failed, and its blame.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 #[allow(missing_docs)]
 pub struct Breach {
     pub trace_id: TraceId,
@@ -129,7 +141,14 @@ pub struct Breach {
     pub replica: Option<String>,
     /// The GPU at fault, or else the one that the call ran on.
     pub gpu: Option<String>,
+    /// It is `root_cause`, for programs that match on a closed list.
+    #[serde(skip)]
     pub cause: Cause,
+    #[serde(rename = "cause")]
+    pub root_cause: RootCause,
+    /// What happened, within the cause. None where the evidence gives the cause alone.
+    #[serde(default)]
+    pub reason: Option<Reason>,
     pub confidence: Confidence,
     pub evidence: String,
     pub next_step: String,
@@ -147,9 +166,24 @@ pub struct Breach {
     pub rule: String,
     #[serde(default)]
     pub measurements: Measurements,
+    /// When the fault began, where the evidence shows that.
+    #[serde(default)]
+    pub fault_start: Option<Time>,
 }
 
-/// Breaches with one stage, GPU and cause, close in time.
+impl Serialize for Breach {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        Breach::serialize(self, to)
+    }
+}
+
+impl<'de> Deserialize<'de> for Breach {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Breach, D::Error> {
+        Breach::deserialize(from).map(|breach| Breach { cause: breach.root_cause.into(), ..breach })
+    }
+}
+
+/// The breaches and failures of one event. Its place and cause are those of most of them.
 #[derive(Debug, Clone, Serialize)]
 #[allow(missing_docs)]
 pub struct Incident {
@@ -166,7 +200,13 @@ pub struct Incident {
     /// The GPU, where all its breaches name the same, and that GPU as `host/index`.
     pub gpu: Option<String>,
     pub gpu_label: Option<String>,
+    /// It is `root_cause`, for programs that match on a closed list.
+    #[serde(skip)]
     pub cause: Cause,
+    #[serde(rename = "cause")]
+    pub root_cause: RootCause,
+    /// What happened, within the cause. None where the evidence gives the cause alone.
+    pub reason: Option<Reason>,
     /// The median of its breaches' confidence.
     pub confidence: Confidence,
     /// Its breaches are all everyday variation, and no fault.
@@ -181,6 +221,28 @@ pub struct Incident {
     /// The rule and the numbers behind `evidence`.
     pub rule: String,
     pub measurements: Measurements,
+    /// Its verifications that failed within the budget, and so are no breaches.
+    pub failures: usize,
+    /// The other places and causes that the same event reached, the largest first. Their breaches count above too.
+    pub consequences: Vec<Consequence>,
+    /// The few attributes that set its verifications apart from the healthy ones before it.
+    pub differences: Vec<Distinction>,
+}
+
+/// A part of an incident with a place or a cause of its own.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub struct Consequence {
+    pub summary: String,
+    pub stage: String,
+    pub model: Option<String>,
+    pub replica: Option<String>,
+    pub gpu: Option<String>,
+    pub cause: RootCause,
+    pub reason: Option<Reason>,
+    pub breaches: usize,
+    pub failures: usize,
 }
 
 /// A model's calls, those outside verifications included, and the breaches that it caused.
@@ -207,7 +269,11 @@ pub struct Model {
 #[derive(Debug, Clone, Serialize)]
 #[allow(missing_docs)]
 pub struct CauseCount {
+    /// It is `root_cause`, for programs that match on a closed list.
+    #[serde(skip)]
     pub cause: Cause,
+    #[serde(rename = "cause")]
+    pub root_cause: RootCause,
     pub breaches: usize,
 }
 

@@ -23,7 +23,14 @@ fn count_by<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
 impl Session<'_> {
     /// Counts the window's verifications and blames each breach.
     pub fn findings(&self) -> Result<Findings> {
-        let (query, rollups) = (self.query, WindowRollups::of(&self.rollups()?, self.query)?);
+        let (query, hours) = (self.query, self.rollups()?);
+        let rollups = WindowRollups::of(&hours, query)?;
+        let comparer = distinctions::Comparer::new(hours.iter().map(|hour| &hour.attributes));
+        let describer = incidents::Describer {
+            inventory: &self.inventory,
+            comparer,
+            budget_ms: ms(query.budget_ns),
+        };
         let (overview, counts, quality) = (self.overview()?, rollups.counts()?, rollups.quality()?);
         let by_stage = count_by(rollups.breaches.iter().map(|breach| &breach.stage));
         let stages = rollups.stages()?.into_iter().map(|(stage, own)| Stage {
@@ -42,10 +49,11 @@ impl Session<'_> {
             unfinished: quality.unfinished,
             objective: Objective {
                 target: query.objective,
-                met: counts.breach_rate.map(|rate| rate <= allowed + 1e-12),
+                met: quality.missed_rate.map(|rate| rate <= allowed + 1e-12),
+                failures: rollups.failures.len(),
                 allowed_breaches: rounded(allowed * counts.verifications as f64),
-                error_budget_left: counts
-                    .breach_rate
+                error_budget_left: quality
+                    .missed_rate
                     .filter(|_| allowed > 0.0)
                     .map(|rate| rounded(1.0 - rate / allowed)),
             },
@@ -53,10 +61,11 @@ impl Session<'_> {
             warnings: vec![],
             models: self.models(&rollups)?,
             stages: stages.collect(),
-            incidents: incidents::gather(&rollups.breaches, &self.inventory, ms(query.budget_ns)),
+            incidents: describer.incidents(&rollups.breaches, &rollups.failures),
             by: query.by.clone(),
             groups: if query.by.is_some() { rollups.groups()? } else { vec![] },
             breach_list: rollups.breaches,
+            failure_list: rollups.failures,
         };
         findings.verdict = words::verdict(&findings, self, overview, &quality);
         findings.warnings = words::warnings(&findings, self, overview, &quality);
@@ -71,10 +80,14 @@ impl Session<'_> {
             replica.gpu_labels = replica.gpus.iter().map(|gpu| self.inventory.label(gpu)).collect();
         }
         let mut causes = BTreeMap::<_, Vec<_>>::new();
-        for ((model, cause), breaches) in
-            count_by(rollups.breaches.iter().map(|breach| (breach.model.as_deref(), breach.cause)))
-        {
-            causes.entry(model).or_default().push(CauseCount { cause, breaches });
+        for ((model, cause), breaches) in count_by(
+            rollups.breaches.iter().map(|breach| (breach.model.as_deref(), breach.root_cause)),
+        ) {
+            causes.entry(model).or_default().push(CauseCount {
+                cause: cause.into(),
+                root_cause: cause,
+                breaches,
+            });
         }
         let mut models = Vec::from_iter(rollups.models()?.into_iter().map(|own| {
             let model = own.name.unwrap_or_default();
@@ -102,7 +115,7 @@ impl Session<'_> {
     pub fn report(&self) -> Result<Report> {
         let (charts, findings) = (self.charts()?, self.findings()?);
         let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
-        largest.sort_by_key(|incident| Reverse(incident.breaches));
+        largest.sort_by_key(|incident| Reverse(incident.size()));
         let mut worst: Vec<Worst> = Vec::new();
         for incident in largest {
             if worst.iter().filter(|shown| shown.breach.model == incident.model).count()
@@ -110,6 +123,7 @@ impl Session<'_> {
                 && let Some(breach) = findings
                     .breach_list
                     .iter()
+                    .chain(&findings.failure_list)
                     .find(|breach| breach.trace_id == incident.worst_trace_id)
             {
                 let waterfall = crate::explain::waterfall_at(&self.cache, breach)?;

@@ -13,6 +13,11 @@ impl Findings {
         breaches_table(&self.breach_list).map(Frame)
     }
 
+    /// A row for each verification that failed within the budget, with the columns of a breach.
+    pub fn failures_table(&self) -> Result<Frame> {
+        breaches_table(&self.failure_list).map(Frame)
+    }
+
     /// A row an incident.
     pub fn incidents_table(&self) -> Result<Frame> {
         incidents_table(&self.incidents).map(Frame)
@@ -39,7 +44,7 @@ pub fn breaches_table(breaches: &[Breach]) -> Result<DataFrame> {
         .text("service", |b| &b.service)
         .text("operation", |b| &b.operation)
         .optional_text("gpu", |b| b.gpu.as_ref())
-        .text("cause", |b| b.cause.name())
+        .text("cause", |b| b.root_cause.name())
         .text("confidence", |b| b.confidence.name())
         .text("evidence", |b| &b.evidence)
         .text("next_step", |b| &b.next_step)
@@ -49,6 +54,7 @@ pub fn breaches_table(breaches: &[Breach]) -> Result<DataFrame> {
         .flag("everyday", |b| b.everyday)
         .optional_text("group", |b| b.group.as_ref())
         .optional_text("replica", |b| b.replica.as_ref())
+        .optional_text("reason", |b| b.reason.map(|reason| reason.name()))
         .text("rule", |b| &b.rule);
     with_measurements(columns, |b| &b.measurements)
 }
@@ -61,7 +67,7 @@ pub fn incidents_table(incidents: &[Incident]) -> Result<DataFrame> {
         .optional_text("model", |i| i.model.as_ref())
         .text("service", |i| &i.service)
         .optional_text("gpu", |i| i.gpu.as_ref())
-        .text("cause", |i| i.cause.name())
+        .text("cause", |i| i.root_cause.name())
         .text("confidence", |i| i.confidence.name())
         .flag("everyday", |i| i.everyday)
         .count("breaches", |i| i.breaches)
@@ -70,6 +76,10 @@ pub fn incidents_table(incidents: &[Incident]) -> Result<DataFrame> {
         .text("next_step", |i| &i.next_step)
         .text("worst_trace_id", |i| i.worst_trace_id.to_string())
         .optional_text("replica", |i| i.replica.as_ref())
+        .optional_text("reason", |i| i.reason.map(|reason| reason.name()))
+        .count("failures", |i| i.failures)
+        .optional_text("consequences", Incident::consequences_in_words)
+        .optional_text("differences", Incident::differences_in_words)
         .text("rule", |i| &i.rule);
     with_measurements(columns, |i| &i.measurements)
 }

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
 use gpublame_telemetry::time::{MINUTE, stretch};
 
-use super::{Breach, Findings, RootsChosen};
+use super::{Breach, Findings, Incident, RootsChosen};
 use crate::rollups::DataQuality;
 use crate::session::Overview;
-use crate::{Scope, Session};
+use crate::{Confidence, Scope, Session};
 
 /// Below this share of calls with a GPU sample, the answer says so.
 const GOOD_COVERAGE: f64 = 0.95;
@@ -38,7 +38,8 @@ impl super::Objective {
             }
             (Some(met), None) => if met { "met" } else { "missed" }.into(),
         };
-        format!("{} within {}: {standing}", percent(self.target), exact_millis(budget_ms))
+        let failures = if self.failures > 0 { ", failures included" } else { "" };
+        format!("{} within {}: {standing}{failures}", percent(self.target), exact_millis(budget_ms))
     }
 }
 
@@ -50,13 +51,33 @@ pub fn verdict(
 ) -> String {
     let (counts, budget) = (&findings.counts, exact_millis(findings.budget_ms));
     let all = counted(counts.verifications, "verification");
+    let when = |incident: &Incident| {
+        stretch(
+            incident.start,
+            incident.end,
+            &session.query.zone,
+            findings.scope.since.zip(findings.scope.until),
+        )
+    };
+    let outage = findings
+        .incidents
+        .iter()
+        .max_by_key(|incident| incident.failures)
+        .filter(|incident| 2 * incident.failures > counts.failed);
+    let why = outage
+        .map(|outage| {
+            format!(", mostly {} {}, {}", hedged_while(outage), outage.summary, when(outage))
+        })
+        .unwrap_or_default();
     let trouble = match (counts.failed, findings.unfinished) {
         (0, 0) => String::new(),
-        (failed, 0) => format!(" {} failed.", count(failed)),
+        (failed, 0) => format!(" {} failed{why}.", count(failed)),
         (0, unfinished) => format!(" {} more never finished.", count(unfinished)),
-        (failed, unfinished) => {
-            format!(" {} failed, and {} more never finished.", count(failed), count(unfinished))
-        }
+        (failed, unfinished) => format!(
+            " {} failed{why}, and {} more never finished.",
+            count(failed),
+            count(unfinished)
+        ),
     };
     if counts.verifications == 0 {
         return no_verifications(findings, session, overview, quality);
@@ -67,6 +88,16 @@ pub fn verdict(
         .as_ref()
         .map(|model| format!(" because of {model}"))
         .unwrap_or_default();
+    if counts.breaches == 0 && findings.objective.met == Some(false) {
+        let unfinished = (findings.unfinished > 0)
+            .then(|| format!(" {} more never finished.", count(findings.unfinished)));
+        let share = percent(counts.failure_rate.unwrap_or(0.0));
+        return format!(
+            "{} of {all} ({share}) failed{why}. None missed {budget}{because}.{}",
+            count(counts.failed),
+            unfinished.unwrap_or_default()
+        );
+    }
     if counts.breaches == 0 {
         let slowest = counts
             .latency
@@ -93,10 +124,10 @@ pub fn verdict(
     });
     let worst = caused.into_iter().rev().max_by_key(|(_, breaches)| *breaches);
     let Some((name, breaches)) = worst else { return missed };
-    let own = findings
-        .incidents
-        .iter()
-        .filter(|incident| culprit(&incident.model, &incident.stage, &incident.service) == name);
+    let own = findings.incidents.iter().filter(|incident| {
+        incident.involves(&name)
+            || culprit(&incident.model, &incident.stage, &incident.service) == name
+    });
     let Some(largest) = own.rev().max_by_key(|incident| incident.breaches) else { return missed };
 
     let share = match (breaches == counts.breaches, counts.breaches) {
@@ -105,21 +136,30 @@ pub fn verdict(
         (false, _) => format!("{} of them", percent(breaches as f64 / counts.breaches as f64)),
     };
     let most = match () {
-        _ if largest.breaches == breaches => "",
+        _ if largest.breaches >= breaches => "",
         _ if 2 * largest.breaches > breaches => "mostly ",
         _ => "most often ",
     };
-    let when = stretch(
-        largest.start,
-        largest.end,
-        &session.query.zone,
-        findings.scope.since.zip(findings.scope.until),
-    );
     let what = match largest.summary.strip_prefix(&format!("{name} ")) {
         Some(rest) => format!("it {rest}"),
         None => largest.summary.clone(),
     };
-    format!("{missed} {name} caused {share}, {most}while {what}, {when}.{trouble}")
+    let caused =
+        if largest.confidence == Confidence::Low { "seems to have caused" } else { "caused" };
+    format!(
+        "{missed} {name} {caused} {share}, {most}{} {what}, {}.{trouble}",
+        hedged_while(largest),
+        when(largest)
+    )
+}
+
+/// A cause that is only a lead is not stated as a fact.
+fn hedged_while(incident: &Incident) -> &'static str {
+    if incident.confidence == Confidence::Low && incident.reason.is_some() {
+        "perhaps while"
+    } else {
+        "while"
+    }
 }
 
 fn no_verifications(

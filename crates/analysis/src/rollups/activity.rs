@@ -48,7 +48,13 @@ pub fn of(tables: &HourTables) -> Vec<Activity> {
                 let known_ns = trace.start_ns + query.budget_ns.max(OVERDUE_NS);
                 let is_queued = trace.parts > 1 && !trace.is_session && weight == 1.0;
                 let time_ns = if is_queued { end(trace).min(known_ns) } else { end(trace) };
-                all.push(Activity { time_ns, event: Event::Breach { weight, culprit } });
+                all.push(Activity {
+                    time_ns,
+                    event: Event::Breach { weight, failed: trace.failed, culprit },
+                });
+            }
+            Role::Verification if trace.failed => {
+                all.push(Activity { time_ns: end(trace), event: Event::Failed { weight } })
             }
             Role::Verification => hear(end(trace), 1, weight),
             Role::Unfinished if trace.has_root && is_abandoned && weight == 1.0 => {

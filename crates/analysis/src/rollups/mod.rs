@@ -2,6 +2,7 @@
 //! queries over its hours' frames.
 
 mod activity;
+mod attributes;
 mod gpus;
 mod window;
 
@@ -13,6 +14,7 @@ use indexmap::IndexSet;
 use polars::prelude::*;
 use serde::{Deserialize, Serialize};
 
+pub use attributes::{Attribute, AttributeCounts};
 pub use gpus::{GpuRollups, mean_of, throttled_pct};
 pub use window::{DataQuality, WindowRollups};
 
@@ -35,6 +37,8 @@ pub struct HourRollups {
     /// It has a row for each stage on each side of the budget.
     stages: Packed,
     breaches: Vec<Breach>,
+    failures: Vec<Breach>,
+    pub attributes: AttributeCounts,
     /// Each attribute that names an environment, with each of its values in verifications.
     environments: BTreeSet<(String, String)>,
     activity: Vec<Activity>,
@@ -51,6 +55,8 @@ impl HourRollups {
             calls: Packed(calls(tables)?),
             stages: Packed(stages(tables)?),
             breaches: tables.breaches.clone(),
+            failures: tables.failures.clone(),
+            attributes: AttributeCounts::of(tables),
             environments: environments(tables),
             activity: activity::of(tables),
         })
@@ -65,6 +71,9 @@ fn traces(tables: &HourTables) -> Result<DataFrame> {
     let keys = Vec::from_iter(
         tables.traces.iter().map(|row| keys.insert_full((kind(row), row.group)).0 as u32),
     );
+    let weight_of = |flag: &str| {
+        (col("weight") * col(flag).cast(DataType::Float64)).sum().alias(format!("{flag}_weight"))
+    };
     // Percentiles are exact, so each row keeps its list of durations.
     let figures = vec![
         len().alias("traces"),
@@ -75,7 +84,9 @@ fn traces(tables: &HourTables) -> Result<DataFrame> {
         sum("over_budget"),
         sum("failed"),
         sum("weight"),
-        (col("weight") * col("breach").cast(DataType::Float64)).sum().alias("breach_weight"),
+        weight_of("breach"),
+        weight_of("failed"),
+        weight_of("missed"),
         col("weight").gt(lit(1.0)).sum().alias("sampled"),
         col("weight").min().alias("min_weight"),
         col("weight").max().alias("max_weight"),

@@ -21,8 +21,9 @@ pub struct WindowRollups {
     all_calls: LazyFrame,
     calls: LazyFrame,
     stages: LazyFrame,
-    /// They are by start.
+    /// These two are by start.
     pub breaches: Vec<Breach>,
+    pub failures: Vec<Breach>,
     environments: BTreeSet<(String, String)>,
 }
 
@@ -38,6 +39,8 @@ pub struct DataQuality {
     pub min_weight: Option<f64>,
     pub max_weight: Option<f64>,
     pub over_budget: usize,
+    /// The weighted share of verifications that were breaches or failures.
+    pub missed_rate: Option<f64>,
     /// Calls in traces that are a model server's own.
     pub loose_calls: usize,
     /// Traces of which a sampler left out the caller, and those of which it left out a part.
@@ -97,6 +100,7 @@ fn counts() -> Vec<Expr> {
         sum("breach").alias("breaches"),
         sum("failed"),
         (sum("breach_weight") / sum("weight")).alias("breach_rate"),
+        (sum("failed_weight") / sum("weight")).alias("failure_rate"),
         sum("weight").round(0, RoundMode::HalfAwayFromZero).alias("estimated_verifications"),
     ];
     [&counts[..], &latency()].concat()
@@ -120,9 +124,11 @@ impl WindowRollups {
         let stack = |frame: fn(&HourRollups) -> &Packed| {
             stacked(hours.iter().map(|hour| frame(hour).0.clone()))
         };
-        let mut breaches =
-            Vec::from_iter(hours.iter().flat_map(|hour| hour.breaches.iter().cloned()));
-        breaches.sort_by_key(|breach| (breach.start, breach.trace_id));
+        let by_start = |list: fn(&HourRollups) -> &Vec<Breach>| {
+            let mut all = Vec::from_iter(hours.iter().flat_map(|hour| list(hour).iter().cloned()));
+            all.sort_by_key(|breach| (breach.start, breach.trace_id));
+            all
+        };
         let all_calls = stack(|hour| &hour.calls)?;
         Ok(WindowRollups {
             traces: stack(|hour| &hour.traces)?,
@@ -131,7 +137,8 @@ impl WindowRollups {
             ),
             all_calls,
             stages: stack(|hour| &hour.stages)?,
-            breaches,
+            breaches: by_start(|hour| &hour.breaches),
+            failures: by_start(|hour| &hour.failures),
             environments: hours.iter().flat_map(|hour| hour.environments.clone()).collect(),
         })
     }
@@ -258,6 +265,7 @@ impl WindowRollups {
             sum("traces"),
             sum("invalid_spans"),
             sum("over_budget"),
+            (sum("missed_weight") / of("verification", "weight").sum()).alias("missed_rate"),
             of("unfinished", "traces").sum().alias("unfinished"),
             of("invalid_times", "traces").sum().alias("invalid_roots"),
             of("without_caller", "traces").sum().alias("without_caller"),

@@ -31,6 +31,7 @@ pub const SQL_TABLES: &[&str] = &[
     "stage_times",
     "slowdowns",
     "gpu_evidence",
+    "failures",
 ];
 
 /// The source of each of [`SQL_TABLES`].
@@ -45,6 +46,7 @@ const SOURCES: [Source; SQL_TABLES.len()] = [
     Source::Hourly(Derived::StageTimes),
     Source::Hourly(Derived::Slowdowns),
     Source::Hourly(Derived::GpuEvidence),
+    Source::Failures,
 ];
 
 /// A batch of a result has at most this many rows. In Parquet it is a row group.

@@ -27,6 +27,7 @@ pub enum Source {
     GpuSamples,
     GpuOwners,
     Breaches,
+    Failures,
     Incidents,
     Hourly(Derived),
 }
@@ -56,7 +57,7 @@ impl Session<'_> {
             Source::Spans => tables::spans_table(&[], &Interner::new(&self.query.mapping), None),
             Source::GpuSamples => tables::samples(&[], None),
             Source::GpuOwners => Ok(self.gpu_owners()?.clear()),
-            Source::Breaches => breaches_table(&[]),
+            Source::Breaches | Source::Failures => breaches_table(&[]),
             Source::Incidents => incidents_table(&[]),
             Source::Hourly(_) => Ok(derived.next().unwrap_or_default()),
         };
@@ -92,6 +93,7 @@ impl Session<'_> {
         let read: Reader = match source {
             Source::GpuOwners => return Ok(self.gpu_owners()?.lazy()),
             Source::Breaches => return Ok(self.findings()?.breaches_table()?.0.lazy()),
+            Source::Failures => return Ok(self.findings()?.failures_table()?.0.lazy()),
             Source::Incidents => return Ok(self.findings()?.incidents_table()?.0.lazy()),
             _ if slices.is_empty() => return Ok(empty.lazy()),
             Source::Spans => {

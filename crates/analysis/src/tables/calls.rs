@@ -94,7 +94,7 @@ impl HourTables<'_, '_> {
             .flag("breach", |r| trace(r).breach)
             .label("stage", |r| Some(&kind(r).stage))
             .label("model", |r| Some(&replica(r).model))
-            .label("version", |r| kind(r).version.as_deref())
+            .label("version", |r| kind(r).release.model_version.as_deref())
             .label("service", |r| Some(&replica(r).site.service))
             .label("pod", |r| replica(r).site.pod.as_deref())
             .label("host", |r| replica(r).site.host.as_deref())

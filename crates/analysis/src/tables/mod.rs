@@ -75,6 +75,8 @@ pub struct TraceRow<'a> {
     pub over_budget: bool,
     /// It counts as a breach, which with `--model` it does only if that model caused it.
     pub breach: bool,
+    /// It failed within the budget, and counts in the same way.
+    pub failure: bool,
 }
 
 /// An hour, blamed, and with the rows of its tables in order.
@@ -82,6 +84,7 @@ pub struct HourTables<'a, 'c> {
     pub context: &'a HourContext<'c>,
     pub traces: Vec<TraceRow<'a>>,
     pub breaches: Vec<Breach>,
+    pub failures: Vec<Breach>,
     /// The calls of those traces, by kind.
     pub calls: Vec<calls::CallRow>,
     /// For each call of the hour.
@@ -106,7 +109,10 @@ impl Breach {
             operation: operation.name.to_string(),
             replica: finding.replica.as_deref().map(String::from),
             gpu: finding.gpu.as_deref().map(String::from),
-            cause: finding.cause,
+            cause: finding.cause.into(),
+            root_cause: finding.cause,
+            reason: finding.reason,
+            fault_start: finding.began_ns.map(Time),
             confidence: finding.confidence,
             evidence: finding.evidence,
             next_step: finding.next_step,
@@ -130,15 +136,29 @@ impl<'a, 'c> HourTables<'a, 'c> {
         let query = context.query;
         let row = |(trace, role): (&'c Trace, Role)| {
             let over_budget = role == Role::Verification && query.is_breach(trace.duration_ns);
-            TraceRow { trace, role, group: group(context, trace), over_budget, breach: false }
+            TraceRow {
+                trace,
+                role,
+                group: group(context, trace),
+                over_budget,
+                breach: false,
+                failure: false,
+            }
         };
-        let (mut traces, mut breaches) = (Vec::from_iter(context.selected().map(row)), Vec::new());
-        let slow = Vec::from_iter(traces.iter_mut().filter(|row| row.over_budget));
+        let (mut traces, mut breaches, mut failures) =
+            (Vec::from_iter(context.selected().map(row)), Vec::new(), Vec::new());
+        let missed =
+            Vec::from_iter(traces.iter_mut().filter(|row| {
+                row.over_budget || (row.role == Role::Verification && row.trace.failed)
+            }));
         let blames =
-            context.blame_all(&Vec::from_iter(slow.iter().map(|row| row.trace)), &PolarsJoin)?;
-        for (row, blame) in slow.into_iter().zip(blames) {
-            row.breach = query.model.is_none() || blame.model.as_deref() == query.model.as_deref();
-            breaches.extend(row.breach.then(|| Breach::of(context, row.trace, blame)));
+            context.blame_all(&Vec::from_iter(missed.iter().map(|row| row.trace)), &PolarsJoin)?;
+        for (row, blame) in missed.into_iter().zip(blames) {
+            if query.model.is_none() || blame.model.as_deref() == query.model.as_deref() {
+                (row.breach, row.failure) = (row.over_budget, !row.over_budget);
+                if row.breach { &mut breaches } else { &mut failures }
+                    .push(Breach::of(context, row.trace, blame));
+            }
         }
         let phases = calls::Phases::of_each(context);
         let calls = calls::rows(context, &traces, &phases);
@@ -146,6 +166,7 @@ impl<'a, 'c> HourTables<'a, 'c> {
             context,
             traces,
             breaches,
+            failures,
             calls,
             phases,
             with_samples: Default::default(),
@@ -191,6 +212,7 @@ impl<'a, 'c> HourTables<'a, 'c> {
             .label("group", |r| r.group)
             .flag("over_budget", |r| r.over_budget)
             .internal()
+            .flag("missed", |r| r.breach || r.failure)
             .label("role", |r| Some(role(r)))
             .real32("durations", |r| ms(r.trace.duration_ns) as f32)
             .count("invalid_spans", |r| r.trace.span_counts.odd as usize)

@@ -52,6 +52,7 @@ pub fn slowdowns(context: &HourContext) -> Result<DataFrame> {
         Symptom::Gpu => "work",
         Symptom::Host => "host_work",
         Symptom::Version => "version",
+        Symptom::Pause => "pause",
     };
     heads(context, &rows(context)?, |row| row)
         .text("symptom", symptom)
@@ -60,6 +61,7 @@ pub fn slowdowns(context: &HourContext) -> Result<DataFrame> {
         .real("usual_ms", |r| rounded(slowdown(r).usual_ms))
         .optional_text("gpu", |r| finding(r).gpu.as_ref())
         .text("cause", |r| finding(r).cause.name())
+        .optional_text("reason", |r| finding(r).reason.map(|reason| reason.name()))
         .text("confidence", |r| finding(r).confidence.name())
         .text("rule", |r| finding(r).rule)
         .flag("from_load", |r| context.is_from_load(r.id))

@@ -3,18 +3,22 @@
 //! A wait inherits the cause of what built the queue, also after the fault has ended. The queue is
 //! worked out again without the time that slowdowns cost, and only what is left is load.
 
+use std::cell::OnceCell;
+
 use gpublame_telemetry::text::millis;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use rustc_hash::FxHashMap;
 
 use super::Contribution;
 use super::excess::Excess;
+use super::supply::XID_REACH_NS;
 use crate::baseline::CallBaseline;
 use crate::context::HourContext;
-use crate::finding::Finding;
+use crate::finding::{Cause, Finding, Reason};
 use crate::replicas::{CallIndex, ServedCall};
 use crate::rules::{self, Evidence, Failure, FailureKind};
 use crate::slowdowns::{SlowdownIndex, Symptom};
+use crate::thresholds::{LIGHT_CALL, SPILL_NS};
 
 /// Calls further apart than this were not in one queue, whatever sampling left out between them.
 const LONGEST_LULL_NS: i64 = 3 * MINUTE;
@@ -45,6 +49,17 @@ pub type Queues = FxHashMap<(CallIndex, bool), Queue>;
 impl HourContext<'_> {
     pub(super) fn explain_call(&self, id: CallIndex, excess: &Excess) -> Vec<Contribution> {
         let (call, replica) = (&self.work.served[id], self.work.replica_of(id));
+        let part = |ms, finding| Contribution {
+            node: excess.node,
+            ms,
+            stage: None,
+            model: Some(replica.model.clone()),
+            operation: None,
+            finding,
+        };
+        if let Some(delay) = self.batch_delay(id) {
+            return vec![part(excess.ms, rules::judge(Evidence::BatchDelay(&delay)))];
+        }
         let alike =
             self.work.turns(replica, Window { since: call.start_ns, until: call.start_ns + 1 });
         let turn = alike.clone().find(|&turn| replica.calls[turn] == id).unwrap_or(alike.start);
@@ -70,44 +85,85 @@ impl HourContext<'_> {
         }
         parts.extend(excess.wasted.then_some((Suspect::Failure, left)));
 
-        let here = |evidence: Evidence| Finding {
-            gpu: self.gpu_of(id),
-            replica: Some(replica.name.clone()),
-            ..rules::judge(evidence)
-        };
+        let load = OnceCell::new();
+        let load = || load.get_or_init(|| self.load_finding(id, queue_began_ns));
         let contribution = |(suspect, ms)| {
             let mut finding = match suspect {
-                Suspect::Slowdown(slowdown) if !self.is_from_load(slowdown) => {
-                    let mut finding = self.slowdown_finding(slowdown).clone();
-                    if call.wait_ms > call.work_ms() / 2.0 {
-                        finding.evidence.push_str(&format!(
-                            " This call waited {} in the queue that built up.",
-                            millis(call.wait_ms)
-                        ));
-                        finding.measurements.wait_ms = Some(crate::stats::rounded(call.wait_ms));
-                    }
-                    finding
+                Suspect::Slowdown(slowdown) => self.inherited(id, slowdown, load),
+                Suspect::Load => load().clone(),
+                Suspect::Itself
+                    if self.work_ratio(id) >= Some(LIGHT_CALL)
+                        && self.has_heavier_inputs(id)
+                        && load().reason == Some(Reason::Inputs) =>
+                {
+                    load().clone()
                 }
-                Suspect::Slowdown(_) | Suspect::Load => self.load_finding(id, queue_began_ns),
                 Suspect::Itself => {
                     let usual_ms = self.usual[id].as_ref().map_or(0.0, CallBaseline::work);
-                    here(Evidence::LoneCall { took_ms: call.work_ms(), usual_ms })
+                    self.at_its_replica(
+                        id,
+                        Evidence::LoneCall { took_ms: call.work_ms(), usual_ms },
+                    )
                 }
-                Suspect::Failure => here(Evidence::Failure(&self.failure(id))),
+                Suspect::Failure => self.failed_call(id),
             };
-            if excess.wasted && suspect != Suspect::Failure {
-                finding.evidence.push_str(" It was given up and tried again.");
+            if excess.wasted {
+                finding.evidence.push_str(" It was tried again.");
             }
-            Contribution {
-                node: excess.node,
-                ms,
-                stage: None,
-                model: Some(replica.model.clone()),
-                operation: None,
-                finding,
-            }
+            part(ms, finding)
         };
         parts.into_iter().map(contribution).collect()
+    }
+
+    fn at_its_replica(&self, id: CallIndex, evidence: Evidence) -> Finding {
+        Finding {
+            gpu: self.gpu_of(id),
+            replica: Some(self.work.replica_of(id).name.clone()),
+            ..rules::judge(evidence)
+        }
+    }
+
+    /// The finding for time that a call lost to a slowdown, which may itself follow from the model's load.
+    fn inherited<'f>(
+        &self,
+        id: CallIndex,
+        slowdown: SlowdownIndex,
+        load: impl Fn() -> &'f Finding,
+    ) -> Finding {
+        let (call, own, during) = (
+            &self.work.served[id],
+            self.slowdown_finding(slowdown),
+            self.slowdowns[slowdown].during,
+        );
+        // Without retries the queue of a fault that is over would have drained.
+        let is_over = during.until + SPILL_NS < call.sent_ns;
+        if self.is_from_load(slowdown) || (is_over && load().reason == Some(Reason::RetryStorm)) {
+            return load().clone();
+        }
+        if own.cause == Cause::Unknown {
+            // Under sampling, a queue that no span shows looks like slow work.
+            let may_be_a_queue = call.weight > 1.0 && !call.wait_measured;
+            let mut whole = self.load_finding(id, during.since.min(call.sent_ns));
+            if whole.reason == Some(Reason::Inputs) {
+                return whole;
+            } else if may_be_a_queue
+                && whole.reason.is_some_and(|reason| reason != Reason::Undersized)
+            {
+                whole.doubt(
+                    "The traces are sampled, so the calls that were ahead of it are not all seen.",
+                );
+                return whole;
+            }
+        }
+        let mut finding = own.clone();
+        if call.wait_ms > call.work_ms() / 2.0 {
+            finding.evidence.push_str(&format!(
+                " This call waited {} in the queue that built up.",
+                millis(call.wait_ms)
+            ));
+            finding.measurements.wait_ms = Some(crate::stats::rounded(call.wait_ms));
+        }
+        finding
     }
 
     fn divide_work(
@@ -122,6 +178,13 @@ impl HourContext<'_> {
             };
             self.slowdowns_of(call.replica).find(holds).map(Suspect::Slowdown)
         };
+        let is_its_pause = |&id: &SlowdownIndex| {
+            self.slowdowns[id].symptom == Symptom::Pause
+                && self.slowdowns[id].during.intersect(call.working()).length() > 0
+        };
+        if let Some(pause) = self.slowdowns_of(call.replica).find(is_its_pause) {
+            return vec![(Suspect::Slowdown(pause), (call.work_ms() - usual.work()).max(0.0))];
+        }
         let gpu = (call.gpu_ms - usual.gpu).max(0.0);
         let own = (call.alone_ms - usual.alone.ms).clamp(0.0, gpu);
         let mut parts = match slowdown(Symptom::Gpu) {
@@ -215,16 +278,31 @@ impl HourContext<'_> {
         queue
     }
 
-    fn failure(&self, id: CallIndex) -> Failure {
-        let call = &self.work.served[id];
-        Failure {
+    pub(super) fn failed_call(&self, id: CallIndex) -> Finding {
+        let (call, replica) = (&self.work.served[id], self.work.replica_of(id));
+        // A GPU that has failed goes on failing calls, so its XID may be as old as the last call that it served.
+        let [served_ns, _] = self.traffic().around(call.replica, call.sent_ns - 1);
+        let since = served_ns.map_or(i64::MIN, |last| last - XID_REACH_NS);
+        let xid_time = Window { since, until: call.end_ns + XID_REACH_NS };
+        if let Some(failed) = replica
+            .join
+            .gpus
+            .iter()
+            .filter(|_| call.error)
+            .find_map(|gpu| self.failed_gpu(&replica.name, gpu, xid_time))
+        {
+            return rules::judge(Evidence::FailedGpu(&failed));
+        }
+        let failure = Failure {
             kind: FailureKind::Call(
                 self.gpu_of(id).map(|gpu| self.gpus.evidence_at(&gpu, call.end_ns).into()),
             ),
             took_ms: ms(call.end_ns - call.arrival_ns),
-            name: self.work.replica_of(id).site.process(),
+            name: replica.site.process(),
             stage: self.work.kind(call).stage.clone(),
             may_hide_a_model: true,
-        }
+            is_in_the_caller: false,
+        };
+        self.at_its_replica(id, Evidence::Failure(&failure))
     }
 }

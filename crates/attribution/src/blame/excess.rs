@@ -40,6 +40,8 @@ pub struct Excess {
     /// The indexes among the trace's nodes of the span, and of its earliest child.
     pub node: usize,
     pub first_child: Option<usize>,
+    /// A model call beneath the span.
+    pub call: Option<CallIndex>,
     pub ms: f64,
     pub why: Why,
     /// The try was thrown away, so all of it is excess.
@@ -163,6 +165,7 @@ impl<'a, 's> Excesses<'a, 's> {
                 excesses.list.push(Excess {
                     node: at,
                     first_child: excesses.children[at].first().copied(),
+                    call: leads_to[at],
                     ms,
                     why,
                     wasted,

@@ -123,6 +123,7 @@ impl HourContext<'_> {
             callers_others: share(&caller, &callee, false),
             callees_others: share(&callee, &caller, false),
             caller: caller.0,
+            callee_process: callee.1.unwrap_or(callee.0.clone()),
             callee: callee.0,
         }
     }

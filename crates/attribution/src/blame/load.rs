@@ -1,32 +1,59 @@
 //! Time lost to other traced calls: what else may lie behind it, and the row of evidence for a wait.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
-use gpublame_telemetry::stats::median;
+use gpublame_telemetry::stats::{mean, median};
 use gpublame_telemetry::text::millis;
-use gpublame_telemetry::time::{MINUTE, Window};
+use gpublame_telemetry::time::{MINUTE, SECOND, Window, ms};
+use gpublame_trace::Name;
+use rustc_hash::FxHashMap;
 
+use super::demand::{self, ModelDemand};
+use super::supply::Supply;
 use super::traffic::{Traffic, seconds};
 use crate::context::HourContext;
-use crate::finding::{Cause, Confidence, Finding};
+use crate::finding::{Cause, Confidence, Finding, Reason};
 use crate::gpu::on_the_grid;
 use crate::replicas::{CallIndex, Replica, ReplicaIndex, ServedCall};
-use crate::rules::{self, Evidence, Wait};
+use crate::rules::{self, Demand, Evidence, Inputs, Wait};
 use crate::slowdowns::{Slowdown, SlowdownIndex, Symptom};
 use crate::thresholds::*;
 
-/// The shortest and the longest time before a call over which traffic is measured.
-const MIN_LOOK_BACK_NS: i64 = MINUTE;
-const MAX_LOOK_BACK_NS: i64 = 4 * MINUTE;
-/// The most calls around one that its speed is compared with.
+/// The time before a call over which its replica's speed is measured.
+const LOOK_BACK_NS: i64 = MINUTE;
+/// The most calls around one that it is compared with.
 const MAX_COMPARED: usize = 256;
+/// The most calls of a sibling or a co-tenant that its mean is taken from.
+const MAX_SAMPLED: usize = 16;
+/// Inputs are compared over whole multiples of this, so that neighbouring calls share the work.
+const INPUTS_GRID_NS: i64 = 30 * SECOND;
+
+/// What was asked of a model while a queue grew, and who was there to serve it.
+pub struct ModelLoad {
+    window: Window,
+    demand: Demand,
+    pub supply: Supply,
+    inputs: Option<Inputs>,
+}
+
+#[derive(Default)]
+pub struct Loads {
+    loads: FxHashMap<(Name, Window), Rc<ModelLoad>>,
+    inputs: FxHashMap<(Name, Window), Option<Inputs>>,
+}
 
 impl HourContext<'_> {
-    fn traffic(&self) -> &Traffic {
-        self.memos.traffic.get_or_init(|| Traffic::of(&self.work))
+    pub(super) fn traffic(&self) -> &Traffic {
+        self.memos.traffic.get_or_init(|| Traffic::of(&self.work, &self.usual))
     }
 
-    fn siblings(&self, replica: &Replica) -> Vec<ReplicaIndex> {
+    /// The model must have a replica.
+    pub(super) fn demand(&self, model: &Name) -> &ModelDemand {
+        &self.memos.demand.get_or_init(|| demand::of(self))[model]
+    }
+
+    pub(super) fn siblings(&self, replica: &Replica) -> Vec<ReplicaIndex> {
         self.work.replicas_where(|other| other.model == replica.model)
     }
 
@@ -48,11 +75,12 @@ impl HourContext<'_> {
                 self.traffic().burst_ratio(&self.siblings(replica), during, served[calls[0]].weight)
                     > Some(slowdown.ratio)
             };
-            slowdown.symptom == Symptom::Gpu
-                && matches!(self.slowdown_finding(id).cause, Cause::Unknown | Cause::NotGpu)
-                && (rose(came)
-                    || rose(Window { since: came.until - SPILL_NS, ..came })
-                    || self.is_made_up_for(slowdown))
+            self.slowdown_finding(id).rule == rules::USUAL_POWER_LIMIT
+                || slowdown.symptom == Symptom::Gpu
+                    && matches!(self.slowdown_finding(id).cause, Cause::Unknown | Cause::NotGpu)
+                    && (rose(came)
+                        || rose(Window { since: came.until - SPILL_NS, ..came })
+                        || self.is_made_up_for(slowdown))
         })
     }
 
@@ -80,72 +108,195 @@ impl HourContext<'_> {
     }
 
     pub(super) fn load_finding(&self, id: CallIndex, queue_began_ns: i64) -> Finding {
+        if let Some(throttled) = self.always_throttled(id) {
+            return throttled;
+        }
         let (call, replica) = (&self.work.served[id], self.work.replica_of(id));
-        let (siblings, wait) = (self.siblings(replica), self.wait(id, queue_began_ns));
+        let (siblings, own) =
+            (self.siblings(replica), rules::judge(Evidence::Wait(&self.wait(id, queue_began_ns))));
         let queued = Window { since: queue_began_ns - SPILL_NS, until: call.start_ns };
-        let has_risen = wait.model_rate.now >= TRAFFIC_ROSE * wait.model_rate.usual;
-        let spill = || (!has_risen).then(|| self.spill_over(call, &siblings, queued)).flatten();
-        self.always_throttled(id)
-            .or_else(spill)
-            .or_else(|| self.slow_in_parallel(id))
-            .unwrap_or_else(|| {
-                let finding = rules::judge(Evidence::Wait(&wait));
-                // Saturation is a whole model's, and no one replica's.
-                let replica = (finding.cause != Cause::Saturation).then(|| replica.name.clone());
-                Finding { gpu: self.gpu_of(id), replica, ..finding }
-            })
+        let inherited = match own.reason {
+            Some(Reason::Surge | Reason::MoreCalls | Reason::Xid | Reason::Inputs) => None,
+            Some(Reason::RetryStorm) => self.fault_behind_retries(call, &siblings),
+            Some(Reason::ReplicaLost | Reason::Imbalance) => {
+                self.spill_over(call, &siblings, queued)
+            }
+            _ => self.spill_over(call, &siblings, queued).or_else(|| self.slow_in_parallel(id)),
+        };
+        inherited.unwrap_or_else(|| {
+            // Too many calls, or too heavy ones, are a whole model's matter and no one replica's.
+            let is_here = own.cause == Cause::Unknown || own.reason == Some(Reason::Imbalance);
+            let replica = own.replica.clone().or(is_here.then(|| replica.name.clone()));
+            Finding { gpu: own.gpu.clone().or_else(|| self.gpu_of(id)), replica, ..own }
+        })
+    }
+
+    pub(super) fn model_load(&self, replica: &Replica, queued: Window) -> Rc<ModelLoad> {
+        let (model, queued) = (&replica.model, on_the_grid(queued));
+        if let Some(known) = self.memos.loads.borrow().loads.get(&(model.clone(), queued)) {
+            return known.clone();
+        }
+        let window = self.demand(model).widened(queued);
+        let mut demand = self.demand(model).during(window);
+        // A burst of some seconds is lost in the rate of a whole minute.
+        if !demand.is_a_surge(SURGE_DEVIATIONS) {
+            demand = Some(self.demand(model).during(queued))
+                .filter(|burst| burst.is_a_surge(BURST_DEVIATIONS))
+                .unwrap_or(demand);
+        }
+        let inputs = (demand.work_each.ratio() >= WORK_ROSE).then(|| {
+            let [since, until] = [window.since, window.until]
+                .map(|time| (time + INPUTS_GRID_NS / 2) / INPUTS_GRID_NS * INPUTS_GRID_NS);
+            let (memo, window) =
+                (&mut self.memos.loads.borrow_mut().inputs, Window { since, until });
+            memo.entry((model.clone(), window))
+                .or_insert_with(|| self.inputs(&self.siblings(replica), window))
+                .clone()
+        });
+        let load = Rc::new(ModelLoad {
+            window,
+            demand,
+            supply: self.supply(model, queued),
+            inputs: inputs.flatten(),
+        });
+        self.memos.loads.borrow_mut().loads.insert((model.clone(), queued), load.clone());
+        load
+    }
+
+    /// Whether heavier inputs came to a call's model around its time.
+    pub(super) fn has_heavier_inputs(&self, id: CallIndex) -> bool {
+        let call = &self.work.served[id];
+        self.model_load(
+            self.work.replica_of(id),
+            Window { since: call.start_ns, until: call.start_ns },
+        )
+        .inputs
+        .is_some()
+    }
+
+    /// The weighted number of the calls that a replica began in a window, and the mean of some figure of theirs.
+    fn sampled(
+        &self,
+        replica: &Replica,
+        window: Window,
+        figure: impl Fn(&ServedCall) -> f64,
+    ) -> (f64, f64) {
+        let calls = &replica.calls[self.work.turns(replica, window)];
+        let some =
+            calls.iter().step_by(calls.len() / MAX_SAMPLED + 1).map(|&id| &self.work.served[id]);
+        (
+            calls.len() as f64 * mean(some.clone().map(|call| call.weight)).unwrap_or(0.0),
+            mean(some.map(figure)).unwrap_or(0.0),
+        )
     }
 
     fn wait(&self, id: CallIndex, queue_began_ns: i64) -> Wait {
-        let (call, replica, traffic) =
-            (&self.work.served[id], self.work.replica_of(id), self.traffic());
-        let (siblings, gpu, until) = (self.siblings(replica), replica.join.gpu(), call.arrival_ns);
-        let since = queue_began_ns.clamp(until - MAX_LOOK_BACK_NS, until - MIN_LOOK_BACK_NS);
-        // A burst of some seconds is lost in the rate of a whole minute.
-        let burst = Window { since: queue_began_ns.max(since), until };
-        let lately = traffic
-            .burst_ratio(&siblings, burst, call.weight)
-            .map_or(Window { since, until }, |_| burst);
-        let counted_s = seconds(lately) / call.weight;
-        let is_missing = |&&other: &&ReplicaIndex| {
-            let rate = traffic.rate(&[other], lately);
-            traffic.had_calls_before(other, since)
-                && rate.now == 0.0
-                && rate.usual * counted_s >= EXPECTED_CALLS
-        };
+        let (call, replica) = (&self.work.served[id], self.work.replica_of(id));
+        let (gpu, waiting) = (replica.join.gpu(), call.waiting());
+        let load = self.model_load(
+            replica,
+            Window { since: queue_began_ns.min(call.sent_ns), until: call.sent_ns },
+        );
+        let ModelLoad { window, supply, .. } = &*load;
+
+        let (begun, work_ms) = self.sampled(replica, *window, ServedCall::work_ms);
+        let busy_ns = replica.busy(&self.work.served).within(window.since, window.until);
+        let busy_ms =
+            if call.weight > 1.0 { ms(window.length()).min(begun * work_ms) } else { ms(busy_ns) };
+        let siblings = Vec::from_iter(
+            supply.serving.iter().filter(|ids| !ids.contains(&call.replica)).flatten().copied(),
+        );
+        let others = supply.serving.len().saturating_sub(1) + supply.idle_pods.len();
+        let (replica_rate, sibling_rate) = (
+            self.traffic().rate(&[call.replica], *window).now,
+            self.traffic().rate(&siblings, *window).now / others.max(1) as f64,
+        );
+        let took_ms =
+            |other: &ReplicaIndex| {
+                self.sampled(&self.work.replicas[*other], *window, |call| {
+                    ms(call.end_ns - call.sent_ns)
+                })
+                .1
+            };
         let of_process = self.work.replicas.iter().filter(|other| other.process == replica.process);
-        let in_process: f64 =
-            of_process.map(|own| own.busy(&self.work.served).share_of(until, call.start_ns)).sum();
+        let in_process: f64 = of_process
+            .map(|own| own.busy(&self.work.served).share_of(waiting.since, waiting.until))
+            .sum();
         let co_tenants = self.work.replicas.iter().filter(|other| {
             other.model != replica.model && gpu.is_some() && other.join.gpu() == gpu
         });
+        let on_gpu = |other| {
+            self.sampled(other, *window, |call| {
+                call.alone_ms / f64::from(call.batch_members.max(1))
+            })
+        };
         let mut wait = Wait {
             model: replica.model.clone(),
             process: replica.site.process(),
             wait_ms: call.wait_ms,
             work_ms: call.work_ms(),
             usual_work_ms: self.usual[id].as_ref().map_or(call.work_ms(), |usual| usual.work()),
-            model_rate: traffic.rate(&siblings, lately),
-            replica_rate: traffic.rate(&[call.replica], lately),
-            counted_s,
-            traced_share: in_process
-                .max(gpu.map_or(0.0, |gpu| self.gpus.traced(gpu).share_of(until, call.start_ns))),
+            demand: load.demand,
+            inputs: load.inputs.clone(),
+            capacity: 1e3 * begun / busy_ms.max(1.0),
+            replicas: supply.serving.len().max(1),
+            lost_replicas: supply.lost.clone(),
+            idle_pods: supply.idle_pods.clone(),
+            failed_gpu: supply.failed_gpu.clone(),
+            replica_rate,
+            sibling_rate: (others > 0).then_some(sibling_rate),
+            sibling_ms: if replica_rate >= IMBALANCE * sibling_rate {
+                median(siblings.iter().map(took_ms)).unwrap_or(0.0)
+            } else {
+                0.0
+            },
+            counted_s: seconds(*window) / call.weight,
+            traced_share: in_process.max(
+                gpu.map_or(0.0, |gpu| self.gpus.traced(gpu).share_of(waiting.since, waiting.until)),
+            ),
             is_sampled: call.weight > 1.0
                 || gpu.is_some_and(|gpu| self.gpus.is_mostly_untraced(gpu)),
             util: None,
-            missing_replicas: siblings
-                .iter()
-                .filter(is_missing)
-                .map(|&other| self.work.replicas[other].site.process())
-                .collect(),
+            co_tenant_share: co_tenants
+                .clone()
+                .map(on_gpu)
+                .map(|(calls, ms)| calls * ms)
+                .sum::<f64>()
+                / ms(window.length()),
             co_tenants: Vec::from_iter(BTreeSet::from_iter(
                 co_tenants.map(|other| other.model.clone()),
             )),
         };
         if let Some(gpu) = gpu.filter(|_| wait.is_sampled && !wait.is_accounted_for()) {
-            wait.util = self.gpus.stats(gpu, call.waiting()).util;
+            wait.util = self.gpus.stats(gpu, on_the_grid(waiting)).util;
         }
         wait
+    }
+
+    /// Retries are a storm of their own only once the fault that set them off is over.
+    fn fault_behind_retries(
+        &self,
+        call: &ServedCall,
+        siblings: &[ReplicaIndex],
+    ) -> Option<Finding> {
+        let slowdowns = siblings.iter().flat_map(|&replica| self.slowdowns_of(replica));
+        let is_a_fault = |&id: &SlowdownIndex| {
+            self.slowdowns[id].during.widened(SPILL_NS).contains(call.sent_ns)
+                && !self.is_from_load(id)
+                && self.slowdown_finding(id).reason.is_some()
+        };
+        let mut finding = self
+            .slowdown_finding(
+                slowdowns
+                    .filter(is_a_fault)
+                    .max_by_key(|&id| self.slowdowns[id].during.length())?,
+            )
+            .clone();
+        finding.doubt(&format!(
+            "Its calls were given up and tried again, and this one waited {} behind them.",
+            millis(call.wait_ms)
+        ));
+        Some(finding)
     }
 
     /// A balancer that avoids a slow replica loads the healthy ones, and their queues are its doing.
@@ -163,7 +314,7 @@ impl HourContext<'_> {
         let was_avoided = |Slowdown { replica, during, calls, .. }: &Slowdown| {
             let (own, all) =
                 (self.traffic().rate(&[*replica], *during), self.traffic().rate(siblings, *during));
-            calls.len() as f64 >= EXPECTED_CALLS
+            calls.len() as f64 >= EXPECTED_CALLS / 2.0
                 && own.now * all.usual < TRAFFIC_FELL * own.usual * all.now
         };
         let avoided = others.filter(|id| overlap(id) > 0 && was_avoided(&self.slowdowns[*id]));
@@ -194,10 +345,10 @@ impl HourContext<'_> {
         });
         let rate = self
             .traffic()
-            .rate(&sharing, Window { since: call.start_ns - MIN_LOOK_BACK_NS, until: call.end_ns });
+            .rate(&sharing, Window { since: call.start_ns - LOOK_BACK_NS, until: call.end_ns });
         let calls = self.work.turns(
             replica,
-            Window { since: call.start_ns, until: call.start_ns }.widened(MIN_LOOK_BACK_NS / 2),
+            Window { since: call.start_ns, until: call.start_ns }.widened(LOOK_BACK_NS / 2),
         );
         let some = replica.calls[calls.clone()].iter().step_by(calls.len() / MAX_COMPARED + 1);
         let ratio = median(some.map(|&other| self.work.served[other].gpu_ms / usual.gpu))?;

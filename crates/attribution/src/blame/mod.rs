@@ -4,14 +4,19 @@
 //! is divided among suspects, and for each a row of evidence goes to the rules. A cause needs both a
 //! symptom in the calls and evidence for it; with either missing the cause is unknown.
 
+mod batching;
 mod call;
+mod demand;
 mod excess;
+mod failed;
 mod hops;
+mod inputs;
 mod load;
 mod pools;
 mod retries;
 mod slowdown;
 mod span;
+mod supply;
 mod traffic;
 mod unreached;
 
@@ -46,6 +51,8 @@ pub(crate) struct Memos {
     from_load: IndexVec<SlowdownIndex, OnceCell<bool>>,
     hops: OnceCell<hops::Hops>,
     traffic: OnceCell<traffic::Traffic>,
+    demand: OnceCell<BTreeMap<Name, demand::ModelDemand>>,
+    loads: RefCell<load::Loads>,
     pools: RefCell<pools::Pools>,
     queues: RefCell<call::Queues>,
 }
@@ -108,11 +115,12 @@ impl Contribution {
             contribution.operation.as_ref().map(|operation| operation.service.clone())
         };
         let cause = self.finding.cause;
-        let same_place = match self.finding.gpu.as_ref().filter(|_| cause.is_of_a_gpu()) {
+        let same_place = match self.finding.gpu.as_ref().filter(|_| cause.is_gpu_fault()) {
             Some(gpu) => other.finding.gpu.as_ref() == Some(gpu),
             None => self.model == other.model && service(self) == service(other),
         };
-        cause == other.finding.cause && same_place
+        let same_reason = self.finding.reason.zip(other.finding.reason).is_none_or(|(a, b)| a == b);
+        cause == other.finding.cause && same_reason && same_place
     }
 }
 
@@ -180,6 +188,13 @@ impl HourContext<'_> {
         let excesses = Excesses::of(self, trace, &group);
         let (total_ms, healthy_ms) =
             (ms(trace.duration_ns), excesses.total_without(|excess| excess.ms));
+        // A verification that failed within the budget is blamed on its error, unless that was a timeout.
+        if trace.failed
+            && !self.query.is_breach(trace.duration_ns)
+            && (total_ms < CLEAR_LEAD * healthy_ms || !self.has_given_up(trace))
+        {
+            return self.blame_failure(trace);
+        }
         let is_infeasible = healthy_ms > ms(self.query.budget_ns);
         if is_infeasible && total_ms - healthy_ms <= MINOR_EXCESS * total_ms {
             return self.blame_length(trace, healthy_ms);

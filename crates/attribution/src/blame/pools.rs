@@ -104,6 +104,7 @@ impl HourContext<'_> {
         };
         let finding = rules::first_match(Evidence::PoolWait(&PoolWait {
             service: operation.service.clone(),
+            is_the_caller: operation.service == self.hour.root_of(trace).service,
             wait_ms: ms(wait.length()),
             in_hand: (1..=5)
                 .map(|part| in_hand(wait.since + wait.length() * part / 6))

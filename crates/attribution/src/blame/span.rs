@@ -8,7 +8,6 @@ use super::excess::{Excess, Why};
 use crate::baseline::BaselineTime;
 use crate::context::HourContext;
 use crate::finding::Finding;
-use crate::replicas::weight;
 use crate::rules::{self, Evidence, Failure, FailureKind, SlowSpan};
 use crate::traces::{Node, Trace};
 
@@ -24,6 +23,14 @@ impl HourContext<'_> {
         let class = self.hour.class(node);
         let (kind, took_ns) = match excess.why {
             Why::Call(call) => return self.explain_call(call, excess),
+            Why::SelfTime(_)
+                if let Some(call) = excess.call
+                    && class.is_hop
+                    && !is_noise
+                    && self.batch_delay(call).is_some() =>
+            {
+                return self.explain_call(call, excess);
+            }
             Why::SelfTime(usual) => {
                 return vec![self.explain_self_time(trace, excess, usual, is_noise)];
             }
@@ -45,6 +52,7 @@ impl HourContext<'_> {
                     stage: class.stage.clone(),
                     // In a model's stage, a span with nothing beneath it may hide a call.
                     may_hide_a_model: model.is_some() || self.may_hide_a_model(trace, node),
+                    is_in_the_caller: self.is_in_the_caller(trace, node),
                 };
                 vec![Contribution::whole(
                     excess,
@@ -71,6 +79,9 @@ impl HourContext<'_> {
             is_leaf: class.is_leaf,
             has_models: self.roots.has_models,
             may_hide_a_model: self.may_hide_a_model(trace, node),
+            is_in_the_caller: self.is_in_the_caller(trace, node),
+            leads_to_a_model: false,
+            is_sampled: trace.weight > 1.0 || self.query.sample_rate.is_some(),
             hop: None,
         };
         if !span.is_everyday()
@@ -80,6 +91,11 @@ impl HourContext<'_> {
             return contribution;
         }
         let callee = excess.first_child.filter(|_| class.is_hop).map(|child| &nodes[child]);
+        span.leads_to_a_model = callee.is_some_and(|callee| {
+            excess.call.is_some_and(|call| {
+                self.work.replica_of(call).site.service == self.hour.class(callee).operation.service
+            })
+        });
         span.hop = callee.map(|callee| self.hop(trace, [node, callee], excess.ms, is_noise));
         let end = callee
             .zip(span.hop.as_ref())
@@ -97,8 +113,15 @@ impl HourContext<'_> {
         )
     }
 
-    /// Time outside model calls is not the GPU's, unless spans that name no model may have used one,
-    /// or it may have been a queue that the traces at hand cannot show.
+    /// Whether a span is the own work of the service that took the verification, and no call to another.
+    pub(super) fn is_in_the_caller(&self, trace: &Trace, node: &Node) -> bool {
+        let class = self.hour.class(node);
+        !class.is_outgoing
+            && !class.is_hop
+            && class.operation.service == self.hour.root_of(trace).service
+    }
+
+    /// Time outside model calls is not the GPU's, unless spans that name no model may have used one.
     pub(super) fn may_hide_a_model(&self, trace: &Trace, node: &Node) -> bool {
         let class = self.hour.class(node);
         let has_model = self.model_of(trace, &class.stage).is_some();
@@ -123,11 +146,10 @@ impl HourContext<'_> {
             && !class.is_outgoing
             && self.inventory.gpus.is_empty()
             && !self.hour.summary.inferred_models.is_empty();
-        let hidden_queue = has_model && class.is_hop && weight(self.hour, trace, self.query) > 1.0;
         // A model server that sends no spans is known only by the route that is asked of it.
         let is_untraced_model = class.is_leaf
             && class.is_outgoing
             && gpublame_trace::names::is_inference(&class.operation.name);
-        holds_gpu || unmapped || may_be_unnamed || hidden_queue || is_untraced_model
+        holds_gpu || unmapped || may_be_unnamed || is_untraced_model
     }
 }

@@ -4,7 +4,8 @@ use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::time::{SECOND, Window};
 use index_vec::IndexVec;
 
-use crate::replicas::{ReplicaCalls, ReplicaIndex};
+use crate::baseline::CallBaselines;
+use crate::replicas::{CallIndex, Replica, ReplicaCalls, ReplicaIndex};
 use crate::rules::Rate;
 use crate::stats::weighted_quantile;
 use crate::thresholds::{BURST_DEVIATIONS, TRAFFIC_ROSE};
@@ -28,11 +29,18 @@ pub fn seconds(window: Window) -> f64 {
 }
 
 impl Traffic {
-    pub fn of(work: &ReplicaCalls) -> Traffic {
-        let arrivals = |replica| {
+    pub fn of(work: &ReplicaCalls, usual: &CallBaselines) -> Traffic {
+        let arrivals = |replica: &Replica| {
+            // A replica that refuses its calls at once does not serve them.
+            let is_served = |&&id: &&CallIndex| {
+                !work.served[id].error
+                    || usual[id]
+                        .as_ref()
+                        .is_some_and(|usual| work.served[id].work_ms() >= usual.work() / 2.0)
+            };
+            let calls = replica.calls.iter().filter(is_served).map(|&id| &work.served[id]);
             let mut all = Vec::from_iter(
-                work.calls_of(replica)
-                    .map(|call| Arrival { time_ns: call.arrival_ns, calls: call.weight }),
+                calls.map(|call| Arrival { time_ns: call.sent_ns, calls: call.weight }),
             );
             sort_nearly_sorted(&mut all, |arrival| arrival.time_ns);
             (1..all.len()).for_each(|at| all[at].calls += all[at - 1].calls);
@@ -54,8 +62,11 @@ impl Traffic {
         Traffic(work.replicas.iter().map(arrivals).collect())
     }
 
-    pub fn had_calls_before(&self, replica: ReplicaIndex, time_ns: i64) -> bool {
-        self.0[replica].all.first().is_some_and(|first| first.time_ns < time_ns)
+    /// When the last call up to a time was sent to a replica, and when the next one was.
+    pub fn around(&self, replica: ReplicaIndex, time_ns: i64) -> [Option<i64>; 2] {
+        let all = &self.0[replica].all;
+        let next = all.partition_point(|arrival| arrival.time_ns <= time_ns);
+        [all[..next].last(), all.get(next)].map(|arrival| Some(arrival?.time_ns))
     }
 
     /// The calls a second to some replicas together.

@@ -2,14 +2,15 @@
 //! waited there at the same time speak for it.
 
 use gpublame_telemetry::text::millis;
-use gpublame_telemetry::time::ms;
-
+use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::Name;
 
 use super::Contribution;
 use super::excess::Excess;
 use crate::context::HourContext;
+use crate::finding::{Finding, Reason};
 use crate::replicas::CallIndex;
+use crate::rules::{self, Evidence};
 use crate::thresholds::WAITED_ALONGSIDE;
 use crate::traces::Trace;
 
@@ -17,13 +18,34 @@ use crate::traces::Trace;
 const MAX_CALLS: usize = 512;
 
 impl HourContext<'_> {
-    /// Explains it as a wait in the model's queue, if there was one.
+    /// The finding for a call that no server took, if one of the model's replicas had stopped serving by then.
+    pub(super) fn unserved(&self, model: &Name, sent: Window) -> Option<Finding> {
+        let replica = self.work.replicas.iter().find(|replica| replica.model == *model)?;
+        let supply = &self.model_load(replica, sent).supply;
+        let silent = || Some(Evidence::SilentReplica { model, replica: supply.lost.first()? });
+        supply.failed_gpu.as_ref().map(Evidence::FailedGpu).or_else(silent).map(rules::judge)
+    }
+
+    /// Explains it by a GPU that had failed, or else by the model's queue, or else by a replica that was gone.
     pub(super) fn explain_unreached(
         &self,
         trace: &Trace,
         excess: &Excess,
         model: &Name,
     ) -> Option<Vec<Contribution>> {
+        let node = &self.hour.nodes_of(trace)[excess.node];
+        let unserved = self
+            .unserved(model, Window { until: trace.during(node).since, ..trace.during(node) })
+            .filter(|_| node.error());
+        let is_failed =
+            unserved.as_ref().is_some_and(|finding| finding.reason == Some(Reason::Xid));
+        (!is_failed).then(|| self.as_a_wait(trace, excess, model)).flatten().or_else(|| {
+            let whole = Contribution::whole(excess, &self.hour.class(node).operation, unserved?);
+            Some(vec![Contribution { model: Some(model.clone()), operation: None, ..whole }])
+        })
+    }
+
+    fn as_a_wait(&self, trace: &Trace, excess: &Excess, model: &Name) -> Option<Vec<Contribution>> {
         let node = &self.hour.nodes_of(trace)[excess.node];
         let (during, served) = (trace.during(node), &self.work.served);
         let waited_ns = |&call: &CallIndex| {

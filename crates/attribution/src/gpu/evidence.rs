@@ -5,7 +5,7 @@
 
 use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{MINUTE, SECOND, Window};
-use gpublame_telemetry::{Field, Values, throttle, xid};
+use gpublame_telemetry::{Field, Values, throttle};
 use gpublame_trace::Name;
 use serde::Deserialize;
 
@@ -50,6 +50,10 @@ pub struct SampleStats {
     pub thermal_share: Option<f64>,
     pub power_share: Option<f64>,
     pub clocks_set_share: Option<f64>,
+    /// The share of the busy time in which the power brake was on.
+    pub brake_share: Option<f64>,
+    /// The lowest clock of any sample, busy or not.
+    pub lowest_clock_mhz: Option<f64>,
     /// The medians of the memory in use, and of the times at which that was read.
     pub vram_share: Option<f64>,
     pub vram_used_mib: Option<f64>,
@@ -57,8 +61,6 @@ pub struct SampleStats {
     /// These two show whether any sample, busy or not, has a clock or throttle reasons.
     pub any_clock_mhz: Option<f64>,
     pub any_reasons: Option<f64>,
-    /// The last sample's XID code.
-    pub xid: Option<f64>,
 }
 
 /// The same GPU outside all slowdowns.
@@ -69,6 +71,7 @@ pub struct UsualGpu {
     pub peers_clock_mhz: Option<f64>,
     /// Its power at the utilisation of [`SampleStats::peak_util`].
     pub power_w: Option<f64>,
+    pub top_power_w: Option<f64>,
     pub power_limit_w: Option<f64>,
     pub vram_share: Option<f64>,
     pub thermal_share: f64,
@@ -95,6 +98,8 @@ pub struct GpuEvidence {
     pub vram_taken_mib: Option<f64>,
     pub vram_freed_mib: Option<f64>,
     pub new_xid: Option<u32>,
+    /// For most of the time its readings only repeated earlier ones, and were left out.
+    pub is_frozen: bool,
 }
 
 impl SampleStats {
@@ -151,12 +156,11 @@ impl GpuUsage<'_> {
         };
         let mib_a_second =
             change(|half| half.vram_used_mib) / change(|half| half.vram_time_s).max(1.0);
-        let earlier = self.readings(gpu).last_before(slowdown.bounds.since);
         GpuEvidence {
             untraced_pods: self.untraced_pods(gpu, slowdown),
             vram_taken_mib: memory_step(early, &before, mib_a_second),
             vram_freed_mib: memory_step(late, &after, mib_a_second),
-            new_xid: xid::new_code(earlier.map(|sample| sample.get(Field::Xid)), whole.xid),
+            new_xid: self.xid_in(gpu, slowdown.bounds.widened(self.readings(gpu).every_ns)),
             ..self.evidence(gpu, slowdown.during, whole)
         }
     }
@@ -201,6 +205,7 @@ impl GpuUsage<'_> {
                     .then(|| self.peers_clock(gpu))
                     .flatten(),
                 power_w: (watts.len() >= MIN_UTIL_SAMPLES).then(|| median(watts)).flatten(),
+                top_power_w: baseline.top_power_w,
                 power_limit_w: baseline.power_limit_w,
                 vram_share: baseline.vram_share,
                 thermal_share: baseline.thermal_share,
@@ -214,6 +219,8 @@ impl GpuUsage<'_> {
                 .share_of(during.since, during.until)
                 .max(stats.traced_share.unwrap_or(0.0)),
             is_mostly_untraced: self.is_mostly_untraced(gpu),
+            is_frozen: self.readings(gpu).frozen.share_of(during.since, during.until)
+                > MIN_COVERAGE,
             during: stats,
             ..GpuEvidence::default()
         }

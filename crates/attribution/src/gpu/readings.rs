@@ -1,9 +1,10 @@
 //! One GPU's samples over a few hours, lined up on demand so that its fields can be compared.
 
-use gpublame_telemetry::stats::median;
+use gpublame_telemetry::frozen::Repeats;
+use gpublame_telemetry::stats::{IntervalSet, median};
 use gpublame_telemetry::throttle::Reason;
 use gpublame_telemetry::time::{SECOND, Window};
-use gpublame_telemetry::{Field, Values};
+use gpublame_telemetry::{Field, Values, xid};
 
 use super::Series;
 
@@ -43,6 +44,8 @@ pub struct Readings<'a> {
     has_utilisation: bool,
     /// The usual time between two readings.
     pub every_ns: i64,
+    /// The times at which the readings only repeated earlier ones. They are left out.
+    pub frozen: IntervalSet,
 }
 
 impl<'a> Readings<'a> {
@@ -56,7 +59,13 @@ impl<'a> Readings<'a> {
             has_utilisation: hours.iter().any(|(series, _)| series.has(Field::Util)),
             hours,
             every_ns: NEAR_NS,
+            frozen: IntervalSet::default(),
         };
+        let mut repeats = Repeats::default();
+        let frozen = readings.all_rows(Field::Power).filter_map(|(series, row)| {
+            Some((repeats.add(series.times[row], &series.row(row))? + 1, series.times[row] + 1))
+        });
+        readings.frozen = frozen.collect();
         let mut gaps = Vec::new();
         for (series, _) in &readings.hours {
             let times: Vec<i64> = (0..series.times.len())
@@ -71,7 +80,28 @@ impl<'a> Readings<'a> {
     }
 
     fn counts(&self, series: &Series, row: usize) -> bool {
-        !self.has_utilisation || series.get(row, Field::Util).is_some()
+        (!self.has_utilisation || series.get(row, Field::Util).is_some())
+            && !self.frozen.contains(series.times[row])
+    }
+
+    /// Every row of the hours that have a field.
+    fn all_rows(&self, field: Field) -> impl Iterator<Item = (&'a Series, usize)> {
+        let hours =
+            self.hours.iter().map(|(series, _)| *series).filter(move |series| series.has(field));
+        hours.flat_map(|series| (0..series.times.len()).map(move |row| (series, row)))
+    }
+
+    /// Each XID code with the time at which it first showed. A failed GPU may report nothing else. One that is
+    /// there from the first sample on is of unknown age, and has the earliest time.
+    pub(super) fn xids(&self) -> Vec<(i64, u32)> {
+        let first_ns = self.hours.iter().find_map(|(series, _)| series.times.first());
+        let mut earlier = None;
+        let change = |(series, row): (&Series, usize)| {
+            let (time_ns, code) = (series.times[row], series.get(row, Field::Xid)?);
+            let new = xid::new_code(Some(earlier.replace(code)), Some(code))?;
+            Some((if Some(&time_ns) == first_ns { i64::MIN } else { time_ns }, new))
+        };
+        self.all_rows(Field::Xid).filter_map(change).collect()
     }
 
     fn reading((series, fields): &(&Series, Vec<Field>), row: usize) -> Reading {

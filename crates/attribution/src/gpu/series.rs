@@ -83,6 +83,10 @@ impl Series {
         Row(self, row).get(field)
     }
 
+    pub(super) fn row(&self, row: usize) -> impl Values {
+        Row(self, row)
+    }
+
     pub fn has(&self, field: Field) -> bool {
         let stored = |field: Field| !self.columns[field as usize].is_empty();
         stored(field) || (field == Field::Util && stored(Field::EngineActive))

@@ -25,6 +25,8 @@ const MAX_PEERS: usize = 8;
 pub struct GpuBaseline {
     pub clock_mhz: Option<f64>,
     pub power: Vec<PowerPoint>,
+    /// The power that it draws when it is busiest.
+    pub top_power_w: Option<f64>,
     pub power_limit_w: Option<f64>,
     pub vram_share: Option<f64>,
     /// The shares of busy samples with a thermal bit, and with a power bit.
@@ -82,6 +84,7 @@ struct Gpu<'a> {
     readings: OnceCell<Readings<'a>>,
     baseline: OnceCell<GpuBaseline>,
     regression: OnceCell<Regression>,
+    xids: OnceCell<Vec<(i64, u32)>>,
 }
 
 impl Gpu<'_> {
@@ -106,11 +109,11 @@ pub trait SampleJoin {
 /// The GPUs of an hour and of the hours beside it.
 pub struct GpuUsage<'a> {
     fleets: Vec<&'a Fleet>,
-    pub(super) inventory: &'a GpuInventory,
+    pub(crate) inventory: &'a GpuInventory,
     gpus: FxHashMap<Name, Gpu<'a>>,
     nothing: Gpu<'a>,
     /// The pods that traces come from.
-    pub(super) traced_pods: BTreeSet<Name>,
+    pub(crate) traced_pods: BTreeSet<Name>,
     /// The intervals that have been joined to their samples, and those that were asked for since.
     joined: RefCell<FxHashMap<Interval, SampleStats>>,
     pub(crate) asked: RefCell<Vec<Interval>>,
@@ -182,6 +185,12 @@ impl<'a> GpuUsage<'a> {
         })
     }
 
+    /// The last XID code that first showed in a window.
+    pub(crate) fn xid_in(&self, gpu: &str, window: Window) -> Option<u32> {
+        let all = self.gpu(gpu).xids.get_or_init(|| self.readings(gpu).xids());
+        all.iter().rfind(|(time_ns, _)| window.contains(*time_ns)).map(|(_, code)| *code)
+    }
+
     pub fn fleets(&self) -> &[&'a Fleet] {
         &self.fleets
     }
@@ -229,6 +238,10 @@ impl<'a> GpuUsage<'a> {
                     })
                     .filter(|point| point.util > 0.0)
                     .collect(),
+                top_power_w: quantile(
+                    &mut Vec::from_iter(busy.iter().filter_map(|sample| sample.get(Field::Power))),
+                    0.9,
+                ),
                 power_limit_w: median(
                     healthy.iter().filter_map(|sample| sample.get(Field::PowerLimit)),
                 ),

@@ -3,10 +3,12 @@
 //! Every call counts here, whatever the query selects, because every call took up its replica.
 
 pub mod concurrency;
+mod pauses;
 mod queues;
 mod resolver;
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gpublame_telemetry::stats::IntervalSet;
@@ -16,8 +18,10 @@ use index_vec::{IndexVec, define_index_type};
 use prefetch_index::prefetch_index;
 
 use crate::gpu::Placement;
+use crate::release::Release;
 use crate::stats::union;
 use crate::traces::{Call, HourTraces, Trace, in_order};
+pub(crate) use queues::together;
 use resolver::ReplicaResolver;
 
 define_index_type! {
@@ -51,7 +55,9 @@ pub struct Replica {
     pub process: ReplicaIndex,
     busy: OnceCell<IntervalSet>,
     /// Two of its batches were on the GPU at once.
-    overlaps: bool,
+    pub(crate) overlaps: bool,
+    /// Some of its calls were served together.
+    pub(crate) has_batches: bool,
 }
 
 /// What many calls to one replica have in common.
@@ -59,7 +65,7 @@ pub struct Replica {
 pub struct CallKind {
     pub replica: ReplicaIndex,
     pub stage: Name,
-    pub version: Option<Name>,
+    pub release: Release,
     /// The name of the calls' span.
     pub entry: Option<Name>,
     /// See [`group`].
@@ -94,8 +100,11 @@ pub struct ServedCall {
     /// Spans tell GPU work from host work.
     pub split: bool,
     pub error: bool,
-    /// See [`gpublame_trace::tree::CallFacts::gap_ns`].
-    pub gap_ns: i64,
+    /// When its caller sent it, which is before it arrived by the gap in front of its span.
+    pub sent_ns: i64,
+    /// Its trace's index in its hour, and that hour's among those given.
+    pub trace: u32,
+    pub hour: u8,
 }
 
 #[derive(Debug, Default)]
@@ -103,6 +112,8 @@ pub struct ReplicaCalls {
     pub served: Served,
     pub replicas: IndexVec<ReplicaIndex, Replica>,
     pub kinds: Vec<CallKind>,
+    /// For each process that stood still, when it did, in order.
+    pub pauses: BTreeMap<ReplicaIndex, Vec<Window>>,
     /// The id of each call of the first hour given.
     ids: Vec<Option<CallIndex>>,
 }
@@ -114,6 +125,8 @@ struct Found<'a> {
     kind: u32,
     /// Its index among the first hour's calls, or [`NOT_OWN`].
     own: u32,
+    trace: u32,
+    hour: u8,
 }
 
 const NOT_OWN: u32 = u32::MAX;
@@ -155,7 +168,9 @@ impl ReplicaCalls {
         let mut found: IndexVec<ReplicaIndex, Vec<Found>> = IndexVec::new();
         for (slot, hour) in in_order(hours) {
             resolver.begin(hour);
-            for trace in hour.traces.iter().filter(|trace| !trace.calls().is_empty()) {
+            for (index, trace) in
+                (0..).zip(&hour.traces).filter(|(_, trace)| !trace.calls().is_empty())
+            {
                 if slot > 0 && !reach.contains(trace.start_ns) {
                     continue;
                 }
@@ -171,7 +186,14 @@ impl ReplicaCalls {
                     } else {
                         weight
                     };
-                    found[alike.replica].push(Found { call, weight, kind, own });
+                    found[alike.replica].push(Found {
+                        call,
+                        weight,
+                        kind,
+                        own,
+                        trace: index,
+                        hour: slot as u8,
+                    });
                 }
             }
         }
@@ -180,6 +202,7 @@ impl ReplicaCalls {
             replicas: resolver.replicas,
             kinds: resolver.kinds,
             ids: vec![None; hours[0].calls.len()],
+            pauses: BTreeMap::new(),
         };
         // A replica's calls stand side by side, because all that follows goes through them replica by replica.
         for ((id, replica), calls) in work.replicas.iter_mut_enumerated().zip(found) {
@@ -190,7 +213,7 @@ impl ReplicaCalls {
                 if let Some(later) = calls.get(at + AHEAD) {
                     later.call.prefetch();
                 }
-                ServedCall::new(found.call, id, found.kind, found.weight)
+                ServedCall::new(found, id)
             }));
             for (&call, found) in replica.calls.iter().zip(calls) {
                 if found.own != NOT_OWN {
@@ -199,8 +222,9 @@ impl ReplicaCalls {
             }
             queues::reconstruct(replica, &mut work.served);
         }
-        queues::find_unseen_waits(&work.replicas, &mut work.served);
         queues::share_gpus(&work.replicas, &mut work.served);
+        work.pauses = pauses::find(&work);
+        queues::find_unseen_waits(&mut work);
         work
     }
 
@@ -217,6 +241,13 @@ impl ReplicaCalls {
 
     pub fn replicas_where(&self, test: impl Fn(&Replica) -> bool) -> Vec<ReplicaIndex> {
         self.replicas.indices().filter(|&id| test(&self.replicas[id])).collect()
+    }
+
+    /// The pauses of a replica's process that overlap a window.
+    pub fn pauses_in(&self, replica: &Replica, window: Window) -> &[Window] {
+        let all = self.pauses.get(&replica.process).map_or(&[][..], Vec::as_slice);
+        let first = all.partition_point(|pause| pause.until <= window.since);
+        &all[first..all.partition_point(|pause| pause.since < window.until).max(first)]
     }
 
     /// The turns of the calls that a replica began in a window.
@@ -253,7 +284,10 @@ impl Replica {
 
 impl ServedCall {
     #[inline]
-    fn new(call: &Call, replica: ReplicaIndex, kind: u32, weight: f64) -> ServedCall {
+    fn new(
+        &Found { call, weight, kind, trace, hour, .. }: &Found,
+        replica: ReplicaIndex,
+    ) -> ServedCall {
         let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
         let Call { on_gpu, gpu_ns, .. } = *call;
         let mut served = ServedCall {
@@ -274,7 +308,9 @@ impl ServedCall {
             wait_measured: call.wait_measured,
             split: call.split,
             error: call.error,
-            gap_ns: call.gap_ns,
+            sent_ns: arrival_ns - call.gap_ns,
+            trace,
+            hour,
         };
         served.begin_after(call.wait_ns);
         served

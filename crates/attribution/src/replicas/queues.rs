@@ -8,12 +8,17 @@ use gpublame_telemetry::time::{MILLISECOND, Window, ms};
 use gpublame_trace::Name;
 use index_vec::IndexVec;
 
-use super::{CallIndex, Replica, ReplicaIndex, Served, ServedCall, concurrency};
+use super::{CallIndex, Replica, ReplicaCalls, ReplicaIndex, Served, ServedCall, concurrency};
 use crate::stats::union;
-use crate::thresholds::{BUSY_GAP, QUEUED};
+use crate::thresholds::{BUSY_GAP, FULL_LOAD, HANDOVER_NS, QUEUED};
+
+/// So many of the calls that began before one are asked whether they were sent after it.
+const MAX_OVERTAKERS: usize = 8;
+/// Under sampling, a process's load is estimated over this long on each side of a gap.
+const LOAD_REACH_NS: i64 = 30_000 * MILLISECOND;
 
 /// Calls of one batch leave the GPU together, but for the time that it takes to end their spans.
-pub(super) fn together(a: &ServedCall, b: &ServedCall) -> bool {
+pub fn together(a: &ServedCall, b: &ServedCall) -> bool {
     let leeway = (a.on_gpu.length().min(b.on_gpu.length()) / 100).min(2 * MILLISECOND);
     let near = |x: i64, y: i64| (x - y).abs() <= leeway;
     near(a.on_gpu.until, b.on_gpu.until)
@@ -37,6 +42,7 @@ fn batches<'a>(calls: &'a mut [CallIndex], served: &Served) -> Vec<&'a [CallInde
 pub fn reconstruct(replica: &mut Replica, served: &mut Served) {
     let mut calls = replica.calls.clone();
     let mut batches = batches(&mut calls, served);
+    replica.has_batches = batches.len() < replica.calls.len();
     for batch in &batches {
         for &call in *batch {
             served[call].batch = served[call].batch.max(batch.len() as u32);
@@ -76,27 +82,71 @@ pub fn reconstruct(replica: &mut Replica, served: &mut Served) {
 
 /// A server that takes one request at a time leaves the others in its socket's backlog, in a broker,
 /// or in the queue of an outer model, where their spans cannot see them.
-pub fn find_unseen_waits(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Served) {
-    let busy: IndexVec<ReplicaIndex, OnceCell<IntervalSet>> =
-        replicas.iter().map(|_| OnceCell::new()).collect();
-    for replica in replicas {
-        for &call in &replica.calls {
-            let ServedCall { arrival_ns, gap_ns, .. } = served[call];
-            let earlier = arrival_ns - gap_ns;
-            // The process may have been busy with another of its models.
-            let of_process = || {
-                let own = replicas.iter().filter(|other| other.process == replica.process);
-                union(own.flat_map(|other| &other.calls).map(|&call| served[call].working()))
+pub fn find_unseen_waits(work: &mut ReplicaCalls) {
+    let processes: IndexVec<ReplicaIndex, OnceCell<Process>> =
+        work.replicas.iter().map(|_| OnceCell::new()).collect();
+    let mut found = Vec::new();
+    for replica in &work.replicas {
+        found.extend(replica.calls.iter().enumerate().filter_map(|(turn, &id)| {
+            let call = &work.served[id];
+            let gap = Window { since: call.sent_ns, until: call.arrival_ns };
+            let was_overtaken = || {
+                let earlier = replica.calls[..turn].iter().rev().take(MAX_OVERTAKERS);
+                earlier.map(|&other| &work.served[other]).any(|other| {
+                    other.sent_ns > gap.since + gap.length() / 10 && other.arrival_ns < gap.until
+                })
             };
-            if ms(gap_ns) > QUEUED * served[call].work_ms()
-                && busy[replica.process].get_or_init(of_process).share_of(earlier, arrival_ns)
-                    >= BUSY_GAP
-            {
-                let call = &mut served[call];
-                (call.arrival_ns, call.unseen_ms) = (earlier, ms(call.gap_ns));
-                call.wait_ms += call.unseen_ms;
-            }
+            let is_a_wait = ms(gap.length()) > QUEUED * call.work_ms()
+                && (!work.pauses_in(replica, gap).is_empty()
+                    || processes[replica.process]
+                        .get_or_init(|| Process::of(work, replica.process))
+                        .was_full(call, gap, was_overtaken));
+            is_a_wait.then_some(id)
+        }));
+    }
+    for id in found {
+        let call = &mut work.served[id];
+        (call.arrival_ns, call.unseen_ms) = (call.sent_ns, ms(call.arrival_ns - call.sent_ns));
+        call.wait_ms += call.unseen_ms;
+    }
+}
+
+/// When a process worked, on any of its models.
+struct Process {
+    busy: IntervalSet,
+    /// The end of each call, with the work of all calls up to it, weighted by their sampling.
+    ends: Vec<(i64, f64)>,
+}
+
+impl Process {
+    fn of(work: &ReplicaCalls, process: ReplicaIndex) -> Process {
+        let own = work.replicas.iter().filter(|other| other.process == process);
+        let calls = own.flat_map(|other| work.calls_of(other));
+        let mut ends =
+            Vec::from_iter(calls.clone().map(|call| (call.end_ns, call.weight * call.work_ms())));
+        sort_nearly_sorted(&mut ends, |(end, _)| *end);
+        (1..ends.len()).for_each(|at| ends[at].1 += ends[at - 1].1);
+        Process { busy: union(calls.map(ServedCall::working)), ends }
+    }
+
+    /// Whether a call stood in line during the gap before its span, and was not on its way.
+    fn was_full(&self, call: &ServedCall, gap: Window, was_overtaken: impl Fn() -> bool) -> bool {
+        let ended_by = |time: i64| {
+            self.ends[..self.ends.partition_point(|(end, _)| *end <= time)]
+                .last()
+                .copied()
+                .unwrap_or_default()
+        };
+        if call.weight > 1.0 {
+            // A sampler hides most of the calls that were ahead, so the load around it is estimated.
+            let around = gap.widened(LOAD_REACH_NS);
+            return ended_by(around.until).1 - ended_by(around.since).1
+                >= FULL_LOAD * ms(around.length())
+                && !was_overtaken();
         }
+        let was_handed_over = ended_by(gap.until + HANDOVER_NS / 10).0 >= gap.until - HANDOVER_NS;
+        let busy = self.busy.share_of(gap.since, gap.until);
+        busy >= BUSY_GAP && (was_handed_over || !was_overtaken())
     }
 }
 

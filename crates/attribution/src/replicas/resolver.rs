@@ -11,6 +11,7 @@ use index_vec::IndexVec;
 
 use super::{CallKind, Replica, ReplicaIndex};
 use crate::gpu::Placement;
+use crate::release::Release;
 use crate::traces::{Call, HourTraces};
 
 /// Pods keep their GPUs for minutes at least, so a join holds for this long.
@@ -20,8 +21,8 @@ const JOIN_NS: i64 = MINUTE / 6;
 struct AtSite {
     /// Its GPU does not depend on the time.
     is_timeless: bool,
-    /// The moment, class and kind of its last call. The next one mostly has the same.
-    last: Option<(i64, u32, u32)>,
+    /// The moment, class, resource and kind of its last call. The next one mostly has the same.
+    last: Option<(i64, u32, u32, u32)>,
 }
 
 pub struct ReplicaResolver<'a> {
@@ -35,7 +36,7 @@ pub struct ReplicaResolver<'a> {
     /// These three are of the hour at hand.
     sites: Vec<AtSite>,
     joined: FxHashMap<(u32, i64), ReplicaIndex>,
-    kind_indexes: FxHashMap<(ReplicaIndex, u32, u32, Option<Name>), u32>,
+    kind_indexes: FxHashMap<(ReplicaIndex, [u32; 3], Option<Name>), u32>,
 }
 
 impl<'a> ReplicaResolver<'a> {
@@ -71,8 +72,8 @@ impl<'a> ReplicaResolver<'a> {
         let site = &self.sites[call.site as usize];
         let moment = if site.is_timeless { 0 } else { call.start_ns / JOIN_NS };
         match site.last {
-            Some((then, class, kind))
-                if (then, class) == (moment, call.class)
+            Some((then, class, resource, kind))
+                if (then, class, resource) == (moment, call.class, call.resource)
                     && self.kinds[kind as usize].group == *group =>
             {
                 kind
@@ -116,23 +117,23 @@ impl<'a> ReplicaResolver<'a> {
                     calls: vec![],
                     busy: OnceCell::new(),
                     overlaps: false,
+                    has_batches: false,
                 })
             })
         });
-        let key = (replica, call.site, call.class, group.clone());
+        let key = (replica, [call.site, call.class, call.resource], group.clone());
         let kind = *self.kind_indexes.entry(key).or_insert_with(|| {
-            let (stage, version) = (hour.stage_of(call).clone(), site.version.clone());
             self.kinds.push(CallKind {
                 replica,
-                stage,
-                version,
+                stage: hour.stage_of(call).clone(),
+                release: Release::of(site, &hour.labels[call.resource as usize]),
                 entry: site.entry.clone(),
                 group: group.clone(),
                 calls: 0,
             });
             self.kinds.len() as u32 - 1
         });
-        self.sites[call.site as usize].last = Some((moment, call.class, kind));
+        self.sites[call.site as usize].last = Some((moment, call.class, call.resource, kind));
         kind
     }
 }

@@ -4,7 +4,7 @@ use gpublame_telemetry::text::millis;
 use gpublame_telemetry::time::ms;
 
 use super::Evidence;
-use crate::finding::{Cause, Confidence, Finding};
+use crate::finding::{Confidence, Finding, Reason};
 use crate::thresholds::{LONGEST_WARM_UP_NS, MIN_SLOW_CALLS, NEW_REPLICA_NS};
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
@@ -17,9 +17,11 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
                 work.symptom_in_words(),
                 millis(ms(work.length_ns))
             );
-            let next_step =
-                format!("Warm {} up before a replica reports that it is ready.", work.model);
-            Finding::new(Cause::ColdStart, Confidence::Medium, evidence, next_step)
+            let next_step = format!(
+                "Warm {} up before a replica such as {} reports that it is ready.",
+                work.model, work.process
+            );
+            Finding::new(Reason::WarmUp, Confidence::Medium, evidence, next_step)
         },
     )
 }

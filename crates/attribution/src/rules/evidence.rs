@@ -3,6 +3,7 @@
 use gpublame_telemetry::text::millis;
 use gpublame_trace::{Name, Operation};
 
+use super::Wait;
 use crate::baseline::BaselineTime;
 use crate::finding::Measurements;
 use crate::gpu::GpuEvidence;
@@ -15,6 +16,13 @@ pub enum Evidence<'a> {
     /// A call's GPU, where no slowdown was found.
     GpuOfCall(&'a GpuEvidence),
     Wait(&'a Wait),
+    BatchDelay(&'a BatchDelay),
+    FailedGpu(&'a FailedGpu),
+    /// A call reached no server, while this replica of its model was serving none.
+    SilentReplica {
+        model: &'a Name,
+        replica: &'a Name,
+    },
     LoneCall {
         took_ms: f64,
         usual_ms: f64,
@@ -43,8 +51,18 @@ pub struct SlowWork {
     pub model_age_ns: Option<i64>,
     /// The replica's calls after the slowdown.
     pub later_calls: usize,
-    pub version: Name,
-    pub version_before: Name,
+    /// The names of a slower release, and of the one before it.
+    pub releases: [String; 2],
+    /// The share of its calls that were slow themselves.
+    pub slow_share: f64,
+    /// The replica runs calls side by side.
+    pub overlaps: bool,
+    /// How long the replica had been idle before these calls, and before the healthy ones that preceded them.
+    pub idle_ms: f64,
+    pub usual_idle_ms: Option<f64>,
+    /// The model's replicas on other devices that were slow at the same time, and those that were not.
+    pub slow_siblings: usize,
+    pub healthy_siblings: usize,
     pub is_sampled: bool,
     pub link: GpuLink,
     /// Only an index ties the replica to its GPU, and the samples do not bear it out.
@@ -97,44 +115,25 @@ impl SlowWork {
     }
 }
 
-/// Calls a second, lately and usually.
-#[derive(Debug, Default, Clone, Copy)]
-pub struct Rate {
-    pub now: f64,
-    pub usual: f64,
-}
-
-/// A call that lost time to other calls, at a replica that worked at its usual speed.
+/// Batches that left on a timer.
 #[derive(Debug, Default, Clone)]
-pub struct Wait {
+pub struct BatchDelay {
     pub model: Name,
     pub process: String,
-    pub wait_ms: f64,
-    pub work_ms: f64,
-    pub usual_work_ms: f64,
-    pub model_rate: Rate,
-    pub replica_rate: Rate,
-    /// The time over which the rates were counted, less what sampling left out.
-    pub counted_s: f64,
-    /// The share of the wait in which the process or its GPU worked on traced calls.
-    pub traced_share: f64,
-    pub is_sampled: bool,
-    /// The GPU's utilisation during the wait. It is read only where traced work does not fill the wait.
-    pub util: Option<f64>,
-    /// The model's replicas that had stopped taking calls, and the other models on its GPU.
-    pub missing_replicas: Vec<String>,
-    pub co_tenants: Vec<Name>,
+    pub delay_ms: f64,
+    pub batches: usize,
+    pub mean_size: f64,
+    /// Spans show when each batch left.
+    pub is_measured: bool,
 }
 
-impl Wait {
-    /// Whether it lost more in the queue than by running together with others.
-    pub(super) fn is_mostly_waiting(&self) -> bool {
-        self.wait_ms >= self.work_ms - self.usual_work_ms
-    }
-
-    pub fn is_accounted_for(&self) -> bool {
-        !self.is_mostly_waiting() || self.traced_share >= crate::thresholds::WAIT_ACCOUNTED
-    }
+/// A GPU that reported a fault of its own when its replica stopped serving, or began to fail its calls.
+#[derive(Debug, Default, Clone)]
+pub struct FailedGpu {
+    pub replica: Name,
+    pub gpu: Name,
+    pub label: String,
+    pub code: u32,
 }
 
 /// A try that failed, or whose spans were lost.
@@ -147,11 +146,14 @@ pub struct Failure {
     pub stage: Name,
     /// A model may have run there, so the time cannot be said to lie outside the GPU.
     pub may_hide_a_model: bool,
+    pub is_in_the_caller: bool,
 }
 
 #[derive(Debug, Clone)]
 pub enum FailureKind {
-    /// A model call failed and was tried again. The evidence is of its GPU at that moment.
+    /// A span outside all model calls failed, and its verification with it.
+    Error,
+    /// A model call failed. The evidence is of its GPU at that moment.
     Call(Option<Box<GpuEvidence>>),
     ChildrenLost {
         usual_ms: f64,
@@ -168,6 +170,8 @@ pub enum FailureKind {
 #[derive(Debug, Default, Clone)]
 pub struct PoolWait {
     pub service: Name,
+    /// It is the service that takes the verifications.
+    pub is_the_caller: bool,
     pub wait_ms: f64,
     /// The requests that the service had in hand meanwhile, and the most that it had in the minute around.
     pub in_hand: f64,
@@ -186,6 +190,11 @@ pub struct SlowSpan {
     /// Some span in the data is a model call.
     pub has_models: bool,
     pub may_hide_a_model: bool,
+    /// It is the own work of the service that took the verification.
+    pub is_in_the_caller: bool,
+    /// It is a hop to a model's replica, which was not full.
+    pub leads_to_a_model: bool,
+    pub is_sampled: bool,
     /// It is there if the span's self time is the gap to a span in another process.
     pub hop: Option<Hop>,
 }
@@ -195,6 +204,7 @@ pub struct SlowSpan {
 pub struct Hop {
     pub caller: Name,
     pub callee: Name,
+    pub callee_process: Name,
     pub between_them: Option<f64>,
     pub callers_others: Option<f64>,
     pub callees_others: Option<f64>,
@@ -228,10 +238,21 @@ impl Evidence<'_> {
             Evidence::GpuOfCall(gpu) => with_gpu(Measurements::default(), Some(gpu)),
             Evidence::Wait(wait) => Measurements {
                 wait_ms: Some(wait.wait_ms),
-                calls_a_second: Some(wait.model_rate.now),
-                usual_calls_a_second: Some(wait.model_rate.usual),
+                calls_a_second: Some(wait.demand.calls.now),
+                usual_calls_a_second: Some(wait.demand.calls.usual),
+                verifications_a_second: Some(wait.demand.verifications.now),
+                usual_verifications_a_second: Some(wait.demand.verifications.usual),
+                replicas: Some(wait.replicas as f64),
+                replicas_needed: wait.replicas_needed().map(|needed| needed as f64),
                 ..times(wait.work_ms, Some(wait.usual_work_ms))
             },
+            Evidence::BatchDelay(delay) => {
+                Measurements { wait_ms: Some(delay.delay_ms), ..Default::default() }
+            }
+            Evidence::FailedGpu(failed) => {
+                Measurements { xid: Some(failed.code.into()), ..Default::default() }
+            }
+            Evidence::SilentReplica { .. } => Measurements::default(),
             Evidence::LoneCall { took_ms, usual_ms } => times(took_ms, Some(usual_ms)),
             Evidence::Failure(Failure { took_ms, kind, .. }) => match kind {
                 FailureKind::Call(gpu) => with_gpu(times(*took_ms, None), gpu.as_deref()),

@@ -46,6 +46,8 @@ pub fn slow_work(change: impl FnOnce(&mut GpuEvidence)) -> SlowWork {
         calls: 50,
         length_ns: MINUTE,
         later_calls: 50,
+        slow_share: 1.0,
+        healthy_siblings: 1,
         link: GpuLink::Known(gpu),
         ..Default::default()
     }
@@ -55,19 +57,32 @@ pub fn set_clock(gpu: &mut GpuEvidence, mhz: f64) {
     (gpu.during.clock_mhz, gpu.during.effective_clock_mhz) = (Some(mhz), Some(mhz));
 }
 
-/// A wait behind traced work, at the usual load.
-pub fn wait() -> Wait {
-    let rate = Rate { now: 2.0, usual: 2.0 };
+/// A long wait behind traced work, at the usual load, which keeps two replicas a third busy.
+pub fn long_wait() -> Wait {
+    let [rate, one] = [2.0, 1.0].map(|usual| Rate { now: usual, usual });
     Wait {
-        wait_ms: 900.0,
+        model: "ocr".into(),
+        wait_ms: 3000.0,
         work_ms: 300.0,
         usual_work_ms: 300.0,
-        model_rate: rate,
-        replica_rate: rate,
+        demand: Demand {
+            verifications: rate,
+            calls: rate,
+            calls_each: one,
+            tries_each: one,
+            work_each: one,
+            stored: 999.0,
+        },
+        capacity: 3.0,
+        replicas: 2,
         counted_s: 600.0,
         traced_share: 1.0,
         ..Default::default()
     }
+}
+
+pub fn rule_of(wait: Wait) -> &'static str {
+    judge(Evidence::Wait(&wait)).rule
 }
 
 /// The rule that wins, with its cause and confidence.
@@ -111,7 +126,8 @@ fn few_samples_or_a_weak_join_lower_the_confidence() {
 
 #[test]
 fn two_calls_are_enough_only_for_a_fault_that_the_gpu_reports() {
-    let host = |calls| SlowWork { symptom: Symptom::Host, calls, ..slow_work(|_| ()) };
+    let host =
+        |calls| SlowWork { symptom: Symptom::Host, calls, slow_siblings: 1, ..slow_work(|_| ()) };
     assert_eq!([outcome_of(host(3)).2, outcome_of(host(2)).2], [High, Medium]);
     assert_eq!(outcome_of(SlowWork { calls: 2, ..slow_work(overheat) }).2, High);
 }

@@ -3,10 +3,17 @@
 use gpublame_telemetry::text::millis;
 
 use super::{Evidence, Failure, FailureKind, out_of_memory};
-use crate::finding::{Cause, Confidence, Finding};
+use crate::finding::{Confidence, Finding, Reason};
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
-    let Evidence::Failure(Failure { kind, took_ms, name, stage, may_hide_a_model }) = evidence
+    let Evidence::Failure(Failure {
+        kind,
+        took_ms,
+        name,
+        stage,
+        may_hide_a_model,
+        is_in_the_caller,
+    }) = evidence
     else {
         return None;
     };
@@ -14,7 +21,7 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
         (millis(*took_ms), format!("Read the logs of {stage} for why it failed."));
     let (evidence, next_step) = match kind {
         FailureKind::Call(gpu) => {
-            let symptom = format!("A call to {name} failed after {took} and was tried again.");
+            let symptom = format!("A call to {name} failed after {took}.");
             return Some(match gpu.as_deref().and_then(out_of_memory::full_memory) {
                 Some(full) => Finding { confidence: Confidence::Medium, ..full.after(&format!("{symptom} Then ")) },
                 None => Finding::unknown(symptom, format!("Read the log of {name} for why it failed.")),
@@ -24,18 +31,19 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
             format!("{name} took {took} against its usual {}, and the spans beneath it never came.", millis(*usual_ms)),
             "Find out why spans are lost: a worker that was killed or never reached, or an exporter whose queue was full.".into(),
         ),
+        FailureKind::Error => (format!("{name} failed after {took}, and no span beneath it did."), read_the_logs),
         FailureKind::NeverArrived => (format!("{name} failed after {took}, and no span of {stage} shows that it arrived."), read_the_logs),
         FailureKind::Backoff => (format!("{name} was sent again after a try that failed, and was taken {took} later."), read_the_logs),
         FailureKind::Retried { cost_ms } => {
             (format!("{name} failed after {took} and was tried again, which cost {} in all.", millis(*cost_ms)), read_the_logs)
         }
     };
-    Some(Finding::new(
-        Cause::outside_calls(*may_hide_a_model),
-        Confidence::Medium,
-        evidence,
-        next_step,
-    ))
+    let reason = if *is_in_the_caller { Reason::Caller } else { Reason::Dependency };
+    Some(if *may_hide_a_model {
+        Finding::unknown(evidence, next_step)
+    } else {
+        Finding::new(reason, Confidence::Medium, evidence, next_step)
+    })
 }
 
 #[cfg(test)]
@@ -49,6 +57,7 @@ mod tests {
             name: "ocr-0".into(),
             stage: "ocr".into(),
             may_hide_a_model,
+            is_in_the_caller: false,
         };
         let (_, cause, confidence) = outcome(Evidence::Failure(&failure));
         (cause, confidence)

@@ -4,7 +4,7 @@
 use gpublame_telemetry::text::{counted, millis};
 
 use super::Evidence;
-use crate::finding::{Cause, Confidence, Finding};
+use crate::finding::{Confidence, Finding, Reason};
 use crate::thresholds::POOL_FULL;
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
@@ -16,7 +16,12 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
             millis(pool.wait_ms)
         );
         let next_step = format!("Give {service} more workers or threads; more GPUs will not help.");
-        Finding::new(Cause::NotGpu, Confidence::Medium, evidence, next_step)
+        Finding::new(
+            if pool.is_the_caller { Reason::Caller } else { Reason::Dependency },
+            Confidence::Medium,
+            evidence,
+            next_step,
+        )
     })
 }
 

@@ -1,8 +1,8 @@
 //! Slow GPU work keeps a GPU as busy as ever for each second of it. Where the GPU sat idle, the time
 //! went to the host, though no span says so.
 
-use super::{Evidence, Verdict, on_a_gpu, whole_percent};
-use crate::finding::{Cause, Confidence, Finding};
+use super::{Evidence, Verdict, host_work, on_a_gpu, whole_percent};
+use crate::finding::{Confidence, Finding, Reason};
 use crate::thresholds::*;
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
@@ -19,11 +19,16 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
         && gpus_share_of_excess < IDLE_GPU_SHARE;
     let is_sure =
         now.support >= SURE_UTIL_SAMPLES as f64 && gpus_share_of_excess < IDLE_GPU_SHARE / 2.0;
+    let (at_most, next_step) = host_work::advice(work);
     let verdict = Verdict {
-        cause: Cause::NotGpu,
-        confidence: Confidence::high_if(is_sure),
-        clause: format!("{} was only {} busy meanwhile, so the time went to the host", gpu.label, whole_percent(util)),
-        next_step: "Look at the worker's CPU limit, decoding and downloads, and that it has not fallen back to the CPU.".into(),
+        reason: Some(Reason::HostWork),
+        confidence: Confidence::high_if(is_sure).min(at_most),
+        clause: format!(
+            "{} was only {} busy meanwhile, so the time went to the host",
+            gpu.label,
+            whole_percent(util)
+        ),
+        next_step,
     };
     (has_support && is_idle).then(|| verdict.of(work))
 }
@@ -34,10 +39,11 @@ mod tests {
 
     /// At twice the usual time, a level of 0.5 means that the GPU did none of the extra work.
     fn at(level: f64, util: f64, support: f64) -> (&'static str, Cause, Confidence) {
-        outcome_of(slow_work(|gpu| {
+        let work = slow_work(|gpu| {
             (gpu.during.util_per_traced, gpu.during.util_during_calls) = (Some(level), Some(0.5));
             (gpu.during.util, gpu.during.traced_samples) = (Some(util), support);
-        }))
+        });
+        outcome_of(SlowWork { slow_siblings: 1, ..work })
     }
 
     #[test]

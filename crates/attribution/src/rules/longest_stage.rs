@@ -14,14 +14,15 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
         MIN_HISTORY.. => too_slow_in_health(row.healthy_ms, row.budget_ms),
         _ => "There are too few other verifications to tell what is usual.".into(),
     };
-    Some(Finding::new(
-        Cause::outside_calls(row.may_hide_a_model),
-        Confidence::Low,
-        format!("{why} {stage} is the longest stage, with {}.", millis(row.stage_ms)),
-        format!(
-            "Make {stage} faster, run stages side by side, or raise the budget; if this was an incident, import the hours before it."
-        ),
-    ))
+    let cause = if row.may_hide_a_model { Cause::Unknown } else { Cause::NotGpu };
+    let evidence = format!("{why} {stage} is the longest stage, with {}.", millis(row.stage_ms));
+    let next_step = format!(
+        "Make {stage} faster, run stages side by side, or raise the budget; if this was an incident, import the hours before it."
+    );
+    Some(Finding {
+        confidence: Confidence::Low,
+        ..Finding::without_reason(cause, evidence, next_step)
+    })
 }
 
 pub fn too_slow_in_health(healthy_ms: f64, budget_ms: f64) -> String {

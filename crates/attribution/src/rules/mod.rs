@@ -6,53 +6,85 @@
 //! asked only once work is known to be slow, and compares the GPU with its healthy self.
 
 mod always_throttled;
+mod batch_wait;
 mod cold_start;
+mod cpu_fallback;
 mod evidence;
 mod failure;
 mod full_pool;
+mod gpu_fault;
+mod heavier_inputs;
 mod host_work;
+mod idle_clocks;
 mod idle_gpu;
+mod imbalance;
 mod lone_call;
 mod longest_stage;
+mod more_calls;
 mod noisy_neighbour;
 mod out_of_memory;
-mod saturation;
+mod pause;
+mod replica_lost;
+mod retry_storm;
+mod shared_gpu;
 mod slow_hop;
 mod slow_span;
 mod slower_version;
+mod surge;
 mod throttling;
 mod unaccounted_wait;
+mod undersized;
 mod unexplained;
+mod usual_power_limit;
+mod wait;
 
 pub use evidence::*;
 pub use longest_stage::too_slow_in_health;
+pub use wait::*;
 
 use gpublame_telemetry::text::{counted, percent};
 
-use crate::finding::{Cause, Confidence, Finding};
+use crate::finding::{Cause, Confidence, Finding, Reason};
 use crate::slowdowns::Symptom;
 use crate::thresholds::{MIN_COVERAGE, MIN_SLOW_CALLS};
 
 /// A rule gives None for evidence that it does not explain, or that is of another kind.
 type Rule = fn(Evidence) -> Option<Finding>;
 
+pub const USUAL_POWER_LIMIT: &str = "usual_power_limit";
+
 /// Every rule, under the name that results show. The first that gives a finding wins.
 const RULES: &[(&str, Rule)] = &[
     // A replica worked slowly. The GPU's own faults come before a cold start, and a cold start comes
     // before the rest, because loading a model takes memory and leaves the GPU idle.
-    ("slower_version", slower_version::judge),
+    ("pause", pause::judge),
+    ("idle_clocks", idle_clocks::judge),
     ("throttling", throttling::judge),
+    ("slower_version", slower_version::judge),
     ("out_of_memory", out_of_memory::judge),
     ("cold_start", cold_start::judge),
     ("host_work", host_work::judge),
+    ("cpu_fallback", cpu_fallback::judge),
     ("low_clock", throttling::judge_without_reason),
     ("idle_gpu", idle_gpu::judge),
     ("noisy_neighbour", noisy_neighbour::judge),
+    (USUAL_POWER_LIMIT, usual_power_limit::judge),
     ("unexplained_slowdown", unexplained::judge),
-    // A call waited, or ran together with others, and no slowdown accounts for it.
+    // A call waited, or ran together with others, and no slowdown accounts for it. Of the five things that
+    // may have changed, the one that raised the load most wins. Retries come after, since they follow any queue.
+    ("batch_wait", batch_wait::judge),
     ("always_throttled", always_throttled::judge),
     ("unaccounted_wait", unaccounted_wait::judge),
-    ("saturation", saturation::judge),
+    ("gpu_fault", gpu_fault::judge),
+    ("replica_lost", replica_lost::judge),
+    ("surge", surge::judge),
+    ("more_calls", more_calls::judge),
+    ("heavier_inputs", heavier_inputs::judge),
+    ("imbalance", imbalance::judge),
+    ("retry_storm", retry_storm::judge),
+    ("shared_gpu", shared_gpu::judge),
+    ("undersized", undersized::judge),
+    ("chance_queue", undersized::judge_chance),
     // One call was slow or failed.
     ("lone_call", lone_call::judge),
     ("failure", failure::judge),
@@ -101,9 +133,9 @@ fn add_caveats(finding: &mut Finding, work: &SlowWork) {
     }
 }
 
-/// A cause, with the clause that gives its evidence. A rule puts it after the symptom.
+/// A reason, with the clause that gives its evidence. A rule puts it after the symptom.
 struct Verdict {
-    cause: Cause,
+    reason: Option<Reason>,
     confidence: Confidence,
     clause: String,
     next_step: String,
@@ -111,12 +143,11 @@ struct Verdict {
 
 impl Verdict {
     fn after(self, symptom: &str) -> Finding {
-        Finding::new(
-            self.cause,
-            self.confidence,
-            format!("{symptom}{}.", self.clause),
-            self.next_step,
-        )
+        let evidence = format!("{symptom}{}.", self.clause);
+        match self.reason {
+            Some(reason) => Finding::new(reason, self.confidence, evidence, self.next_step),
+            None => Finding::unknown(evidence, self.next_step),
+        }
     }
 
     fn of(self, work: &SlowWork) -> Finding {

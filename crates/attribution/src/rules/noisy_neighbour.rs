@@ -3,7 +3,7 @@
 use gpublame_telemetry::text::{count, list};
 
 use super::{Evidence, SlowWork, Verdict, on_a_gpu, out_of_memory, whole_percent};
-use crate::finding::{Cause, Confidence, Finding};
+use crate::finding::{Confidence, Finding, Reason};
 use crate::gpu::GpuEvidence;
 use crate::thresholds::*;
 
@@ -29,8 +29,10 @@ pub(super) fn filled_the_memory(work: &SlowWork, gpu: &GpuEvidence) -> bool {
 
 /// The utilisation that traces account for, if the GPU's was clearly higher.
 fn traced_util(work: &SlowWork, gpu: &GpuEvidence) -> Option<f64> {
-    let traced =
-        gpu.traced_share * gpu.usual.fit.map_or(1.0, |usual| usual.overall.clamp(0.0, 1.0));
+    // The calls' own extra time may all have been GPU work, and calls that overlap fill each other's gaps.
+    let usual_level =
+        gpu.usual.fit.filter(|_| !work.overlaps).map_or(1.0, |usual| usual.overall.clamp(0.0, 1.0));
+    let traced = gpu.traced_share * (usual_level + work.ratio - 1.0) / work.ratio;
     let sees_all_calls = !work.is_sampled && !gpu.is_mostly_untraced;
     (sees_all_calls
         && gpu.during.samples >= MIN_UTIL_SAMPLES
@@ -50,7 +52,10 @@ fn neighbour(work: &SlowWork, gpu: &GpuEvidence) -> Option<Verdict> {
     }));
     if traced.is_some() || util >= CONTENDED_UTIL {
         let freed = if vram_freed_mib.is_some() { ", and were freed when it ended" } else { "" };
-        signs.extend(vram_taken_mib.map(|mib| {
+        // Larger inputs make a worker take more memory too, but they slow only some calls, and on every replica.
+        let is_anothers = traced.is_some()
+            || (work.slow_share >= ALL_CALLS_SLOW && work.slow_siblings <= work.healthy_siblings);
+        signs.extend(vram_taken_mib.filter(|_| is_anothers).map(|mib| {
             format!(
                 "{} MiB more of the memory of {label} were taken when it began{freed}",
                 count(mib as u64)
@@ -64,7 +69,7 @@ fn neighbour(work: &SlowWork, gpu: &GpuEvidence) -> Option<Verdict> {
     // Throttling looks the same, so it must have been ruled out.
     let is_sure = during.clock_mhz.or(during.power_w).is_some()
         && (signs.len() >= 2
-            || vram_taken_mib.and(*vram_freed_mib).is_some()
+            || (vram_taken_mib.and(*vram_freed_mib).is_some() && work.healthy_siblings > 0)
             || (traced.is_some() && during.samples >= SURE_UTIL_SAMPLES));
     let next_step = match untraced_pods.first() {
         Some(pod) => format!("Move {pod} off {label}."),
@@ -73,7 +78,7 @@ fn neighbour(work: &SlowWork, gpu: &GpuEvidence) -> Option<Verdict> {
         ),
     };
     (!signs.is_empty()).then(|| Verdict {
-        cause: Cause::NoisyNeighbour,
+        reason: Some(Reason::OtherProcess),
         confidence: Confidence::high_if(is_sure),
         clause: list(&signs),
         next_step,
@@ -117,6 +122,21 @@ mod tests {
         assert_eq!(
             [at(0.85, None), at(0.85, Some(900.0)), at(0.84, Some(900.0))],
             [found(Medium), found(High), UNEXPLAINED]
+        );
+    }
+
+    #[test]
+    fn a_workers_own_workspace_is_no_neighbour() {
+        let with = |slow_share, slow_siblings| {
+            let work = slow_work(|gpu| {
+                (gpu.during.util, gpu.traced_share, gpu.vram_taken_mib) =
+                    (Some(1.0), 1.0, Some(900.0))
+            });
+            outcome_of(SlowWork { slow_share, slow_siblings, ..work })
+        };
+        assert_eq!(
+            [with(0.8, 1), with(0.79, 1), with(1.0, 2)],
+            [found(Medium), UNEXPLAINED, UNEXPLAINED]
         );
     }
 

@@ -3,7 +3,7 @@
 use gpublame_telemetry::text::{count, percent};
 
 use super::{Evidence, Verdict, idle_gpu, noisy_neighbour, on_a_gpu, whole_percent};
-use crate::finding::{Cause, Confidence, Finding};
+use crate::finding::{Confidence, Finding, Reason};
 use crate::gpu::GpuEvidence;
 use crate::thresholds::{VRAM_FULL, VRAM_ROSE};
 
@@ -23,7 +23,7 @@ pub(super) fn full_memory(gpu: &GpuEvidence) -> Option<Verdict> {
     let against =
         usual.vram_share.map(|usual| format!(", against {} at other times", whole_percent(usual)));
     Some(Verdict {
-        cause: Cause::VramPressure,
+        reason: Some(Reason::MemoryFull),
         confidence: Confidence::high_if(usual.vram_share.is_some()),
         clause: format!(
             "the memory of {label} was {} full, with {} MiB{}",

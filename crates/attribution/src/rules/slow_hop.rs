@@ -4,8 +4,8 @@
 use gpublame_telemetry::text::{millis, percent};
 
 use super::{Evidence, Hop, slow_span};
-use crate::finding::Finding;
-use crate::thresholds::HOP_SHARED;
+use crate::finding::{Confidence, Finding, Reason};
+use crate::thresholds::{HOP_SHARED, HOPS_SLOW};
 
 impl Hop {
     pub fn is_the_callers_fault(&self) -> bool {
@@ -41,11 +41,33 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
         millis(span.self_ms),
         millis(span.usual.ms)
     );
-    Some(slow_span::finding(
-        span,
-        evidence,
-        format!("Check the network, the CPU and the request backlog of {end}."),
-    ))
+    // In front of a model a queue has been ruled out. Another service may be full or short of CPU instead.
+    let (reason, next_step) = match () {
+        _ if hop.is_the_callers_fault() => (
+            Some(Reason::Caller),
+            format!("Check the CPU, the connection pool and the network of {end}."),
+        ),
+        _ if span.leads_to_a_model && hop.between_them >= Some(HOPS_SLOW) => (
+            Some(Reason::Network),
+            format!(
+                "Check the network and the proxies between {caller} and {}; more GPUs will not help.",
+                hop.callee_process
+            ),
+        ),
+        _ => (
+            None,
+            format!(
+                "Check the network, the CPU and the request backlog of {}.",
+                hop.callee_process
+            ),
+        ),
+    };
+    let mut finding = slow_span::finding(span, reason, evidence, next_step);
+    if span.is_sampled && span.leads_to_a_model {
+        finding.doubt("The traces are sampled, so a queue in front of the server may be hidden.");
+        finding.confidence = Confidence::Low;
+    }
+    Some(finding)
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use gpublame_telemetry::text::millis;
 
 use super::{Evidence, SlowSpan};
-use crate::finding::{Cause, Confidence, Finding};
+use crate::finding::{Cause, Confidence, Finding, Reason};
 use crate::thresholds::{EVERYDAY_DEVIATIONS, EVERYDAY_RATIO, MIN_HISTORY};
 
 impl SlowSpan {
@@ -23,12 +23,18 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     );
     Some(finding(
         span,
+        Some(if span.is_in_the_caller { Reason::Caller } else { Reason::Dependency }),
         evidence,
         format!("Look into {name}, and whatever it waits for; more GPUs will not help."),
     ))
 }
 
-pub(super) fn finding(span: &SlowSpan, evidence: String, next_step: String) -> Finding {
+pub(super) fn finding(
+    span: &SlowSpan,
+    reason: Option<Reason>,
+    evidence: String,
+    next_step: String,
+) -> Finding {
     let everyday = span.is_everyday();
     if span.may_hide_a_model {
         let evidence =
@@ -42,15 +48,11 @@ pub(super) fn finding(span: &SlowSpan, evidence: String, next_step: String) -> F
         && span.self_ms >= 1.5 * span.usual.ms
         && span.usual.count >= MIN_HISTORY
         && span.has_models;
-    Finding {
-        everyday,
-        ..Finding::new(
-            Cause::NotGpu,
-            Confidence::high_if(is_sure && !everyday),
-            evidence,
-            next_step,
-        )
-    }
+    let finding = match reason.filter(|_| !everyday) {
+        Some(reason) => Finding::new(reason, Confidence::high_if(is_sure), evidence, next_step),
+        None => Finding::without_reason(Cause::NotGpu, evidence, next_step),
+    };
+    Finding { everyday, ..finding }
 }
 
 #[cfg(test)]
@@ -69,6 +71,9 @@ mod tests {
             is_leaf: true,
             has_models: true,
             may_hide_a_model: false,
+            is_in_the_caller: false,
+            leads_to_a_model: false,
+            is_sampled: false,
             hop: None,
         }
     }

@@ -1,8 +1,9 @@
 //! The GPU's clock fell by enough to explain the slowdown, for heat or for power.
 
-use super::{Evidence, SlowWork, Verdict, on_a_gpu, unexplained};
-use crate::finding::{Cause, Confidence, Finding};
+use super::{Evidence, SlowWork, Verdict, unexplained, usual_power_limit};
+use crate::finding::{Cause, Confidence, Finding, Reason};
 use crate::gpu::GpuEvidence;
+use crate::slowdowns::Symptom;
 use crate::thresholds::*;
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
@@ -11,7 +12,13 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
 
 /// Also takes a fall for which nothing says why. Its cause is unknown.
 pub fn judge_without_reason(evidence: Evidence) -> Option<Finding> {
-    let (work, gpu) = on_a_gpu(evidence)?;
+    // A GPU that was throttled just as a release came makes that look slower.
+    let Evidence::SlowWork(work @ SlowWork { symptom: Symptom::Gpu | Symptom::Version, .. }) =
+        evidence
+    else {
+        return None;
+    };
+    let gpu = work.gpu().filter(|gpu| !usual_power_limit::holds(gpu))?;
     let (clause, is_clock_known) = fall(work, gpu)?;
     Some(heat_or_power(gpu, clause, is_clock_known).of(work))
 }
@@ -38,25 +45,34 @@ fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, bool)> {
         ));
     }
     let is_new = |now: Option<f64>, usual: f64| now >= Some(THROTTLED_SHARE.max(2.0 * usual));
-    let is_lowered = during
-        .power_limit_w
-        .zip(usual.power_limit_w)
-        .is_some_and(|(now, usual)| now < CLOCK_FELL * usual);
+    let is_lowered = is_limit_lowered(gpu);
     (is_new(during.thermal_share, usual.thermal_share)
         || (is_lowered && is_new(during.power_share, usual.power_share)))
     .then(|| (format!("{label} lowered its clock"), false))
+}
+
+pub(super) fn is_limit_lowered(GpuEvidence { during, usual, .. }: &GpuEvidence) -> bool {
+    during
+        .power_limit_w
+        .zip(usual.power_limit_w)
+        .is_some_and(|(now, usual)| now < CLOCK_FELL * usual)
+}
+
+/// The power limit, if the GPU drew all that it allows.
+pub(super) fn limit_reached(GpuEvidence { during, .. }: &GpuEvidence) -> Option<f64> {
+    during.power_limit_w.filter(|limit| during.power_w >= Some(AT_POWER_LIMIT * limit))
 }
 
 /// The GPU's own throttle reasons decide. Without them, its power limit and its temperature do.
 pub(super) fn heat_or_power(gpu: &GpuEvidence, clause: String, is_clock_known: bool) -> Verdict {
     let GpuEvidence { label, during, .. } = gpu;
     let (hot, capped) = (during.thermal_share, during.power_share);
-    let limit = during.power_limit_w.filter(|limit| during.power_w >= Some(AT_POWER_LIMIT * limit));
+    let limit = limit_reached(gpu);
     let hot_c = during.slowdown_temp_c.map_or(HOT_C, |limit| HOT_C.min(limit - SLOWDOWN_MARGIN_C));
 
     let clause = during.temp_c.map_or(clause.clone(), |temp| format!("{clause} at {temp:.0} °C"));
-    let verdict = |cause, confidence, how: &str, next_step| Verdict {
-        cause,
+    let verdict = |reason, confidence, how: &str, next_step| Verdict {
+        reason,
         confidence,
         clause: format!("{clause}, {how}"),
         next_step,
@@ -65,28 +81,37 @@ pub(super) fn heat_or_power(gpu: &GpuEvidence, clause: String, is_clock_known: b
         let next_step = format!(
             "Check the fans, the airflow and the inlet temperature of {label}, and drain it until then."
         );
-        verdict(Cause::ThermalThrottle, confidence, how, next_step)
+        verdict(Some(Reason::Heat), confidence, how, next_step)
     };
     let power = |confidence, how: &str| {
         let how = limit.map_or(how.into(), |watts| format!("{how}, with a limit of {watts:.0} W"));
         let next_step = format!(
-            "Check the power limit (`nvidia-smi -q -d POWER`) and the power supply of {label}."
+            "Compare the power limit of {label} with its default (`nvidia-smi -q -d POWER`), and raise it with `nvidia-smi -pl`."
         );
-        verdict(Cause::PowerCap, confidence, &how, next_step)
+        verdict(Some(Reason::PowerLimit), confidence, &how, next_step)
     };
-    let unknown = |how, next_step| verdict(Cause::Unknown, Confidence::Low, how, next_step);
     match during.temp_c {
         _ if hot >= Some(THROTTLED_SHARE)
             || (hot >= Some(THROTTLED_SHARE / 2.0) && hot >= capped) =>
         {
             heat(Confidence::High, "and it reported throttling for heat")
         }
+        _ if during.brake_share >= Some(THROTTLED_SHARE) => verdict(
+            Some(Reason::PowerBrake),
+            Confidence::High,
+            "and it reported its power brake",
+            format!(
+                "Check the power supplies and the cables of the server of {label}, and drain it until then."
+            ),
+        ),
         _ if capped >= Some(THROTTLED_SHARE) => {
             power(Confidence::high_if(is_clock_known), "and it reported its power cap")
         }
-        _ if during.clocks_set_share >= Some(THROTTLED_SHARE) => unknown(
+        _ if during.clocks_set_share >= Some(THROTTLED_SHARE) => verdict(
+            Some(Reason::ClocksSet),
+            Confidence::high_if(is_clock_known),
             "because its clocks had been set by hand",
-            format!("Reset the clocks of {label} with `nvidia-smi -rac`."),
+            format!("Reset the clocks of {label} with `nvidia-smi -rac` and `-rgc`."),
         ),
         _ if limit.is_some() => power(Confidence::Medium, "drawing all the power that it may"),
         Some(temp) if temp >= hot_c => heat(Confidence::Medium, "which points to heat"),
@@ -95,10 +120,16 @@ pub(super) fn heat_or_power(gpu: &GpuEvidence, clause: String, is_clock_known: b
                 && hot.is_none_or(|hot| hot == 0.0)
                 && (is_clock_known || capped.is_none()) =>
         {
-            let confidence = if is_clock_known { Confidence::Medium } else { Confidence::Low };
-            power(confidence, "too cool for heat to be the reason")
+            // Clocks that were set by hand look the same.
+            let mut verdict = power(Confidence::Low, "too cool for heat to be the reason");
+            verdict.next_step = format!(
+                "Run `nvidia-smi -q -d POWER,PERFORMANCE` on {label}: it shows a lowered power limit, a power brake, or clocks that were set by hand."
+            );
+            verdict
         }
-        _ => unknown(
+        _ => verdict(
+            None,
+            Confidence::Low,
             "and nothing says whether for heat or for power",
             unexplained::what_to_collect(gpu),
         ),
@@ -159,7 +190,7 @@ mod tests {
         };
         assert_eq!(
             [83.0, 82.9, 78.0, 77.9].map(|temp| at(temp, None)),
-            [heat, NO_REASON, NO_REASON, power]
+            [heat, NO_REASON, NO_REASON, ("throttling", Cause::PowerCap, Low)]
         );
         assert_eq!([at(80.0, Some(85.0)), at(80.0, Some(85.1))], [heat, NO_REASON]);
         let limit = |watts| at_half_clock(|now| now.power_limit_w = Some(watts));
@@ -170,7 +201,22 @@ mod tests {
     fn clocks_that_were_set_by_hand_are_no_power_cap() {
         assert_eq!(
             at_half_clock(|now| (now.temp_c, now.clocks_set_share) = (Some(60.0), Some(0.5))),
-            NO_REASON
+            ("throttling", Cause::LowClock, High)
+        );
+    }
+
+    #[test]
+    fn the_power_brake_is_told_from_the_power_limit() {
+        let reason = |brake| {
+            let work = slow_work(|gpu| {
+                set_clock(gpu, 750.0);
+                (gpu.during.power_share, gpu.during.brake_share) = (Some(1.0), Some(brake));
+            });
+            judge(Evidence::SlowWork(&work)).reason
+        };
+        assert_eq!(
+            [reason(0.5), reason(0.49)],
+            [Some(Reason::PowerBrake), Some(Reason::PowerLimit)]
         );
     }
 

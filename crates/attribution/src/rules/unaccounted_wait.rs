@@ -24,14 +24,15 @@ mod tests {
     use crate::rules::examples::*;
 
     fn rule(traced_share: f64, is_sampled: bool, util: f64) -> &'static str {
-        outcome(Evidence::Wait(&Wait { traced_share, is_sampled, util: Some(util), ..wait() })).0
+        outcome(Evidence::Wait(&Wait { traced_share, is_sampled, util: Some(util), ..long_wait() }))
+            .0
     }
 
     #[test]
     fn traced_work_must_fill_most_of_a_wait() {
         assert_eq!(
             [rule(0.6, false, 0.5), rule(0.59, false, 0.5)],
-            ["saturation", "unaccounted_wait"]
+            ["chance_queue", "unaccounted_wait"]
         );
     }
 
@@ -39,7 +40,7 @@ mod tests {
     fn under_sampling_only_an_unused_gpu_shows_that_nothing_was_ahead() {
         assert_eq!(
             [rule(0.0, true, 0.1), rule(0.0, true, 0.09)],
-            ["saturation", "unaccounted_wait"]
+            ["chance_queue", "unaccounted_wait"]
         );
     }
 }

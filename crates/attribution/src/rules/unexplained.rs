@@ -29,6 +29,14 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
         GpuLink::Known(gpu) | GpuLink::Candidate(gpu) => {
             let (label, samples) = (&gpu.label, counted(gpu.during.samples, "sample"));
             match gpu.during.samples {
+                _ if gpu.is_frozen => (
+                    format!(
+                        "; there is no GPU evidence, since the readings of {label} only repeat earlier ones to the last digit"
+                    ),
+                    format!(
+                        "Restart the exporter of {label}, which serves stale values, and look at that GPU with `nvidia-smi`."
+                    ),
+                ),
                 0 => (
                     format!(
                         "; there is no GPU evidence, since {label} has no samples from that time"

@@ -95,6 +95,9 @@ pub enum Command {
         after_help = "Example:\n  gpublame breaches --since -2h --model paddleocr --format csv"
     )]
     Breaches {
+        /// List the verifications that failed within the budget, in place of the breaches
+        #[arg(long)]
+        failures: bool,
         #[command(flatten)]
         query: QueryFlags,
         #[command(flatten)]

@@ -4,7 +4,7 @@
 
 use gpublame_telemetry::throttle::{self, BUSY_UTIL, CLOCK_FELL_FAR};
 use gpublame_telemetry::time::SECOND;
-use gpublame_watch::{Kind, Rules, Severity};
+use gpublame_watch::{Alert, Kind, Rules, Severity};
 use serde_json::{Value, json};
 
 const UTIL: &str = "(DCGM_FI_DEV_GPU_UTIL >= 0 <= 100)";
@@ -84,8 +84,11 @@ fn new_xid(range: i64) -> String {
     )
 }
 
-fn summary(kind: Kind) -> String {
-    let of_a_gpu = match kind {
+fn summary(alert: Alert) -> String {
+    let of_a_gpu = match alert.kind() {
+        _ if alert == Alert::FailureRate => {
+            return "{{ $value | humanize }}% of verifications fail.".into();
+        }
         Kind::GpuUtilLow => "was {{ $value | humanize }}% busy",
         Kind::GpuUtilHigh => "is {{ $value | humanize }}% busy",
         Kind::VramUsage => "has {{ $value | humanize }}% of its memory in use",
@@ -104,8 +107,8 @@ fn summary(kind: Kind) -> String {
     format!("{WHO} {of_a_gpu}.")
 }
 
-fn rule(rules: &Rules, kind: Kind) -> Value {
-    let own = rules.of(kind);
+fn rule(rules: &Rules, alert: Alert) -> Value {
+    let (own, kind) = (rules.rule(alert), alert.kind());
     let (threshold, duration) = (own.threshold, own.duration_ns / SECOND);
     // A range must hold a scrape or two.
     let range = duration.max(60);
@@ -118,15 +121,21 @@ fn rule(rules: &Rules, kind: Kind) -> Value {
         Kind::GpuUtilHigh => format!("avg_over_time({UTIL}[1m:15s]) > {threshold}"),
         Kind::VramUsage => format!("100 * {USED} / ({USED} + {FREE}) > {threshold}"),
         Kind::Temperature => format!("DCGM_FI_DEV_GPU_TEMP > {threshold} <= 150"),
-        Kind::VramLeak => format!("3600 * {growth} and {}", leak(rules)),
+        Kind::VramLeak => format!(
+            "3600 * {growth} and {} unless {USED} <= max_over_time(DCGM_FI_DEV_FB_USED[12h] offset {range}s) < 4e6",
+            leak(rules)
+        ),
         Kind::VramExhaustion => {
             format!("{FREE} / ({growth} > 0) <= {} and {}", threshold * 60.0, leak(rules))
         }
         Kind::SilentThrottling => format!("{} > {threshold}", throttled_pct(range)),
         Kind::Xid => new_xid(range),
         Kind::BreachRate => {
-            let [breaches, all] = ["breaches", "verifications"]
-                .map(|name| format!("sum(increase(gpublame_{name}_total[{range}s]))"));
+            let [breaches, all] = [
+                if alert == Alert::FailureRate { "verifications_failed" } else { "breaches" },
+                "verifications",
+            ]
+            .map(|name| format!("sum(increase(gpublame_{name}_total[{range}s]))"));
             let least = rules.least_breaches();
             format!("100 * {breaches} / {all} > {threshold} and {breaches} >= {least}")
         }
@@ -142,18 +151,17 @@ fn rule(rules: &Rules, kind: Kind) -> Value {
     let lasts = if is_in_range { 0 } else { duration };
     let command = if kind == Kind::BreachRate { "analyze" } else { "alerts" };
     json!({
-        "alert": kind.name(), "expr": expr, "for": format!("{lasts}s"), "keep_firing_for": format!("{}s", rules.resolve_after_ns() / SECOND),
-        "labels": {"severity": own.severity.name(), "action": kind.action()},
-        "annotations": {"summary": summary(kind), "command": format!("gpublame {command} --since -1h")},
+        "alert": alert.name(), "expr": expr, "for": format!("{lasts}s"), "keep_firing_for": format!("{}s", rules.resolve_after_ns() / SECOND),
+        "labels": {"severity": own.severity.name(), "action": alert.action()},
+        "annotations": {"summary": summary(alert), "command": format!("gpublame {command} --since -1h")},
     })
 }
 
 /// A file of rules, with the thresholds of the config.
 pub fn prometheus_rules(rules: &Rules) -> String {
-    let all: Vec<Value> = Kind::ALL
-        .into_iter()
-        .filter(|&kind| rules.of(kind).severity != Severity::Off)
-        .map(|kind| rule(rules, kind))
+    let all: Vec<Value> = Alert::all()
+        .filter(|&alert| rules.rule(alert).severity != Severity::Off)
+        .map(|alert| rule(rules, alert))
         .collect();
     super::yaml(
         "For Prometheus 2.42 or later, scraping dcgm-exporter and `gpublame serve`.",

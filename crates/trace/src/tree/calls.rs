@@ -114,6 +114,12 @@ impl Tree<'_> {
         spans.all.iter().any(|&span| self.branches[span].row.error && (span >= at || span != 0))
     }
 
+    /// Whether the span in another process that made a call ended in an error, as it does on a timeout.
+    #[inline]
+    pub fn caller_failed(&self, spans: &CallSpans) -> bool {
+        self.branches[spans.top].parent.is_some_and(|caller| self.branches[caller].row.error)
+    }
+
     /// The replica of a span, from the first of `spans` that identifies it, or else from its resource.
     pub fn site(&self, at: usize, spans: &[usize], interner: &Interner) -> ReplicaKey {
         self.site_by(at, &self.values(at, spans, interner), interner)

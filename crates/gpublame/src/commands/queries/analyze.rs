@@ -1,7 +1,8 @@
 //! The findings, for a terminal.
 
 use gpublame_analysis::findings::{Findings, Latency};
-use gpublame_telemetry::text::{count, counted, millis, percent};
+use gpublame_analysis::{Reason, RootCause};
+use gpublame_telemetry::text::{count, millis, percent};
 use gpublame_telemetry::time::stretch;
 use jiff::tz::TimeZone;
 
@@ -13,6 +14,10 @@ const GROUPS_SHOWN: usize = 20;
 
 fn percentiles(latency: Latency) -> [String; 3] {
     [latency.p50_ms, latency.p95_ms, latency.p99_ms].map(|ms| cell(ms.map(millis)))
+}
+
+pub fn cause_in_words(cause: RootCause, reason: Option<Reason>) -> String {
+    reason.map_or(cause.name().into(), |reason| format!("{} ({})", cause.name(), reason.name()))
 }
 
 pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
@@ -34,7 +39,7 @@ pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
             model.model.clone(),
             count(model.breaches),
             percent(model.share),
-            cell(model.causes.first().map(|cause| cause.cause.title())),
+            cell(model.causes.first().map(|cause| cause.root_cause.title())),
         ];
         head.into_iter().chain([count(model.calls)]).chain(percentiles(model.latency)).collect()
     });
@@ -81,18 +86,21 @@ pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
             findings.scope.since.zip(findings.scope.until),
         );
         page.heading(format!("{when}  {}", incident.title()));
-        let (breaches, cause, confidence) = (
-            counted(incident.breaches, "breach"),
-            incident.cause.name(),
-            incident.confidence.name(),
-        );
-        let at = incident.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default();
+        let (cause, confidence) =
+            (cause_in_words(incident.root_cause, incident.reason), incident.confidence.name());
         page.line(format!(
-            "  {breaches}{at}; curing it would have saved {}. Cause {cause}, confidence {confidence}.",
-            count(incident.saved)
+            "  {}. Cause {cause}, confidence {confidence}.",
+            incident.size_in_words()
         ));
-        page.line(format!("  {}", incident.evidence))
-            .line(format!("  Next: {}", incident.next_step));
+        page.line(format!("  {}", incident.evidence));
+        let parts = [
+            ("What changed", incident.differences_in_words()),
+            ("With it", incident.consequences_in_words()),
+            ("Next", Some(incident.next_step.clone())),
+        ];
+        for (label, text) in parts.into_iter().filter_map(|(label, text)| Some((label, text?))) {
+            page.line(format!("  {label}: {text}"));
+        }
         page.line(format!(
             "  Worst ({}): gpublame explain {}",
             millis(incident.worst_ms),

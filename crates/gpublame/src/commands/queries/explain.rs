@@ -39,7 +39,7 @@ pub fn page(explanation: &Explanation) -> Page {
         millis(waterfall.duration_ms)
     ));
     match &explanation.blame {
-        Some(blame) if explanation.breach => {
+        Some(blame) if explanation.breach || blame.failed => {
             let model =
                 blame.model.as_ref().map(|model| format!(", model {model}")).unwrap_or_default();
             let gpu = blame.gpu.as_ref().map(|gpu| format!(", GPU {gpu}")).unwrap_or_default();
@@ -48,7 +48,7 @@ pub fn page(explanation: &Explanation) -> Page {
             page.heading(format!("Blame     stage {}{model}{replica}{gpu}", blame.stage));
             page.line(format!(
                 "Cause     {}, confidence {}",
-                blame.cause.name(),
+                super::analyze::cause_in_words(blame.root_cause, blame.reason),
                 blame.confidence.name()
             ));
             page.line(format!("Evidence  {}", blame.evidence))
@@ -64,7 +64,7 @@ pub fn page(explanation: &Explanation) -> Page {
                 "With every stage healthy it would have taken {}.",
                 millis(blame.healthy_ms)
             ));
-            if blame.cause != gpublame_analysis::Cause::Unknown
+            if blame.root_cause != gpublame_analysis::RootCause::Unknown
                 && blame.cured_ms < 0.8 * blame.duration_ms
             {
                 page.line(&blame.evidence);

@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 use crate::cli::Output;
 use crate::output::{Page, cell, note, warn};
 
-pub fn breaches(findings: &Findings, zone: &TimeZone) -> Page {
+pub fn breaches(list: &[Breach], findings: &Findings, zone: &TimeZone) -> Page {
     let label = |gpu: &String| {
         let replicas = findings.models.iter().flat_map(|model| &model.replicas);
         let mut labels = replicas.flat_map(|replica| replica.gpus.iter().zip(&replica.gpu_labels));
@@ -25,12 +25,13 @@ pub fn breaches(findings: &Findings, zone: &TimeZone) -> Page {
             breach.service.clone(),
             cell(breach.replica.as_ref()),
             cell(breach.gpu.as_ref().map(label)),
-            breach.cause.name().into(),
+            breach.root_cause.name().into(),
+            cell(breach.reason.map(|reason| reason.name())),
             breach.confidence.name().into(),
         ]
     };
     let mut page = Page::default();
-    if !findings.breach_list.is_empty() {
+    if !list.is_empty() {
         page.table(
             &[
                 "Trace",
@@ -42,9 +43,10 @@ pub fn breaches(findings: &Findings, zone: &TimeZone) -> Page {
                 "Replica",
                 "GPU",
                 "Cause",
+                "Reason",
                 "Confidence",
             ],
-            findings.breach_list.iter().map(row),
+            list.iter().map(row),
         );
     }
     page

@@ -50,21 +50,24 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
             let query = config.query(query)?;
             let findings = findings(store, &query)?;
             gate.after(
-                findings.counts.breach_rate,
+                [findings.counts.breach_rate, findings.counts.failure_rate],
                 output.object(&findings, findings.incidents_table()?, || {
                     analyze::page(&findings, &query.zone)
                 }),
             )
         }
-        Command::Breaches { query, output, gate } => {
+        Command::Breaches { failures, query, output, gate } => {
             let query = config.query(query)?;
             let findings = findings(store, &query)?;
             note(&findings.verdict);
+            let (list, table) = if failures {
+                (&findings.failure_list, findings.failures_table())
+            } else {
+                (&findings.breach_list, findings.breaches_table())
+            };
             gate.after(
-                findings.counts.breach_rate,
-                output.rows(findings.breaches_table()?, |_| {
-                    listings::breaches(&findings, &query.zone)
-                }),
+                [findings.counts.breach_rate, findings.counts.failure_rate],
+                output.rows(table?, |_| listings::breaches(list, &findings, &query.zone)),
             )
         }
         Command::Explain { trace_id, query, output } => {
@@ -88,7 +91,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 &report::command_line(),
             )?;
             gate.after(
-                findings.counts.breach_rate,
+                [findings.counts.breach_rate, findings.counts.failure_rate],
                 Page::default().line(&findings.verdict).print().map_err(Into::into),
             )
         }
@@ -142,16 +145,20 @@ fn findings(store: &Store, query: &Query) -> Result<Findings> {
 
 impl Gate {
     /// A missed gate outranks the trouble of printing, so that `| head` cannot open it.
-    fn after(&self, breach_rate: Option<f64>, printed: Result<()>) -> Result<()> {
-        match (self.max_breach_rate, breach_rate) {
-            (Some(_), None) => Err(Exit::Gate("there is no verification to measure".into()).into()),
-            (Some(most), Some(rate)) if rate > most => Err(Exit::Gate(format!(
-                "the breach rate is {}, above {}",
-                percent(rate),
-                percent(most)
-            ))
-            .into()),
-            _ => printed,
-        }
+    fn after(
+        &self,
+        [breach_rate, failure_rate]: [Option<f64>; 2],
+        printed: Result<()>,
+    ) -> Result<()> {
+        let missed = |(what, most, rate): (&str, Option<f64>, Option<f64>)| match (most?, rate) {
+            (_, None) => Some("there is no verification to measure".into()),
+            (most, Some(rate)) => (rate > most)
+                .then(|| format!("the {what} rate is {}, above {}", percent(rate), percent(most))),
+        };
+        let gates = [
+            ("breach", self.max_breach_rate, breach_rate),
+            ("failure", self.max_failure_rate, failure_rate),
+        ];
+        gates.into_iter().find_map(missed).map_or(printed, |why| Err(Exit::Gate(why).into()))
     }
 }

@@ -133,7 +133,9 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         .line(&outlook.sentence)
         .print();
     let posted = hook.map_or(Ok(()), |hook| post(&hook, out, day, &outlook));
-    let gate = flags.gate.after(day.breach_rate, Ok(()));
+    let gate = flags
+        .gate
+        .after([day.breach_rate, day.failure_rate.or(day.breach_rate.map(|_| 0.0))], Ok(()));
     if let (Err(error), Err(_)) = (&posted, &gate) {
         warn(format!("{error:#}"));
     }

@@ -1,0 +1,194 @@
+//! Decides which breaches belong to one event.
+//!
+//! Breaches with one place and one reason, close in time, are a run. A run joins a larger one if the
+//! same thing hit both at once, or if it is only that one's consequence.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::time::{MILLISECOND, MINUTE, SECOND, Window};
+
+use super::Breach;
+use crate::{Confidence, Reason, RootCause};
+
+/// Breaches further apart than this are separate runs.
+const GAP_NS: i64 = 5 * MINUTE;
+/// Faults that began within this time of each other are one event. Cards in one room heat up at different speeds.
+const TOGETHER_NS: i64 = 90 * SECOND;
+/// A run may begin this long before its event's first breach, or end this long after its last.
+const FRINGE_NS: i64 = MINUTE;
+/// An unsure run with less than this share of an event's breaches, at its place and time, is that event misread.
+const STRAY_SHARE: f64 = 0.15;
+
+pub struct Run<'a> {
+    /// They are by start.
+    pub breaches: Vec<&'a Breach>,
+    /// The breach of median confidence, which speaks for all.
+    pub typical: &'a Breach,
+    pub during: Window,
+    began_ns: i64,
+}
+
+impl<'a> Run<'a> {
+    fn of(breaches: &[&'a Breach]) -> Run<'a> {
+        let mut ranked = breaches.to_vec();
+        ranked.sort_by(|a, b| {
+            a.confidence.cmp(&b.confidence).then(a.duration_ms.total_cmp(&b.duration_ms))
+        });
+        let during = Window {
+            since: breaches[0].start.0,
+            until: breaches.iter().map(|breach| end(breach)).fold(0, i64::max),
+        };
+        let began_ns =
+            breaches[0].fault_start.map_or(during.since, |start| start.0.min(during.since));
+        Run { breaches: breaches.to_vec(), typical: ranked[ranked.len() / 2], during, began_ns }
+    }
+
+    /// Whether one thing hit both, as a cooling failure hits many GPUs and a surge many models.
+    pub fn shares_the_fate_of(&self, other: &Run) -> bool {
+        let (a, b) = (self.typical, other.typical);
+        let overlap = self.during.widened(FRINGE_NS).intersect(other.during).length() > 0;
+        let began_together = (self.began_ns - other.began_ns).abs() <= TOGETHER_NS;
+        overlap
+            && a.reason == b.reason
+            && match a.reason {
+                Some(Reason::Surge | Reason::Inputs) => true,
+                Some(
+                    Reason::Heat
+                    | Reason::PowerLimit
+                    | Reason::PowerBrake
+                    | Reason::Xid
+                    | Reason::Network,
+                ) => began_together || a.gpu == b.gpu,
+                Some(Reason::WarmUp | Reason::IdleClocks) => a.model == b.model,
+                Some(_) if a.model.is_some() => {
+                    (a.model == b.model && began_together)
+                        || (a.root_cause.is_gpu_fault() && a.gpu == b.gpu)
+                }
+                _ => false,
+            }
+    }
+
+    /// Whether it only follows from an event: a queue that built up, or breaches whose own evidence was too thin.
+    fn follows_from(&self, event: &Event) -> bool {
+        let (own, reach) = (self.typical, event.during().widened(FRINGE_NS));
+        let is_there = event.runs.iter().any(|run| {
+            run.typical.stage == own.stage
+                || (own.model.is_some() && run.typical.model == own.model)
+        });
+        let is_within =
+            reach.contains(self.during.since) && self.during.until <= reach.until + GAP_NS;
+        let is_stray = own.confidence < Confidence::High
+            && (self.breaches.len() as f64) < STRAY_SHARE * event.len() as f64;
+        let is_a_queue = matches!(own.reason, None | Some(Reason::RetryStorm | Reason::Undersized));
+        // What set a storm off ended as that began, and a full pool of threads stands in front of every stage.
+        let head = &event.runs[0];
+        let is_the_trigger = head.typical.reason == Some(Reason::RetryStorm)
+            && self.during.widened(FRINGE_NS).contains(head.during.since);
+        let is_upstream = own.rule == "full_pool" || (own.everyday && is_stray);
+        !head.typical.everyday
+            && ((is_within && is_upstream)
+                || (is_there && (is_the_trigger || (is_within && (is_a_queue || is_stray)))))
+    }
+}
+
+/// The runs of one event. The first is the largest that names a fault.
+pub struct Event<'a> {
+    pub runs: Vec<Run<'a>>,
+}
+
+impl Event<'_> {
+    pub fn during(&self) -> Window {
+        let hull = |all: Window, run: &Run| Window {
+            since: all.since.min(run.during.since),
+            until: all.until.max(run.during.until),
+        };
+        self.runs.iter().fold(self.runs[0].during, hull)
+    }
+
+    fn len(&self) -> usize {
+        self.runs.iter().map(|run| run.breaches.len()).sum()
+    }
+}
+
+fn end(breach: &Breach) -> i64 {
+    breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64
+}
+
+/// `breaches` are by start.
+pub fn events<'a>(breaches: &[&'a Breach]) -> Vec<Event<'a>> {
+    let mut alike: BTreeMap<_, Vec<&Breach>> = BTreeMap::new();
+    for &breach in breaches {
+        // A slow service is one place, whichever stages it sits beneath.
+        let stage =
+            (breach.model.is_some() || breach.operation == breach.stage).then_some(&breach.stage);
+        let place = (stage, &breach.model, breach.model.is_none().then_some(&breach.service));
+        let gpu = breach.gpu.as_ref().filter(|_| breach.root_cause.is_gpu_fault());
+        let replica =
+            breach.replica.as_ref().filter(|_| breach.reason.is_some_and(Reason::is_of_a_replica));
+        alike
+            .entry((place, breach.root_cause, breach.reason, breach.everyday, gpu, replica))
+            .or_default()
+            .push(breach);
+    }
+    let (mut faults, everyday): (Vec<_>, Vec<_>) =
+        alike.into_values().partition(|list| !list[0].everyday);
+    let mut events = Vec::new();
+    join(&mut events, faults.drain(..).flat_map(|list| runs(&list)).collect());
+    // Everyday variation joins a fault only where it touches one, so it is cut at the faults' edges and never bridges two.
+    let mut edges = Vec::from_iter(
+        events
+            .iter()
+            .map(|event| event.during().widened(FRINGE_NS))
+            .flat_map(|reach| [reach.since, reach.until]),
+    );
+    edges.sort_unstable();
+    let (part, faults) =
+        (|breach: &Breach| edges.partition_point(|&edge| edge <= breach.start.0), events.len());
+    for list in everyday {
+        let mut alone = Vec::new();
+        for run in list.chunk_by(|a, b| part(a) == part(b)).flat_map(runs) {
+            match events[..faults].iter_mut().find(|event| run.follows_from(event)) {
+                Some(event) => event.runs.push(run),
+                None => alone.extend(run.breaches),
+            }
+        }
+        events.extend(runs(&alone).into_iter().map(|run| Event { runs: vec![run] }));
+    }
+    events
+}
+
+fn runs<'a>(alike: &[&'a Breach]) -> Vec<Run<'a>> {
+    alike.chunk_by(|a, b| b.start.0 - end(a) <= GAP_NS).map(Run::of).collect()
+}
+
+fn join<'a>(events: &mut Vec<Event<'a>>, mut runs: Vec<Run<'a>>) {
+    runs.sort_by_key(|run| Reverse(run.breaches.len()));
+    for run in runs {
+        match events
+            .iter_mut()
+            .find(|event| run.shares_the_fate_of(&event.runs[0]) || run.follows_from(event))
+        {
+            Some(event) => event.runs.push(run),
+            None => events.push(Event { runs: vec![run] }),
+        }
+    }
+    // A queue of unknown cause may be larger than the fault that built it.
+    for at in (0..events.len()).rev() {
+        let is_unexplained = |event: &Event| {
+            event.runs.iter().all(|run| run.typical.root_cause == RootCause::Unknown)
+        };
+        let explains = |event: &Event| {
+            event.runs[0].typical.reason.is_some()
+                && event.len() as f64 >= STRAY_SHARE * events[at].len() as f64
+                && events[at].runs[0].follows_from(event)
+        };
+        if let Some(fault) =
+            is_unexplained(&events[at]).then(|| events.iter().position(explains)).flatten()
+        {
+            let runs = std::mem::take(&mut events[at].runs);
+            events[fault].runs.extend(runs);
+            events.remove(at);
+        }
+    }
+}

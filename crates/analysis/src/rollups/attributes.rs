@@ -1,0 +1,118 @@
+//! The attributes of an hour's breaches and failures, and how common each is among healthy verifications.
+
+use std::collections::BTreeMap;
+
+use gpublame_attribution::traces::{HourTraces, MARGIN_NS, Trace, in_order, is_an_outcome};
+use gpublame_telemetry::TraceId;
+use gpublame_telemetry::time::{MINUTE, Window};
+use indexmap::IndexSet;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::tables::HourTables;
+
+/// Healthy verifications are counted in bins of this length, from about so many in each.
+const BIN_NS: i64 = 2 * MINUTE;
+const MAX_IN_BIN: usize = 64;
+
+/// A value of an attribute. `service` is there if it describes that service's process.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Attribute {
+    pub service: Option<String>,
+    pub key: String,
+    pub value: String,
+}
+
+/// How many healthy verifications of a bin were looked at, and how many of them had each attribute.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Bin {
+    pub verifications: u32,
+    pub counts: BTreeMap<u32, u32>,
+}
+
+/// The numbers are indexes in `attributes`.
+#[derive(Serialize, Deserialize)]
+pub struct AttributeCounts {
+    pub attributes: Vec<Attribute>,
+    pub missed: Vec<(TraceId, Vec<u32>)>,
+    /// The bins by their ends. They begin before the hour and before the window, as an incident's comparison does.
+    pub healthy: BTreeMap<i64, Bin>,
+}
+
+#[derive(Default)]
+struct Indexes {
+    attributes: IndexSet<Attribute>,
+    of_sets: FxHashMap<(usize, u32), Vec<u32>>,
+}
+
+impl Indexes {
+    fn of(&mut self, (slot, hour): (usize, &HourTraces), trace: &Trace) -> Vec<u32> {
+        let mut all = Vec::new();
+        for &set in &hour.label_sets[trace.labels()] {
+            all.extend(&*self.of_sets.entry((slot, set)).or_insert_with(|| {
+                let labels = &hour.labels[set as usize];
+                let attribute = |(key, value): (&String, &String)| Attribute {
+                    service: labels.get("service.name").cloned(),
+                    key: key.clone(),
+                    value: value.clone(),
+                };
+                labels
+                    .iter()
+                    .filter(|(key, _)| !is_an_outcome(key))
+                    .map(|label| self.attributes.insert_full(attribute(label)).0 as u32)
+                    .collect()
+            }));
+        }
+        all.sort_unstable();
+        all.dedup();
+        all
+    }
+}
+
+impl AttributeCounts {
+    pub fn of(tables: &HourTables) -> AttributeCounts {
+        let (context, query, mut indexes) =
+            (tables.context, tables.context.query, Indexes::default());
+        let missed = tables.traces.iter().filter(|row| row.breach || row.failure);
+        let missed = Vec::from_iter(
+            missed.map(|row| (row.trace.id, indexes.of((0, context.hour), row.trace))),
+        );
+
+        let (own, mut healthy) = (Window::hour(context.number), BTreeMap::<i64, Bin>::new());
+        let reach = Window { since: own.since - MARGIN_NS, ..own };
+        for (slot, hour) in in_order(&context.hours).filter(|_| !missed.is_empty()) {
+            // The trees of traces outside the window may not be loaded, so their roots cannot be asked.
+            let is_like_a_verification = |trace: &Trace| {
+                if context.roots.has_models {
+                    !trace.calls().is_empty()
+                } else {
+                    trace.span_counts.spans > 1
+                }
+            };
+            let is_healthy = |trace: &&Trace| {
+                reach.contains(trace.start_ns)
+                    && trace.has_root
+                    && !trace.failed
+                    && !query.is_breach(trace.duration_ns)
+                    && is_like_a_verification(trace)
+                    && query.admits(hour.labels_of(trace))
+            };
+            let traces = Vec::from_iter(hour.traces.iter().filter(is_healthy));
+            for alike in traces.chunk_by(|a, b| a.start_ns / BIN_NS == b.start_ns / BIN_NS) {
+                let bin = healthy.entry((alike[0].start_ns / BIN_NS + 1) * BIN_NS).or_default();
+                // A fixed stride would fall in with a balancer that takes turns.
+                let stride = alike.len().div_ceil(MAX_IN_BIN) as u64;
+                for trace in alike.iter().filter(|trace| {
+                    xxhash_rust::xxh3::xxh3_64(&trace.id.to_bytes()).is_multiple_of(stride)
+                }) {
+                    bin.verifications += 1;
+                    indexes
+                        .of((slot, hour), trace)
+                        .into_iter()
+                        .for_each(|index| *bin.counts.entry(index).or_default() += 1);
+                }
+            }
+        }
+        AttributeCounts { attributes: indexes.attributes.into_iter().collect(), missed, healthy }
+    }
+}

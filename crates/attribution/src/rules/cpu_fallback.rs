@@ -1,0 +1,63 @@
+//! The calls did not touch their GPU at all, as when a runtime has lost its GPU provider and says nothing.
+
+use gpublame_telemetry::text::count;
+
+use super::{Evidence, Verdict, on_a_gpu};
+use crate::finding::{Confidence, Finding, Reason};
+use crate::thresholds::*;
+
+pub fn judge(evidence: Evidence) -> Option<Finding> {
+    let (work, gpu) = on_a_gpu(evidence)
+        .filter(|(work, _)| work.shows_utilisation() && work.calls >= MIN_SLOW_CALLS)?;
+    let (during, label, level) =
+        (&gpu.during, &gpu.label, gpu.usual.fit.map_or(1.0, |usual| usual.overall.min(1.0)));
+    let freed_mib = during
+        .vram_used_mib
+        .zip(during.vram_share.zip(gpu.usual.vram_share))
+        .map(|(mib, (now, usual))| mib * (usual / now.max(1e-6) - 1.0));
+    let freed_mib = freed_mib.filter(|&mib| mib >= PROCESS_MIB);
+    // Slow host work leaves the GPU's part as it was, and few samples may all miss that.
+    let samples_missed =
+        during.traced_samples * level / if work.has_phases { 1.0 } else { work.ratio };
+    let is_untouched =
+        during.peak_util? <= UNTOUCHED_UTIL && level >= ACTIVE_UTIL && during.samples >= 2;
+    let freed = freed_mib
+        .map(|mib| format!(", and held {} MiB less than usual", count(mib as u64)))
+        .unwrap_or_default();
+    let verdict = Verdict {
+        reason: Some(Reason::CpuFallback),
+        confidence: Confidence::high_if(freed_mib.is_some()),
+        clause: format!("{label} did no work meanwhile{freed}"),
+        next_step: format!(
+            "Restart {}, read its log for why it lost its GPU provider, and make it refuse to start on the CPU.",
+            work.process
+        ),
+    };
+    (is_untouched && (freed_mib.is_some() || samples_missed >= MISSED_SAMPLES))
+        .then(|| verdict.of(work))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    fn at(peak_util: f64, traced_samples: f64, vram_used_mib: f64) -> (&'static str, Confidence) {
+        let (rule, _, confidence) = outcome_of(slow_work(|gpu| {
+            (gpu.during.peak_util, gpu.during.traced_samples) = (Some(peak_util), traced_samples);
+            (gpu.during.vram_used_mib, gpu.during.vram_share) =
+                (Some(vram_used_mib), Some(vram_used_mib / 16_000.0));
+        }));
+        (rule, confidence)
+    }
+
+    #[test]
+    fn the_gpu_did_nothing_in_enough_samples_or_the_model_left_its_memory() {
+        let (none, [sure, likely]) =
+            ((UNEXPLAINED.0, Low), [High, Medium].map(|confidence| ("cpu_fallback", confidence)));
+        assert_eq!(
+            [at(0.02, 10.0, 8000.0), at(0.03, 10.0, 8000.0), at(0.0, 9.9, 8000.0)],
+            [likely, none, none]
+        );
+        assert_eq!([at(0.0, 2.0, 7743.0), at(0.0, 2.0, 7745.0)], [sure, none]);
+    }
+}

@@ -1,6 +1,6 @@
 """Scores gpublame on its own simulator's faults, beside the naive method.
 
-Usage: accuracy.py GPUBLAME [--seeds N] [--mistakes]
+Usage: accuracy.py GPUBLAME [--seeds N] [--only WORD] [--mistakes]
 
 A breach has a label when a second run of the same requests without faults cures it, and one stage
 accounts for the gain. Each fault with five labelled breaches or more weighs the same.
@@ -19,18 +19,25 @@ from typing import Any
 
 Row = dict[str, Any]
 
-SCENARIO = ["--verifications", "16000", "--duration", "2h", "--start", "2026-03-10T08:00:00Z"]
-TELEMETRY = {
-    "Phase spans; all GPU fields every second": [],
-    "Triton; dcgm-exporter's defaults": ["--style=triton", "--gpu-fields=dcgm-defaults", "--gpu-interval=30"],
-    "One span a call; nvidia-smi every 2 s": ["--style=bare", "--gpu-fields=basic", "--gpu-interval=2"],
-    "Phase spans; a tenth of the traces": ["--sample-rate=0.1"],
+SCENARIO = ["--verifications=40000", "--duration=5h", "--start=2026-03-10T08:00:00Z", "--faults=all"]
+SPARSE = ["--gpu-fields=dcgm-defaults", "--gpu-interval=30"]
+# Each setting has its budget and the flags of its simulation.
+SETTINGS = {
+    "Phase spans; all GPU fields every second": ("8s", []),
+    "Triton; dcgm-exporter's defaults": ("8s", ["--style=triton", *SPARSE]),
+    "One span a call; nvidia-smi every 2 s": ("8s", ["--style=bare", "--gpu-fields=basic", "--gpu-interval=2"]),
+    "A tenth of the traces": ("8s", ["--sample-rate=0.1"]),
+    "Small cards at their power limit": ("8s", ["--small-cards", "--gpu-interval=10"]),
+    "Two faults at once": ("8s", ["--in-pairs", "--gpu-interval=10"]),
+    "Mild faults, and a budget of 5.5 s": ("5.5s", ["--mild", "--gpu-interval=10"]),
 }
+CONFIG = '[attributes]\nkeep = ["client.name"]\n'
 LEAST_LABELS = 5
+CONFIDENCES = ("high", "medium", "low")
 
 STAGES = """
 select s.trace_id, s.name as stage, sum(s.duration_ms) as ms
-from spans s join (select trace_id, span_id from spans where parent_span_id is null and duration_ms > 8000) r
+from spans s join (select trace_id, span_id from spans where parent_span_id is null and duration_ms > 5000) r
 on s.trace_id = r.trace_id and s.parent_span_id = r.span_id group by s.trace_id, s.name
 """
 CALLS = """
@@ -48,7 +55,7 @@ class Store:
     folder: Path
 
     def run(self, *arguments: str) -> str:
-        command = [self.binary, *arguments, "--store", str(self.folder)]
+        command = [self.binary, *arguments, f"--store={self.folder}/store", f"--config={self.folder}/config.toml"]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
     def rows(self, *arguments: str) -> list[Row]:
@@ -68,64 +75,88 @@ def naive_cause(call: Row | None) -> str:
     return "saturation" if call["util_pct"] >= 90 else "not_gpu"
 
 
-def naive(store: Store) -> dict[str, Row]:
+def naive(store: Store, budget: str) -> dict[str, Row]:
     """Today's habit: take the longest stage, and compare its GPU with fixed thresholds."""
-    calls = {(call["trace_id"], call["stage"]): call for call in store.rows("sql", CALLS)}
+    calls = {(call["trace_id"], call["stage"]): call for call in store.rows("sql", CALLS, budget)}
     longest = {row["trace_id"]: row["stage"] for row in sorted(store.rows("sql", STAGES), key=lambda row: row["ms"])}
     return {
         trace: {"stage": stage, "cause": naive_cause(calls.get((trace, stage)))} for trace, stage in longest.items()
     }
 
 
+def mark(fault: Row, label: Row, answer: Row) -> dict[str, bool]:
+    """Each mark includes those before it: a cause is right only at the right stage."""
+    stage = answer["stage"] == label["stage"]
+    cause = stage and answer["cause"] == fault["cause"]
+    reason = cause and answer.get("reason") == fault["reason"]
+    # An answer that gives the right cause and no reason, or says unknown, is short and not wrong.
+    short = stage and not reason and (answer["cause"] == "unknown" or (cause and answer.get("reason") is None))
+    marks = {"stage": stage, "cause": cause, "reason": reason, "short": short}
+    for confidence in CONFIDENCES:
+        marks[confidence] = answer.get("confidence") == confidence
+        marks[f"{confidence} and wrong"] = marks[confidence] and not (reason or short)
+    return marks
+
+
 def grade(truth: Row, answers: dict[str, Row], mistakes: Counter[str]) -> Iterator[dict[str, float]]:
     """The marks of each fault. Breaches that sampling left out have no answer, and do not count."""
-    marks: dict[int, list[dict[str, bool]]] = defaultdict(list)
+    pairs: dict[int, list[tuple[Row, Row]]] = defaultdict(list)
     for trace, label in truth["labels"].items():
-        if (answer := answers.get(trace)) is None:
+        if trace in answers:
+            pairs[label["fault"]].append((label, answers[trace]))
+    for at, own in pairs.items():
+        if len(own) < LEAST_LABELS:
             continue
-        fault = truth["faults"][label["fault"]]
-        stage = answer["stage"] == label["stage"]
-        right = stage and answer["cause"] == fault["cause"]
-        sure = answer.get("confidence") == "high"
-        declined = stage and not right and answer["cause"] == "unknown"
-        marks[label["fault"]].append(
-            {"stage": stage, "cause": right, "declined": declined, "sure": sure, "sure and wrong": sure and not right}
-        )
-        if not right:
-            mistakes[f"{fault['kind']}: {label['stage']} taken for {answer['stage']}/{answer['cause']}"] += 1
-    for own in marks.values():
-        if len(own) >= LEAST_LABELS:
-            yield {name: mean(mark[name] for mark in own) for name in own[0]}
+        fault = truth["faults"][at]
+        marks = [mark(fault, label, answer) for label, answer in own]
+        yield {name: mean(each[name] for each in marks) for name in marks[0]}
+        for (label, answer), each in zip(own, marks, strict=True):
+            if not each["reason"]:
+                said = "/".join(str(answer.get(key)) for key in ("stage", "cause", "reason", "confidence"))
+                mistakes[f"{fault['kind']}: {label['stage']} taken for {said}"] += 10_000 // len(own)
+
+
+def row(title: str, ours: list[dict[str, float]], theirs: list[dict[str, float]]) -> str:
+    def share(name: str) -> float:
+        return mean(fault[name] for fault in ours)
+
+    figures = [share("stage"), share("cause"), share("reason"), mean(fault["cause"] for fault in theirs)]
+    figures += [share("short"), share("high")]
+    cells = [f"{figure:.1%}" for figure in figures]
+    cells += [f"{share(f'{level} and wrong') / share(level):.1%}" if share(level) else "-" for level in CONFIDENCES]
+    return f"| {title} | {len(ours)} | {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
-    parser.add_argument("--seeds", type=int, default=6, help="how many runs; every second one has shared GPUs")
+    parser.add_argument("--seeds", type=int, default=4, help="how many runs; every second one has shared GPUs")
     parser.add_argument("--first-seed", type=int, default=1)
-    parser.add_argument("--mistakes", action="store_true", help="list gpublame's commonest mistakes")
+    parser.add_argument("--only", default="", help="the settings whose title holds this word")
+    parser.add_argument("--mistakes", action="store_true", help="list gpublame's weightiest mistakes, in faults")
     options = parser.parse_args()
 
-    print("| Telemetry | Faults | Stage | Stage and cause | Naive | Said unknown | High confidence | High and wrong |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for title, flags in TELEMETRY.items():
+    wrong = " | ".join(f"Wrong at `{confidence}`" for confidence in CONFIDENCES)
+    print(f"| Setting | Faults | Stage | Cause | Reason | Naive cause | Said less | `high` | {wrong} |")
+    print("|---|" + "--:|" * 10)
+    for title, (budget, flags) in SETTINGS.items():
+        if options.only not in title:
+            continue
         ours: list[dict[str, float]] = []
         theirs: list[dict[str, float]] = []
         mistakes: Counter[str] = Counter()
         for seed in range(options.first_seed, options.first_seed + options.seeds):
             with tempfile.TemporaryDirectory() as folder:
-                store, truth_file = Store(options.binary, Path(folder, "store")), Path(folder, "truth.json")
-                shared = ["--shared-gpus"] if seed % 2 == 0 else []
-                store.run("simulate", *SCENARIO, *flags, *shared, f"--seed={seed}", f"--truth={truth_file}")
+                store, truth_file = Store(options.binary, Path(folder)), Path(folder, "truth.json")
+                Path(folder, "config.toml").write_text(CONFIG)
+                limit, shared = f"--budget={budget}", ["--shared-gpus"] if seed % 2 == 0 else []
+                store.run("simulate", *SCENARIO, *flags, *shared, limit, f"--seed={seed}", f"--truth={truth_file}")
                 truth = json.loads(truth_file.read_text())
-                ours += grade(truth, {row["trace_id"]: row for row in store.rows("breaches")}, mistakes)
-                theirs += grade(truth, naive(store), Counter())
-        columns = [(ours, "stage"), (ours, "cause"), (theirs, "cause")]
-        columns += [(ours, name) for name in ("declined", "sure", "sure and wrong")]
-        figures = " | ".join(f"{mean(fault[name] for fault in faults):.1%}" for faults, name in columns)
-        print(f"| {title} | {len(ours)} | {figures} |", flush=True)
-        for mistake, count in mistakes.most_common(8 if options.mistakes else 0):
-            print(f"    {count:5} {mistake}")
+                ours += grade(truth, {row["trace_id"]: row for row in store.rows("breaches", limit)}, mistakes)
+                theirs += grade(truth, naive(store, limit), Counter())
+        print(row(title, ours, theirs), flush=True)
+        for mistake, weight in mistakes.most_common(12 if options.mistakes else 0):
+            print(f"    {weight / 10_000:5.2f} {mistake}")
 
 
 if __name__ == "__main__":

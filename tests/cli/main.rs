@@ -16,6 +16,7 @@ mod nightly;
 mod output;
 mod plan;
 mod queries;
+mod reasons;
 mod receiver;
 mod released;
 mod replicas;

@@ -2,7 +2,7 @@
 
 use gpublame_analysis::WaterfallSpan;
 use gpublame_analysis::findings::{Findings, Incident, Latency, PathTime, Stage, Worst};
-use gpublame_telemetry::text::{count, counted, millis};
+use gpublame_telemetry::text::millis;
 use gpublame_telemetry::time::stretch;
 
 use crate::Context;

@@ -12,6 +12,7 @@ pub const FACE: usize = 2;
 const PEAK_USE: f64 = 0.66;
 /// What each further call adds to a batch's GPU time, as a share of the first.
 pub const BATCH_STEP: f64 = 0.6;
+pub const IDLE_CLOCK_MHZ: f64 = 300.0;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Routing {
@@ -56,6 +57,8 @@ pub struct Card {
     pub clock_mhz: f64,
     pub idle_w: f64,
     pub limit_w: f64,
+    /// What it would draw at its full clock and load, as a share of its limit.
+    pub appetite: f64,
 }
 
 const A10: Card = Card {
@@ -65,6 +68,7 @@ const A10: Card = Card {
     clock_mhz: 1695.0,
     idle_w: 22.0,
     limit_w: 150.0,
+    appetite: 0.93,
 };
 const T4: Card = Card {
     name: "Tesla T4",
@@ -73,7 +77,29 @@ const T4: Card = Card {
     clock_mhz: 1590.0,
     idle_w: 11.0,
     limit_w: 70.0,
+    appetite: 0.93,
 };
+const L4: Card = Card {
+    name: "NVIDIA L4",
+    slowness: 1.1,
+    vram_mib: 23034.0,
+    clock_mhz: 2040.0,
+    idle_w: 16.0,
+    limit_w: 72.0,
+    appetite: 1.2,
+};
+
+impl Card {
+    /// Watts at a utilisation, and at a share of the full clock.
+    pub fn draw_w(&self, util: f64, pace: f64) -> f64 {
+        self.idle_w + (self.appetite * self.limit_w - self.idle_w) * util * pace
+    }
+
+    /// The share of its full clock at which it stays within its power limit.
+    pub fn pace_at(&self, util: f64) -> f64 {
+        ((self.limit_w - self.idle_w) / (self.draw_w(util, 1.0) - self.idle_w)).min(1.0)
+    }
+}
 
 #[derive(Debug)]
 pub struct Gpu {
@@ -108,12 +134,17 @@ pub struct Cluster {
     pub skew_s: Vec<f64>,
     seed: u64,
     same_cards: bool,
+    small_cards: bool,
 }
 
 impl Cluster {
-    pub fn sized_for(scenario: &Scenario) -> Cluster {
-        let mut cluster =
-            Cluster { seed: scenario.seed, same_cards: scenario.same_cards, ..Default::default() };
+    pub fn sized_for(scenario: &Scenario, small_cards: bool) -> Cluster {
+        let mut cluster = Cluster {
+            seed: scenario.seed,
+            same_cards: scenario.same_cards,
+            small_cards,
+            ..Default::default()
+        };
         let peak = workload::peak_rate(scenario);
         for (at, model) in MODELS.iter().enumerate() {
             let shares = scenario.shared_gpus;
@@ -136,7 +167,11 @@ impl Cluster {
 
     /// Every third GPU is of the slower kind.
     fn card(&self, gpu: usize) -> &'static Card {
-        if gpu % 3 == 2 && !self.same_cards { &T4 } else { &A10 }
+        match gpu % 3 {
+            _ if self.small_cards => &L4,
+            2 if !self.same_cards => &T4,
+            _ => &A10,
+        }
     }
 
     /// Adds a GPU. Two make a node.

@@ -4,9 +4,11 @@
 //! for sanctions and saves the result. The same scenario always gives the same data.
 
 mod cluster;
+mod device;
 mod engine;
 mod faults;
 mod gpu_samples;
+mod kinds;
 pub mod otlp;
 mod traces;
 mod truth;
@@ -16,7 +18,7 @@ use gpublame_telemetry::Batch;
 use gpublame_telemetry::filter::AttributeFilter;
 use gpublame_telemetry::time::{DAY, SECOND};
 
-pub use faults::FaultKind;
+pub use kinds::{FaultKind, FaultType};
 pub use truth::{Injected, Label, Truth};
 
 use cluster::Cluster;
@@ -44,7 +46,7 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    /// A day from `start_ns` with every kind of fault.
+    /// A day from `start_ns` with every [`FaultKind`].
     pub fn day(verifications: usize, seed: u64, start_ns: i64) -> Scenario {
         Scenario {
             verifications,
@@ -65,6 +67,20 @@ impl Scenario {
     fn instant(&self, seconds: f64) -> i64 {
         self.start_ns + (seconds * 1e6).round() as i64 * 1000
     }
+}
+
+/// What a run may be asked for beyond its [`Scenario`].
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Conditions {
+    /// The faults, in order. They take the place of the scenario's.
+    pub faults: Vec<FaultType>,
+    /// All GPUs are small cards, which meet their power limit whenever they are busy.
+    pub small_cards: bool,
+    /// Each fault is only just strong enough to be seen, and breaks only a tight budget.
+    pub mild: bool,
+    /// Two faults happen at a time.
+    pub in_pairs: bool,
 }
 
 /// How the workers are traced.
@@ -121,8 +137,14 @@ pub struct Simulation {
 impl Simulation {
     /// Sizes a cluster to the scenario's load and runs it.
     pub fn run(scenario: Scenario) -> Simulation {
-        let mut cluster = Cluster::sized_for(&scenario);
-        let faults = faults::schedule(&scenario, &mut cluster);
+        let faults = scenario.faults.iter().map(|&kind| kind.into()).collect();
+        Simulation::run_with(scenario, &Conditions { faults, ..Default::default() })
+    }
+
+    /// Does the same under further conditions.
+    pub fn run_with(scenario: Scenario, conditions: &Conditions) -> Simulation {
+        let mut cluster = Cluster::sized_for(&scenario, conditions.small_cards);
+        let faults = faults::schedule(&scenario, conditions, &mut cluster);
         let workload = Workload::draw(&scenario, &cluster, &faults);
         let run = engine::run(&cluster, &workload, &faults);
         Simulation { scenario, cluster, faults, workload, run }
@@ -197,8 +219,22 @@ mod tests {
 
     #[test]
     fn every_kind_of_fault_causes_breaches() {
-        for kind in FaultKind::ALL {
-            assert!(hour(4, &[kind]).truth(8 * SECOND).labels.len() >= 3, "{kind:?}");
+        for &kind in FaultType::ALL {
+            let conditions = Conditions { faults: vec![kind], ..Default::default() };
+            let busy = Scenario { duration_ns: HOUR / 2, ..Scenario::day(4000, 4, 500_000 * HOUR) };
+            let simulation = Simulation::run_with(busy, &conditions);
+            assert!(simulation.truth(8 * SECOND).labels.len() >= 3, "{kind:?}");
         }
+    }
+
+    #[test]
+    fn two_faults_at_once_strike_two_stages_and_each_has_breaches_of_its_own() {
+        let faults = vec![FaultType::Heat, FaultType::Network];
+        let conditions = Conditions { faults, in_pairs: true, ..Default::default() };
+        let truth = Simulation::run_with(hour(5, &[]).scenario, &conditions).truth(8 * SECOND);
+        let [first, second] = &truth.faults[..] else { panic!("{:?}", truth.faults) };
+        assert!(first.start.0.max(second.start.0) < first.end.0.min(second.end.0));
+        assert_ne!(first.stage, second.stage);
+        assert!([0, 1].iter().all(|&at| truth.labels.values().any(|label| label.fault == at)));
     }
 }

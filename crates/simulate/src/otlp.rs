@@ -11,7 +11,7 @@ use crate::{Simulation, Telemetry, gpu_samples, traces};
 const TRACES_A_LINE: usize = 50;
 const SAMPLES_A_LINE: usize = 1000;
 
-const DCGM_NAMES: [(Field, &str); 8] = [
+const DCGM_NAMES: [(Field, &str); 9] = [
     (Field::Util, "DCGM_FI_DEV_GPU_UTIL"),
     (Field::VramUsed, "DCGM_FI_DEV_FB_USED"),
     (Field::VramFree, "DCGM_FI_DEV_FB_FREE"),
@@ -20,6 +20,7 @@ const DCGM_NAMES: [(Field, &str); 8] = [
     (Field::SmClock, "DCGM_FI_DEV_SM_CLOCK"),
     (Field::PowerLimit, "DCGM_FI_DEV_POWER_MGMT_LIMIT"),
     (Field::ThrottleReasons, "DCGM_FI_DEV_CLOCKS_EVENT_REASONS"),
+    (Field::Xid, "DCGM_FI_DEV_XID_ERRORS"),
 ];
 
 fn write_lines<T>(

@@ -6,7 +6,9 @@ use rand::RngExt;
 use crate::cluster::MODELS;
 use crate::engine::{Call, HOP_S};
 use crate::workload::DEPENDENCIES;
-use crate::{Simulation, Style, Telemetry, stream};
+use crate::{FaultType, Simulation, Style, Telemetry, stream};
+
+pub const ROOT: &str = "POST /v1/verifications";
 
 const GATEWAY: usize = 0;
 const MEDIA: usize = 1;
@@ -130,10 +132,15 @@ impl Tracer<'_> {
     fn verification(&mut self, number: usize) {
         let simulation = self.simulation;
         let outcome = &simulation.run.outcomes[number];
-        let times = (simulation.workload.verifications[number].arrives_s, outcome.end_s);
-        let root = self.add(GATEWAY, None, "POST /v1/verifications", Kind::Server, times);
+        let arrival = &simulation.workload.verifications[number];
+        let times = (arrival.arrives_s, outcome.end_s);
+        let root = self.add(GATEWAY, None, ROOT, Kind::Server, times);
         root.attributes =
             pairs(&[("http.response.status_code", if outcome.failed { "504" } else { "200" })]);
+        if simulation.faults.iter().any(|fault| fault.kind == FaultType::HeavyInputs) {
+            let client = if arrival.is_from_heavy_client() { "partner-api" } else { "mobile-app" };
+            root.attributes.extend(pairs(&[("client.name", client)]));
+        }
         root.error = outcome.failed;
         let root = root.span_id;
 
@@ -170,7 +177,7 @@ impl Tracer<'_> {
         let (style, resource) = (self.style, FIRST_REPLICA + call.replica);
         let model = MODELS[self.simulation.cluster.replicas[call.replica].model].name;
         let version = if call.new_version { "2" } else { "1" };
-        let arrived_s = call.sent_s + HOP_S;
+        let Some(arrived_s) = call.arrived_s else { return };
         let whole = (arrived_s, call.done_s);
         let name = if style == Style::Triton { "InferRequest" } else { "POST /infer" };
         let server = self.add(resource, parent, name, Kind::Server, whole);

@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use crate::cluster::MODELS;
 use crate::engine::{self, Run};
-use crate::faults::{Fault, FaultKind};
+use crate::faults::{Fault, STALL_S};
 use crate::workload::DEPENDENCIES;
-use crate::{Simulation, traces};
+use crate::{FaultKind, FaultType, Simulation, traces};
 
 /// A breach is labelled when the fault's own stage accounts for this share of the time saved without faults.
 const CLEAR_SHARE: f64 = 0.7;
@@ -18,10 +18,16 @@ const CLEAR_SHARE: f64 = 0.7;
 /// A fault that was injected.
 #[derive(Debug, Clone, Serialize)]
 pub struct Injected {
-    /// What went wrong.
+    /// What went wrong, or `Unobserved` for a fault that [`FaultKind`] does not have.
+    #[serde(skip)]
     pub kind: FaultKind,
+    /// What went wrong.
+    #[serde(rename = "kind")]
+    pub fault_type: FaultType,
     /// The cause that a right answer gives.
     pub cause: &'static str,
+    /// The reason that a right answer gives.
+    pub reason: Option<&'static str>,
     /// When it began.
     pub start: Time,
     /// When it ended. Its queue lasts longer.
@@ -77,33 +83,54 @@ impl Simulation {
             }
             let trace_id = traces::trace_id(self, number);
             breaches.push(trace_id);
-            let Some(at) = self.faults.iter().rposition(|fault| fault.start_s < end_s) else {
-                continue;
-            };
-            let fault = &self.faults[at];
-            let sharing = self
-                .cluster
-                .replicas
-                .iter()
-                .filter(|replica| fault.kind.slows_a_gpu() && replica.gpu == fault.gpu);
-            let mut struck = [faults[at].stage]
-                .into_iter()
-                .chain(sharing.map(|replica| MODELS[replica.model].stage));
-            let gain = |stage| {
-                self.stage_seconds(&self.run, number, stage)
-                    - self.stage_seconds(&cured, number, stage)
-            };
-            let is_recent = verification.arrives_s < 2.0 * fault.end_s - fault.start_s;
-            let stage = struck.find(|&stage| gain(stage) >= CLEAR_SHARE * (end_s - cured_end_s));
-            if let Some(stage) = stage.filter(|_| is_recent && !misses(cured_end_s)) {
-                labels.insert(trace_id, Label { fault: at, stage });
+            let slot =
+                self.faults.iter().rfind(|fault| fault.start_s < end_s).map(|fault| fault.slot);
+            let mut culprits = (0..faults.len())
+                .filter(|&at| Some(self.faults[at].slot) == slot)
+                .filter_map(|at| {
+                    Some(Label {
+                        fault: at,
+                        stage: self.struck_stage(&self.faults[at], &cured, number)?,
+                    })
+                });
+            if let (Some(label), None, false) =
+                (culprits.next(), culprits.next(), misses(cured_end_s))
+            {
+                labels.insert(trace_id, label);
             }
         }
         Truth { faults, breaches, labels }
     }
 
+    /// The stage in which a fault cost a verification most of the time that it lost, if there is one.
+    fn struck_stage(&self, fault: &Fault, cured: &Run, number: usize) -> Option<&'static str> {
+        let (arrives_s, end_s) =
+            (self.workload.verifications[number].arrives_s, self.run.outcomes[number].end_s);
+        // The first minute of a retry storm is as much the doing of the stall that set it off.
+        let is_early =
+            fault.kind == FaultType::RetryStorm && arrives_s < fault.start_s + STALL_S + 60.0;
+        if is_early || end_s <= fault.start_s || arrives_s >= 2.0 * fault.end_s - fault.start_s {
+            return None;
+        }
+        let sharing = self
+            .cluster
+            .replicas
+            .iter()
+            .filter(|replica| is_of_a_gpu(fault) && fault.gpus.contains(&replica.gpu));
+        let gain = |stage| {
+            self.stage_seconds(&self.run, number, stage) - self.stage_seconds(cured, number, stage)
+        };
+        [stage_of(fault)]
+            .into_iter()
+            .chain(sharing.map(|replica| MODELS[replica.model].stage))
+            .find(|&stage| gain(stage) >= CLEAR_SHARE * (end_s - cured.outcomes[number].end_s))
+    }
+
     fn stage_seconds(&self, run: &Run, number: usize, stage: &str) -> f64 {
         let outcome = &run.outcomes[number];
+        if stage == traces::ROOT {
+            return outcome.stalled_s;
+        }
         let calls = outcome.calls.iter().map(|&call| &run.calls[call]);
         let own =
             calls.filter(|call| MODELS[self.cluster.replicas[call.replica].model].stage == stage);
@@ -115,19 +142,30 @@ impl Simulation {
     }
 
     fn describe(&self, fault: &Fault) -> Injected {
-        let (model, gpu) = (&MODELS[fault.model], &self.cluster.gpus[fault.gpu]);
-        let has_model = fault.kind != FaultKind::SlowDependency;
+        let (model, gpu) = (&MODELS[fault.model], &self.cluster.gpus[fault.gpus[0]]);
         Injected {
-            kind: fault.kind,
+            kind: fault.kind.kind(),
+            fault_type: fault.kind,
             cause: fault.kind.cause(),
+            reason: fault.kind.reason(),
             start: Time(self.scenario.instant(fault.start_s.floor())),
             end: Time(self.scenario.instant(fault.end_s.ceil())),
-            stage: if has_model { model.stage } else { DEPENDENCIES[fault.dependency].stage },
-            model: has_model.then_some(model.name),
-            gpu: fault
-                .kind
-                .slows_a_gpu()
+            stage: stage_of(fault),
+            model: (stage_of(fault) == model.stage).then_some(model.name),
+            gpu: (is_of_a_gpu(fault) && fault.gpus.len() == 1)
                 .then(|| [gpu.uuid.clone(), format!("{}/{}", gpu.host(), gpu.index)]),
         }
+    }
+}
+
+fn is_of_a_gpu(fault: &Fault) -> bool {
+    fault.kind.slows_a_gpu() || fault.kind == FaultType::GpuFault
+}
+
+fn stage_of(fault: &Fault) -> &'static str {
+    match fault.kind {
+        FaultType::SlowDependency => DEPENDENCIES[fault.dependency].stage,
+        FaultType::SlowGateway => traces::ROOT,
+        _ => MODELS[fault.model].stage,
     }
 }

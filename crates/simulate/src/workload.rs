@@ -8,8 +8,8 @@ use rand::{Rng, RngExt};
 use rand_distr::{Exp1, StandardNormal};
 
 use crate::cluster::{Cluster, FACE, MODELS};
-use crate::faults::{Fault, FaultKind};
-use crate::{Scenario, stream};
+use crate::faults::Fault;
+use crate::{FaultType, Scenario, stream};
 
 /// The share of calls that fail at the first try.
 const FAILURES: f64 = 0.004;
@@ -17,6 +17,9 @@ const FAILURES: f64 = 0.004;
 const PEAK_EVERY_S: f64 = 900.0;
 const PEAK_LENGTH_S: f64 = 45.0;
 const PEAK_SHARE: f64 = 0.25;
+
+/// The share of verifications that come from the client whose inputs may grow.
+pub const HEAVY_SHARE: f64 = 0.25;
 
 /// A stage without a model.
 pub struct Dependency {
@@ -45,6 +48,13 @@ pub struct Verification {
     pub arrives_s: f64,
     pub dependencies_s: [f32; 3],
     pub work: [Work; 3],
+}
+
+impl Verification {
+    pub fn is_from_heavy_client(&self) -> bool {
+        // Face match is routed in turn, which leaves its lot free.
+        f64::from(self.work[FACE].lot) < HEAVY_SHARE
+    }
 }
 
 /// A call that belongs to no verification, and arrives with no trace context.
@@ -140,7 +150,7 @@ impl Workload {
                 false,
             );
         }
-        for surge in faults.iter().filter(|fault| fault.kind == FaultKind::Surge) {
+        for surge in faults.iter().filter(|fault| fault.kind == FaultType::Surge) {
             send(surge.model, surge.start_s, surge.end_s, surge.strength, true);
         }
         Workload { verifications, extras }

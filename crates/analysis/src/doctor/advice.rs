@@ -153,6 +153,10 @@ fn of_calls(advice: &mut List, checkup: &Checkup, notes: &Notes) {
         "Check that the samples cover the same time and name the same hosts (`gpublame gpus`), and that `import` was given the right --tz and --host.",
     );
     advice.add(
+        some(notes.frozen.keys()).map(|gpus| format!("The samples of {gpus} are frozen: they repeat to the last digit while calls run, so they count as missing.")),
+        "Restart the exporter on that host. It has lost the GPU, or a cache in front of it serves an old scrape.",
+    );
+    advice.add(
         services(&|service| service.untraced > 0).map(|services| format!("Traces account for little of the work on the GPUs of {services}.")),
         "If traces are sampled, give the share that is kept: --sample-rate 0.1, or `sample_rate = 0.1` in the config.",
     );

@@ -21,7 +21,7 @@ pub use charts::{Charts, GpuCharts, Line, ModelCharts, Percentiles};
 pub use correlations::{Comparison, Pattern};
 pub use distinctions::Distinction;
 pub use gpus::GpuSummary;
-pub(crate) use tables::{breaches_table, incidents_table};
+pub(crate) use tables::{breaches_table, failures_table, incidents_table};
 
 use crate::{Cause, Confidence, Measurements, Reason, RootCause, Scope, Waterfall};
 pub use gpublame_trace::roots::RootsChosen;

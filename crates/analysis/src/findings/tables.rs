@@ -13,9 +13,9 @@ impl Findings {
         breaches_table(&self.breach_list).map(Frame)
     }
 
-    /// A row for each verification that failed within the budget, with the columns of a breach.
+    /// A row for each verification that failed within the budget.
     pub fn failures_table(&self) -> Result<Frame> {
-        breaches_table(&self.failure_list).map(Frame)
+        failures_table(&self.failure_list).map(Frame)
     }
 
     /// A row an incident.
@@ -57,6 +57,11 @@ pub fn breaches_table(breaches: &[Breach]) -> Result<DataFrame> {
         .optional_text("reason", |b| b.reason.map(|reason| reason.name()))
         .text("rule", |b| &b.rule);
     with_measurements(columns, |b| &b.measurements)
+}
+
+/// A failure has the columns of a breach, but for those that say how long it would have taken.
+pub fn failures_table(failures: &[Breach]) -> Result<DataFrame> {
+    Ok(breaches_table(failures)?.drop_many(["cured_ms", "healthy_ms"]))
 }
 
 pub fn incidents_table(incidents: &[Incident]) -> Result<DataFrame> {

@@ -11,7 +11,7 @@ use polars::prelude::*;
 use super::planner::Scan;
 use crate::cache::read_fleet;
 use crate::columns::Columns;
-use crate::findings::{breaches_table, incidents_table};
+use crate::findings::{breaches_table, failures_table, incidents_table};
 use crate::frame::from_parquet;
 use crate::tables::{self, Derived};
 use crate::{Error, Result, Session};
@@ -57,7 +57,8 @@ impl Session<'_> {
             Source::Spans => tables::spans_table(&[], &Interner::new(&self.query.mapping), None),
             Source::GpuSamples => tables::samples(&[], None),
             Source::GpuOwners => Ok(self.gpu_owners()?.clear()),
-            Source::Breaches | Source::Failures => breaches_table(&[]),
+            Source::Breaches => breaches_table(&[]),
+            Source::Failures => failures_table(&[]),
             Source::Incidents => incidents_table(&[]),
             Source::Hourly(_) => Ok(derived.next().unwrap_or_default()),
         };

@@ -44,6 +44,19 @@ pub struct Simulate {
     /// Inject no fault
     #[arg(long)]
     pub healthy: bool,
+    /// The faults, in order [default: the first eleven, from heat to cold_start]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "healthy")]
+    #[cfg_attr(feature = "analysis", arg(value_parser = fault_names()))]
+    pub faults: Vec<String>,
+    /// Make each fault only just strong enough to be seen. Such faults break a budget of about 5 s
+    #[arg(long)]
+    pub mild: bool,
+    /// Inject two faults at a time
+    #[arg(long)]
+    pub in_pairs: bool,
+    /// Use small cards, which meet their power limit whenever they are busy
+    #[arg(long)]
+    pub small_cards: bool,
     /// Run face match on the GPUs of OCR
     #[arg(long)]
     pub shared_gpus: bool,
@@ -65,7 +78,15 @@ pub struct Simulate {
     /// Write OTLP JSON lines to this folder instead of filling the store
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// Write the faults, and the cause of each breach of 8 s, to this JSON file
+    /// Write the faults, and the cause of each breach, to this JSON file
     #[arg(long, value_name = "FILE")]
     pub truth: Option<PathBuf>,
+    /// The budget by which --truth counts breaches
+    #[arg(long, value_name = "DURATION", default_value = "8s", value_parser = parse_duration, requires = "truth")]
+    pub budget: i64,
+}
+
+#[cfg(feature = "analysis")]
+fn fault_names() -> clap::builder::PossibleValuesParser {
+    gpublame_simulate::FaultType::ALL.iter().map(|fault| fault.name()).chain(["all"]).into()
 }

@@ -7,7 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use gpublame_simulate::{Fields, Scenario, Simulation, Style, Telemetry, otlp};
+use gpublame_simulate::{
+    Conditions, FaultType, Fields, Scenario, Simulation, Style, Telemetry, otlp,
+};
 use gpublame_store::Store;
 use gpublame_telemetry::door::Door;
 use gpublame_telemetry::text::counted;
@@ -31,13 +33,20 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
         );
         return Err(Exit::Usage(limits).into());
     }
-    let mut scenario = Scenario {
+    let scenario = Scenario {
         duration_ns: flags.duration,
         shared_gpus: flags.shared_gpus,
         same_cards: flags.same_cards,
         ..Scenario::day(flags.verifications as usize, flags.seed, start_ns)
     };
-    scenario.faults.retain(|_| !flags.healthy);
+    let mut conditions = Conditions::default();
+    (conditions.mild, conditions.in_pairs) = (flags.mild, flags.in_pairs);
+    conditions.small_cards = flags.small_cards;
+    conditions.faults = if flags.healthy || !flags.faults.is_empty() {
+        flags.faults.iter().flat_map(|name| faults_named(name)).collect()
+    } else {
+        scenario.faults.iter().map(|&kind| kind.into()).collect()
+    };
     let telemetry = Telemetry {
         style: match flags.style {
             cli::Style::Sdk => Style::Sdk,
@@ -53,7 +62,7 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
         sample_every_s: flags.gpu_interval,
     };
 
-    let simulation = Simulation::run(scenario);
+    let simulation = Simulation::run_with(scenario, &conditions);
     if let Some(folder) = &flags.out {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
@@ -75,10 +84,16 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
     ));
 
     if let Some(path) = &flags.truth {
-        let truth = serde_json::to_string_pretty(&simulation.truth(8 * SECOND))? + "\n";
+        let truth = serde_json::to_string_pretty(&simulation.truth(flags.budget))? + "\n";
         fs::write(path, truth).with_context(|| format!("cannot write {}", path.display()))?;
     }
     let faults = simulation.faults();
+    if faults.len() < conditions.faults.len() && !flags.faults.is_empty() {
+        let room = counted(faults.len(), "fault");
+        note(format!(
+            "The duration has room for {room} only. Each needs ten minutes, and so does the healthy start."
+        ));
+    }
     let rows = faults.iter().map(|fault| {
         let gpu = cell(fault.gpu.as_ref().map(|names| &names[1]));
         vec![
@@ -88,14 +103,19 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
             cell(fault.model),
             gpu,
             fault.cause.into(),
+            cell(fault.reason),
         ]
     });
     if !faults.is_empty() {
         Page::default()
-            .table(&["Injected from", "To", "Stage", "Model", "GPU", "Cause"], rows)
+            .table(&["Injected from", "To", "Stage", "Model", "GPU", "Cause", "Reason"], rows)
             .print()?;
     }
     Ok(())
+}
+
+fn faults_named(name: &str) -> impl Iterator<Item = FaultType> {
+    FaultType::ALL.iter().copied().filter(move |fault| name == "all" || name == fault.name())
 }
 
 fn gzip(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {

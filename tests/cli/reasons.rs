@@ -14,10 +14,13 @@ fn simulated(faults: &str, flags: &str) -> (Sandbox, Value) {
     (sandbox, truth)
 }
 
-/// The incidents that are more than everyday variation.
+/// The incidents that are more than everyday variation, or the few breaches of a chance burst.
 fn incidents(sandbox: &Sandbox) -> Vec<Value> {
     let mut all = sandbox.json("analyze")["incidents"].as_array().unwrap().clone();
-    all.retain(|incident| incident["everyday"] == false);
+    all.retain(|incident| {
+        incident["everyday"] == false
+            && incident["breaches"].as_u64().unwrap() + incident["failures"].as_u64().unwrap() >= 5
+    });
     all
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpublame_attribution::gpu::{GpuUsage, Interval, Reading, SampleJoin, SampleStats};
-use gpublame_attribution::thresholds::{ACTIVE_UTIL, BUSY_UTIL, EQUALLY_BUSY};
+use gpublame_attribution::thresholds::{ACTIVE_UTIL, BUSY_UTIL, EQUALLY_BUSY, UNTOUCHED_UTIL};
 use gpublame_telemetry::throttle::{self, Reason};
 use gpublame_telemetry::time::{MINUTE, SECOND, Window};
 use gpublame_telemetry::{Field, Values};
@@ -146,6 +146,7 @@ fn statistics(joined: LazyFrame) -> Result<LazyFrame> {
         busy(field(Field::Power)).median(),
         busy(field(Field::PowerLimit)).median(),
         (lit(1.0) / busy(lit(1.0) / field(Field::SmClock)).mean()).alias("effective_clock_mhz"),
+        col("util").gt(lit(UNTOUCHED_UTIL)).sum().alias("used_samples"),
         col("util").max().alias("peak_util"),
         when(peak_power.clone().count().gt(lit(1)))
             .then(peak_power.median())

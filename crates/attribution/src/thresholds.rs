@@ -76,12 +76,16 @@ pub const THROTTLED_SHARE: f64 = 0.5;
 pub const CLOCK_FELL: f64 = 0.9;
 /// With no slowdown to compare with, a clock counts only below this share, as in the live alert.
 pub const CLOCK_FELL_FAR: f64 = gpublame_telemetry::throttle::CLOCK_FELL_FAR;
+/// A card's best clock is the one at this quantile, which leaves out the moments in which it had just woken.
+pub const BEST_QUANTILE: f64 = 0.97;
 /// A lower clock is the cause only if it explains this share of the slowdown, in logarithms.
 pub const CLOCK_EXPLAINS: f64 = 0.4;
 /// Where no clock is reported, an equally busy GPU that draws less than this share of its power is throttled.
 pub const POWER_FELL: f64 = 0.8;
 /// A GPU that draws this share of its power limit is at the limit, which the driver approaches from below.
 pub const AT_POWER_LIMIT: f64 = 0.93;
+/// A lowered limit counts from this share, if the GPU also draws clearly less than it did before.
+pub const NEAR_POWER_LIMIT: f64 = 2.0 / 3.0;
 /// Data-centre cards begin to throttle for heat at 83 to 87 °C.
 pub const HOT_C: f64 = 83.0;
 /// A card that states its own slowdown temperature begins to throttle this far below it.
@@ -163,6 +167,8 @@ pub const SURGE_DEVIATIONS: f64 = 3.0;
 pub const BURST_DEVIATIONS: f64 = 3.5;
 /// A replica that should have had this many calls, and had none, is missing. Random routing skips it that often once in 20,000 times.
 pub const EXPECTED_CALLS: f64 = 10.0;
+/// A replica is starved, and not lost, if the others get this many times its calls. Chance gives that twice in a thousand times.
+pub const STARVED: f64 = 3.0;
 /// Lost replicas explain a queue if they raise the others' load this much.
 pub const LOST_LOAD: f64 = 1.15;
 /// A replica gets an unfair share from this multiple of its siblings' calls. Random routing stays well below it.

@@ -11,7 +11,8 @@ const MIN_FROZEN_NS: i64 = 3 * MINUTE;
 const MIN_REPEATS: u32 = 6;
 /// A source whose power is in whole watts is trusted to vary once it has done so this often.
 const MIN_CHANGES: u32 = 10;
-const LIVELY: [Field; 4] = [Field::Power, Field::Util, Field::Temp, Field::SmClock];
+const LIVELY: [Field; 5] =
+    [Field::Power, Field::Util, Field::Temp, Field::SmClock, Field::VramUsed];
 
 /// Follows one GPU's samples in the order of time.
 #[derive(Debug, Default, Clone)]

@@ -98,6 +98,9 @@ impl HourContext<'_> {
                 {
                     load().clone()
                 }
+                Suspect::Itself if let Some(throttled) = self.always_throttled(id, false) => {
+                    throttled
+                }
                 Suspect::Itself => {
                     let usual_ms = self.usual[id].as_ref().map_or(0.0, CallBaseline::work);
                     self.at_its_replica(

@@ -108,7 +108,7 @@ impl HourContext<'_> {
     }
 
     pub(super) fn load_finding(&self, id: CallIndex, queue_began_ns: i64) -> Finding {
-        if let Some(throttled) = self.always_throttled(id) {
+        if let Some(throttled) = self.always_throttled(id, true) {
             return throttled;
         }
         let (call, replica) = (&self.work.served[id], self.work.replica_of(id));
@@ -317,7 +317,11 @@ impl HourContext<'_> {
             calls.len() as f64 >= EXPECTED_CALLS / 2.0
                 && own.now * all.usual < TRAFFIC_FELL * own.usual * all.now
         };
-        let avoided = others.filter(|id| overlap(id) > 0 && was_avoided(&self.slowdowns[*id]));
+        // The time that the slow replica lost must be enough to have built this queue.
+        let lost_enough = |id: &SlowdownIndex| {
+            CLEAR_LEAD * self.slowdowns[*id].loss * ms(overlap(id)) >= call.wait_ms.max(1.0)
+        };
+        let avoided = others.filter(|id| lost_enough(id) && was_avoided(&self.slowdowns[*id]));
         let mut finding = self.slowdown_finding(avoided.max_by_key(overlap)?).clone();
         let process = self.work.replicas[call.replica].site.process();
         finding.doubt(&format!(
@@ -370,13 +374,13 @@ impl HourContext<'_> {
     }
 
     /// A GPU that was throttled through all the data at hand shows no slowdown, so each call's GPU is asked.
-    pub(super) fn always_throttled(&self, id: CallIndex) -> Option<Finding> {
+    pub(super) fn always_throttled(&self, id: CallIndex, has_queued: bool) -> Option<Finding> {
         let (call, replica) = (&self.work.served[id], self.work.replica_of(id));
         let gpu = self.gpus.evidence_if_throttled(
             replica.join.gpu()?,
             Window { since: call.arrival_ns, until: call.end_ns },
         )?;
-        let finding = rules::first_match(Evidence::GpuOfCall(&gpu))?;
+        let finding = rules::first_match(Evidence::GpuOfCall { gpu: &gpu, has_queued })?;
         Some(Finding { gpu: Some(gpu.gpu), replica: Some(replica.name.clone()), ..finding })
     }
 }

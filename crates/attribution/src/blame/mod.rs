@@ -288,21 +288,22 @@ impl HourContext<'_> {
         let class = self.hour.class(node);
         let model = self.model_of(trace, &class.stage);
         let call = node.call().and_then(|call| self.work.id(call));
-        let finding = call.and_then(|call| self.always_throttled(call)).unwrap_or_else(|| {
-            let row = NoExcess {
-                longest_stage: class.stage.clone(),
-                stage_ms: ms(on_path[&class.stage]),
-                healthy_ms,
-                budget_ms: ms(self.query.budget_ns),
-                is_breach: self.query.is_breach(trace.duration_ns),
-                history: self.baseline.self_time(class, &None).map_or(0, |usual| usual.count),
-                may_hide_a_model: model.is_some() || self.may_hide_a_model(trace, node),
-            };
-            Finding {
-                gpu: call.and_then(|call| self.gpu_of(call)),
-                ..rules::judge(Evidence::NoExcess(&row))
-            }
-        });
+        let finding =
+            call.and_then(|call| self.always_throttled(call, false)).unwrap_or_else(|| {
+                let row = NoExcess {
+                    longest_stage: class.stage.clone(),
+                    stage_ms: ms(on_path[&class.stage]),
+                    healthy_ms,
+                    budget_ms: ms(self.query.budget_ns),
+                    is_breach: self.query.is_breach(trace.duration_ns),
+                    history: self.baseline.self_time(class, &None).map_or(0, |usual| usual.count),
+                    may_hide_a_model: model.is_some() || self.may_hide_a_model(trace, node),
+                };
+                Finding {
+                    gpu: call.and_then(|call| self.gpu_of(call)),
+                    ..rules::judge(Evidence::NoExcess(&row))
+                }
+            });
         Blame {
             stage: class.stage.clone(),
             model,

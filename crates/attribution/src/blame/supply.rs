@@ -11,13 +11,15 @@ use crate::context::HourContext;
 use crate::release::workload;
 use crate::replicas::ReplicaIndex;
 use crate::rules::FailedGpu;
-use crate::thresholds::{ACTIVE_UTIL, EXPECTED_CALLS};
+use crate::thresholds::{ACTIVE_UTIL, EXPECTED_CALLS, STARVED};
 use crate::traces::MARGIN_NS;
 
 /// An XID shows within this long of the last call that its GPU served, since exporters collect only so often.
 pub const XID_REACH_NS: i64 = 2 * MINUTE;
 /// A queue may have begun by chance this long before a replica was lost.
 const SLACK_NS: i64 = MINUTE / 2;
+/// So many calls on each side of a silence show whether a replica was getting its share.
+const CALLS_BESIDE: usize = 4;
 /// So many samples show whether a pod that gets no calls is idle.
 const IDLE_SAMPLES: usize = 18;
 
@@ -33,7 +35,8 @@ pub struct Supply {
 }
 
 impl HourContext<'_> {
-    /// The supply at the end of `during`. A replica is lost if it was silent all through that.
+    /// The supply while a queue grew. A replica is lost if it was silent from the start and for most of that
+    /// time, since the queue outlasts its return.
     pub(super) fn supply(&self, model: &Name, during: Window) -> Supply {
         let mut by_name = BTreeMap::<&Name, Vec<ReplicaIndex>>::new();
         for (id, replica) in
@@ -52,18 +55,21 @@ impl HourContext<'_> {
         let (mut supply, count, mut first_loss) =
             (Supply::default(), by_name.len() as f64, i64::MAX);
         for (name, ids) in by_name {
-            let next = each(&ids, during.until).into_iter().filter_map(|[_, next]| next).min();
-            let silence = Window {
-                since: last_by(&ids, during.until).unwrap_or_default(),
-                until: next.unwrap_or(i64::MAX),
+            let probe_ns = during.until.min(during.since + SLACK_NS.max(during.length() / 2));
+            let next = each(&ids, probe_ns).into_iter().filter_map(|[_, next]| next).min();
+            let silence = last_by(&ids, probe_ns)
+                .map(|since| Window { since, until: next.unwrap_or(i64::MAX) });
+            let is_long = |silence: &Window| {
+                silence.since <= during.since + SLACK_NS
+                    && self.demand(model).stored_calls(*silence)
+                        >= EXPECTED_CALLS * (count - 1.0).max(1.0)
             };
-            if silence.since > during.since + SLACK_NS
-                || self.demand(model).stored_calls(silence)
-                    < EXPECTED_CALLS * (count - 1.0).max(1.0)
-            {
+            let Some(silence) = silence.filter(|silence| {
+                is_long(silence) && !self.is_starved(model, &ids, *silence, count)
+            }) else {
                 supply.serving.push(ids);
                 continue;
-            }
+            };
             let gpus = ids.iter().flat_map(|&id| &self.work.replicas[id].join.gpus);
             let xid_time =
                 Window { since: silence.since, until: during.until }.widened(XID_REACH_NS);
@@ -87,6 +93,15 @@ impl HourContext<'_> {
         }));
         self.add_uncalled_pods(&mut supply, during);
         supply
+    }
+
+    /// Whether a replica's calls just before or after a silence were far sparser than its share, as one of `count`.
+    /// It was there then, and only seldom chosen.
+    fn is_starved(&self, model: &Name, ids: &[ReplicaIndex], silence: Window, count: f64) -> bool {
+        let mut sides = ids.iter().flat_map(|&id| self.traffic().beside(id, silence, CALLS_BESIDE));
+        sides.any(|side| {
+            self.demand(model).stored_calls(side) >= STARVED * count * CALLS_BESIDE as f64
+        })
     }
 
     /// A pod that never got a call shows only in the labels of its GPU.

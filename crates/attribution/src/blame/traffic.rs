@@ -69,6 +69,21 @@ impl Traffic {
         [all[..next].last(), all.get(next)].map(|arrival| Some(arrival?.time_ns))
     }
 
+    /// The times that a replica's last so many calls before a silence took to come, and its first so many after it.
+    pub fn beside(
+        &self,
+        replica: ReplicaIndex,
+        silence: Window,
+        calls: usize,
+    ) -> impl Iterator<Item = Window> {
+        let all = &self.0[replica].all;
+        let next = all.partition_point(|arrival| arrival.time_ns <= silence.since);
+        let firsts = next.checked_sub(calls + 1).into_iter().chain([next]);
+        firsts.filter_map(move |first| {
+            Some(Window { since: all.get(first)?.time_ns, until: all.get(first + calls)?.time_ns })
+        })
+    }
+
     /// The calls a second to some replicas together.
     pub fn rate(&self, replicas: &[ReplicaIndex], during: Window) -> Rate {
         replicas.iter().map(|&replica| &self.0[replica]).fold(

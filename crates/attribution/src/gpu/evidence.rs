@@ -9,7 +9,7 @@ use gpublame_telemetry::{Field, Values, throttle};
 use gpublame_trace::Name;
 use serde::Deserialize;
 
-use super::{GpuUsage, UtilisationFit};
+use super::{BestGpu, GpuUsage, UtilisationFit};
 use crate::slowdowns::Slowdown;
 use crate::thresholds::*;
 
@@ -43,6 +43,8 @@ pub struct SampleStats {
     pub power_limit_w: Option<f64>,
     /// The harmonic mean of the busy clock, by which work slows where the clock swings.
     pub effective_clock_mhz: Option<f64>,
+    /// How many samples show more than a trace of utilisation.
+    pub used_samples: usize,
     /// The highest utilisation, and the median power of two or more samples that were about as busy.
     pub peak_util: Option<f64>,
     pub peak_power_w: Option<f64>,
@@ -72,7 +74,6 @@ pub struct UsualGpu {
     /// Its power at the utilisation of [`SampleStats::peak_util`].
     pub power_w: Option<f64>,
     pub top_power_w: Option<f64>,
-    pub power_limit_w: Option<f64>,
     pub vram_share: Option<f64>,
     pub thermal_share: f64,
     pub power_share: f64,
@@ -86,6 +87,7 @@ pub struct GpuEvidence {
     pub label: String,
     pub during: SampleStats,
     pub usual: UsualGpu,
+    pub best: BestGpu,
     /// The samples that there are, as a share of those that its usual interval would give.
     pub coverage: f64,
     /// The share of the time in which a traced call was on it.
@@ -151,8 +153,9 @@ impl GpuUsage<'_> {
             (_, None) => (&early, &early),
             _ => (&early, &late),
         };
+        // A leak only grows. Memory that falls was given back, by a neighbour that left before the queue had drained.
         let change = |part: fn(&SampleStats) -> Option<f64>| {
-            part(late).zip(part(early)).map_or(0.0, |(late, early)| (late - early).abs())
+            part(late).zip(part(early)).map_or(0.0, |(late, early)| (late - early).max(0.0))
         };
         let mib_a_second =
             change(|half| half.vram_used_mib) / change(|half| half.vram_time_s).max(1.0);
@@ -171,18 +174,17 @@ impl GpuUsage<'_> {
         self.evidence(gpu, during, self.stats(gpu, self.window_near(gpu, during)))
     }
 
-    /// A GPU's evidence for the time of a call, unless no sample then shows a throttle reason at a far lower clock.
+    /// A GPU's evidence for the time of a call, unless no sample then shows that it was held back.
     /// That spares the join for nearly all calls.
     pub(crate) fn evidence_if_throttled(&self, gpu: &Name, during: Window) -> Option<GpuEvidence> {
-        let window = self.window_near(gpu, on_the_grid(during));
-        let lowest = self.lowest_throttled_clock(gpu, window)?;
-        let highest = self.readings(gpu).last_before(window.until)?.get(Field::MaxSmClock);
-        let is_far_below =
-            |usual: Option<f64>| usual.is_some_and(|usual| lowest < CLOCK_FELL_FAR * usual);
-        (is_far_below(highest)
-            || is_far_below(self.baseline(gpu).clock_mhz)
-            || is_far_below(self.peers_clock(gpu)))
-        .then(|| self.evidence(gpu, during, self.stats(gpu, window)))
+        let interval =
+            Interval { gpu: gpu.clone(), window: self.window_near(gpu, on_the_grid(during)) };
+        let may_be = *self
+            .held_back
+            .borrow_mut()
+            .entry(interval.clone())
+            .or_insert_with(|| self.may_be_held_back(&interval));
+        may_be.then(|| self.evidence(gpu, during, self.stats(gpu, interval.window)))
     }
 
     fn evidence(&self, gpu: &Name, during: Window, stats: SampleStats) -> GpuEvidence {
@@ -206,12 +208,13 @@ impl GpuUsage<'_> {
                     .flatten(),
                 power_w: (watts.len() >= MIN_UTIL_SAMPLES).then(|| median(watts)).flatten(),
                 top_power_w: baseline.top_power_w,
-                power_limit_w: baseline.power_limit_w,
+
                 vram_share: baseline.vram_share,
                 thermal_share: baseline.thermal_share,
                 power_share: baseline.power_share,
                 fit: self.usual_fit(gpu),
             },
+            best: self.best(gpu),
             coverage: stats.samples as f64 / expected as f64,
             // Samples may be stale and may be few, so traced work is counted both ways.
             traced_share: self
@@ -226,27 +229,31 @@ impl GpuUsage<'_> {
         }
     }
 
-    /// The lowest clock in a window, if some sample there has a throttle reason.
-    fn lowest_throttled_clock(&self, gpu: &Name, window: Window) -> Option<f64> {
-        let find = || {
-            let samples = self.readings(gpu).between(window);
-            let is_throttled = |reason: throttle::Reason| {
-                samples.iter().any(|sample| {
-                    sample.has_reason(reason.bits()) == Some(true)
-                        || sample.counter_share(reason) > Some(0.0)
-                })
-            };
+    /// Whether some sample has a lowered power limit, or a throttle reason with a clock that is low enough to count.
+    fn may_be_held_back(&self, Interval { gpu, window }: &Interval) -> bool {
+        let (samples, best) = (self.readings(gpu).between(*window), self.best(gpu));
+        let shows = |reason: throttle::Reason| {
+            samples.iter().any(|sample| {
+                sample.has_reason(reason.bits()) == Some(true)
+                    || sample.counter_share(reason) > Some(0.0)
+            })
+        };
+        let is_below = |field, share: f64, usual: Option<f64>| {
             let active = samples
                 .iter()
                 .filter(|sample| sample.busy().is_none_or(|util| util >= ACTIVE_UTIL));
-            let lowest = active.filter_map(|sample| sample.get(Field::SmClock)).reduce(f64::min);
-            lowest.filter(|_| throttle::Reason::ALL.into_iter().any(is_throttled))
+            usual.is_some_and(|usual| {
+                active.filter_map(|sample| sample.get(field)).any(|value| value < share * usual)
+            })
         };
-        *self
-            .lowest_clocks
-            .borrow_mut()
-            .entry(Interval { gpu: gpu.clone(), window })
-            .or_insert_with(find)
+        let is_far_below = |usual| is_below(Field::SmClock, CLOCK_FELL_FAR, usual);
+        is_below(Field::PowerLimit, CLOCK_FELL, best.power_limit_w)
+            || (shows(throttle::Reason::Thermal)
+                && is_below(Field::SmClock, CLOCK_FELL, best.clock_mhz))
+            || (throttle::Reason::ALL.into_iter().any(shows)
+                && (is_far_below(samples.iter().find_map(|sample| sample.get(Field::MaxSmClock)))
+                    || is_far_below(self.baseline(gpu).clock_mhz)
+                    || is_far_below(self.peers_clock(gpu))))
     }
 
     fn untraced_pods(&self, gpu: &str, slowdown: &Slowdown) -> Vec<Name> {

@@ -12,4 +12,4 @@ pub use evidence::{GpuEvidence, Interval, SampleStats, UsualGpu};
 pub use fleet::{Fleet, FleetBuilder, Placement};
 pub use readings::{Reading, Readings};
 pub use series::Series;
-pub use usage::{GpuUsage, SampleJoin, UtilisationFit};
+pub use usage::{BestGpu, GpuUsage, SampleJoin, UtilisationFit};

@@ -27,11 +27,19 @@ pub struct GpuBaseline {
     pub power: Vec<PowerPoint>,
     /// The power that it draws when it is busiest.
     pub top_power_w: Option<f64>,
-    pub power_limit_w: Option<f64>,
     pub vram_share: Option<f64>,
     /// The shares of busy samples with a thermal bit, and with a power bit.
     pub thermal_share: f64,
     pub power_share: f64,
+}
+
+/// A GPU at its best, in all the samples at hand. A fault that fills most of them leaves this as it was.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct BestGpu {
+    pub clock_mhz: Option<f64>,
+    pub power_limit_w: Option<f64>,
+    /// What it usually draws at work under that limit.
+    pub power_w: Option<f64>,
 }
 
 /// One sample's power, for comparing samples that were about as busy.
@@ -83,6 +91,7 @@ struct Gpu<'a> {
     sampled: OnceCell<IntervalSet>,
     readings: OnceCell<Readings<'a>>,
     baseline: OnceCell<GpuBaseline>,
+    best: OnceCell<BestGpu>,
     regression: OnceCell<Regression>,
     xids: OnceCell<Vec<(i64, u32)>>,
 }
@@ -117,7 +126,7 @@ pub struct GpuUsage<'a> {
     /// The intervals that have been joined to their samples, and those that were asked for since.
     joined: RefCell<FxHashMap<Interval, SampleStats>>,
     pub(crate) asked: RefCell<Vec<Interval>>,
-    pub(super) lowest_clocks: RefCell<FxHashMap<Interval, Option<f64>>>,
+    pub(super) held_back: RefCell<FxHashMap<Interval, bool>>,
 }
 
 impl<'a> GpuUsage<'a> {
@@ -141,7 +150,7 @@ impl<'a> GpuUsage<'a> {
         });
         let traced_pods =
             work.replicas.iter().filter_map(|replica| replica.site.pod.clone()).collect();
-        let (nothing, joined, asked, lowest_clocks) = Default::default();
+        let (nothing, joined, asked, held_back) = Default::default();
         GpuUsage {
             gpus: gpus.collect(),
             fleets,
@@ -150,7 +159,7 @@ impl<'a> GpuUsage<'a> {
             traced_pods,
             joined,
             asked,
-            lowest_clocks,
+            held_back,
         }
     }
 
@@ -242,9 +251,7 @@ impl<'a> GpuUsage<'a> {
                     &mut Vec::from_iter(busy.iter().filter_map(|sample| sample.get(Field::Power))),
                     0.9,
                 ),
-                power_limit_w: median(
-                    healthy.iter().filter_map(|sample| sample.get(Field::PowerLimit)),
-                ),
+
                 vram_share: median(healthy.iter().filter_map(|sample| sample.fullness())),
                 thermal_share: share(
                     busy.iter().filter_map(|sample| sample.has_reason(throttle::THERMAL)),
@@ -254,6 +261,21 @@ impl<'a> GpuUsage<'a> {
                     busy.iter().filter_map(|sample| sample.has_reason(throttle::POWER)),
                 )
                 .unwrap_or(0.0),
+            }
+        })
+    }
+
+    pub(super) fn best(&self, gpu: &str) -> BestGpu {
+        *self.gpu(gpu).best.get_or_init(|| {
+            let busy = at_work(&self.readings(gpu).spread(Window::ALL, MAX_SAMPLES));
+            let all = |field| busy.iter().filter_map(move |sample| sample.get(field));
+            let power_limit_w = all(Field::PowerLimit).reduce(f64::max);
+            let unlimited =
+                busy.iter().filter(|sample| sample.get(Field::PowerLimit) == power_limit_w);
+            BestGpu {
+                clock_mhz: quantile(&mut Vec::from_iter(all(Field::SmClock)), BEST_QUANTILE),
+                power_limit_w,
+                power_w: median(unlimited.filter_map(|sample| sample.get(Field::Power))),
             }
         })
     }

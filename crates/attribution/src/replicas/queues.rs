@@ -10,10 +10,10 @@ use index_vec::IndexVec;
 
 use super::{CallIndex, Replica, ReplicaCalls, ReplicaIndex, Served, ServedCall, concurrency};
 use crate::stats::union;
-use crate::thresholds::{BUSY_GAP, FULL_LOAD, HANDOVER_NS, QUEUED};
+use crate::thresholds::{BUSY_GAP, FULL_LOAD, HANDOVER_NS, HOPS_SLOW, QUEUED};
 
-/// So many of the calls that began before one are asked whether they were sent after it.
-const MAX_OVERTAKERS: usize = 8;
+/// A call is compared with so many of the calls that began before it, and as many after.
+const NEIGHBOURS: usize = 8;
 /// Under sampling, a process's load is estimated over this long on each side of a gap.
 const LOAD_REACH_NS: i64 = 30_000 * MILLISECOND;
 
@@ -87,22 +87,38 @@ pub fn find_unseen_waits(work: &mut ReplicaCalls) {
         work.replicas.iter().map(|_| OnceCell::new()).collect();
     let mut found = Vec::new();
     for replica in &work.replicas {
-        found.extend(replica.calls.iter().enumerate().filter_map(|(turn, &id)| {
-            let call = &work.served[id];
-            let gap = Window { since: call.sent_ns, until: call.arrival_ns };
+        let gap = |turn: usize| {
+            let call = &work.served[replica.calls[turn]];
+            Window { since: call.sent_ns, until: call.arrival_ns }
+        };
+        // It is None for a gap that is too short to matter.
+        let was_held = |turn: usize| {
+            let (call, gap) = (&work.served[replica.calls[turn]], gap(turn));
             let was_overtaken = || {
-                let earlier = replica.calls[..turn].iter().rev().take(MAX_OVERTAKERS);
+                let earlier = replica.calls[..turn].iter().rev().take(NEIGHBOURS);
                 earlier.map(|&other| &work.served[other]).any(|other| {
                     other.sent_ns > gap.since + gap.length() / 10 && other.arrival_ns < gap.until
                 })
             };
-            let is_a_wait = ms(gap.length()) > QUEUED * call.work_ms()
-                && (!work.pauses_in(replica, gap).is_empty()
+            (ms(gap.length()) > QUEUED * call.work_ms()).then(|| {
+                !work.pauses_in(replica, gap).is_empty()
                     || processes[replica.process]
                         .get_or_init(|| Process::of(work, replica.process))
-                        .was_full(call, gap, was_overtaken));
-            is_a_wait.then_some(id)
-        }));
+                        .was_full(call, gap, was_overtaken)
+            })
+        };
+        let held = Vec::from_iter((0..replica.calls.len()).map(was_held));
+        // Where most calls around one took as long to reach a free process, it was busy by chance.
+        let was_on_its_way = |turn: usize| {
+            let near = turn.saturating_sub(NEIGHBOURS)..held.len().min(turn + NEIGHBOURS + 1);
+            let is_delayed = |&other: &usize| {
+                held[other] == Some(false) && 2 * gap(other).length() >= gap(turn).length()
+            };
+            near.clone().filter(is_delayed).count() as f64 >= HOPS_SLOW * near.len() as f64
+        };
+        let waited =
+            (0..held.len()).filter(|&turn| held[turn] == Some(true) && !was_on_its_way(turn));
+        found.extend(waited.map(|turn| replica.calls[turn]));
     }
     for id in found {
         let call = &mut work.served[id];

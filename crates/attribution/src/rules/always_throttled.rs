@@ -1,14 +1,16 @@
 //! A GPU that was throttled through all the data at hand has made slowness its baseline. Its clock is
-//! then held against that of its kind.
+//! then held against its own best and that of its kind.
 
 use super::{Evidence, throttling};
 use crate::finding::Finding;
 use crate::gpu::GpuEvidence;
-use crate::thresholds::{CLOCK_FELL_FAR, THROTTLED_SHARE};
+use crate::thresholds::{CLOCK_FELL, CLOCK_FELL_FAR, THROTTLED_SHARE};
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
-    let Evidence::GpuOfCall(gpu) = evidence else { return None };
-    let mut finding = far_below_its_kind(gpu)?;
+    let Evidence::GpuOfCall { gpu, has_queued } = evidence else { return None };
+    // A queue has other causes, which a mildly throttled card must not hide.
+    let mut finding =
+        far_below_its_kind(gpu).or_else(|| below_its_best(gpu).filter(|_| !has_queued))?;
     finding.doubt(
         "There is too little healthy data around it to say by how much that slowed the work.",
     );
@@ -16,24 +18,33 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
 }
 
 pub(super) fn far_below_its_kind(gpu: &GpuEvidence) -> Option<Finding> {
-    let GpuEvidence { label, during, usual, .. } = gpu;
+    let GpuEvidence { during, usual, best, .. } = gpu;
     let [is_hot, is_capped] =
         [during.thermal_share, during.power_share].map(|share| share >= Some(THROTTLED_SHARE));
+    let is_held_back = is_hot || throttling::limit_holds_it_back(gpu).is_some();
     // Many cards never reach their highest clock under load, for power, and that is their usual.
-    let highest = during.max_clock_mhz.filter(|_| is_hot);
-    let usual =
-        [usual.clock_mhz, usual.peers_clock_mhz, highest].into_iter().flatten().reduce(f64::max)?;
-    let clock = during
-        .clock_mhz
-        .filter(|&clock| (is_hot || is_capped) && clock < CLOCK_FELL_FAR * usual)?;
-    Some(
-        throttling::heat_or_power(
-            gpu,
-            format!("{label} ran at {clock:.0} of {usual:.0} MHz"),
-            true,
-        )
-        .after(""),
-    )
+    let (highest, best) =
+        (during.max_clock_mhz.filter(|_| is_hot), best.clock_mhz.filter(|_| is_held_back));
+    let usual = [usual.clock_mhz, usual.peers_clock_mhz, highest, best]
+        .into_iter()
+        .flatten()
+        .reduce(f64::max)?;
+    ran_below(gpu, CLOCK_FELL_FAR, usual).filter(|_| is_held_back || is_capped)
+}
+
+fn below_its_best(gpu: &GpuEvidence) -> Option<Finding> {
+    let limit = throttling::limit_holds_it_back(gpu);
+    match gpu.best.clock_mhz {
+        Some(best) => ran_below(gpu, CLOCK_FELL, best)
+            .filter(|_| limit.is_some() || gpu.during.thermal_share >= Some(THROTTLED_SHARE)),
+        None => Some(throttling::heat_or_power(gpu, limit?, false).after("")),
+    }
+}
+
+fn ran_below(gpu: &GpuEvidence, share: f64, usual: f64) -> Option<Finding> {
+    let clock = gpu.during.clock_mhz.filter(|&clock| clock < share * usual)?;
+    let clause = format!("{} ran at {clock:.0} of {usual:.0} MHz", gpu.label);
+    Some(throttling::heat_or_power(gpu, clause, true).after(""))
 }
 
 #[cfg(test)]
@@ -51,13 +62,27 @@ mod tests {
         (gpu.usual.clock_mhz, gpu.usual.peers_clock_mhz, gpu.during.max_clock_mhz) =
             (Some(mhz), peers_clock_mhz, Some(2000.0));
         (gpu.during.thermal_share, gpu.during.power_share) = (Some(hot), Some(capped));
-        first_match(Evidence::GpuOfCall(&gpu)).map(|finding| (finding.cause, finding.confidence))
+        first_match(Evidence::GpuOfCall { gpu: &gpu, has_queued: true })
+            .map(|finding| (finding.cause, finding.confidence))
     }
 
     #[test]
     fn heat_counts_against_the_highest_clock_and_is_never_sure() {
         assert_eq!(cause(1399.0, 0.5, 0.0, None), Some((Cause::ThermalThrottle, Medium)));
         assert_eq!([cause(1401.0, 1.0, 0.0, None), cause(700.0, 0.49, 0.0, None)], [None, None]);
+    }
+
+    #[test]
+    fn a_lowered_limit_counts_against_the_best_clock_and_a_mild_one_only_without_a_queue() {
+        let is_named = |mhz, has_queued| {
+            let mut gpu = healthy_gpu();
+            set_clock(&mut gpu, mhz);
+            (gpu.usual.clock_mhz, gpu.best.clock_mhz) = (Some(mhz), Some(2000.0));
+            (gpu.during.power_limit_w, gpu.best.power_limit_w) = (Some(120.0), Some(200.0));
+            first_match(Evidence::GpuOfCall { gpu: &gpu, has_queued }).is_some()
+        };
+        assert_eq!([is_named(1399.0, true), is_named(1401.0, true)], [true, false]);
+        assert_eq!([is_named(1799.0, false), is_named(1801.0, false)], [true, false]);
     }
 
     #[test]

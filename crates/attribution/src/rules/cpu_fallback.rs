@@ -19,8 +19,11 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     // Slow host work leaves the GPU's part as it was, and few samples may all miss that.
     let samples_missed =
         during.traced_samples * level / if work.has_phases { 1.0 } else { work.ratio };
-    let is_untouched =
-        during.peak_util? <= UNTOUCHED_UTIL && level >= ACTIVE_UTIL && during.samples >= 2;
+    // The first sample and the last may still show the work before and after.
+    let is_untouched = during.used_samples <= (during.samples / 8).min(2)
+        && during.util.is_some()
+        && level >= ACTIVE_UTIL
+        && during.samples >= 2;
     let freed = freed_mib
         .map(|mib| format!(", and held {} MiB less than usual", count(mib as u64)))
         .unwrap_or_default();
@@ -33,7 +36,9 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
             work.process
         ),
     };
-    (is_untouched && (freed_mib.is_some() || samples_missed >= MISSED_SAMPLES))
+    (is_untouched
+        && (freed_mib.is_some()
+            || samples_missed >= MISSED_SAMPLES * (1 + during.used_samples) as f64))
         .then(|| verdict.of(work))
 }
 
@@ -41,9 +46,13 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
 mod tests {
     use crate::rules::examples::*;
 
-    fn at(peak_util: f64, traced_samples: f64, vram_used_mib: f64) -> (&'static str, Confidence) {
+    fn at(
+        used_samples: usize,
+        traced_samples: f64,
+        vram_used_mib: f64,
+    ) -> (&'static str, Confidence) {
         let (rule, _, confidence) = outcome_of(slow_work(|gpu| {
-            (gpu.during.peak_util, gpu.during.traced_samples) = (Some(peak_util), traced_samples);
+            (gpu.during.used_samples, gpu.during.traced_samples) = (used_samples, traced_samples);
             (gpu.during.vram_used_mib, gpu.during.vram_share) =
                 (Some(vram_used_mib), Some(vram_used_mib / 16_000.0));
         }));
@@ -55,9 +64,9 @@ mod tests {
         let (none, [sure, likely]) =
             ((UNEXPLAINED.0, Low), [High, Medium].map(|confidence| ("cpu_fallback", confidence)));
         assert_eq!(
-            [at(0.02, 10.0, 8000.0), at(0.03, 10.0, 8000.0), at(0.0, 9.9, 8000.0)],
-            [likely, none, none]
+            [at(0, 10.0, 8000.0), at(0, 9.9, 8000.0), at(2, 30.0, 8000.0), at(3, 60.0, 8000.0)],
+            [likely, none, likely, none]
         );
-        assert_eq!([at(0.0, 2.0, 7743.0), at(0.0, 2.0, 7745.0)], [sure, none]);
+        assert_eq!([at(0, 2.0, 7743.0), at(0, 2.0, 7745.0)], [sure, none]);
     }
 }

@@ -14,7 +14,10 @@ use crate::slowdowns::Symptom;
 pub enum Evidence<'a> {
     SlowWork(&'a SlowWork),
     /// A call's GPU, where no slowdown was found.
-    GpuOfCall(&'a GpuEvidence),
+    GpuOfCall {
+        gpu: &'a GpuEvidence,
+        has_queued: bool,
+    },
     Wait(&'a Wait),
     BatchDelay(&'a BatchDelay),
     FailedGpu(&'a FailedGpu),
@@ -235,7 +238,7 @@ impl Evidence<'_> {
             Evidence::SlowWork(work) => {
                 with_gpu(times(work.ratio * work.usual_ms, Some(work.usual_ms)), work.gpu())
             }
-            Evidence::GpuOfCall(gpu) => with_gpu(Measurements::default(), Some(gpu)),
+            Evidence::GpuOfCall { gpu, .. } => with_gpu(Measurements::default(), Some(gpu)),
             Evidence::Wait(wait) => Measurements {
                 wait_ms: Some(wait.wait_ms),
                 calls_a_second: Some(wait.demand.calls.now),

@@ -12,6 +12,7 @@ pub fn healthy_gpu() -> GpuEvidence {
         label: "node/0".into(),
         during: SampleStats {
             samples: 60,
+            used_samples: 60,
             util: Some(0.7),
             util_per_traced: Some(1.0),
             util_during_calls: Some(1.0),

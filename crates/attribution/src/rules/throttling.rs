@@ -26,7 +26,10 @@ pub fn judge_without_reason(evidence: Evidence) -> Option<Finding> {
 /// Says how the fall shows, and whether that is in the clock itself.
 fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, bool)> {
     let GpuEvidence { label, during, usual, .. } = gpu;
+    // A baseline that was learnt from throttled samples is none, and what the card says of itself outranks it.
+    let best = gpu.best.clock_mhz.filter(|_| says_it_is_held_back(gpu));
     let usual_clock = usual.clock_mhz.or(usual.peers_clock_mhz).or(during.max_clock_mhz);
+    let usual_clock = usual_clock.into_iter().chain(best).reduce(f64::max);
     if let Some((clock, usual)) = during.clock_mhz.zip(usual_clock) {
         let effective = during.effective_clock_mhz?;
         let fell = effective <= CLOCK_FELL * usual
@@ -44,6 +47,9 @@ fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, bool)> {
             false,
         ));
     }
+    if let Some(clause) = limit_holds_it_back(gpu) {
+        return Some((clause, false));
+    }
     let is_new = |now: Option<f64>, usual: f64| now >= Some(THROTTLED_SHARE.max(2.0 * usual));
     let is_lowered = is_limit_lowered(gpu);
     (is_new(during.thermal_share, usual.thermal_share)
@@ -51,11 +57,25 @@ fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, bool)> {
     .then(|| (format!("{label} lowered its clock"), false))
 }
 
-pub(super) fn is_limit_lowered(GpuEvidence { during, usual, .. }: &GpuEvidence) -> bool {
-    during
-        .power_limit_w
-        .zip(usual.power_limit_w)
-        .is_some_and(|(now, usual)| now < CLOCK_FELL * usual)
+pub(super) fn is_limit_lowered(GpuEvidence { during, best, .. }: &GpuEvidence) -> bool {
+    during.power_limit_w.zip(best.power_limit_w).is_some_and(|(now, best)| now < CLOCK_FELL * best)
+}
+
+/// Whether it reports heat or a lowered limit. A plain power cap is usual for many cards.
+fn says_it_is_held_back(gpu: &GpuEvidence) -> bool {
+    gpu.during.thermal_share >= Some(THROTTLED_SHARE) || is_limit_lowered(gpu)
+}
+
+/// Says so if its limit was lowered, and it either drew all of that or could no longer draw what it used to.
+pub(super) fn limit_holds_it_back(gpu: &GpuEvidence) -> Option<String> {
+    let GpuEvidence { label, during, best, .. } = gpu;
+    let (watts, limit, best_limit) = (during.power_w?, during.power_limit_w?, best.power_limit_w?);
+    // A sample may be a mean over time that was partly idle, and so stay somewhat below the limit that it met.
+    let is_near = watts >= NEAR_POWER_LIMIT * limit
+        && best.power_w.is_some_and(|best| watts < POWER_FELL * best);
+    (is_limit_lowered(gpu) && (limit_reached(gpu).is_some() || is_near)).then(|| {
+        format!("{label} drew {watts:.0} W under a power limit that was lowered from {best_limit:.0} to {limit:.0} W")
+    })
 }
 
 /// The power limit, if the GPU drew all that it allows.
@@ -115,6 +135,9 @@ pub(super) fn heat_or_power(gpu: &GpuEvidence, clause: String, is_clock_known: b
         ),
         _ if limit.is_some() => power(Confidence::Medium, "drawing all the power that it may"),
         Some(temp) if temp >= hot_c => heat(Confidence::Medium, "which points to heat"),
+        _ if limit_holds_it_back(gpu).is_some() => {
+            power(Confidence::Medium, "which points to that limit")
+        }
         Some(temp)
             if temp < COOL_C
                 && hot.is_none_or(|hot| hot == 0.0)
@@ -218,6 +241,40 @@ mod tests {
             [reason(0.5), reason(0.49)],
             [Some(Reason::PowerBrake), Some(Reason::PowerLimit)]
         );
+    }
+
+    #[test]
+    fn a_card_that_reports_heat_is_held_against_its_best_clock_and_not_a_throttled_baseline() {
+        let at = |hot| {
+            outcome_of(slow_work(|gpu| {
+                set_clock(gpu, 700.0);
+                (gpu.usual.clock_mhz, gpu.best.clock_mhz) = (Some(750.0), Some(1500.0));
+                gpu.during.thermal_share = Some(hot);
+            }))
+        };
+        assert_eq!(
+            [at(0.5), at(0.49)],
+            [("throttling", Cause::ThermalThrottle, High), UNEXPLAINED]
+        );
+    }
+
+    #[test]
+    fn with_watts_alone_a_lowered_limit_counts_where_the_card_comes_near_it() {
+        let at = |watts, limit| {
+            outcome_of(slow_work(|gpu| {
+                gpu.during = SampleStats {
+                    samples: 60,
+                    power_w: Some(watts),
+                    power_limit_w: Some(limit),
+                    ..Default::default()
+                };
+                (gpu.best.power_w, gpu.best.power_limit_w) = (Some(250.0), Some(300.0));
+            }))
+        };
+        let power = ("throttling", Cause::PowerCap, Medium);
+        assert_eq!([at(101.0, 150.0), at(99.0, 150.0)], [power, UNEXPLAINED]);
+        assert_eq!([at(199.0, 240.0), at(201.0, 240.0)], [power, UNEXPLAINED]);
+        assert_eq!([at(269.0, 269.0), at(271.0, 271.0)], [power, UNEXPLAINED]);
     }
 
     #[test]

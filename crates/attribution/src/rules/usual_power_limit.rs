@@ -6,7 +6,7 @@ use crate::finding::Finding;
 use crate::gpu::GpuEvidence;
 use crate::thresholds::*;
 
-/// Whether the clock is only as low as it gets when the card draws all the power that it ever does.
+/// Whether the clock is only as low as it gets when the card draws all the power that it ever does when so busy.
 pub(super) fn holds(gpu: &GpuEvidence) -> bool {
     let GpuEvidence { during, usual, .. } = gpu;
     let is_mild = during
@@ -16,7 +16,7 @@ pub(super) fn holds(gpu: &GpuEvidence) -> bool {
     let draws_all = during
         .peak_power_w
         .or(during.power_w)
-        .zip(usual.top_power_w)
+        .zip(usual.top_power_w.into_iter().chain(usual.power_w).reduce(f64::min))
         .is_some_and(|(now, top)| now >= AT_POWER_LIMIT * top);
     let has_a_fault = [during.thermal_share, during.brake_share, during.clocks_set_share]
         .iter()

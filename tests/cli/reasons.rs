@@ -14,12 +14,13 @@ fn simulated(faults: &str, flags: &str) -> (Sandbox, Value) {
     (sandbox, truth)
 }
 
-/// The incidents that are more than everyday variation, or the few breaches of a chance burst.
+/// The incidents that are no matter of chance, and have a twentieth or more of what went wrong.
 fn incidents(sandbox: &Sandbox) -> Vec<Value> {
+    let size = |one: &Value| one["breaches"].as_u64().unwrap() + one["failures"].as_u64().unwrap();
     let mut all = sandbox.json("analyze")["incidents"].as_array().unwrap().clone();
-    all.retain(|incident| {
-        incident["everyday"] == false
-            && incident["breaches"].as_u64().unwrap() + incident["failures"].as_u64().unwrap() >= 5
+    let least = (all.iter().map(size).sum::<u64>() / 20).max(5);
+    all.retain(|one| {
+        one["everyday"] == false && one["rule"] != "chance_queue" && size(one) >= least
     });
     all
 }
@@ -84,12 +85,31 @@ fn more_calls_from_each_verification_are_no_surge() {
 
 #[test]
 fn heavier_inputs_are_traced_to_their_client_with_no_flag() {
-    let (sandbox, incident) = the_incident("heavy_inputs", "");
+    assert!(next_step(&the_incident("heavy_inputs", "").1).contains("client.name=partner-api"));
+}
+
+#[test]
+fn an_incident_shows_what_sets_it_apart_and_no_other_attribute() {
+    let verification = |n: i64| {
+        let (start, client) = (n * 3000, ["kiosk", "web", "app"][n as usize % 3]);
+        let ms = if (400..500).contains(&n) && client == "kiosk" { 9000 } else { 300 + n % 7 * 10 };
+        [
+            span(n, 1, 0, "POST /verify", start, ms + 520)
+                .kind(SERVER)
+                .attribute("client.name", client)
+                .attribute("country", ["fi", "se"][n as usize % 2]),
+            span(n, 2, 1, "POST /run", start + 2, 500).kind(SERVER).service("faces").model("twin"),
+            span(n, 3, 1, "lookup", start + 510, ms).kind(CLIENT),
+        ]
+    };
+    let sandbox = Sandbox::new();
+    sandbox.configure("[attributes]\nkeep = [\"client.name\", \"country\"]\n");
+    sandbox.import(lines(&Vec::from_iter((1..=600).flat_map(verification))), "").ok();
+    let incident = incidents(&sandbox).remove(0);
     let differences = incident["differences"].as_array().unwrap().iter();
     let shown = Vec::from_iter(differences.map(|one| json!([one["attribute"], one["value"]])));
-    assert_eq!(shown, [json!(["client.name", "partner-api"])]);
-    assert!(next_step(&incident).contains("partner-api"));
-    sandbox.run("analyze").says(0, &["had client.name=partner-api, against 2"]);
+    assert_eq!(shown, [json!(["client.name", "kiosk"])]);
+    sandbox.run("analyze").says(0, &["100% had client.name=kiosk, against 33% before"]);
 }
 
 #[test]

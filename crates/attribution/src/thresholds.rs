@@ -121,6 +121,8 @@ pub const UNTOUCHED_UTIL: f64 = 0.02;
 pub const MISSED_SAMPLES: f64 = 5.0;
 /// Another process slows every call. If fewer than this share were slow, the calls themselves differed.
 pub const ALL_CALLS_SLOW: f64 = 0.8;
+/// This share will do where no other replica slowed, since a slowdown takes in the draining of its queue.
+pub const MOST_CALLS_SLOW: f64 = 0.5;
 
 // Heavier inputs.
 

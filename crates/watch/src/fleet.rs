@@ -92,9 +92,12 @@ impl Fleet {
         // Frozen samples are missing samples. An idle GPU may really stand still, so it must have had work.
         let had_work =
             |since: i64| sample.busy() > Some(0.0) || gpu.last_call_ns() > Some(since + MINUTE);
-        let is_frozen = sample
-            .stated(Field::Power)
-            .map_or(frozen_at.is_some(), |_| repeats.add(now, sample).is_some_and(had_work));
+        let frozen_since = repeats.add(now, sample).filter(|&since| had_work(since));
+        if let Some(since) = frozen_since {
+            staleness.last_seen_ns = staleness.last_seen_ns.min(clock - (now - since));
+        }
+        let is_frozen = frozen_since.is_some()
+            || (frozen_at.is_some() && sample.stated(Field::Power).is_none());
         *frozen_at = is_frozen.then_some(clock);
         if is_frozen {
             return None;

@@ -160,9 +160,9 @@ impl ModelDemand {
             .plus(-1.0, self.totals[second(window.since) as usize])
     }
 
-    /// The calls in a window of which spans are stored.
-    pub fn stored_calls(&self, window: Window) -> f64 {
-        let sums = self.sums(window);
+    /// The calls of which spans are stored, in the whole seconds of a window. A busy second may hold hundreds.
+    pub fn stored_calls(&self, Window { since, until }: Window) -> f64 {
+        let sums = self.sums(Window { since, until: since.max(until.saturating_sub(SECOND - 1)) });
         sums.calls * sums.stored / sums.verifications.max(1.0)
     }
 
@@ -203,5 +203,23 @@ impl ModelDemand {
             work_each: both(|sums, _| sums.work / sums.calls.max(1.0)),
             stored: now.stored,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_moment_that_touches_a_busy_second_does_not_hold_its_calls() {
+        let second = Sums { calls: 200.0, verifications: 50.0, stored: 50.0, ..Sums::default() };
+        let demand = ModelDemand::of(0, &[second; 10]);
+        let calls = |since_ms, until_ms| {
+            demand.stored_calls(Window {
+                since: since_ms * MILLISECOND,
+                until: until_ms * MILLISECOND,
+            })
+        };
+        assert_eq!([calls(1990, 2010), calls(1990, 3010), calls(2000, 4000)], [0.0, 200.0, 400.0]);
     }
 }

@@ -53,8 +53,10 @@ fn neighbour(work: &SlowWork, gpu: &GpuEvidence) -> Option<Verdict> {
     if traced.is_some() || util >= CONTENDED_UTIL {
         let freed = if vram_freed_mib.is_some() { ", and were freed when it ended" } else { "" };
         // Larger inputs make a worker take more memory too, but they slow only some calls, and on every replica.
+        let is_alone = work.slow_siblings == 0 && work.healthy_siblings > 0;
         let is_anothers = traced.is_some()
-            || (work.slow_share >= ALL_CALLS_SLOW && work.slow_siblings <= work.healthy_siblings);
+            || (work.slow_share >= if is_alone { MOST_CALLS_SLOW } else { ALL_CALLS_SLOW }
+                && work.slow_siblings <= work.healthy_siblings);
         signs.extend(vram_taken_mib.filter(|_| is_anothers).map(|mib| {
             format!(
                 "{} MiB more of the memory of {label} were taken when it began{freed}",
@@ -138,6 +140,7 @@ mod tests {
             [with(0.8, 1), with(0.79, 1), with(1.0, 2)],
             [found(Medium), UNEXPLAINED, UNEXPLAINED]
         );
+        assert_eq!([with(0.5, 0), with(0.49, 0)], [found(Medium), UNEXPLAINED]);
     }
 
     #[test]

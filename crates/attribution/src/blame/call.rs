@@ -273,10 +273,10 @@ impl HourContext<'_> {
             .unwrap_or(0);
         let empty = Queue { began_ns: call(first).arrival_ns, slack_ms: f64::NEG_INFINITY };
         let mut queue = known.get(&(calls[first], is_at_process)).copied().unwrap_or(empty);
-        for turn in first + 1..calls.len() {
+        for (turn, &id) in calls.iter().enumerate().skip(first + 1) {
             let ahead = call(turn - 1);
             queue.slack_ms = queue.slack_ms.max(lost_before(ahead.start_ns) - ahead.wait_ms);
-            known.insert((calls[turn], is_at_process), queue);
+            known.insert((id, is_at_process), queue);
         }
         queue
     }

@@ -77,7 +77,7 @@ def test_compose_is_valid_and_its_exports_feed_prometheus(sandbox):
         sandbox.run(*line.split()[1:])
     config = (DEPLOY / "compose/prometheus.yml").read_text().replace("/exports", str(sandbox.folder))
     (sandbox.folder / "prometheus.yml").write_text(config)
-    assert "10 rules found" in check(program("promtool"), "check", "config", sandbox.folder / "prometheus.yml")
+    assert "11 rules found" in check(program("promtool"), "check", "config", sandbox.folder / "prometheus.yml")
 
 
 def test_systemd_accepts_the_units(tmp_path):

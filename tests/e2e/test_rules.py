@@ -41,6 +41,8 @@ CASES = {
     "a new XID": ({"XID_ERRORS": "0x55 79x4"}, ["xid"]),
     "an old XID": ({"XID_ERRORS": "0x10 79x49"}, []),
     "breaches": ({"gpublame_breaches_total": "0+20x60"}, ["breach_rate"]),
+    "failures": ({"gpublame_verifications_failed_total": "0+20x60"}, ["failure_rate"]),
+    "a failure now and then": ({"gpublame_verifications_failed_total": "0+1x60"}, []),
     "silence": ({name: values.replace("x60", "x40") for name, values in HEALTHY.items()}, ["telemetry_gone"]),
 }
 

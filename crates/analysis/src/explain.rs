@@ -5,7 +5,6 @@ use gpublame_attribution::traces::MARGIN_NS;
 use gpublame_store::{Store, Table};
 use gpublame_telemetry::time::{MILLISECOND, Time, Window, hour_of, ms};
 use gpublame_telemetry::{SpanId, TraceId};
-use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::cache::Cache;
@@ -176,9 +175,8 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         .filter(|hour| query.window.hours().contains(hour))
         .collect();
     let holding = hours.chunks(16).flat_map(|some| {
-        some.par_iter()
-            .map(|&hour| Ok((hour, cache.may_hold(hour, Some(id))?)))
-            .collect::<Vec<Result<_>>>()
+        let holds = |hour| Ok(cache.may_hold(hour, Some(id)).map(|holds| (hour, holds)));
+        cache.map_hours(Table::Spans, some, holds).unwrap_or_else(|error| vec![Err(error)])
     });
     for hour in holding {
         if let (hour, true) = hour?

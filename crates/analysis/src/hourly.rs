@@ -6,7 +6,6 @@ use bytes::Bytes;
 use gpublame_attribution::roles::Roots;
 use gpublame_store::Table;
 use polars::prelude::{DataFrame, ParquetCompression};
-use rayon::prelude::*;
 
 use crate::frame::to_parquet;
 use crate::rollups::HourRollups;
@@ -69,7 +68,7 @@ impl Session<'_> {
         take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
     ) -> Result<()> {
         let key = |hour, kind| self.cache.blame_key(hour, kind).filter(|_| hour != EMPTY_HOUR);
-        let lacks = |&hour: &i64| {
+        let lacks = |hour: i64| {
             let mut lacking = Vec::new();
             for &table in tables {
                 match self.if_still_valid(
@@ -83,12 +82,8 @@ impl Session<'_> {
             Ok((self.cached_rollups(hour)?.is_none() || !lacking.is_empty())
                 .then_some((hour, lacking)))
         };
-        let mut lacking = std::collections::BTreeMap::new();
-        for wave in self.waves(hours) {
-            lacking.extend(
-                wave.par_iter().map(lacks).collect::<Result<Vec<_>>>()?.into_iter().flatten(),
-            );
-        }
+        let lacking = self.cache.map_hours(Table::Spans, hours, lacks)?;
+        let lacking = std::collections::BTreeMap::from_iter(lacking.into_iter().flatten());
         self.visit(
             &Vec::from_iter(lacking.keys().copied()),
             |context| {

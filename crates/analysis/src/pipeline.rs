@@ -3,6 +3,7 @@
 //! A thread takes the next step if its inputs are there, and otherwise the next input. So no thread
 //! waits for a whole batch to end, and what is in memory does not grow with the number of steps.
 
+use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 /// As much as the main thread has, since a step may call polars.
@@ -24,7 +25,7 @@ pub struct Limits {
 
 impl Limits {
     /// How many of some tasks, from the first on, may run side by side.
-    pub fn fitting(self, weights: impl Iterator<Item = u64>) -> usize {
+    fn fitting(self, weights: impl Iterator<Item = u64>) -> usize {
         let mut sum = 0;
         let fits = |weight: &u64| {
             sum += weight;
@@ -178,6 +179,26 @@ pub fn run<I: Sync, E: Send>(
     })
 }
 
+/// Runs tasks that need nothing of one another, and gives their results in order.
+///
+/// A task may call polars, so this is no job for rayon: a rayon thread that waits for polars' pool
+/// takes up further tasks meanwhile, on the same stack and with no limit.
+pub fn map<I: Copy + Sync, T: Send, E: Send>(
+    tasks: impl Iterator<Item = (I, u64)>,
+    limits: Limits,
+    work: impl Fn(I) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E> {
+    let input = |(at, (task, weight))| Input { what: (at, task), step: 0, weight };
+    let results = Mutex::new(BTreeMap::new());
+    let load = |&(at, task): &(usize, I)| {
+        let result = work(task)?;
+        results.lock().unwrap_or_else(PoisonError::into_inner).insert(at, result);
+        Ok(())
+    };
+    run(&Vec::from_iter(tasks.enumerate().map(input)), &[0], limits, load, |_| Ok(()))?;
+    Ok(results.into_inner().unwrap_or_else(PoisonError::into_inner).into_values().collect())
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicU64;
@@ -222,6 +243,21 @@ mod tests {
             assert_eq!(run_forty(Limits { threads, weight }, load, step), Ok(()));
             assert_eq!(done.into_inner().unwrap(), Vec::from_iter(0..40));
         }
+    }
+
+    #[test]
+    fn tasks_that_call_polars_run_no_more_at_once_than_the_limit_and_keep_their_order() {
+        use polars::prelude::*;
+        let running = AtomicU64::new(0);
+        let work = |number: u32| {
+            assert!(running.fetch_add(1, SeqCst) < 3);
+            let frame = df!("key" => [number, number])?.lazy();
+            let groups = frame.group_by(["key"]).agg([len()]).collect()?;
+            running.fetch_sub(1, SeqCst);
+            groups.column("key")?.get(0)?.try_extract::<u32>()
+        };
+        let limits = Limits { threads: 3, weight: 100 };
+        assert_eq!(map((0..60).map(|n| (n, 1)), limits, work).unwrap(), Vec::from_iter(0..60));
     }
 
     #[test]

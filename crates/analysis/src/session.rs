@@ -10,7 +10,6 @@ use gpublame_store::{Snapshot, Store, Table};
 use gpublame_telemetry::text::count;
 use gpublame_telemetry::time::{Time, Window};
 use gpublame_trace::GpuInventory;
-use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::cache::{Cache, Memo};
@@ -100,9 +99,7 @@ impl<'a> Session<'a> {
         let hours: Vec<i64> =
             cache.snapshot.hours(Table::GpuSamples).filter(|hour| near.contains(hour)).collect();
         let mut inventory = GpuInventory::default();
-        for own in
-            hours.par_iter().map(|&hour| cache.inventory(hour)).collect::<Result<Vec<_>>>()?
-        {
+        for own in cache.map_hours(Table::GpuSamples, &hours, |hour| cache.inventory(hour))? {
             inventory.extend(&own);
         }
         Ok(Session {
@@ -181,12 +178,8 @@ impl<'a> Session<'a> {
 
     fn summary_of(&self, hours: &[i64]) -> Result<HourSummary> {
         let mut all = HourSummary::default();
-        for wave in self.waves(hours) {
-            for own in
-                wave.par_iter().map(|&hour| self.cache.summary(hour)).collect::<Result<Vec<_>>>()?
-            {
-                all.add(&own);
-            }
+        for own in self.cache.map_hours(Table::Spans, hours, |hour| self.cache.summary(hour))? {
+            all.add(&own);
         }
         Ok(all)
     }

@@ -7,7 +7,6 @@ use std::str::FromStr;
 
 use gpublame_store::Table;
 use gpublame_telemetry::time::MINUTE;
-use rayon::prelude::*;
 
 use crate::tables::Derived;
 use crate::{Result, Session};
@@ -49,19 +48,18 @@ impl Session<'_> {
         let all = self.hours(Table::Spans);
         let own = shard.of(&all);
         // What the neighbours need comes first, so that they find it there.
-        for wave in self.waves(own) {
-            wave.par_iter().try_for_each(|&hour| {
-                self.cache.baseline_runs(hour, None)?;
-                self.cache.may_hold(hour, None).and(self.cache.may_repeat(hour, true)).map(drop)
-            })?;
-        }
+        self.cache.map_hours(Table::Spans, own, |hour| {
+            self.cache.baseline_runs(hour, None)?;
+            self.cache.may_hold(hour, None).and(self.cache.may_repeat(hour, true))
+        })?;
         let whole = |hours: &[i64]| {
             Vec::from_iter(hours.iter().copied().filter(|&hour| self.cache.is_whole(hour)))
         };
         self.for_each_table(&whole(own), &Derived::ALL, |_, _, _| Ok(()))?;
-        whole(shard.of(&self.hours(Table::GpuSamples)))
-            .par_iter()
-            .try_for_each(|&hour| self.gpu_rollups(hour, MINUTE).map(drop))?;
+        let sampled = whole(shard.of(&self.hours(Table::GpuSamples)));
+        self.cache.map_hours(Table::GpuSamples, &sampled, |hour| {
+            self.gpu_rollups(hour, MINUTE).map(drop)
+        })?;
         self.cache.write_error.take().map_or(Ok(own.len()), |error| Err(error.into()))
     }
 

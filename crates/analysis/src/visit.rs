@@ -16,6 +16,7 @@ use gpublame_attribution::traces::{HourTraces, MARGIN_NS};
 use gpublame_store::Table;
 use gpublame_telemetry::time::Window;
 
+use crate::cache::Cache;
 use crate::extract::ReadRange;
 use crate::pipeline::{self, Input, Limits, Turn};
 use crate::{Result, Session};
@@ -70,16 +71,22 @@ fn limits() -> Limits {
     Limits { threads: rayon::current_num_threads(), weight: WAVE_BYTES }
 }
 
+impl Cache<'_> {
+    /// Works on hours of a table side by side, and gives their results in order.
+    pub fn map_hours<T: Send>(
+        &self,
+        table: Table,
+        hours: &[i64],
+        work: impl Fn(i64) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let task = |&hour: &i64| (hour, self.snapshot.bytes(table, Window::hour(hour)));
+        pipeline::map(hours.iter().map(task), limits(), work)
+    }
+}
+
 impl Session<'_> {
     fn bytes(&self, hour: i64) -> u64 {
         self.cache.snapshot.bytes(Table::Spans, Window::hour(hour))
-    }
-
-    /// Divides hours into those that are worked on side by side.
-    pub(crate) fn waves<'h>(&self, mut hours: &'h [i64]) -> impl Iterator<Item = &'h [i64]> {
-        std::iter::from_fn(move || {
-            hours.split_off(..limits().fitting(hours.iter().map(|&hour| self.bytes(hour))))
-        })
     }
 
     /// Visits each hour of the window.

@@ -7,7 +7,6 @@ use gpublame_telemetry::throttle::Reason;
 use gpublame_telemetry::time::{MINUTE, Time};
 use gpublame_telemetry::xid;
 use polars::prelude::*;
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::Findings;
@@ -71,10 +70,8 @@ fn figures() -> [Expr; 11] {
 impl Session<'_> {
     /// Each hour's GPU rollups, with buckets of this length.
     pub(super) fn all_gpu_rollups(&self, step_ns: i64) -> Result<Vec<GpuRollups>> {
-        self.some_hours(Table::GpuSamples)
-            .par_iter()
-            .map(|&hour| self.gpu_rollups(hour, step_ns))
-            .collect()
+        let hours = self.some_hours(Table::GpuSamples);
+        self.cache.map_hours(Table::GpuSamples, &hours, |hour| self.gpu_rollups(hour, step_ns))
     }
 
     /// A row for each GPU with samples in the window. With a model, only the GPUs that it ran on.

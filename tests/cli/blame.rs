@@ -79,6 +79,26 @@ fn the_stage_that_grew_is_blamed_and_not_the_longest() {
 }
 
 #[test]
+fn two_slow_siblings_outweigh_a_later_stage_only_when_they_lost_more_time_than_it() {
+    let blamed = |last_grew: i64| {
+        let verification = |n: i64| {
+            let (start, sick) = (n * 20_000, i64::from(is_sick(n)));
+            let (left, right) = (2000 + 3100 * sick + n % 7, 2000 + 3000 * sick + n % 5);
+            let (joined, last) = (left.max(right), 1000 + last_grew * sick);
+            [
+                span(n, 1, 0, "verify", start, joined + last),
+                span(n, 2, 1, "left", start, left),
+                span(n, 3, 1, "right", start, right),
+                span(n, 4, 1, "last", start + joined, last),
+            ]
+        };
+        answers(&Sandbox::with(&Vec::from_iter((1..=300).flat_map(verification))), "")
+    };
+    assert_eq!(blamed(2500), ["left - - not_gpu"]);
+    assert_eq!(blamed(3500), ["last - - not_gpu"]);
+}
+
+#[test]
 fn a_window_of_nothing_but_the_incident_gets_the_same_blame() {
     let sandbox = with_a_slow_quarter_hour();
     sandbox.import(samples(0, "ocr-0", true), "").ok();

@@ -19,6 +19,8 @@ use crate::traces::{Node, Trace};
 
 /// The most stages of one trace that are replayed, those with the largest excess.
 const MAX_STAGES: usize = 12;
+/// A difference below this is an error of rounding.
+const NO_TIME_MS: f64 = 1e-3;
 
 /// What kind of time an excess is.
 #[derive(Debug, Clone, Copy)]
@@ -62,7 +64,8 @@ impl Excess {
 pub struct Ranked {
     pub stage: Name,
     /// The mean of what curing it alone would have saved, and of what it would have cost had all
-    /// else been healthy. Two slow siblings hide each other in the first, and neither does in the second.
+    /// else been healthy. Slow siblings hide each other in the first, so the one that ended last
+    /// gets the second in full: it stands for the time that they lost together.
     pub score_ms: f64,
 }
 
@@ -274,13 +277,15 @@ impl<'a, 's> Excesses<'a, 's> {
                 as_it_was - curing(&|other| other == stage),
                 curing(&|other| other != stage) - healthy,
             );
-            Ranked { stage: stage.clone(), score_ms: (saves_ms + costs_ms) / 2.0 }
+            let (mean_ms, ended_last) = ((saves_ms + costs_ms) / 2.0, saves_ms > NO_TIME_MS);
+            let score_ms = if ended_last { mean_ms.max(costs_ms) } else { mean_ms };
+            Ranked { stage: stage.clone(), score_ms }
         };
         let mut ranking: Vec<Ranked> = stages
             .iter()
             .take(MAX_STAGES)
             .map(rank)
-            .filter(|stage| stage.score_ms > 1e-3)
+            .filter(|stage| stage.score_ms > NO_TIME_MS)
             .collect();
         ranking.sort_by(|a, b| b.score_ms.total_cmp(&a.score_ms));
         ranking

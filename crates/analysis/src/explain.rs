@@ -174,18 +174,19 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         .rev()
         .filter(|hour| query.window.hours().contains(hour))
         .collect();
-    let holding = hours.chunks(16).flat_map(|some| {
-        let holds = |hour| Ok(cache.may_hold(hour, Some(id)).map(|holds| (hour, holds)));
-        cache.map_hours(Table::Spans, some, holds).unwrap_or_else(|error| vec![Err(error)])
-    });
-    for hour in holding {
-        if let (hour, true) = hour?
-            && let Some((_, part)) = waterfall(&cache, id, Window::hour(hour))?
-        {
-            // The root may lie in another hour, and then the rest lies around the root.
-            found = waterfall(&cache, id, Window::hour(hour_of(part.start.0)).widened(MARGIN_NS))?;
-            if found.as_ref().is_some_and(|(_, found)| found.spans[0].parent_span_id.is_none()) {
-                break;
+    'search: for some in hours.chunks(16) {
+        // An hour that cannot be read is an error only if the search gets as far as it.
+        let holding =
+            cache.map_hours(Table::Spans, some, |hour| Ok(cache.may_hold(hour, Some(id))))?;
+        for (&hour, holds) in some.iter().zip(holding) {
+            if holds? && let Some((_, part)) = waterfall(&cache, id, Window::hour(hour))? {
+                // The root may lie in another hour, and then the rest lies around the root.
+                found =
+                    waterfall(&cache, id, Window::hour(hour_of(part.start.0)).widened(MARGIN_NS))?;
+                if found.as_ref().is_some_and(|(_, found)| found.spans[0].parent_span_id.is_none())
+                {
+                    break 'search;
+                }
             }
         }
     }

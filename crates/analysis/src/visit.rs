@@ -23,7 +23,7 @@ use crate::{Result, Session};
 
 /// Hours are worked on side by side while their files are no larger than this together. In memory
 /// they take some ten times as much.
-const WAVE_BYTES: u64 = 80 << 20;
+const SIDE_BY_SIDE_BYTES: u64 = 80 << 20;
 
 enum Load {
     /// An hour's baseline runs, and its traces if a context needs them.
@@ -68,7 +68,7 @@ fn around(hour: i64) -> RangeInclusive<i64> {
 }
 
 fn limits() -> Limits {
-    Limits { threads: rayon::current_num_threads(), weight: WAVE_BYTES }
+    Limits { threads: rayon::current_num_threads(), weight: SIDE_BY_SIDE_BYTES }
 }
 
 impl Cache<'_> {

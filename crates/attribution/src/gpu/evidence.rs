@@ -208,7 +208,6 @@ impl GpuUsage<'_> {
                     .flatten(),
                 power_w: (watts.len() >= MIN_UTIL_SAMPLES).then(|| median(watts)).flatten(),
                 top_power_w: baseline.top_power_w,
-
                 vram_share: baseline.vram_share,
                 thermal_share: baseline.thermal_share,
                 power_share: baseline.power_share,

@@ -19,12 +19,13 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
 
 pub(super) fn far_below_its_kind(gpu: &GpuEvidence) -> Option<Finding> {
     let GpuEvidence { during, usual, best, .. } = gpu;
-    let [is_hot, is_capped] =
-        [during.thermal_share, during.power_share].map(|share| share >= Some(THROTTLED_SHARE));
-    let is_held_back = is_hot || throttling::limit_holds_it_back(gpu).is_some();
+    let is_capped = during.power_share >= Some(THROTTLED_SHARE);
+    let is_held_back = is_held_back(gpu);
     // Many cards never reach their highest clock under load, for power, and that is their usual.
-    let (highest, best) =
-        (during.max_clock_mhz.filter(|_| is_hot), best.clock_mhz.filter(|_| is_held_back));
+    let (highest, best) = (
+        during.max_clock_mhz.filter(|_| throttling::reports_heat(gpu)),
+        best.clock_mhz.filter(|_| is_held_back),
+    );
     let usual = [usual.clock_mhz, usual.peers_clock_mhz, highest, best]
         .into_iter()
         .flatten()
@@ -32,12 +33,18 @@ pub(super) fn far_below_its_kind(gpu: &GpuEvidence) -> Option<Finding> {
     ran_below(gpu, CLOCK_FELL_FAR, usual).filter(|_| is_held_back || is_capped)
 }
 
+/// Whether it reports heat, or meets a limit that was lowered.
+fn is_held_back(gpu: &GpuEvidence) -> bool {
+    throttling::reports_heat(gpu) || throttling::limit_holds_it_back(gpu).is_some()
+}
+
 fn below_its_best(gpu: &GpuEvidence) -> Option<Finding> {
-    let limit = throttling::limit_holds_it_back(gpu);
     match gpu.best.clock_mhz {
-        Some(best) => ran_below(gpu, CLOCK_FELL, best)
-            .filter(|_| limit.is_some() || gpu.during.thermal_share >= Some(THROTTLED_SHARE)),
-        None => Some(throttling::heat_or_power(gpu, limit?, false).after("")),
+        Some(best) => ran_below(gpu, CLOCK_FELL, best).filter(|_| is_held_back(gpu)),
+        None => {
+            let clause = throttling::limit_holds_it_back(gpu)?;
+            Some(throttling::heat_or_power(gpu, clause, false).after(""))
+        }
     }
 }
 

@@ -61,9 +61,13 @@ pub(super) fn is_limit_lowered(GpuEvidence { during, best, .. }: &GpuEvidence) -
     during.power_limit_w.zip(best.power_limit_w).is_some_and(|(now, best)| now < CLOCK_FELL * best)
 }
 
+pub(super) fn reports_heat(gpu: &GpuEvidence) -> bool {
+    gpu.during.thermal_share >= Some(THROTTLED_SHARE)
+}
+
 /// Whether it reports heat or a lowered limit. A plain power cap is usual for many cards.
 fn says_it_is_held_back(gpu: &GpuEvidence) -> bool {
-    gpu.during.thermal_share >= Some(THROTTLED_SHARE) || is_limit_lowered(gpu)
+    reports_heat(gpu) || is_limit_lowered(gpu)
 }
 
 /// Says so if its limit was lowered, and it either drew all of that or could no longer draw what it used to.

@@ -29,7 +29,7 @@ fn is_labelled(site: &ReplicaId, inventory: &GpuInventory, time_ns: i64) -> bool
             && join.gpu().is_some_and(|gpu| inventory.gpus.contains_key(gpu)))
 }
 
-/// What an hour shows. Spans' times are read only if labels leave a GPU or a model's replica over.
+/// What an hour shows. Spans' times are read only if labels leave a model's replica over, or a GPU at work.
 pub fn of_hour(
     snapshot: &Snapshot,
     number: i64,
@@ -56,12 +56,25 @@ pub fn of_hour(
         .iter()
         .filter(|(_, gpu)| gpu.seen.0 < around.until && gpu.seen.1 >= around.since);
     let sampled = Vec::from_iter(sampled.map(|(name, _)| name));
-    if sampled.len() <= MAX_COMPARED
-        && sampled.iter().any(|&gpu| has_loose_model || !held.contains(gpu))
+    let left_over = Vec::from_iter(sampled.iter().copied().filter(|&gpu| !held.contains(gpu)));
+    if (1..=MAX_COMPARED).contains(&sampled.len())
+        && (has_loose_model || is_any_at_work(snapshot, number, &left_over)?)
     {
         add_by_behaviour(&mut placement, snapshot, around, inventory, interner)?;
     }
     Ok(placement)
+}
+
+/// A spare GPU, whose utilisation never changes, can match no process.
+fn is_any_at_work(snapshot: &Snapshot, hour: i64, gpus: &[&Name]) -> Result<bool> {
+    if gpus.is_empty() {
+        return Ok(false);
+    }
+    let fleet = read_fleet(snapshot, hour, true)?;
+    Ok(gpus.iter().filter_map(|&gpu| fleet.gpus.get(gpu)).any(|series| {
+        let mut utils = (0..series.times.len()).filter_map(|row| series.get(row, Field::Util));
+        utils.next().is_some_and(|first| utils.any(|util| util != first))
+    }))
 }
 
 fn add_by_behaviour(

@@ -1,15 +1,20 @@
 //! Capacity plans. This reads the hours that a plan rests on, and `gpublame-capacity` makes it.
 
-use gpublame_capacity::{self as capacity, Observed};
+use std::collections::BTreeMap;
+
+use gpublame_capacity::{self as capacity, Basis, MIN_CONTRAST, Observed};
 pub use gpublame_capacity::{
-    BackTest, Colocation, Cost, Figures, Headroom, Interval, ModelPlan, ModelTest, Predicted,
-    Question, Routing, Sizing, times,
+    Autoscaled, Autoscaler, BackTest, Colocation, Cost, Facts, Figures, Fleet, FleetModel,
+    FleetRun, Headroom, HeldOut, Interval, Known, Limit, METRIC_WINDOW_S, ModelFacts, ModelPlan,
+    ModelTest, Order, Predicted, Purchase, PurchaseLine, Question, Routing, SCALE_DOWN_AFTER_S,
+    Serving, Sizing, times,
 };
 use gpublame_store::Table;
 use gpublame_telemetry::time::{MINUTE, Window, plausible};
 use serde::Serialize;
 
 use crate::columns::Columns;
+use crate::findings::Incident;
 use crate::frame::Frame;
 use crate::join::PolarsJoin;
 use crate::{Error, Result, Session};
@@ -50,6 +55,18 @@ pub struct Plan {
     pub sizing: Option<Sizing>,
     /// For each pair of models that was put on one GPU.
     pub colocations: Vec<Colocation>,
+    /// The pods and GPUs of today, which the question may then change.
+    pub fleet: Fleet,
+    /// The most calls that a replica gets in the plan, or at its headroom, as a multiple of what it had at the window's peak.
+    pub reach: f64,
+    /// The limits that are no GPU's.
+    pub limits: Vec<Limit>,
+    /// The GPUs for 1, 1.5, 2 and 3 times the window's peak, and for `load`.
+    pub orders: Vec<Order>,
+    /// Why what caused most breaches is not what gives out first, where the two differ.
+    pub culprit_differs: Option<String>,
+    /// It is there where an autoscaler was tried.
+    pub autoscaling: Option<Autoscaled>,
 }
 
 impl Plan {
@@ -67,6 +84,11 @@ impl Plan {
             .real("p95_ms", |m| m.p95_ms)
             .real("breaks_at_gpu_util_pct", |m| m.breaks_at_gpu_util_pct)
             .frame()
+    }
+
+    /// The table of `orders` as text, with the header first. It has a column for each load.
+    pub fn orders_table(&self) -> Vec<Vec<String>> {
+        capacity::orders_table(&self.orders)
     }
 }
 
@@ -100,17 +122,65 @@ fn busiest(hours: &[HourLoad]) -> std::ops::Range<usize> {
     read
 }
 
+/// Of the hours that are quiet beside the busiest, the one with nearest to half its traffic.
+fn quiet(hours: &[HourLoad], read: &std::ops::Range<usize>) -> Option<i64> {
+    let peak = hours[read.clone()].iter().map(|hour| hour.rate).fold(0.0, f64::max);
+    let others = hours[..read.start].iter().chain(&hours[read.end..]);
+    let off = |hour: &HourLoad| (2.0 * hour.rate / peak).ln().abs();
+    let quiet = others.filter(|hour| hour.rate > 0.0 && hour.rate * MIN_CONTRAST <= peak);
+    quiet.min_by(|a, b| off(a).total_cmp(&off(b))).map(|hour| hour.number)
+}
+
+/// The window's breaches may have come of a fault, which a plan leaves out.
+fn culprit_differs(incidents: &[Incident], first_to_give_out: &str) -> Option<String> {
+    fn place(incident: &Incident) -> &str {
+        incident.model.as_deref().unwrap_or(&incident.stage)
+    }
+    let mut breaches = BTreeMap::<&str, usize>::new();
+    incidents.iter().for_each(|it| *breaches.entry(place(it)).or_default() += it.breaches);
+    let (culprit, _) = breaches.into_iter().filter(|it| it.1 > 0).max_by_key(|it| it.1)?;
+    let worst = incidents.iter().filter(|it| place(it) == culprit).max_by_key(|it| it.breaches)?;
+    let why = match worst.everyday {
+        true => "that was everyday variation",
+        false => "that was an incident, which the plan leaves out",
+    };
+    (culprit != first_to_give_out).then(|| {
+        format!(
+            "{culprit} caused most breaches ({}), but {why}: as all traffic grows, {first_to_give_out} gives out first.",
+            worst.summary
+        )
+    })
+}
+
 impl Session<'_> {
     /// Answers a question. There is no plan where the window has too few verifications or no model call.
     pub fn plan(&self, question: &Question) -> Result<Plan> {
-        let Some(observed) = self.observe()? else {
+        self.plan_with(question, &Facts::default(), None)
+    }
+
+    /// The same with what is known of the fleet, and perhaps with an autoscaler to try.
+    pub fn plan_with(
+        &self,
+        question: &Question,
+        facts: &Facts,
+        autoscaler: Option<&Autoscaler>,
+    ) -> Result<Plan> {
+        let (Some(observed), quiet) = self.observe()? else {
             return Err(Error::NoPlan(self.scope()?.nothing_found("verifications")));
         };
-        let answer =
-            capacity::plan(&observed, self.query, question).map_err(|error| match error {
-                capacity::Error::NoPlan(why) => Error::NoPlan(why),
-                capacity::Error::Question(why) => Error::Question(why),
-            })?;
+        let answers = Basis::of(&observed, self.query, question, facts).and_then(|basis| {
+            let autoscaling = autoscaler.map(|policy| basis.autoscale(policy)).transpose()?;
+            Ok((capacity::plan(&basis, quiet.as_ref())?, autoscaling))
+        });
+        let (answer, autoscaling) = answers.map_err(|error| match error {
+            capacity::Error::NoPlan(why) => Error::NoPlan(why),
+            capacity::Error::Question(why) => Error::Question(why),
+        })?;
+        let culprit_differs =
+            match answer.headroom.as_ref().and_then(|it| it.first_to_give_out.as_ref()) {
+                Some(first) => culprit_differs(&self.findings()?.incidents, first),
+                None => None,
+            };
         Ok(Plan {
             verdict: answer.verdict,
             warnings: [
@@ -132,36 +202,51 @@ impl Session<'_> {
             headroom: answer.headroom,
             sizing: answer.sizing,
             colocations: answer.colocations,
+            fleet: answer.fleet,
+            reach: answer.reach,
+            limits: answer.limits,
+            orders: answer.orders,
+            culprit_differs,
+            autoscaling,
         })
     }
 
-    fn observe(&self) -> Result<Option<Observed>> {
+    fn hour_loads(&self) -> Result<Vec<HourLoad>> {
         let overview = self.overview()?;
         let data = overview.scope.data_from.zip(overview.scope.data_through);
         let data = data
             .map_or(Window::ALL, |(from, through)| Window { since: from.0, until: through.0 + 1 });
-        let mut hours = Vec::new();
-        for number in
-            self.hours(Table::Spans).into_iter().filter(|&hour| plausible(Window::hour(hour).since))
-        {
-            let (count, whole) = (
-                overview.verifications_in(&*self.cache.summary(number)?),
-                Window::hour(number).intersect(data),
-            );
-            hours.push(HourLoad {
-                number,
-                window: whole.intersect(self.query.window),
-                rate: count as f64 / whole.length().max(1) as f64,
-            });
-        }
-        let (read, mut observed) = (busiest(&hours), Observed::default());
-        let own = &hours[read.clone()];
-        let numbers = Vec::from_iter(own.iter().map(|hour| hour.number));
-        self.visit(&numbers, |_| Ok(()), |context, ()| observed.add(context, &PolarsJoin))?;
+        let load = |number: i64| {
+            let count = overview.verifications_in(&*self.cache.summary(number)?);
+            let whole = Window::hour(number).intersect(data);
+            let rate = count as f64 / whole.length().max(1) as f64;
+            Ok(HourLoad { number, window: whole.intersect(self.query.window), rate })
+        };
+        let hours = self.hours(Table::Spans).into_iter();
+        hours.filter(|&hour| plausible(Window::hour(hour).since)).map(load).collect()
+    }
+
+    /// The busiest hours, and a quiet one from outside them for the back-test.
+    fn observe(&self) -> Result<(Option<Observed>, Option<Observed>)> {
+        let hours = self.hour_loads()?;
+        let read = busiest(&hours);
+        let (own, quiet_hour) = (&hours[read.clone()], quiet(&hours, &read));
+        let mut numbers = Vec::from_iter(own.iter().map(|hour| hour.number).chain(quiet_hour));
+        numbers.sort_unstable();
+        let (mut observed, mut quiet) = (Observed::default(), Observed::default());
+        self.visit(
+            &numbers,
+            |_| Ok(()),
+            |context, ()| {
+                if Some(context.number) == quiet_hour { &mut quiet } else { &mut observed }
+                    .add(context, &PolarsJoin)
+            },
+        )?;
         let own_rate = verifications(own)
             / own.iter().map(|hour| hour.window.length()).sum::<i64>().max(1) as f64;
         let others =
             hours[..read.start].iter().chain(&hours[read.end..]).filter(|_| own_rate > 0.0);
-        Ok(observed.finish(others.map(|hour| (hour.window, hour.rate / own_rate)).collect()))
+        let others = others.map(|hour| (hour.window, hour.rate / own_rate)).collect();
+        Ok((observed.finish(others), quiet.finish(vec![])))
     }
 }

@@ -18,6 +18,8 @@ pub const MAX_OVERTAKING: f64 = 0.03;
 /// Waiting does not make work faster. If the calls that waited would have worked in less than this share
 /// of the others' time, they did not wait. The margin allows for the spread of work times.
 pub const MIN_WORK_RATIO: f64 = 0.72;
+/// A millisecond in a queue costs a call a millisecond. If it costs less than this, there was no queue.
+pub const MIN_WAIT_COST: f64 = 0.4;
 /// With fewer calls that overlap, their lowest tenth is a single call.
 pub const MIN_OVERLAPS: usize = 20;
 /// A call has queued if it waited for this share of its work. Less is the cost of handing it over.

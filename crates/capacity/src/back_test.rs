@@ -1,198 +1,229 @@
 //! Replays the window as it was, and holds the result against what was observed, model by model,
 //! since errors cancel in the total.
 
+use std::collections::BTreeMap;
+
+use gpublame_attribution::stats::{rounded, union};
+use gpublame_attribution::thresholds::MOSTLY_UNTRACED;
 use gpublame_telemetry::stats::mean;
 use gpublame_telemetry::time::{Time, Window, ms};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
-use super::cluster::Cluster;
-use super::engine::{self, Arrival, Durations, Outcome, Rules};
-use super::observe::Observed;
-use super::simulation::{Simulation, percentiles};
-use super::traffic::Traffic;
-use super::{BackTest, ModelTest, Routing};
+use crate::cluster::{Cluster, Pool};
+use crate::engine::{self, Arrival, Durations, Outcome, Rules};
+use crate::observe::Trace;
+use crate::simulation::percentiles;
+use crate::{BackTest, Basis, ModelTest};
 
-/// A window with more arrivals than this is tested on its busiest stretch, and one with fewer several times.
-const ARRIVALS: usize = 30_000;
+/// A window with more arrivals than twice this is tested on its busiest stretch, and one with fewer several times.
+const ARRIVALS: usize = 20_000;
 /// It holds while p95 is within the first share, and each model's mean time within the second.
 const TOLERANCE: (f64, f64) = (0.12, 0.2);
+/// The replicas' utilisation may be off by this share of the time.
+const UTILISATION_TOLERANCE: f64 = 0.1;
 /// A difference below this share of the budget matters to nobody.
 const NOISE_FLOOR: f64 = 0.01;
+const LEAST_SAMPLES: usize = 20;
 
 pub struct Replay<'a> {
-    pub simulation: &'a Simulation<'a>,
-    pub observed: &'a Observed,
-    pub traffic: &'a Traffic,
-    pub is_sampled: bool,
+    basis: &'a Basis<'a>,
+    pub window: Window,
 }
 
-impl Replay<'_> {
-    fn window(&self) -> Window {
-        let whole = self.observed.window;
-        let own = self.traffic.within(whole);
-        let arrivals = own.arrivals_a_ms() * own.length_ms();
-        self.traffic.busiest(
-            (whole.length() as f64 * (2.0 * ARRIVALS as f64 / arrivals).min(1.0)).ceil() as i64,
-            whole,
+/// A model's calls as they were.
+pub struct Seen {
+    pub durations: Durations,
+    pub wait_ms: f64,
+    /// The share of the window in which its replicas, one with another, had a call at work.
+    utilisation: Option<f64>,
+    gpu_util: Option<f64>,
+}
+
+impl<'a> Replay<'a> {
+    pub fn of(basis: &'a Basis) -> Self {
+        let whole = basis.observed.window;
+        let share = (2.0 * ARRIVALS as f64 / basis.traffic.within(whole).arrivals()).min(1.0);
+        Replay::within(
+            basis,
+            basis.traffic.busiest((whole.length() as f64 * share).ceil() as i64, whole),
         )
     }
 
-    /// Also gives how many times over the window was played.
-    fn play(&self, cluster: &Cluster) -> (Outcome, usize) {
-        let (window, mut random) = (self.window(), Random::seed_from_u64(0));
-        let own: Vec<_> = self
-            .observed
-            .traces
-            .iter()
-            .enumerate()
-            .filter(|(_, trace)| window.contains(trace.start_ns))
-            .collect();
+    pub fn within(basis: &'a Basis, window: Window) -> Self {
+        Replay { basis, window }
+    }
+
+    pub fn traces(&self) -> impl Iterator<Item = (usize, &'a Trace)> + Clone {
+        let all = self.basis.observed.traces.iter().enumerate();
+        all.filter(|(_, trace)| self.window.contains(trace.start_ns))
+    }
+
+    /// Plays at least about `count` arrivals. Also gives how many times over that was the window.
+    pub fn play(&self, count: usize) -> (Outcome, usize) {
+        let (basis, window, mut random) = (self.basis, self.window, Random::seed_from_u64(0));
         // A pause between two rounds lets the queues drain.
         let round = |n: usize| {
-            own.iter().map(move |&(template, trace)| Arrival {
+            self.traces().map(move |(template, trace)| Arrival {
                 ms: 2.0 * n as f64 * ms(window.length()) + ms(trace.start_ns - window.since),
                 real_ns: trace.start_ns,
                 template,
                 weight: 1.0,
             })
         };
-        let rounds = if self.is_sampled { 1 } else { (ARRIVALS / own.len().max(1)).clamp(1, 20) };
-        let arrivals: Vec<Arrival> = match self.is_sampled {
+        let rounds =
+            if basis.is_sampled { 1 } else { (count / self.traces().count().max(1)).clamp(1, 20) };
+        let arrivals: Vec<Arrival> = match basis.is_sampled {
             // The traces that were left out took up the replicas too.
-            true => self.traffic.within(window).draw(1.0, 2 * ARRIVALS + 1, &mut random),
+            true => basis.traffic.within(window).draw(1.0, 2 * count + 1, &mut random),
             false => (0..rounds).flat_map(round).collect(),
         };
-        let outcome = engine::run(
-            &Rules {
-                cluster,
-                templates: self.simulation.templates,
-                with_incidents: false,
-                longest_wait_ms: 100.0 * self.simulation.longest_wait_ms(),
-            },
-            &arrivals,
-            &mut random,
-        );
+        let simulation = basis.simulation();
+        let rules = Rules {
+            with_incidents: false,
+            with_timeouts: false,
+            with_calls: true,
+            longest_wait_ms: 100.0 * simulation.longest_wait_ms(),
+            ..simulation.rules(&basis.cluster)
+        };
+        let mut outcome = engine::run(&rules, &arrivals, &mut random);
+        if !basis.is_sampled {
+            outcome.length_ms = rounds as f64 * ms(window.length());
+        }
         (outcome, rounds)
     }
 
-    /// Each model's calls as they were: their durations, and their mean wait.
-    fn as_observed(&self, cluster: &Cluster) -> Vec<(Durations, f64)> {
-        let (observed, window) = (self.observed, self.window());
-        let of_model = |pool: &super::cluster::Pool| {
-            let calls = observed
-                .traces
-                .iter()
-                .filter(|trace| window.contains(trace.start_ns))
-                .flat_map(|trace| &observed.calls[trace.calls.clone()]);
-            let calls = calls
-                .filter(|call| observed.replicas[call.replica].model == pool.model)
-                .map(|call| &call.served);
-            (
-                calls
-                    .clone()
-                    .map(|call| (ms(call.end_ns - call.arrival_ns) as f32, call.weight as f32))
-                    .collect(),
-                mean(calls.map(|call| call.wait_ms)).unwrap_or(0.0),
-            )
-        };
-        cluster.pools.iter().map(of_model).collect()
-    }
-
-    /// Sampled traces do not show the order of calls, so each model gets the rule that gives its waits.
-    pub fn fit_routing(&self, cluster: &mut Cluster) {
-        let unknown: Vec<usize> = (0..cluster.pools.len())
-            .filter(|&at| {
-                !cluster.pools[at].is_routing_known && cluster.pools[at].servers.len() > 1
-            })
-            .collect();
-        let (observed, mut best) = (
-            self.as_observed(cluster),
-            vec![(f64::INFINITY, Routing::Random); cluster.pools.len()],
-        );
-        for routing in [Routing::Random, Routing::InTurn, Routing::LeastBusy]
-            .into_iter()
-            .filter(|_| !unknown.is_empty())
-        {
-            unknown.iter().for_each(|&at| cluster.pools[at].routing = routing);
-            let (outcome, _) = self.play(cluster);
-            for &at in &unknown {
-                let miss = (outcome.wait_ms(at) - observed[at].1).abs();
-                if miss < best[at].0 {
-                    best[at] = (miss, routing);
-                }
-            }
+    pub fn as_observed(&self) -> Vec<Seen> {
+        let (observed, models) = (self.basis.observed, self.basis.cluster.models());
+        let pools =
+            BTreeMap::from_iter(models.iter().enumerate().map(|(at, pool)| (&pool.model, at)));
+        let pools =
+            Vec::from_iter(observed.replicas.iter().map(|replica| pools.get(&replica.model)));
+        let mut calls = vec![Vec::new(); models.len()];
+        for call in self.traces().flat_map(|(_, trace)| &observed.calls[trace.calls.clone()]) {
+            pools[call.replica].into_iter().for_each(|&pool| calls[pool].push(call));
         }
-        unknown.iter().for_each(|&at| cluster.pools[at].routing = best[at].1);
+        let seen = |(pool, mut calls): (&Pool, Vec<&crate::observe::Call>)| {
+            let served = calls.iter().map(|call| &call.served);
+            let duration =
+                served.clone().map(|it| (ms(it.end_ns - it.arrival_ns) as f32, it.weight as f32));
+            let (durations, wait_ms) =
+                (duration.collect(), mean(served.map(|it| it.wait_ms)).unwrap_or(0.0));
+            calls.sort_by_key(|call| call.replica);
+            let active = calls.chunk_by(|a, b| a.replica == b.replica).map(|own| {
+                union(own.iter().map(|call| call.served.working()))
+                    .share_of(self.window.since, self.window.until)
+            });
+            let is_whole = !self.basis.is_sampled && !self.basis.is_calibrated;
+            let utilisation = is_whole.then(|| active.sum::<f64>() / pool.servers.len() as f64);
+            Seen { durations, wait_ms, utilisation, gpu_util: self.gpu_util(pool) }
+        };
+        models.iter().zip(calls).map(seen).collect()
     }
 
-    pub fn test(&self, cluster: &Cluster) -> BackTest {
-        let (window, simulation, (mut outcome, rounds)) =
-            (self.window(), self.simulation, self.play(cluster));
-        // With random routing the window itself was one draw, so it is enough to lie among the rounds.
-        let agrees = |observed: &[(f32, f32)],
-                      replayed: &[(f32, f32)],
-                      figure: fn(Durations) -> Option<f64>,
-                      share: f64| {
-            let Some((observed, whole)) = figure(observed.into()).zip(figure(replayed.into()))
-            else {
-                return observed.is_empty();
-            };
-            let each: Vec<f64> = replayed
+    /// The mean utilisation that a pool's GPUs reported outside its incidents, if it had all of them throughout.
+    fn gpu_util(&self, pool: &Pool) -> Option<f64> {
+        let incidents = pool.incidents();
+        let mut shares = Vec::new();
+        for server in &pool.servers {
+            let samples = &self.basis.observed.gpus.get(server.gpu.as_ref()?)?.utilisation;
+            let counts = |time: i64| self.window.contains(time) && !incidents.contains(time);
+            let share =
+                |&(time, busy): &(i64, f64)| if server.serves_at(time) { busy } else { 0.0 };
+            shares.extend(samples.iter().filter(|sample| counts(sample.0)).map(share));
+        }
+        mean(shares.iter().copied()).filter(|_| shares.len() >= LEAST_SAMPLES)
+    }
+
+    pub fn verifications(&self) -> Durations {
+        let duration =
+            |(_, trace): (usize, &Trace)| Some((trace.duration_ms? as f32, trace.weight as f32));
+        self.traces().filter_map(duration).collect()
+    }
+
+    /// With random routing the window itself was one draw, so it is enough to lie among the rounds.
+    fn agrees(
+        &self,
+        observed: &Durations,
+        (replayed, rounds): (&Durations, usize),
+        figure: fn(Durations) -> Option<f64>,
+        share: f64,
+    ) -> bool {
+        let Some((observed, whole)) = figure(observed.clone()).zip(figure(replayed.clone())) else {
+            return observed.is_empty();
+        };
+        let each = || {
+            replayed
                 .chunks(replayed.len().div_ceil(rounds))
                 .filter_map(|round| figure(round.into()))
-                .collect();
-            (observed - whole).abs()
-                <= (share * observed)
-                    .max(NOISE_FLOOR * simulation.budget_ms.min(simulation.scale_ms))
-                || (each.iter().any(|&own| own <= observed)
-                    && each.iter().any(|&own| own >= observed))
         };
-        let test = |(at, (mut durations, wait_ms)): (usize, (Durations, f64))| {
-            let mean_of =
-                |durations: Durations| mean(durations.iter().map(|duration| f64::from(duration.0)));
-            let (pool, own) = (&cluster.pools[at], &mut outcome.pools[at]);
-            let moments = || {
-                pool.servers
-                    .iter()
-                    .flat_map(|server| &server.serving)
-                    .flat_map(|serving| [serving.since, serving.until])
-                    .chain([window.since])
-                    .filter(|&time| window.contains(time))
-            };
-            let counts = || {
-                moments()
-                    .map(|time| pool.servers.iter().filter(|server| server.serves_at(time)).count())
-            };
+        let simulation = self.basis.simulation();
+        (observed - whole).abs() <= (share * observed).max(NOISE_FLOOR * simulation.budget_ms)
+            || (each().any(|own| own <= observed) && each().any(|own| own >= observed))
+    }
+
+    /// The fewest and the most servers that a pool had at once.
+    pub fn replicas(&self, pool: &Pool) -> [usize; 2] {
+        let changes = pool
+            .servers
+            .iter()
+            .flat_map(|server| &server.serving)
+            .flat_map(|it| [it.since, it.until]);
+        let moments = changes.chain([self.window.since]).filter(|&time| self.window.contains(time));
+        let counts =
+            moments.map(|time| pool.servers.iter().filter(|it| it.serves_at(time)).count());
+        [counts.clone().min().unwrap_or(0), counts.max().unwrap_or(0)]
+    }
+
+    /// Holds `rounds` plays of the window on a cluster against what was observed.
+    pub fn compare(&self, cluster: &Cluster, mut outcome: Outcome, rounds: usize) -> BackTest {
+        let mean_of = |durations: Durations| mean(durations.iter().map(|it| f64::from(it.0)));
+        let test = |(at, mut seen): (usize, Seen)| {
+            let (pool, own) = (&self.basis.cluster.pools[at], &outcome.pools[at]);
+            // The observed share is of all servers that the window had, and the replay may have fewer.
+            let utilisation =
+                own.active_ms / outcome.length_ms.max(1.0) / pool.servers.len() as f64;
+            let on_gpu = outcome.device_share(cluster, at) * cluster.pools[at].servers.len() as f64
+                / pool.servers.len() as f64;
+            // A GPU may report less than its spans hold. If it reports far more, the plan lacks work or GPUs.
+            let is_as_busy =
+                seen.utilisation.is_none_or(|it| (it - utilisation).abs() <= UTILISATION_TOLERANCE)
+                    && seen
+                        .gpu_util
+                        .is_none_or(|it| it <= MOSTLY_UNTRACED * on_gpu + UTILISATION_TOLERANCE);
             ModelTest {
                 model: pool.model.to_string(),
-                holds: agrees(&durations, &own.durations, mean_of, TOLERANCE.1),
-                replicas: [counts().min().unwrap_or(0), counts().max().unwrap_or(0)],
-                observed_wait_ms: wait_ms.round(),
-                replayed_wait_ms: (own.wait_ms / own.calls.max(1e-9)).round(),
-                observed_p95_ms: percentiles(&mut durations, [0.95])[0],
-                replayed_p95_ms: percentiles(&mut own.durations, [0.95])[0],
+                holds: is_as_busy
+                    && self.agrees(&seen.durations, (&own.durations, rounds), mean_of, TOLERANCE.1),
+                replicas: self.replicas(pool),
+                observed_wait_ms: seen.wait_ms.round(),
+                replayed_wait_ms: outcome.wait_ms(at).round(),
+                observed_p95_ms: percentiles(&mut seen.durations, [0.95])[0],
+                replayed_p95_ms: percentiles(&mut own.durations.clone(), [0.95])[0],
+                observed_utilisation: seen.utilisation.map(rounded),
+                replayed_utilisation: rounded(utilisation),
+                observed_gpu_util_pct: seen.gpu_util.map(|share| (100.0 * share).round()),
+                replayed_gpu_util_pct: (100.0 * on_gpu).round(),
             }
         };
-        let models: Vec<ModelTest> =
-            self.as_observed(cluster).into_iter().enumerate().map(test).collect();
-        let verifications =
-            self.observed.traces.iter().filter(|trace| window.contains(trace.start_ns));
-        let mut durations: Durations = verifications
-            .filter_map(|trace| Some((trace.duration_ms? as f32, trace.weight as f32)))
-            .collect();
+        let models = Vec::from_iter(self.as_observed().into_iter().enumerate().map(test));
+        let (mut durations, simulation) = (self.verifications(), self.basis.simulation());
         let p95 = |mut durations: Durations| percentiles(&mut durations, [0.95])[0];
-        let holds = outcome.overloaded.is_none()
-            && agrees(&durations, &outcome.durations, p95, TOLERANCE.0);
-        let (observed, replayed) =
-            (simulation.figures(&mut durations), simulation.figures(&mut outcome.durations));
         BackTest {
-            holds: holds && models.iter().all(|model| model.holds),
-            since: Time(window.since),
-            until: Time(window.until),
-            observed,
-            replayed,
+            holds: outcome.overloaded.is_none()
+                && self.agrees(&durations, (&outcome.durations, rounds), p95, TOLERANCE.0)
+                && models.iter().all(|model| model.holds),
+            since: Time(self.window.since),
+            until: Time(self.window.until),
+            observed: simulation.figures(&mut durations),
+            replayed: simulation.figures(&mut outcome.durations),
             models,
+            held_out: None,
         }
+    }
+
+    pub fn test(&self) -> BackTest {
+        let (outcome, rounds) = self.play(ARRIVALS);
+        self.compare(&self.basis.cluster, outcome, rounds)
     }
 }

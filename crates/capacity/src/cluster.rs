@@ -4,10 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::Window;
-
-use super::Routing;
-use super::dependencies::Edge;
 use gpublame_trace::Name;
+
+use crate::graph::Edge;
+use crate::learn::ClockCurve;
+use crate::{Routing, Serving};
+
+/// The concurrency of a replica that runs calls side by side and was never seen to queue one.
+pub const NO_LIMIT: usize = 4096;
 
 /// A call, as it would run in health, alone, in a batch of one, on its model's usual card.
 #[derive(Debug, Default, Clone, Copy)]
@@ -26,14 +30,20 @@ pub struct Job {
 #[derive(Debug, Clone)]
 pub struct Template {
     pub jobs: Vec<Job>,
+    /// They are sorted by `from`.
     pub edges: Vec<Edge>,
     pub is_verification: bool,
 }
 
-#[derive(Debug, Clone)]
+/// One process serving one model.
+#[derive(Debug, Default, Clone)]
 pub struct Server {
+    /// Servers with the same number are added and taken away together.
+    pub pod: usize,
     /// Servers with the same number share a GPU.
     pub device: usize,
+    /// How many cards that device is. A large model may be spread over several.
+    pub gpus: usize,
     pub gpu: Option<Name>,
     pub card: Option<Name>,
     pub slowness: f64,
@@ -42,28 +52,58 @@ pub struct Server {
     pub incidents: Vec<(Window, [f64; 2])>,
 }
 
-/// A model's replicas.
+/// A caller gives up on a call after this long, and tries so many more times.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Timeout {
+    pub ms: f64,
+    pub retries: u8,
+}
+
+/// A model's replicas, or a dependency that slows under load.
 #[derive(Debug, Clone)]
 pub struct Pool {
     pub model: Name,
-    /// How many of its calls were observed.
-    pub calls: usize,
+
     pub routing: Routing,
     pub is_routing_known: bool,
     pub concurrency: usize,
     /// For host work and for GPU work: a batch's time by its size, from 1.
     pub growth: [Vec<f64>; 2],
+    /// How long a call waits for others to fill its batch.
+    pub batch_delay_ms: f64,
+    /// What each further call on a GPU adds to the time of all, from 0 to 1, and the standard error of that.
     pub interference: f64,
+    pub interference_error: f64,
+    /// The part of a call that was found to be GPU work, where no span tells it from host work.
+    pub gpu_share: f64,
+    /// How each kind of card slows it as the card gets busier.
+    pub clocks: BTreeMap<Option<Name>, ClockCurve>,
+    pub timeout: Option<Timeout>,
     pub speed: f64,
     /// The slowness of each kind of card that it was measured on.
     pub cards: BTreeMap<Option<Name>, f64>,
+    /// The servers of one pod stand side by side.
     pub servers: Vec<Server>,
+}
+
+/// The service that takes the verifications.
+#[derive(Debug, Default, Clone)]
+pub struct Gateway {
+    pub name: Name,
+    /// How many it works on at once, over all its replicas.
+    pub threads: Option<usize>,
 }
 
 #[derive(Debug, Default, Clone)]
 pub struct Cluster {
+    /// The models come first, and then the dependencies.
     pub pools: Vec<Pool>,
+    pub model_count: usize,
+    pub gateway: Gateway,
 }
+
+/// The pools that live in the same pods, such as the steps of an ensemble.
+pub type Deployment = Vec<usize>;
 
 impl Server {
     pub fn serves_at(&self, time_ns: i64) -> bool {
@@ -72,40 +112,85 @@ impl Server {
 }
 
 impl Pool {
+    /// Servers that take one call at a time.
+    pub fn new(model: Name, servers: Vec<Server>) -> Pool {
+        Pool {
+            model,
+
+            routing: Routing::Random,
+            is_routing_known: false,
+            concurrency: 1,
+            growth: [vec![1.0], vec![1.0]],
+            batch_delay_ms: 0.0,
+            interference: 1.0,
+            interference_error: 0.0,
+            gpu_share: 1.0,
+            clocks: BTreeMap::new(),
+            timeout: None,
+            speed: 1.0,
+            cards: BTreeMap::new(),
+            servers,
+        }
+    }
+
     pub fn incidents(&self) -> IntervalSet {
-        self.servers
-            .iter()
-            .flat_map(|server| &server.incidents)
-            .map(|(during, _)| (during.since, during.until))
-            .collect()
+        let all = self.servers.iter().flat_map(|server| &server.incidents);
+        all.map(|(during, _)| (during.since, during.until)).collect()
     }
 
     pub fn max_batch(&self) -> usize {
         self.growth[1].len()
     }
 
-    /// The card that most of its replicas have, and of equally many the slowest.
-    fn usual_card(&self) -> Option<Name> {
-        let rank = |server: &Server| {
-            (
-                self.servers.iter().filter(|other| other.card == server.card).count(),
-                (server.slowness * 1e3) as i64,
-            )
-        };
-        self.servers.iter().max_by_key(|server| rank(server)).and_then(|server| server.card.clone())
+    pub fn serving(&self) -> Serving {
+        match self.interference {
+            _ if self.max_batch() > 1 => Serving::DynamicBatches,
+            _ if self.concurrency == 1 => Serving::OneAtATime,
+            0.0 => Serving::SideBySide,
+            ..crate::learn::RUNNING_BATCH => Serving::RunningBatch,
+            _ => Serving::SharedGpu,
+        }
+    }
+
+    /// Whether nothing was seen of what would stop it.
+    pub fn is_boundless(&self) -> bool {
+        self.concurrency == NO_LIMIT && self.interference == 0.0
+    }
+
+    pub fn pods(&self) -> Vec<usize> {
+        let mut pods = Vec::from_iter(self.servers.iter().map(|server| server.pod));
+        pods.dedup();
+        pods
+    }
+
+    /// A server on the card that most of them have, and of equally many the slowest.
+    fn usual_server(&self) -> &Server {
+        let mut counts = BTreeMap::<_, usize>::new();
+        self.servers.iter().for_each(|server| *counts.entry(&server.card).or_default() += 1);
+        let rank = |server: &&Server| (counts[&server.card], (server.slowness * 1e3) as i64);
+        self.servers.iter().max_by_key(rank).unwrap_or(&self.servers[0])
     }
 }
 
 impl Cluster {
+    pub fn models(&self) -> &[Pool] {
+        &self.pools[..self.model_count]
+    }
+
+    /// The name of a pool. The place after the last pool is the gateway's.
+    pub fn name(&self, at: usize) -> &str {
+        self.pools.get(at).map_or(&self.gateway.name, |pool| &pool.model)
+    }
+
     /// The replicas of one moment, in health and for good.
     pub fn at(&self, time_ns: i64) -> Cluster {
         let mut cluster = self.clone();
         for pool in &mut cluster.pools {
             let is_any = pool.servers.iter().any(|server| server.serves_at(time_ns));
             pool.servers.retain(|server| !is_any || server.serves_at(time_ns));
-            pool.servers
-                .iter_mut()
-                .for_each(|server| (server.serving, server.incidents) = Default::default());
+            for server in &mut pool.servers {
+                (server.serving, server.incidents) = Default::default();
+            }
         }
         cluster
     }
@@ -118,58 +203,134 @@ impl Cluster {
         self.servers().map(|server| server.device + 1).max().unwrap_or(0)
     }
 
-    pub fn counts(&self) -> Vec<usize> {
-        self.pools.iter().map(|pool| pool.servers.len()).collect()
+    pub fn deployments(&self) -> Vec<Deployment> {
+        let mut by_pods = BTreeMap::<BTreeSet<usize>, Deployment>::new();
+        for (at, pool) in self.models().iter().enumerate() {
+            by_pods.entry(pool.pods().into_iter().collect()).or_default().push(at);
+        }
+        let mut all = Vec::from_iter(by_pods.into_values());
+        all.sort();
+        all
     }
 
-    /// Each GPU's card.
-    pub fn gpus(&self) -> BTreeMap<usize, &Option<Name>> {
-        self.servers().map(|server| (server.device, &server.card)).collect()
+    pub fn deployment_of(&self, pool: usize) -> Deployment {
+        self.deployments().into_iter().find(|own| own.contains(&pool)).unwrap_or_default()
     }
 
-    /// Takes a model's last replicas away, or adds some with a GPU each. With a card, those on others are replaced.
-    pub fn resize(&mut self, pool: usize, count: usize, card: Option<Name>) {
-        let (first_free, pool) = (self.devices(), &mut self.pools[pool]);
-        let added = card.clone().or_else(|| pool.usual_card());
-        pool.servers.retain(|server| card.is_none() || server.card == card);
-        pool.servers.truncate(count);
-        let slowness = pool.cards.get(&added).copied().unwrap_or(1.0);
-        let server = |device| Server {
-            device,
-            gpu: None,
-            card: added.clone(),
-            slowness,
-            serving: vec![],
-            incidents: vec![],
-        };
-        pool.servers.extend((first_free..).take(count - pool.servers.len()).map(server));
+    pub fn pods(&self, deployment: &Deployment) -> usize {
+        self.pools[deployment[0]].pods().len()
     }
 
-    pub fn with_counts(&self, counts: &[usize]) -> Cluster {
+    /// One server on each device of some pools.
+    pub fn devices_of(&self, pools: impl IntoIterator<Item = usize>) -> BTreeMap<usize, &Server> {
+        let servers = pools.into_iter().flat_map(|at| &self.pools[at].servers);
+        servers.map(|server| (server.device, server)).collect()
+    }
+
+    /// How many GPUs of each kind the models have.
+    pub fn cards(&self) -> BTreeMap<Option<Name>, usize> {
+        let mut cards = BTreeMap::new();
+        for server in self.devices_of(0..self.model_count).into_values() {
+            *cards.entry(server.card.clone()).or_default() += server.gpus;
+        }
+        cards
+    }
+
+    pub fn gpus(&self) -> usize {
+        self.cards().values().sum()
+    }
+
+    /// Takes the last pods away, or adds copies of a usual one, with GPUs of their own. With a card, pods
+    /// on other cards are replaced.
+    pub fn resize(&mut self, deployment: &Deployment, count: usize, card: Option<Name>) {
+        let lead = &self.pools[deployment[0]];
+        let usual = lead.usual_server().pod;
+        let on_card = lead.servers.iter().filter(|server| card.is_none() || server.card == card);
+        let mut kept = Vec::from_iter(on_card.map(|server| server.pod));
+        kept.dedup();
+        let kept = BTreeSet::from_iter(kept.into_iter().take(count));
+
+        let all = || deployment.iter().flat_map(|&at| &self.pools[at].servers);
+        let devices = all().filter(|server| server.pod == usual).map(|server| server.device);
+        let devices = Vec::from_iter(BTreeSet::from_iter(devices));
+        let first_pod = self.servers().map(|server| server.pod + 1).max().unwrap_or(0);
+        let first_device = self.devices();
+        for &at in deployment {
+            let Pool { servers, cards, .. } = &mut self.pools[at];
+            let originals = Vec::from_iter(servers.iter().filter(|own| own.pod == usual).cloned());
+            servers.retain(|server| kept.contains(&server.pod));
+            for added in 0..count - kept.len() {
+                servers.extend(originals.iter().map(|original| {
+                    let card = card.clone().or(original.card.clone());
+                    let place = devices.partition_point(|&device| device < original.device);
+                    Server {
+                        pod: first_pod + added,
+                        device: first_device + added * devices.len() + place,
+                        gpus: original.gpus,
+                        slowness: cards.get(&card).copied().unwrap_or(1.0),
+                        card,
+                        ..Server::default()
+                    }
+                }));
+            }
+        }
+    }
+
+    /// `pods` has a number for each of `deployments`.
+    pub fn with_pods(&self, deployments: &[Deployment], pods: &[usize]) -> Cluster {
         let mut cluster = self.clone();
-        counts.iter().enumerate().for_each(|(pool, &count)| cluster.resize(pool, count, None));
+        for (deployment, &count) in deployments.iter().zip(pods) {
+            if count != cluster.pods(deployment) {
+                cluster.resize(deployment, count, None);
+            }
+        }
         cluster
     }
 
-    /// Moves the guest's replicas onto the host's GPUs, one to each, as far as they go.
+    /// Moves the guest's replicas into the host's pods, one to each, as far as they go.
     pub fn colocate(&mut self, host: usize, guest: usize) {
         let hosts = self.pools[host].servers.clone();
         let Pool { servers, cards, .. } = &mut self.pools[guest];
         for (server, host) in servers.iter_mut().zip(hosts) {
-            *server = Server {
-                slowness: cards.get(&host.card).copied().unwrap_or(server.slowness),
-                ..host
-            };
+            let slowness = cards.get(&host.card).copied().unwrap_or(server.slowness);
+            *server = Server { slowness, ..host };
         }
     }
 
     /// The other models on a model's GPUs.
     pub fn sharing(&self, pool: usize) -> Vec<String> {
-        let own: BTreeSet<usize> =
-            self.pools[pool].servers.iter().map(|server| server.device).collect();
-        let others = self.pools.iter().enumerate().filter(|(at, other)| {
-            *at != pool && other.servers.iter().any(|server| own.contains(&server.device))
+        let own = self.devices_of([pool]);
+        let others = self.models().iter().enumerate().filter(|(at, other)| {
+            *at != pool && other.servers.iter().any(|server| own.contains_key(&server.device))
         });
         others.map(|(_, other)| other.model.to_string()).collect()
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// A pool whose servers each have the pod and the device of their number.
+    pub fn pool(name: &str, numbers: std::ops::Range<usize>) -> Pool {
+        let server = |n| Server { pod: n, device: n, gpus: 1, slowness: 1.0, ..Server::default() };
+        Pool::new(name.into(), numbers.map(server).collect())
+    }
+
+    pub fn cluster(pools: Vec<Pool>) -> Cluster {
+        Cluster { model_count: pools.len(), pools, ..Cluster::default() }
+    }
+
+    #[test]
+    fn the_models_of_one_pod_are_added_and_taken_away_together() {
+        let mut cluster =
+            cluster(vec![pool("detect", 0..2), pool("face", 2..3), pool("read", 0..2)]);
+        assert_eq!(cluster.deployments(), [vec![0, 2], vec![1]]);
+        for (pods, gpus) in [(5, 6), (1, 2)] {
+            cluster.resize(&vec![0, 2], pods, None);
+            assert_eq!(cluster.gpus(), gpus);
+            assert_eq!([0, 1, 2].map(|at| cluster.pools[at].servers.len()), [pods, 1, pods]);
+            assert_eq!(cluster.deployments(), [vec![0, 2], vec![1]]);
+        }
     }
 }

@@ -1,17 +1,24 @@
 //! Will the budget hold at another load, and with how many GPUs? There is no I/O here, and no polars.
 //!
-//! The window's traces become a cluster and its work (`observe`, `dependencies`, `infer`) and a pattern of
+//! The window's traces become a cluster and its work (`observe`, `graph`, `learn`) and a pattern of
 //! arrivals (`traffic`). These are played through queues (`engine`): first as they were, to see
-//! whether that gives what was observed (`back_test`), and then as asked (`simulation`, `search`).
+//! whether that gives what was observed (`back_test`, `held_out`), and then as asked (`simulation`,
+//! `search`, `order`, `autoscaler`).
 //!
 //! The hidden items are for `gpublame-analysis`, and may change in any release.
 
+mod autoscaler;
 mod back_test;
+mod basis;
+mod calibrate;
 mod cluster;
-mod dependencies;
 mod engine;
-mod infer;
+mod facts;
+mod graph;
+mod held_out;
+mod learn;
 mod observe;
+mod order;
 mod planner;
 mod question;
 mod result;
@@ -20,14 +27,19 @@ mod search;
 mod simulation;
 mod traffic;
 mod untraced;
+mod warnings;
 mod words;
 
+pub use autoscaler::{Autoscaled, Autoscaler, FleetRun, METRIC_WINDOW_S, SCALE_DOWN_AFTER_S};
+pub use facts::{Facts, ModelFacts};
 pub use question::Question;
 pub use result::*;
 pub use routing::Routing;
 pub use words::times;
 #[doc(hidden)]
-pub use {observe::Observed, planner::plan};
+pub use {
+    basis::Basis, held_out::MIN_CONTRAST, observe::Observed, planner::plan, words::orders_table,
+};
 
 /// Why there is no answer.
 #[doc(hidden)]

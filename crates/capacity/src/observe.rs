@@ -13,9 +13,10 @@ use gpublame_attribution::traces;
 use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use gpublame_telemetry::{Field, Values};
-use gpublame_trace::{Name, ReplicaId};
+use gpublame_trace::{JoinedBy, Name, ReplicaId};
 
-use super::dependencies::{self, Edge};
+use crate::Known;
+use crate::graph::{self, Edge};
 
 /// A slowdown is left out of the service times from this ratio, over so many calls and so many standard
 /// errors. Less is the tail of everyday variation, and leaving that out would flatter the model.
@@ -25,7 +26,13 @@ const FAULT_STANDARD_ERRORS: f64 = 6.0;
 /// A minute is degraded when so many of its verifications, and such a share, breach for a fault outside the models.
 const DEGRADED_BREACHES: usize = 3;
 const DEGRADED_SHARE: f64 = 0.1;
+/// The most dependencies that are told apart. Further ones keep their times.
+const MAX_DEPENDENCIES: usize = 32;
+/// So many of a GPU's samples of an hour are read. One that is less busy than this may be at its idle clock.
+const SAMPLES: usize = 200;
+const AT_WORK: f64 = 0.1;
 
+#[derive(Clone)]
 pub struct Call {
     pub served: ServedCall,
     /// Its index among the observed replicas.
@@ -34,35 +41,65 @@ pub struct Call {
     pub sent_ns: i64,
     /// How many times slower an incident made its host work and its GPU work.
     pub slowed: [f64; 2],
+    /// How long its caller waited before it gave up.
+    pub gave_up_ms: Option<f32>,
 }
 
+/// A call to a service without a model.
+#[derive(Clone)]
+pub struct OutsideCall {
+    /// Its index among the observed dependencies, if it is within them.
+    pub dependency: usize,
+    pub during: Window,
+}
+
+#[derive(Clone)]
 pub struct Trace {
     pub start_ns: i64,
     pub weight: f64,
     /// None if it is only load, and no verification that the query selects.
     pub duration_ms: Option<f64>,
     pub calls: Range<usize>,
+    pub outside: Range<usize>,
     pub edges: Vec<Edge>,
+    /// The index among the observed gateways of its root's process, and its time to its first step.
+    pub gateway: usize,
+    pub lead_ms: f32,
 }
 
+#[derive(Clone)]
 pub struct Replica {
     pub model: Name,
     pub process: String,
     /// Its pod or process, if it surely has one machine. With no GPU known, all its models are taken to share one.
     pub machine: Option<Name>,
+    pub known_by: Known,
+    /// Its GPU, or the first of the several that it has.
     pub gpu: Option<Name>,
+    pub gpus: usize,
+    pub gpu_known_by: Known,
     pub card: Option<Name>,
     /// Its incidents, each with what it did to host work and to GPU work.
     pub incidents: Vec<(Window, [f64; 2])>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy)]
+pub struct ClockSample {
+    pub time_ns: i64,
+    pub busy: f64,
+    pub clock_mhz: f64,
+}
+
+#[derive(Default, Clone)]
 pub struct Gpu {
     /// Utilisation and traced time, summed over the samples from outside incidents.
     pub busy: f64,
     pub traced: f64,
     pub used_mib: Option<f64>,
     pub usable_mib: Option<f64>,
+    /// Some of its samples: the time and utilisation of each, and those with a clock that were taken at work.
+    pub utilisation: Vec<(i64, f64)>,
+    pub clocks: Vec<ClockSample>,
 }
 
 /// Hours are given to [`Observed::add`] in order, and then [`Observed::finish`] is called.
@@ -73,13 +110,30 @@ pub struct Observed {
     /// By start.
     pub(crate) traces: Vec<Trace>,
     pub(crate) calls: Vec<Call>,
+    pub(crate) outside: Vec<OutsideCall>,
     pub(crate) replicas: Vec<Replica>,
+    /// The stages that call services without a model.
+    pub(crate) dependencies: Vec<Name>,
+    pub(crate) gateways: Vec<ReplicaId>,
     pub(crate) gpus: BTreeMap<Name, Gpu>,
     /// The minutes of incidents outside the models.
     pub(crate) degraded_minutes: BTreeSet<i64>,
     /// The window's other hours, each with its rate of verifications as a multiple of that in `window`.
     pub(crate) other_hours: Vec<(Window, f64)>,
-    indexes: BTreeMap<(ReplicaId, Vec<Name>), usize>,
+    indexes: BTreeMap<ReplicaId, usize>,
+}
+
+/// A value's index in a list, which it joins while that is shorter than `most`.
+fn index_of<T: PartialEq + Clone>(list: &mut Vec<T>, value: &T, most: usize) -> usize {
+    let at = list.iter().position(|other| other == value).unwrap_or(list.len());
+    list.extend((at == list.len() && at < most).then(|| value.clone()));
+    at
+}
+
+/// A host's several GPUs are only those that a replica may be on. A pod's several GPUs are all its own.
+fn own_gpus(replica: &replicas::Replica) -> &[Name] {
+    let join = &replica.join;
+    if join.gpus.len() == 1 || join.by == JoinedBy::Pod { &join.gpus } else { &[] }
 }
 
 fn is_a_fault(context: &HourContext, slowdown: &Slowdown) -> bool {
@@ -138,6 +192,26 @@ impl Observed {
         Some(Observed { window, other_hours, ..self })
     }
 
+    /// The traces that start in a part of the window, with their calls.
+    pub(crate) fn within(&self, window: Window) -> Option<Observed> {
+        let mut part = Observed {
+            replicas: self.replicas.clone(),
+            dependencies: self.dependencies.clone(),
+            gateways: self.gateways.clone(),
+            gpus: self.gpus.clone(),
+            degraded_minutes: self.degraded_minutes.clone(),
+            ..Observed::default()
+        };
+        for trace in self.traces.iter().filter(|trace| window.contains(trace.start_ns)) {
+            let (call, outside) = (part.calls.len(), part.outside.len());
+            part.calls.extend_from_slice(&self.calls[trace.calls.clone()]);
+            part.outside.extend_from_slice(&self.outside[trace.outside.clone()]);
+            let (calls, outside) = (call..part.calls.len(), outside..part.outside.len());
+            part.traces.push(Trace { calls, outside, ..trace.clone() });
+        }
+        part.finish(vec![])
+    }
+
     fn add_traces(&mut self, context: &HourContext, verifications: &[&traces::Trace]) {
         let (work, hour, query) = (&context.work, context.hour, context.query);
         let faults = Vec::from_iter(
@@ -146,6 +220,7 @@ impl Observed {
         let part = |slowdown: &Slowdown| usize::from(slowdown.symptom == Symptom::Gpu);
         let (mut indexes, mut slowed) =
             (vec![None; work.replicas.len()], vec![[1.0; 2]; work.served.len()]);
+        let mut gateways = vec![None; hour.sites.len()];
         for fault in &faults {
             let calls = &work.replicas[fault.replica].calls[fault.calls.clone()];
             calls.iter().for_each(|call| slowed[call.index()][part(fault)] = fault.ratio);
@@ -166,21 +241,37 @@ impl Observed {
             {
                 continue;
             }
-            let (first, (edges, sent)) = (self.calls.len(), dependencies::compile(context, trace));
-            for (id, sent_ns) in trace.calls().filter_map(|call| work.id(call)).zip(sent) {
+            let (graph, first, first_outside) =
+                (graph::compile(context, trace), self.calls.len(), self.outside.len());
+            for (id, sent) in trace.calls().filter_map(|call| work.id(call)).zip(graph.sent) {
                 let served = work.served[id].clone();
                 let replica = *indexes[served.replica.index()]
                     .get_or_insert_with(|| self.index(work.replica_of(id)));
-                self.calls.push(Call { served, replica, sent_ns, slowed: slowed[id.index()] });
+                let (sent_ns, gave_up_ms) = (sent.time_ns, sent.gave_up_ms);
+                self.calls.push(Call {
+                    served,
+                    replica,
+                    sent_ns,
+                    gave_up_ms,
+                    slowed: slowed[id.index()],
+                });
             }
-            let (weight, duration_ms) =
-                (weight(hour, trace, query), is_verification.then(|| ms(trace.duration_ns)));
+            for (stage, during) in graph.outside {
+                let dependency = index_of(&mut self.dependencies, stage, MAX_DEPENDENCIES);
+                self.outside.push(OutsideCall { dependency, during });
+            }
+            let root = hour.nodes_of(trace)[0].site;
+            let gateway = *gateways[root as usize]
+                .get_or_insert_with(|| index_of(&mut self.gateways, hour.site(root), usize::MAX));
             self.traces.push(Trace {
                 start_ns: trace.start_ns,
-                weight,
-                duration_ms,
+                weight: weight(hour, trace, query),
+                duration_ms: is_verification.then(|| ms(trace.duration_ns)),
                 calls: first..self.calls.len(),
-                edges,
+                outside: first_outside..self.outside.len(),
+                edges: graph.edges,
+                gateway,
+                lead_ms: graph.lead_ms,
             });
         }
         for (fault, replica) in
@@ -195,9 +286,7 @@ impl Observed {
     }
 
     fn add_gpus(&mut self, context: &HourContext) {
-        for name in BTreeSet::from_iter(
-            context.work.replicas.iter().filter_map(|replica| replica.join.gpu()),
-        ) {
+        for name in BTreeSet::from_iter(context.work.replicas.iter().flat_map(own_gpus)) {
             let gpu = self.gpus.entry(name.clone()).or_default();
             if let Some(fit) = context.gpus.usual_fit(name) {
                 (gpu.busy, gpu.traced) =
@@ -206,7 +295,14 @@ impl Observed {
             let samples = context
                 .gpus
                 .readings(name)
-                .spread(Window::hour(context.number).intersect(context.query.window), 100);
+                .spread(Window::hour(context.number).intersect(context.query.window), SAMPLES);
+            for (sample, busy) in samples.iter().filter_map(|sample| Some((sample, sample.busy()?)))
+            {
+                let (time_ns, clock) = (sample.time_ns, sample.get(Field::SmClock));
+                gpu.utilisation.push((time_ns, busy));
+                let clock = clock.filter(|&mhz| mhz > 0.0 && busy >= AT_WORK);
+                gpu.clocks.extend(clock.map(|clock_mhz| ClockSample { time_ns, busy, clock_mhz }));
+            }
             let used = median(samples.iter().filter_map(|sample| sample.get(Field::VramUsed)));
             gpu.used_mib = used.into_iter().chain(gpu.used_mib).reduce(f64::max);
             gpu.usable_mib = samples.iter().find_map(Values::usable_mib).or(gpu.usable_mib);
@@ -214,34 +310,43 @@ impl Observed {
     }
 
     fn index(&mut self, replica: &replicas::Replica) -> usize {
-        *self.indexes.entry((replica.site.clone(), replica.join.gpus.clone())).or_insert_with(
-            || {
-                let (model, process, gpu, card) = (
-                    replica.model.clone(),
-                    replica.site.process(),
-                    replica.join.gpu().cloned(),
-                    replica.card.clone(),
-                );
-                let machine = replica
-                    .site
+        let (site, gpus) = (&replica.site, own_gpus(replica));
+        let at = *self.indexes.entry(site.clone()).or_insert_with(|| {
+            self.replicas.push(Replica {
+                model: replica.model.clone(),
+                process: site.process(),
+                machine: site
                     .is_one_machine()
-                    .then(|| format!("{} {}", replica.site.service, replica.name).into());
-                self.replicas.push(Replica {
-                    model,
-                    process,
-                    machine,
-                    gpu,
-                    card,
-                    incidents: vec![],
-                });
-                self.replicas.len() - 1
-            },
-        )
+                    .then(|| format!("{} {}", site.service, replica.name).into()),
+                known_by: if site.is_one_machine() { Known::Names } else { Known::Guess },
+                gpu: None,
+                gpus: 1,
+                gpu_known_by: Known::Guess,
+                card: None,
+                incidents: vec![],
+            });
+            self.replicas.len() - 1
+        });
+        // A replica stays one when its GPU's samples begin or end.
+        let own = &mut self.replicas[at];
+        own.card = replica.card.clone().or(own.card.take());
+        if !gpus.is_empty() {
+            (own.gpu, own.gpus) = (gpus.first().cloned(), gpus.len());
+            own.gpu_known_by =
+                if replica.is_joined_by_behaviour { Known::Behaviour } else { Known::Labels };
+            own.known_by = own.known_by.min(own.gpu_known_by);
+        }
+        at
     }
 
     pub(crate) fn met_incident(&self, trace: &Trace) -> bool {
+        let was_struck = |call: &Call| call.slowed != [1.0; 2] || call.gave_up_ms.is_some();
         self.degraded_minutes.contains(&(trace.start_ns / MINUTE))
-            || self.calls[trace.calls.clone()].iter().any(|call| call.slowed != [1.0; 2])
+            || self.calls[trace.calls.clone()].iter().any(was_struck)
+    }
+
+    pub(crate) fn is_sampled(&self) -> bool {
+        self.traces.iter().any(|trace| trace.weight > 1.0)
     }
 
     pub(crate) fn verifications(&self) -> impl Iterator<Item = &Trace> {

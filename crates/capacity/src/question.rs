@@ -51,8 +51,8 @@ fn is_card(asked: &str, card: &str) -> bool {
 }
 
 fn pool(cluster: &Cluster, model: &str) -> Result<usize> {
-    let models = || list(&Vec::from_iter(cluster.pools.iter().map(|pool| &*pool.model)));
-    cluster.pools.iter().position(|pool| *pool.model == *model).ok_or_else(|| {
+    let models = || list(&Vec::from_iter(cluster.models().iter().map(|pool| &*pool.model)));
+    cluster.models().iter().position(|pool| *pool.model == *model).ok_or_else(|| {
         Error::Question(format!(
             "no call in this window is to `{model}`; the models are {}",
             models()
@@ -95,7 +95,7 @@ impl Question {
         observed: &Observed,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Colocation>> {
-        let before = cluster.clone();
+        let (before, mut resized) = (cluster.clone(), BTreeMap::new());
         for (model, (count, asked)) in &self.replicas {
             let at = pool(cluster, model)?;
             let measured: Vec<&Name> = cluster.pools[at].cards.keys().flatten().collect();
@@ -112,7 +112,16 @@ impl Question {
                 }
             });
             let card = card.transpose()?;
-            cluster.resize(at, *count, card);
+            let deployment = cluster.deployment_of(at);
+            if let Some((other, asked)) = resized.insert(deployment.clone(), (model, count))
+                && other != model
+                && asked != count
+            {
+                return Err(Error::Question(format!(
+                    "{other} and {model} run in the same pods, so they cannot have {asked} and {count} replicas"
+                )));
+            }
+            cluster.resize(&deployment, *count, card);
         }
         self.speedups.iter().try_for_each(|(model, speed)| {
             pool(cluster, model).map(|at| cluster.pools[at].speed = *speed)

@@ -50,6 +50,23 @@ impl Routing {
         }
     }
 
+    /// Sampled traces show no order of calls. Still, under a rule that spreads them, two traced calls in
+    /// a row meet the same replica less often than by chance. Each item is one model's calls, in order.
+    pub(super) fn spreads_calls(models: impl Iterator<Item = Vec<usize>>) -> bool {
+        let (mut surplus, mut variance) = (0.0, 1e-9);
+        for replicas in models {
+            let mut counts = std::collections::BTreeMap::<usize, f64>::new();
+            replicas.iter().for_each(|&replica| *counts.entry(replica).or_default() += 1.0);
+            let by_chance: f64 =
+                counts.values().map(|count| (count / replicas.len() as f64).powi(2)).sum();
+            for pair in replicas.windows(2) {
+                surplus += f64::from(pair[0] == pair[1]) - by_chance;
+                variance += by_chance * (1.0 - by_chance);
+            }
+        }
+        surplus < -2.0 * f64::sqrt(variance)
+    }
+
     /// `calls` are one model's in the order in which they were sent. `serving` gives the replicas of a moment.
     pub(super) fn of(
         calls: &[&Call],

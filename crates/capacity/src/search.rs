@@ -1,11 +1,13 @@
 //! How far a cluster goes, and how small it may be. Both are asked of the window's peak.
 
-use rayon::prelude::*;
+use rand::SeedableRng;
+use rand::rngs::Xoshiro256PlusPlus as Random;
 
-use super::cluster::Cluster;
-use super::engine::Outcome;
-use super::simulation::Simulation;
-use super::traffic::Traffic;
+use crate::Routing;
+use crate::cluster::Cluster;
+use crate::engine::{self, Arrival, Outcome, Rules};
+use crate::simulation::Simulation;
+use crate::traffic::Traffic;
 
 /// A trial has enough arrivals for about so many breaches at the target, within these bounds.
 const BREACHES: f64 = 150.0;
@@ -21,133 +23,170 @@ pub struct Search<'a> {
     pub target: f64,
 }
 
-impl Search<'_> {
-    pub fn run(&self, cluster: &Cluster, load: f64) -> Outcome {
-        // A large cluster needs a run of several minutes to fill.
-        let count = (BREACHES / self.target)
-            .max(self.peak.rate() * load * 300.0)
-            .clamp(ARRIVALS.0, ARRIVALS.1);
-        self.simulation.run(cluster, self.peak, load, count as usize, 0)
+/// The arrivals of one load, which every cluster that is tried gets.
+struct Trials<'a> {
+    search: &'a Search<'a>,
+    load: f64,
+    arrivals: Vec<Arrival>,
+    allowed_breaches: f64,
+}
+
+/// The highest load that holds.
+pub struct Edge {
+    pub load: f64,
+    pub within: Outcome,
+    /// The pool, or the gateway, that gives out just past it.
+    pub gives_out: usize,
+}
+
+/// Why no number of GPUs is enough.
+pub struct Hopeless {
+    /// With hardly a queue at any model.
+    pub breach_rate: f64,
+    /// The dependency or the gateway that is to blame, if one is.
+    pub limited_by: Option<usize>,
+}
+
+pub struct Fewest {
+    pub cluster: Cluster,
+    pub breach_rate: f64,
+}
+
+impl Trials<'_> {
+    fn play(&self, cluster: &Cluster, most_breaches: f64) -> Outcome {
+        let simulation = self.search.simulation;
+        simulation.backlog(cluster, self.search.peak, self.load).unwrap_or_else(|| {
+            let rules = Rules { most_breaches, ..simulation.rules(cluster) };
+            engine::run(&rules, &self.arrivals, &mut Random::seed_from_u64(0))
+        })
+    }
+
+    /// A run that fails ends as soon as that is sure.
+    fn run(&self, cluster: &Cluster) -> Result<Outcome, Outcome> {
+        let outcome = self.play(cluster, self.allowed_breaches);
+        if self.holds(&outcome) { Ok(outcome) } else { Err(outcome) }
     }
 
     fn holds(&self, outcome: &Outcome) -> bool {
-        outcome.overloaded.is_none()
-            && self.simulation.breach_rate(&outcome.durations) <= self.target
+        outcome.overloaded.is_none() && outcome.breaches <= self.allowed_breaches
     }
 
-    /// The share of a model's capacity that the peak takes.
+    /// `least` has the pods of each deployment that just carry the load.
+    fn hopeless(&self, cluster: &Cluster, least: &[usize]) -> Option<Hopeless> {
+        let pods = Vec::from_iter(least.iter().map(|count| 4 * count + 8));
+        let mut roomy = cluster.with_pods(&cluster.deployments(), &pods);
+        roomy.pools.iter_mut().for_each(|pool| pool.routing = Routing::InTurn);
+        let floor = self.play(&roomy, f64::INFINITY);
+        if self.holds(&floor) {
+            return None;
+        }
+        let mut unbounded = roomy.clone();
+        unbounded.gateway.threads = None;
+        for pool in &mut unbounded.pools[cluster.model_count..] {
+            (pool.concurrency, pool.interference) = (crate::cluster::NO_LIMIT, 0.0);
+        }
+        let limit = floor.bottleneck(&roomy);
+        let is_limited = limit >= cluster.model_count && self.run(&unbounded).is_ok();
+        let breach_rate = self.search.simulation.breach_rate(&floor.durations);
+        Some(Hopeless {
+            breach_rate: if floor.overloaded.is_some() { 1.0 } else { breach_rate },
+            limited_by: is_limited.then_some(limit),
+        })
+    }
+}
+
+impl Search<'_> {
+    fn trials(&self, load: f64) -> Trials<'_> {
+        // A large cluster needs a run of several minutes to fill.
+        let count = (BREACHES / self.target).max(self.peak.rate() * load * 300.0);
+        let count = count.clamp(ARRIVALS.0, ARRIVALS.1) as usize;
+        let arrivals = self.peak.draw(load, count, &mut Random::seed_from_u64(0));
+        let verifications =
+            arrivals.iter().filter(|it| self.simulation.templates[it.template].is_verification);
+        let weight: f64 = verifications.map(|arrival| f64::from(arrival.weight)).sum();
+        Trials { search: self, load, arrivals, allowed_breaches: self.target * weight }
+    }
+
+    /// The share of a pool's capacity that the peak takes.
     fn pressure(&self, cluster: &Cluster, pool: usize) -> f64 {
         self.peak.mean_rate(self.simulation.demand_ms(cluster, pool))
     }
 
-    /// The highest load that holds, with its outcome, and the outcome just past it.
-    fn limit(
-        &self,
-        full: f64,
-        cluster_at: impl Fn(f64) -> Cluster,
-    ) -> Option<(f64, Outcome, Outcome)> {
-        let (mut high, trial) =
-            (full.clamp(2.0 * LOADS.0, LOADS.1), |load| self.run(&cluster_at(load), load));
+    /// None if the target holds at no load.
+    pub fn headroom(&self, cluster: &Cluster) -> Option<Edge> {
+        let pressure =
+            (0..cluster.pools.len()).map(|pool| self.pressure(cluster, pool)).fold(0.0, f64::max);
+        let trial = |load| self.trials(load).run(cluster);
+        let mut high = pressure.recip().clamp(2.0 * LOADS.0, LOADS.1);
         let (mut low, mut beyond) = (high * 0.6, None);
         let mut within = loop {
             match trial(low) {
-                outcome if self.holds(&outcome) => break outcome,
-                _ if low <= LOADS.0 => return None,
-                outcome => (beyond, high, low) = (Some(outcome), low, (low / 2.5).max(LOADS.0)),
+                Ok(outcome) => break outcome,
+                Err(_) if low <= LOADS.0 => return None,
+                Err(outcome) => {
+                    (beyond, high, low) = (Some(outcome), low, (low / 2.5).max(LOADS.0))
+                }
             }
         };
         while high / low > PRECISION {
             let middle = (low * high).sqrt();
             match trial(middle) {
-                outcome if self.holds(&outcome) => (low, within) = (middle, outcome),
-                outcome => (high, beyond) = (middle, Some(outcome)),
+                Ok(outcome) => (low, within) = (middle, outcome),
+                Err(outcome) => (high, beyond) = (middle, Some(outcome)),
             }
         }
-        Some((low, within, beyond.unwrap_or_else(|| trial(high))))
+        let gives_out = beyond.as_ref().unwrap_or(&within).bottleneck(cluster);
+        Some(Edge { load: low, within, gives_out })
     }
 
-    /// The multiple of the traffic that holds, and the model that then gives out.
-    pub fn headroom(&self, cluster: &Cluster) -> Option<(f64, usize)> {
-        let pressure =
-            (0..cluster.pools.len()).map(|pool| self.pressure(cluster, pool)).fold(0.0, f64::max);
-        self.limit(pressure.recip(), |_| cluster.clone())
-            .map(|(load, _, beyond)| (load, beyond.bottleneck()))
-    }
+    /// The fewest pods that hold the target. A deployment keeps the pods that it has, as far as they go.
+    pub fn fewest(&self, cluster: &Cluster, load: f64) -> Result<Fewest, Hopeless> {
+        let (trials, deployments) = (self.trials(load), cluster.deployments());
+        let least = Vec::from_iter(deployments.iter().map(|deployment| {
+            let pods = load * cluster.pods(deployment) as f64;
+            // A replica whose limit never showed is given no more than it was seen to take.
+            let needs = deployment.iter().map(|&at| match cluster.pools[at].is_boundless() {
+                true => pods.ceil() as usize,
+                false => (pods * self.pressure(cluster, at)) as usize + 1,
+            });
+            needs.max().unwrap_or(1).min(MAX_REPLICAS)
+        }));
+        let trial = |pods: &[usize]| trials.run(&cluster.with_pods(&deployments, pods));
 
-    /// A model's utilisations at which the target is lost, while the other models keep their present slack.
-    pub fn breaking_point(&self, cluster: &Cluster, pool: usize) -> Option<(f64, f64)> {
-        let counts = |load: f64| {
-            Vec::from_iter(cluster.counts().into_iter().enumerate().map(|(at, count)| {
-                if at == pool {
-                    count
-                } else {
-                    ((count as f64 * load).ceil() as usize).clamp(count, MAX_REPLICAS)
-                }
-            }))
-        };
-        let (_, within, _) = self.limit(self.pressure(cluster, pool).recip(), |load| {
-            cluster.with_counts(&counts(load))
-        })?;
-        Some(within.utilisation(cluster, pool))
-    }
-
-    /// The fewest replicas that hold the target, perhaps with any one lost. Otherwise the breach rate with no queue at all.
-    pub fn fewest(&self, cluster: &Cluster, load: f64, with_spare: bool) -> Result<Cluster, f64> {
-        let trial = |counts: &[usize]| self.run(&cluster.with_counts(counts), load);
-        let least: Vec<usize> = (0..cluster.pools.len())
-            .map(|pool| {
-                ((load * self.pressure(cluster, pool) * cluster.pools[pool].servers.len() as f64)
-                    as usize
-                    + 1)
-                .min(MAX_REPLICAS)
-            })
-            .collect();
-        let mut roomy =
-            cluster.with_counts(&Vec::from_iter(least.iter().map(|count| 4 * count + 8)));
-        roomy.pools.iter_mut().for_each(|pool| pool.routing = super::Routing::InTurn);
-        let floor = self.run(&roomy, load);
-        if !self.holds(&floor) {
-            return Err(self.simulation.breach_rate(&floor.durations));
-        }
-
-        let mut counts = least.clone();
-        loop {
-            let outcome = trial(&counts);
-            if self.holds(&outcome) {
-                break;
-            }
-            let pool = outcome.bottleneck();
-            if counts[pool] > 20 * least[pool] + 100 {
-                return Err(self.simulation.breach_rate(&outcome.durations));
-            }
-            counts[pool] += counts[pool].div_ceil(10);
-        }
-        let without =
-            |counts: &[usize], pool: usize, lost: usize| {
-                Vec::from_iter(counts.iter().enumerate().map(|(at, &count)| {
-                    if at == pool { count.saturating_sub(lost) } else { count }
-                }))
+        let (mut pods, mut tries) = (least.clone(), 0);
+        let mut best = loop {
+            let failed = match trial(&pods) {
+                Ok(outcome) => break outcome,
+                Err(outcome) => outcome,
             };
-        let holds = |counts: &[usize]| !counts.contains(&0) && self.holds(&trial(counts));
-        let is_enough = |counts: &[usize]| {
-            if with_spare {
-                (0..counts.len()).into_par_iter().all(|pool| holds(&without(counts, pool, 1)))
-            } else {
-                holds(counts)
+            let pool = failed.bottleneck_among(cluster.model_count);
+            let at = deployments.iter().position(|own| own.contains(&pool)).unwrap_or(0);
+            // Trials that fail are short, so many are made before it is asked whether any can hold.
+            tries += 1;
+            if tries == 4 * deployments.len() + 4
+                && let Some(why) = trials.hopeless(cluster, &least)
+            {
+                return Err(why);
             }
+            if pods[at] > 20 * least[at] + 100 {
+                let outcome = trials.play(&cluster.with_pods(&deployments, &pods), f64::INFINITY);
+                let breach_rate = self.simulation.breach_rate(&outcome.durations);
+                return Err(Hopeless { breach_rate, limited_by: None });
+            }
+            pods[at] += pods[at].div_ceil(16);
         };
-        counts.iter_mut().for_each(|count| *count += usize::from(with_spare));
-        for pool in 0..counts.len() {
-            let mut step = counts[pool].div_ceil(16);
+        for at in 0..pods.len() {
+            let mut step = pods[at].div_ceil(32);
             while step > 0 {
-                let fewer = without(&counts, pool, step);
-                if fewer[pool] >= least[pool] && is_enough(&fewer) {
-                    counts = fewer
-                } else {
-                    step /= 2
+                let mut fewer = pods.clone();
+                fewer[at] = pods[at].saturating_sub(step);
+                match (fewer[at] >= least[at]).then(|| trial(&fewer)) {
+                    Some(Ok(outcome)) => (pods, best) = (fewer, outcome),
+                    _ => step /= 2,
                 }
             }
         }
-        Ok(cluster.with_counts(&counts))
+        let breach_rate = self.simulation.breach_rate(&best.durations);
+        Ok(Fewest { cluster: cluster.with_pods(&deployments, &pods), breach_rate })
     }
 }

@@ -1,21 +1,25 @@
 //! One cluster under one load, and the figures that come of it.
 
 use gpublame_attribution::stats::weighted_quantile;
-use gpublame_telemetry::time::ms;
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 use rayon::prelude::*;
 
-use super::cluster::{Cluster, Template};
-use super::engine::{self, Durations, Outcome, Rules};
-use super::traffic::Traffic;
-use super::{Figures, Interval, Predicted};
+use crate::cluster::{Cluster, Template};
+use crate::engine::{self, Durations, Outcome, PoolOutcome, Rules};
+use crate::learn::RUNNING_BATCH;
+use crate::traffic::Traffic;
+use crate::{Figures, Interval, Predicted, Serving};
 
 /// The arrivals of a prediction, and of each of the runs behind its interval.
-const LONG_RUN: usize = 240_000;
-const RESAMPLED_RUN: usize = 20_000;
-/// A tenth run falls between the least and the greatest of nine with a chance of four in five.
-const RESAMPLINGS: u64 = 9;
+const LONG_RUN: usize = 160_000;
+const RESAMPLED_RUN: usize = 12_000;
+/// A tenth run falls between the least and the greatest of nine with a chance of four in five. Each of
+/// the nine takes what was learnt to be off by so many standard errors, which are the normal deciles.
+const DECILES: [f64; 9] = [-1.28, -0.84, -0.52, -0.25, 0.0, 0.25, 0.52, 0.84, 1.28];
+/// The standard error of a replica's speed, for each multiple of the load that it was seen at by which a
+/// plan goes past that. The first is for calls that take turns, and the second for any other way to fill.
+const DOUBT_PAST_THE_DATA: (f64, f64) = (0.01, 0.03);
 /// A queue this many budgets long is not going to drain.
 const UNDRAINABLE: f64 = 15.0;
 
@@ -38,13 +42,28 @@ pub fn percentiles<const N: usize>(
     shares.map(|share| at(share).map(|&(ms, _)| f64::from(ms).round()))
 }
 
-impl Simulation<'_> {
+/// The cluster as it would be if what was learnt were off by some standard errors. `reach` is each pool's load as a
+/// multiple of what it was seen at.
+fn doubted(cluster: &Cluster, reach: &[f64], errors: f64) -> Cluster {
+    let mut other = cluster.clone();
+    for (pool, reach) in other.pools.iter_mut().zip(reach) {
+        let is_plain = pool.serving() == Serving::OneAtATime && pool.clocks.is_empty();
+        let doubt = if is_plain { DOUBT_PAST_THE_DATA.0 } else { DOUBT_PAST_THE_DATA.1 };
+        pool.speed /= (errors * doubt * (reach - 1.0).clamp(0.0, 4.0)).exp();
+        // The times that were seen stay as they are, so an error in their slope counts only beyond them.
+        if pool.interference < RUNNING_BATCH && *reach > 1.0 {
+            let error = errors * pool.interference_error * (1.0 - reach.recip());
+            pool.interference = (pool.interference + error).clamp(0.0, 1.0);
+        }
+    }
+    other
+}
+
+impl<'a> Simulation<'a> {
     pub fn breach_rate(&self, durations: &Durations) -> f64 {
         let (over, all) = durations.iter().fold((0.0, 1e-9), |(over, all), &(ms, weight)| {
-            (
-                over + f64::from(weight) * f64::from(f64::from(ms) > self.budget_ms),
-                all + f64::from(weight),
-            )
+            let weight = f64::from(weight);
+            (over + weight * f64::from(f64::from(ms) > self.budget_ms), all + weight)
         });
         (1e5 * over / all).round() / 1e5
     }
@@ -58,32 +77,43 @@ impl Simulation<'_> {
         UNDRAINABLE * self.scale_ms
     }
 
+    pub fn rules(&self, cluster: &'a Cluster) -> Rules<'a> {
+        Rules {
+            cluster,
+            templates: self.templates,
+            with_incidents: self.with_incidents,
+            with_timeouts: true,
+            with_calls: false,
+            budget_ms: self.budget_ms,
+            longest_wait_ms: self.longest_wait_ms(),
+            most_breaches: f64::INFINITY,
+            autoscalers: &[],
+        }
+    }
+
     /// The same seed gives every cluster the same arrivals, so two differ by more than chance.
     pub fn run(
         &self,
-        cluster: &Cluster,
+        rules: &Rules,
         traffic: &Traffic,
         load: f64,
         count: usize,
         seed: u64,
     ) -> Outcome {
-        let mut random = Random::seed_from_u64(seed);
-        let rules = Rules {
-            cluster,
-            templates: self.templates,
-            with_incidents: self.with_incidents,
-            longest_wait_ms: self.longest_wait_ms(),
-        };
-        let mut outcome = engine::run(&rules, &traffic.draw(load, count, &mut random), &mut random);
-        outcome.overloaded = outcome.overloaded.or_else(|| self.backlog(cluster, traffic, load));
-        outcome
+        self.backlog(rules.cluster, traffic, load).unwrap_or_else(|| {
+            let mut random = Random::seed_from_u64(seed);
+            engine::run(rules, &traffic.draw(load, count, &mut random), &mut random)
+        })
     }
 
-    /// The milliseconds of each of a model's replicas, in full batches, that a template takes.
+    /// The milliseconds of each of a pool's replicas that a template takes, in full batches on busy cards.
     pub fn demand_ms(&self, cluster: &Cluster, at: usize) -> impl Fn(usize) -> f64 {
         let pool = &cluster.pools[at];
-        let speed = pool.servers.iter().map(|server| server.slowness.recip()).sum::<f64>();
-        let scale = [(0, pool.servers.len() as f64), (1, speed)].map(|(part, replicas)| {
+        let speeds = pool.servers.iter().map(|server| {
+            (server.slowness * pool.clocks.get(&server.card).map_or(1.0, |it| it.slowness(1.0)))
+                .recip()
+        });
+        let scale = [(0, pool.servers.len() as f64), (1, speeds.sum())].map(|(part, replicas)| {
             pool.growth[part][pool.max_batch() - 1]
                 / pool.max_batch() as f64
                 / pool.speed
@@ -97,56 +127,62 @@ impl Simulation<'_> {
         }
     }
 
-    /// A model whose work would pile up even if it came smoothly. A shortened run may not show that.
-    fn backlog(&self, cluster: &Cluster, traffic: &Traffic, load: f64) -> Option<usize> {
-        (0..cluster.pools.len()).find(|&at| {
+    /// The outcome if a pool's work would pile up even if it came smoothly. A shortened run may not show that.
+    pub fn backlog(&self, cluster: &Cluster, traffic: &Traffic, load: f64) -> Option<Outcome> {
+        let overloaded = (0..cluster.pools.len()).filter_map(|at| {
             let profile = traffic.profile(self.demand_ms(cluster, at));
             let growths = || profile.iter().map(|(length, busy)| length * (load * busy - 1.0));
-            growths().sum::<f64>() > 0.0
-                || growths()
-                    .scan(0.0, |backlog: &mut f64, growth| {
-                        *backlog = (*backlog + growth).max(0.0);
-                        Some(*backlog)
-                    })
-                    .any(|backlog| backlog > self.longest_wait_ms())
+            let mut backlogs = growths().scan(0.0, |backlog: &mut f64, growth| {
+                *backlog = (*backlog + growth).max(0.0);
+                Some(*backlog)
+            });
+            let growth = growths().sum::<f64>();
+            (growth > 0.0 || backlogs.any(|ms| ms > self.longest_wait_ms())).then_some((growth, at))
+        });
+        let (_, worst) = overloaded.max_by(|a, b| a.0.total_cmp(&b.0))?;
+        Some(Outcome {
+            overloaded: Some(worst),
+            pools: vec![PoolOutcome::default(); cluster.pools.len() + 1],
+            device_ms: vec![0.0; cluster.devices()],
+            ..Outcome::default()
         })
     }
 
-    pub fn predict(&self, cluster: &Cluster, traffic: &Traffic, load: f64) -> (Predicted, Outcome) {
-        let other = |seed: u64| {
-            let mut outcome = self.run(
-                cluster,
-                &traffic.resampled(&mut Random::seed_from_u64(seed)),
-                load,
-                RESAMPLED_RUN,
-                seed,
-            );
-            match outcome.overloaded {
-                None => self.figures(&mut outcome.durations),
-                Some(_) => Default::default(),
-            }
+    /// `reach` is each pool's load as a multiple of what it was seen at.
+    pub fn predict(
+        &self,
+        cluster: &Cluster,
+        traffic: &Traffic,
+        load: f64,
+        reach: &[f64],
+    ) -> (Predicted, Outcome) {
+        let figures = |outcome: &mut Outcome| {
+            outcome.overloaded.is_none().then(|| self.figures(&mut outcome.durations))
         };
-        let long = || {
-            let mut outcome = self.run(cluster, traffic, load, LONG_RUN, 0);
-            (outcome.overloaded.is_none().then(|| self.figures(&mut outcome.durations)), outcome)
+        let other = |(seed, errors): (usize, f64)| {
+            let (seed, cluster) = (seed as u64 + 1, doubted(cluster, reach, errors));
+            let traffic = traffic.resampled(&mut Random::seed_from_u64(seed));
+            figures(&mut self.run(&self.rules(&cluster), &traffic, load, RESAMPLED_RUN, seed))
+                .unwrap_or_default()
         };
-        let ((figures, outcome), others) = rayon::join(long, || {
-            (1..=RESAMPLINGS).into_par_iter().map(other).collect::<Vec<Figures>>()
-        });
-        let interval = figures.map(|figures| {
-            let range = |figure: fn(&Figures) -> Option<f64>| {
-                let all = || others.iter().chain([&figures]).map(figure);
-                [
-                    all().flatten().reduce(f64::min),
-                    all().try_fold(0.0, |most: f64, other| Some(most.max(other?))),
-                ]
-            };
-            Interval {
-                p50_ms: range(|f| f.p50_ms),
-                p95_ms: range(|f| f.p95_ms),
-                p99_ms: range(|f| f.p99_ms),
-                breach_rate: range(|f| f.breach_rate),
-            }
+        let rules = Rules { with_calls: true, ..self.rules(cluster) };
+        let (mut outcome, others): (_, Vec<Figures>) = rayon::join(
+            || self.run(&rules, traffic, load, LONG_RUN, 0),
+            || DECILES.into_par_iter().enumerate().map(other).collect(),
+        );
+        let figures = figures(&mut outcome);
+        let range = |figure: fn(&Figures) -> Option<f64>| {
+            let all = || others.iter().chain(&figures).map(figure);
+            [
+                all().flatten().reduce(f64::min),
+                all().try_fold(0.0, |most: f64, other| Some(most.max(other?))),
+            ]
+        };
+        let interval = figures.map(|_| Interval {
+            p50_ms: range(|f| f.p50_ms),
+            p95_ms: range(|f| f.p95_ms),
+            p99_ms: range(|f| f.p99_ms),
+            breach_rate: range(|f| f.breach_rate),
         });
         (
             Predicted {
@@ -155,30 +191,6 @@ impl Simulation<'_> {
                 interval,
             },
             outcome,
-        )
-    }
-}
-
-impl Outcome {
-    pub fn wait_ms(&self, pool: usize) -> f64 {
-        self.pools[pool].wait_ms / self.pools[pool].calls.max(1e-9)
-    }
-
-    /// The model that calls wait longest for.
-    pub fn bottleneck(&self) -> usize {
-        self.overloaded
-            .or((0..self.pools.len())
-                .max_by(|&a, &b| self.pools[a].wait_ms.total_cmp(&self.pools[b].wait_ms)))
-            .unwrap_or(0)
-    }
-
-    /// The share of the time in which a model's replicas work, and in which they are on their GPUs.
-    pub fn utilisation(&self, cluster: &Cluster, at: usize) -> (f64, f64) {
-        let (pool, sums) = (&cluster.pools[at], &self.pools[at]);
-        let time = self.length_ms.max(ms(1)) * pool.servers.len() as f64;
-        (
-            (sums.busy_ms / pool.concurrency as f64).max(sums.gpu_ms * pool.interference) / time,
-            (sums.gpu_ms / time).min(1.0),
         )
     }
 }

@@ -12,8 +12,8 @@ use rand::RngExt;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 use rand_distr::{Distribution, Gamma};
 
-use super::cluster::Template;
 use super::engine::Arrival;
+use super::learn::Learnt;
 use super::observe::Observed;
 
 /// The most places at which the rate may change.
@@ -23,7 +23,7 @@ const CHANGE_COST: f64 = 6.0;
 /// The most arrivals of a stream that its mean is taken from.
 const MAX_AVERAGED: usize = 2000;
 /// The peak is the busiest stretch of this length.
-const PEAK_NS: i64 = 10 * MINUTE;
+pub const PEAK_NS: i64 = 10 * MINUTE;
 /// A long window is shortened to fit a run, but no piece of it below this.
 const SHORTEST_PIECE_MS: f64 = 30_000.0;
 
@@ -50,9 +50,10 @@ struct Stream {
 pub struct Traffic {
     /// The verifications first.
     streams: Vec<Stream>,
-    /// The templates of each kind of trace, which is the set of models that it calls.
+    /// The templates of each kind of trace, and each kind's index by its stream and the models that it calls.
     templates: Vec<Vec<usize>>,
-    /// IntervalSet with no data at all lie between them.
+    kinds: BTreeMap<(Option<usize>, Vec<usize>), usize>,
+    /// Times with no data at all lie between them.
     pub windows: Vec<Window>,
 }
 
@@ -145,16 +146,12 @@ impl Stream {
 
 impl Traffic {
     /// `scale` is how many traces each stands for, beyond its weight.
-    pub fn of(
-        observed: &Observed,
-        templates: &[Template],
-        scale: f64,
-        with_incidents: bool,
-    ) -> Traffic {
+    pub fn of(observed: &Observed, learnt: &Learnt, scale: f64, with_incidents: bool) -> Traffic {
         let (mut kinds, mut members) = (BTreeMap::new(), Vec::<[Vec<usize>; 2]>::new());
         let mut arrivals: BTreeMap<Option<usize>, Vec<_>> = BTreeMap::new();
-        for (at, (trace, template)) in observed.traces.iter().zip(templates).enumerate() {
+        for (at, (trace, template)) in observed.traces.iter().zip(&learnt.templates).enumerate() {
             let mut models: Vec<usize> = template.jobs.iter().map(|job| job.pool).collect();
+            models.retain(|&pool| pool < learnt.cluster.model_count);
             models.sort_unstable();
             models.dedup();
             let stream = models.first().copied().filter(|_| !template.is_verification);
@@ -189,7 +186,7 @@ impl Traffic {
                 },
             )
             .collect();
-        Traffic { streams, templates, windows }
+        Traffic { streams, templates, kinds, windows }
     }
 
     pub fn length_ms(&self) -> f64 {
@@ -205,6 +202,11 @@ impl Traffic {
     pub fn mean_rate(&self, amount: impl Fn(usize) -> f64) -> f64 {
         self.profile(amount).iter().map(|(length, rate)| length * rate).sum::<f64>()
             / self.length_ms()
+    }
+
+    /// How many arrivals of all kinds it has.
+    pub fn arrivals(&self) -> f64 {
+        self.arrivals_a_ms() * self.length_ms()
     }
 
     /// Verifications a second.
@@ -264,8 +266,31 @@ impl Traffic {
         Traffic {
             streams: self.streams.iter().map(level).collect(),
             templates: self.templates.clone(),
+            kinds: self.kinds.clone(),
             windows: vec![window],
         }
+    }
+
+    /// These arrivals with the work of another stretch's traces. A kind that it lacks gets its commonest.
+    pub fn with_work_of(&self, other: &Traffic) -> Option<Traffic> {
+        let commonest = other.templates.iter().max_by_key(|templates| templates.len())?;
+        let mut mixed = self.clone();
+        for (key, &kind) in &self.kinds {
+            let alike = other.kinds.get(key).map_or(commonest, |&at| &other.templates[at]);
+            mixed.templates[kind] = alike.clone();
+        }
+        Some(mixed)
+    }
+
+    /// The longest stretch within `bounds` in which verifications came at no more than so many a second.
+    pub fn longest_below(&self, rate: f64, bounds: Window) -> Option<Window> {
+        let is_quiet = |block: &Block| 1e3 * block.rate <= rate;
+        let runs = self.streams[0].blocks.chunk_by(|a, b| is_quiet(a) && is_quiet(b));
+        let stretches = runs.filter(|blocks| is_quiet(&blocks[0])).map(|blocks| {
+            Window { until: blocks[blocks.len() - 1].window.until, ..blocks[0].window }
+                .intersect(bounds)
+        });
+        stretches.filter(|stretch| stretch.length() > 0).max_by_key(|stretch| stretch.length())
     }
 
     /// What another window of the same cluster might have measured.
@@ -334,7 +359,7 @@ impl Traffic {
     /// again. A long one is shortened, and each arrival then stands for several.
     pub fn draw(&self, load: f64, count: usize, random: &mut Random) -> Vec<Arrival> {
         let pieces = self.pieces();
-        let expected = load * self.arrivals_a_ms() * self.length_ms();
+        let expected = load * self.arrivals();
         let (kept, rounds) = (
             (count as f64 / expected).min(1.0),
             (count as f64 / expected).round().clamp(1.0, 1e5) as usize,

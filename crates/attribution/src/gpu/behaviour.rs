@@ -4,6 +4,8 @@
 //! load, so a high correlation proves nothing. The process must explain utilisation that no other
 //! process and no slow trend explains (a partial correlation), and no other GPU may fit nearly as well.
 
+use std::cell::OnceCell;
+
 use gpublame_telemetry::stats::{IntervalSet, median};
 use gpublame_telemetry::time::{MILLISECOND, SECOND, Window};
 
@@ -46,8 +48,9 @@ pub struct Sample {
 pub struct Activity {
     /// From its first work to its last.
     life: Window,
-    /// The steps of busy time from the start of its life to each step.
-    sums: Vec<f32>,
+    busy: IntervalSet,
+    /// The steps of busy time from the start of its life to each step. Most processes have a label, and need none.
+    sums: OnceCell<Vec<f32>>,
     stuck: IntervalSet,
 }
 
@@ -60,16 +63,23 @@ impl Activity {
         let stuck = busy.iter().copied().filter(|(start, end)| end - start > longest_ns).collect();
         let (life, busy) =
             (Window { since, until }.intersect(within), IntervalSet::from_iter(busy));
-        let steps = (0..=life.length() / STEP_NS + 1)
-            .map(|step| busy.within(life.since, life.since + step * STEP_NS));
-        Activity { life, sums: steps.map(|ns| ns as f32 / STEP_NS as f32).collect(), stuck }
+        Activity { life, busy, sums: OnceCell::new(), stuck }
+    }
+
+    fn sums(&self) -> &[f32] {
+        self.sums.get_or_init(|| {
+            let steps = (0..=self.life.length() / STEP_NS + 1)
+                .map(|step| self.busy.within(self.life.since, self.life.since + step * STEP_NS));
+            steps.map(|ns| ns as f32 / STEP_NS as f32).collect()
+        })
     }
 
     /// The share of the time from `start` to `end` in which it was busy.
     fn share(&self, start: i64, end: i64) -> f64 {
+        let sums = self.sums();
         let sum = |time: i64| {
             let steps = ((time - self.life.since) as f64 / STEP_NS as f64).max(0.0);
-            let at = |step: usize| f64::from(self.sums[step.min(self.sums.len() - 1)]);
+            let at = |step: usize| f64::from(sums[step.min(sums.len() - 1)]);
             let (before, after) = (at(steps as usize), at(steps as usize + 1));
             before + (after - before) * steps.fract()
         };

@@ -3,12 +3,13 @@
 //! Where no span shows a wait, [`infer_starts`] finds the queue that explains the calls' overlap.
 //! [`measure`] then reads the concurrency off the starts, whether they were stated or inferred.
 
-use gpublame_telemetry::stats::{fraction, median, quantile, share};
+use gpublame_telemetry::stats::{fraction, median, quantile};
 use gpublame_telemetry::time::{Window, ms};
 
 use super::ServedCall;
 use super::queues::{sort_by, together};
-use crate::thresholds::{MAX_OVERTAKING, MIN_HISTORY, MIN_OVERLAPS, MIN_WORK_RATIO};
+use crate::stats::Line;
+use crate::thresholds::{MAX_OVERTAKING, MIN_HISTORY, MIN_OVERLAPS, MIN_WAIT_COST, MIN_WORK_RATIO};
 
 /// The most calls at once that a replica is tried for. One that takes more has no queue to infer.
 const MAX_INFERRED: usize = 16;
@@ -16,11 +17,13 @@ const MAX_INFERRED: usize = 16;
 const UNLIMITED: usize = 64;
 
 /// When each batch began, given when it arrived and ended, by arrival. None if no queue fits them.
-pub(super) fn infer_starts(batches: &[Window]) -> Option<Vec<i64>> {
-    let in_order =
-        (1..=MAX_INFERRED).map(|concurrency| first_come_first_served(batches, concurrency));
-    behind_a_lock(batches)
-        .or_else(|| in_order.into_iter().find(|starts| is_plausible(batches, starts)))
+pub fn infer_starts(batches: &[Window]) -> Option<Vec<i64>> {
+    let in_order = |concurrency| {
+        Some(first_come_first_served(batches, concurrency)).filter(|starts| {
+            is_plausible(batches, starts) && (concurrency == 1 || waits_cost_time(batches, starts))
+        })
+    };
+    behind_a_lock(batches).or_else(|| (1..=MAX_INFERRED).find_map(in_order))
 }
 
 /// Behind a lock, calls run one at a time in any order, and each begins when the one before it ended.
@@ -75,11 +78,26 @@ fn is_plausible(batches: &[Window], starts: &[i64]) -> bool {
     (fits || waited.len() < 5) && fraction(overtook, waited.len()) <= MAX_OVERTAKING
 }
 
+/// Whether calls clearly took longer the longer they would have waited. In a running batch each further
+/// call slows the others by a little, which any high enough limit would pass off as a short queue.
+fn waits_cost_time(batches: &[Window], starts: &[i64]) -> bool {
+    let waited = batches.iter().zip(starts).filter(|(batch, start)| **start > batch.since);
+    let points =
+        Vec::from_iter(waited.map(|(batch, start)| (ms(start - batch.since), ms(batch.length()))));
+    points.len() < MIN_HISTORY
+        || Line::through(&points).is_none_or(|line| line.slope - 2.0 * line.error >= MIN_WAIT_COST)
+}
+
 /// How the replicas of one model take their calls.
 #[derive(Debug, PartialEq)]
 pub struct Concurrency {
     /// How many batches a replica works on while calls wait.
     pub batches: usize,
+    /// Calls were seen to wait, so that number is no guess.
+    pub is_limit_seen: bool,
+    /// How many batches were commonly at work at once, and how many at the most but for strays.
+    pub usual: f64,
+    pub most: usize,
     /// With one at a time, the time from one's end to the next one's start. It is negative where host
     /// work overlaps the next call.
     pub turnaround_ms: Option<f64>,
@@ -105,7 +123,7 @@ pub fn measure<'a>(replicas: impl Iterator<Item = Vec<&'a ServedCall>>) -> Concu
             by_then(&starts) - by_then(&ends)
         };
         for (turn, call) in batches.iter().enumerate() {
-            overlapping.push(at_work(call.working()) > 1.0);
+            overlapping.push(at_work(call.working()).max(1.0));
             if call.has_queued() {
                 while_waiting
                     .extend(Some(at_work(call.waiting())).filter(|&batches| batches > 0.0));
@@ -118,9 +136,13 @@ pub fn measure<'a>(replicas: impl Iterator<Item = Vec<&'a ServedCall>>) -> Concu
     }
     let typical =
         |values: Vec<f64>| (values.len() >= MIN_HISTORY).then(|| median(values)).flatten();
-    let unseen = if share(overlapping) > Some(0.02) { UNLIMITED } else { 1 };
-    let batches = typical(while_waiting).map_or(unseen, |batches| batches.round() as usize);
-    Concurrency { batches, turnaround_ms: typical(turnarounds).filter(|_| batches == 1) }
+    let usual = quantile(&mut overlapping, 0.5).unwrap_or(1.0);
+    let most = quantile(&mut overlapping, 0.98).map_or(1, |batches| batches.round() as usize);
+    // A call that waits for its batch to fill may do so beside a free instance.
+    let limit = typical(while_waiting).map(|batches| most.max(batches.round() as usize));
+    let batches = limit.unwrap_or(if most > 1 { UNLIMITED } else { 1 });
+    let turnaround_ms = typical(turnarounds).filter(|_| batches == 1);
+    Concurrency { batches, is_limit_seen: limit.is_some(), usual, most, turnaround_ms }
 }
 
 #[cfg(test)]
@@ -156,5 +178,21 @@ mod tests {
             assert!(served.iter().all(|call| call.gpu_ms == 100.0));
             assert_eq!(measure([served.iter().collect()].into_iter()).batches, workers);
         }
+    }
+
+    #[test]
+    fn a_running_batch_has_no_queue() {
+        // Each call takes 2 s, and 20 ms more for each other call that came within a second of it.
+        let hash = |n: u64| xxhash_rust::xxh3::xxh3_64(&n.to_le_bytes()) % 400_000;
+        let mut arrivals = Vec::from_iter((0..2000).map(|n| hash(n) as i64));
+        arrivals.sort_unstable();
+        let call = |&since: &i64| {
+            let near = arrivals.iter().filter(|&&other| (other - since).abs() < 1000).count();
+            Window {
+                since: since * MILLISECOND,
+                until: (since + 2000 + 20 * near as i64) * MILLISECOND,
+            }
+        };
+        assert_eq!(infer_starts(&Vec::from_iter(arrivals.iter().map(call))), None);
     }
 }

@@ -21,7 +21,7 @@ use crate::gpu::Placement;
 use crate::release::Release;
 use crate::stats::union;
 use crate::traces::{Call, HourTraces, Trace, in_order};
-pub(crate) use queues::together;
+pub use queues::together;
 use resolver::ReplicaResolver;
 
 define_index_type! {

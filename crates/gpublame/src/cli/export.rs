@@ -60,15 +60,11 @@ pub struct Hpa {
     /// The mean utilisation to hold, in percent
     #[arg(long, value_name = "PERCENT", default_value_t = 75, value_parser = clap::value_parser!(u32).range(1..100))]
     pub target: u32,
-    /// Take the target from `plan`: the utilisation at which each model starts to break the budget
+    /// Take the cheapest targets that hold the objective when the window is replayed under this autoscaler
     #[arg(long, conflicts_with = "target")]
     pub from_plan: bool,
-    /// The fewest replicas
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=100_000))]
-    pub min: u32,
-    /// The most replicas
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=100_000))]
-    pub max: u32,
+    #[command(flatten)]
+    pub scaling: super::plan::Scaling,
     /// Prometheus scrapes the exporter with honorLabels, so the workload is in `pod` and not in `exported_pod`
     #[arg(long)]
     pub honor_labels: bool,

@@ -34,10 +34,29 @@ pub struct Plan {
     /// Keep the window's incidents in the service times
     #[arg(long)]
     pub with_incidents: bool,
+    /// Replay the window under the autoscaler of `export hpa`, at this GPU utilisation [default: the cheapest that holds]
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(1..100))]
+    pub autoscale: Option<Option<u32>>,
+    #[command(flatten)]
+    pub scaling: Scaling,
     #[command(flatten)]
     pub query: QueryFlags,
     #[command(flatten)]
     pub output: Output,
+}
+
+/// An autoscaler's bounds.
+#[derive(Debug, Args)]
+pub struct Scaling {
+    /// The autoscaler's fewest replicas
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    pub min: u32,
+    /// Its most replicas
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    pub max: u32,
+    /// The time from asking for a pod to its first call, for the replay
+    #[arg(long, value_name = "DURATION", default_value = "3m", value_parser = super::values::interval)]
+    pub start_up: i64,
 }
 
 type Parsed<T> = Result<T, &'static str>;

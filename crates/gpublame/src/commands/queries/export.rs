@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use gpublame_analysis::plan::ModelPlan;
+
+use gpublame_analysis::plan::Autoscaler;
 use gpublame_analysis::{Query, Session};
 use gpublame_report::export::{self, Autoscaling, Workload};
 use gpublame_store::Store;
@@ -68,25 +69,39 @@ fn grafana(store: &Store, query: &Query, out: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-fn hpa(store: &Store, config: &Config, flags: Hpa) -> Result<()> {
-    if flags.min > flags.max {
-        return Err(Exit::Usage("--min must not be above --max".into()).into());
+fn planned_targets(
+    session: &Session,
+    config: &Config,
+    autoscaler: &Autoscaler,
+) -> Result<BTreeMap<String, u32>> {
+    let plan =
+        session.plan_with(&Default::default(), &super::plan::facts(config), Some(autoscaler))?;
+    plan.fleet.doubt().iter().chain(&plan.warnings).for_each(warn);
+    if !plan.back_test.holds {
+        bail!("a plan whose back-test misses gives no target");
     }
+    let replay = plan.autoscaling.context("the autoscaler was not replayed")?;
+    if !replay.holds {
+        bail!("{} Raise --min or --max, or see `gpublame plan`.", replay.sentence());
+    }
+    note(replay.sentence());
+    Ok(replay.targets_pct)
+}
+
+fn hpa(store: &Store, config: &Config, flags: Hpa) -> Result<()> {
+    let autoscaler = super::plan::autoscaler(
+        None,
+        flags.scaling.min,
+        flags.scaling.max,
+        flags.scaling.start_up,
+    )?;
     let query = config.query(flags.query)?;
     // A Deployment that serves several models gets the lowest of their targets.
     let mut targets: BTreeMap<String, u32> = BTreeMap::new();
     if flags.deployment.is_empty() || flags.from_plan {
         let session = Session::open(store, &query)?;
-        let plan = flags.from_plan.then(|| session.plan(&Default::default())).transpose()?;
-        plan.iter().flat_map(|plan| &plan.warnings).for_each(warn);
-        if plan.as_ref().is_some_and(|plan| !plan.back_test.holds) {
-            bail!("a plan whose back-test misses gives no target");
-        }
-        let target = |model: ModelPlan| {
-            Some((model.model, model.breaks_at_gpu_util_pct?.clamp(1.0, 95.0) as u32))
-        };
-        let planned: Option<BTreeMap<String, u32>> =
-            plan.map(|plan| plan.models.into_iter().filter_map(target).collect());
+        let planned =
+            flags.from_plan.then(|| planned_targets(&session, config, &autoscaler)).transpose()?;
         for model in session.findings()?.models {
             let Some(target) = planned
                 .as_ref()
@@ -102,11 +117,6 @@ fn hpa(store: &Store, config: &Config, flags: Hpa) -> Result<()> {
         }
     }
     let lowest = targets.values().copied().min();
-    if flags.from_plan && lowest.is_none() {
-        bail!(
-            "no model has a utilisation at which the budget starts to break; see `gpublame plan`"
-        );
-    }
     if !flags.deployment.is_empty() {
         targets = flags
             .deployment
@@ -133,8 +143,8 @@ fn hpa(store: &Store, config: &Config, flags: Hpa) -> Result<()> {
             .map(|(deployment, target_pct)| Workload { deployment, target_pct })
             .collect(),
         namespace: flags.namespace,
-        min_replicas: flags.min,
-        max_replicas: flags.max,
+        min_replicas: autoscaler.min_replicas,
+        max_replicas: autoscaler.max_replicas,
         honor_labels: flags.honor_labels,
         keda: flags.keda,
     };

@@ -1,14 +1,37 @@
 //! `plan`.
 
 use anyhow::Result;
-use gpublame_analysis::plan::{Figures, ModelPlan, Plan, Question};
+use gpublame_analysis::plan::{
+    Autoscaler, Facts, Figures, ModelPlan, ModelTest, Plan, Question, times,
+};
 use gpublame_analysis::{Error, Session};
 use gpublame_store::Store;
-use gpublame_telemetry::text::{millis, percent};
+use gpublame_telemetry::text::{counted, millis, percent};
 
 use crate::config::Config;
 use crate::output::{Page, cell, warn};
 use crate::{Exit, cli};
+
+const FIGURES: [&str; 5] = ["", "p50", "p95", "p99", "Breaches"];
+
+pub fn facts(_config: &Config) -> Facts {
+    Facts::default()
+}
+
+pub fn autoscaler(
+    target_pct: Option<u32>,
+    min: u32,
+    max: u32,
+    start_up_ns: i64,
+) -> Result<Autoscaler, Exit> {
+    if min > max {
+        return Err(Exit::Usage("--min must not be above --max".into()));
+    }
+    let mut autoscaler = Autoscaler::default();
+    (autoscaler.target_pct, autoscaler.start_up_ns) = (target_pct, start_up_ns);
+    (autoscaler.min_replicas, autoscaler.max_replicas) = (min, max);
+    Ok(autoscaler)
+}
 
 pub fn run(store: &Store, config: &Config, flags: cli::Plan) -> Result<()> {
     let routing =
@@ -28,10 +51,14 @@ pub fn run(store: &Store, config: &Config, flags: cli::Plan) -> Result<()> {
     if question.with_spare && !question.is_open() && question.target_breach_rate.is_none() {
         return Err(Exit::Usage("--spare needs --target-breach-rate".into()).into());
     }
-    let query = config.query(flags.query)?;
+    let scaling = &flags.scaling;
+    let policy = flags
+        .autoscale
+        .map(|target| autoscaler(target, scaling.min, scaling.max, scaling.start_up));
+    let (policy, query) = (policy.transpose()?, config.query(flags.query)?);
     let session = Session::open(store, &query)?;
     super::tell_scope(session.scope()?);
-    let plan = match session.plan(&question) {
+    let plan = match session.plan_with(&question, &facts(config), policy.as_ref()) {
         Err(Error::Question(cause)) => return Err(Exit::Usage(cause).into()),
         plan => plan?,
     };
@@ -47,12 +74,98 @@ fn figures(name: &str, figures: Figures) -> Vec<String> {
         .collect()
 }
 
+fn pct(pct: Option<f64>) -> String {
+    cell(pct.map(|pct| format!("{pct:.0}%")))
+}
+
+fn joined(names: &[String]) -> String {
+    cell((!names.is_empty()).then(|| names.join(", ")))
+}
+
 fn page(plan: &Plan) -> Page {
     let mut page = Page::default();
     page.line(&plan.verdict);
+    for sentence in
+        plan.culprit_differs.iter().cloned().chain(plan.autoscaling.iter().map(|it| it.sentence()))
+    {
+        page.line(sentence);
+    }
+    fleet(&mut page, plan);
+    orders(&mut page, plan);
+    prediction(&mut page, plan);
+    back_test(&mut page, plan);
+    page
+}
+
+fn fleet(page: &mut Page, plan: &Plan) {
+    page.heading(format!("The fleet has {}.", counted(plan.fleet.gpus, "GPU")));
+    let header = ["Model", "Pods", "Known by", "GPUs", "Known by", "Cards", "In one pod with"];
+    let rows = plan.fleet.models.iter().map(|model| {
+        vec![
+            model.model.clone(),
+            model.pods.to_string(),
+            model.pods_known_by.words().into(),
+            model.gpus.to_string(),
+            model.gpus_known_by.words().into(),
+            joined(&model.cards),
+            joined(&model.scales_with),
+        ]
+    });
+    page.table(&header, rows);
+    let rows = plan.models.iter().map(|model| {
+        vec![
+            model.model.clone(),
+            model.serving.words().into(),
+            if model.concurrency_known {
+                model.concurrency.to_string()
+            } else {
+                "no limit seen".into()
+            },
+            model.max_batch.to_string(),
+            format!(
+                "{}{}",
+                model.routing.name(),
+                if model.routing_known { "" } else { " (assumed)" }
+            ),
+            cell(model.slowness_when_busy.map(times)),
+            joined(&model.shares_gpus_with),
+        ]
+    });
+    let header = [
+        "Model",
+        "Serves",
+        "At once",
+        "Batch",
+        "Routing",
+        "Slower on a full card",
+        "Shares GPUs with",
+    ];
+    page.line("").table(&header, rows);
+    for limit in &plan.limits {
+        page.line(&limit.sentence);
+    }
+}
+
+fn orders(page: &mut Page, plan: &Plan) {
+    let peak = plan.peak_verifications_a_second / plan.load;
     page.heading(format!(
-        "Verifications a second: {:.2}, and {:.2} in the busiest ten minutes.",
-        plan.verifications_a_second, plan.peak_verifications_a_second
+        "The peak is {peak:.2} verifications a second, over the busiest ten minutes."
+    ));
+    if let [header, rows @ ..] = &plan.orders_table()[..] {
+        page.table(&Vec::from_iter(header.iter().map(String::as_str)), rows.to_vec());
+    }
+    let sizing = plan.sizing.as_ref().map(|sizing| sizing.sentence(plan.load));
+    if let Some(sentence) = sizing.filter(|sentence| !plan.verdict.contains(sentence)) {
+        page.line(sentence);
+    }
+}
+
+fn prediction(page: &mut Page, plan: &Plan) {
+    page.heading(format!(
+        "At {} the traffic, or {:.2} verifications a second, on {}:",
+        times(plan.load),
+        plan.verifications_a_second,
+        counted(plan.gpus, "GPU")
     ));
     let mut rows = vec![figures("Predicted", plan.predicted.figures)];
     if let Some(all) = &plan.predicted.interval {
@@ -62,79 +175,55 @@ fn page(plan: &Plan) -> Page {
             p99_ms: all.p99_ms[at],
             breach_rate: all.breach_rate[at],
         };
-        rows.extend([
-            figures("  80% interval, from", end(0)),
-            figures(if all.p50_ms[1].is_some() { "  to" } else { "  to overload" }, end(1)),
-        ]);
+        rows.push(figures("  80% interval, from", end(0)));
+        rows.push(figures(if all.p50_ms[1].is_some() { "  to" } else { "  to overload" }, end(1)));
     }
-    rows.extend([
-        figures("Back-test, observed", plan.back_test.observed),
-        figures("Back-test, replayed", plan.back_test.replayed),
-    ]);
-    page.line("").table(&["", "p50", "p95", "p99", "Breaches"], rows);
-
-    let pct = |pct: Option<f64>| cell(pct.map(|pct| format!("{pct:.0}%")));
-    let header = ["Model", "Replicas", "Busy", "GPU util", "Wait", "p95", "Breaks at GPU util"];
-    let header = &header[..header.len() - usize::from(plan.headroom.is_none())];
+    page.table(&FIGURES, rows);
     let outcome = |model: &ModelPlan| {
-        let replicas = if model.replicas == model.observed_replicas {
-            model.replicas.to_string()
-        } else {
-            format!("{} (was {})", model.replicas, model.observed_replicas)
-        };
-        let cells = [
-            model.model.clone(),
-            replicas,
-            pct(Some(100.0 * model.utilisation)),
-            pct(model.gpu_util_pct),
-            cell(model.wait_ms.map(millis)),
-            cell(model.p95_ms.map(millis)),
-            pct(model.breaks_at_gpu_util_pct),
-        ];
-        cells[..header.len()].to_vec()
-    };
-    page.line("").table(header, plan.models.iter().map(outcome));
-    let inferred = plan.models.iter().zip(&plan.back_test.models).map(|(model, test)| {
-        let joined = |names: &[String]| cell((!names.is_empty()).then(|| names.join(", ")));
+        let was = Some(model.observed_replicas).filter(|&was| was != model.replicas);
         vec![
             model.model.clone(),
             format!(
                 "{}{}",
-                model.routing.name(),
-                if model.routing_known { "" } else { " (assumed)" }
+                model.replicas,
+                was.map(|was| format!(" (was {was})")).unwrap_or_default()
             ),
-            model.concurrency.to_string(),
-            model.max_batch.to_string(),
-            joined(&model.cards),
-            joined(&model.shares_gpus_with),
-            millis(test.observed_wait_ms),
-            millis(test.replayed_wait_ms),
+            pct(Some(100.0 * model.utilisation)),
+            pct(model.gpu_util_pct),
+            cell(model.wait_ms.map(millis)),
+            cell(model.p95_ms.map(millis)),
         ]
-    });
-    page.line("").table(
-        &[
-            "Model",
-            "Routing",
-            "At once",
-            "Batch",
-            "Cards",
-            "Shares GPUs with",
-            "Observed wait",
-            "Replayed wait",
-        ],
-        inferred,
-    );
-    page.heading(plan.back_test.sentence());
-    if let Some(sizing) = plan
-        .sizing
-        .as_ref()
-        .map(|sizing| sizing.sentence(plan.load))
-        .filter(|sentence| !plan.verdict.contains(sentence))
-    {
-        page.line(sizing);
-    }
+    };
+    let header = ["Model", "Replicas", "Capacity used", "GPU util", "Wait", "p95"];
+    page.line("").table(&header, plan.models.iter().map(outcome));
     if let Some(cost) = plan.cost.filter(|cost| !plan.verdict.contains(&cost.sentence())) {
-        page.line(format!("These are {} GPUs. {}", plan.gpus, cost.sentence()));
+        page.line(format!("These are {}. {}", counted(plan.gpus, "GPU"), cost.sentence()));
     }
-    page
+}
+
+fn back_test(page: &mut Page, plan: &Plan) {
+    let test = &plan.back_test;
+    page.heading(test.sentence());
+    let mut rows =
+        vec![figures("The window, observed", test.observed), figures("  replayed", test.replayed)];
+    rows.extend(test.held_out.iter().flat_map(|test| {
+        [
+            figures("Its busiest stretch, observed", test.observed),
+            figures("  from a quiet one", test.predicted),
+        ]
+    }));
+    page.table(&FIGURES, rows);
+    let compared = |model: &ModelTest| {
+        vec![
+            model.model.clone(),
+            millis(model.observed_wait_ms),
+            millis(model.replayed_wait_ms),
+            pct(model.observed_utilisation.map(|share| 100.0 * share)),
+            pct(Some(100.0 * model.replayed_utilisation)),
+            pct(model.observed_gpu_util_pct),
+            pct(Some(model.replayed_gpu_util_pct)),
+        ]
+    };
+    let header = ["Model", "Wait", "replayed", "At work", "replayed", "GPU util", "replayed"];
+    page.line("").table(&header, test.models.iter().map(compared));
 }

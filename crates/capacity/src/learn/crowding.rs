@@ -1,0 +1,276 @@
+//! How the batches on one GPU slow one another.
+//!
+//! A long call meets more others than a short one, whatever the GPU does, so time against overlap
+//! misleads. The calls that began just before one cannot depend on its own size. The right law is the
+//! one under which its work does not depend on their number.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::stats::{mean, median};
+use gpublame_telemetry::time::{Window, ms};
+
+/// An interference below this is that of a running batch, and from this on that of threads.
+pub const RUNNING_BATCH: f64 = 0.25;
+/// The most calls that a law is fitted to, and the fewest that must have overlapped.
+const MAX_CALLS: usize = 6000;
+const LEAST_OVERLAPS: usize = 20;
+/// From this many at once, calls cannot be taking turns on a GPU that keeps up, unless the fit says so.
+const CROWDED: f64 = 3.0;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Law {
+    /// Each further batch adds this share to the time of all.
+    Linear(f64),
+    /// This share of a call is GPU work, on which calls take turns. The rest runs side by side.
+    Threads(f64),
+}
+
+impl Law {
+    /// For each number of batches from 0: how much longer each takes, and how busy the GPU is.
+    fn table(self, most: usize) -> Vec<(f64, f64)> {
+        // With threads the GPU idles only while all are on the host, which Erlang's loss formula gives.
+        let rows = (1..=most).scan(1.0, |idle: &mut f64, count| {
+            let count = count as f64;
+            Some(match self {
+                Law::Linear(share) => (1.0 + share * (count - 1.0), 1.0),
+                Law::Threads(share) => {
+                    let away = *idle * (1.0 - share) / share;
+                    *idle = away / (count + away);
+                    (count * share / (1.0 - *idle), 1.0 - *idle)
+                }
+            })
+        });
+        [(1.0, 0.0)].into_iter().chain(rows).collect()
+    }
+}
+
+/// How many batches were on a GPU at each moment.
+#[derive(Default)]
+pub struct Occupancy {
+    /// Each change, with the number from then on.
+    edges: Vec<(i64, usize)>,
+    starts: Vec<i64>,
+    most: usize,
+}
+
+/// A quantity that was followed through the changes of an [`Occupancy`].
+pub struct Sweep<'a, F> {
+    edges: &'a [(i64, usize)],
+    values: Vec<f64>,
+    /// Gives the next value from a value, the number of batches and the milliseconds that pass.
+    step: F,
+}
+
+impl<F: Fn(f64, usize, f64) -> f64> Sweep<'_, F> {
+    pub fn at(&self, time_ns: i64) -> f64 {
+        let last = self.edges.partition_point(|edge| edge.0 <= time_ns).checked_sub(1);
+        last.map_or(0.0, |at| {
+            (self.step)(self.values[at], self.edges[at].1, ms(time_ns - self.edges[at].0))
+        })
+    }
+
+    /// The share of its full speed at which a batch ran, if the sweep is of progress.
+    pub fn speed(&self, during: Window) -> f64 {
+        let progress = self.at(during.until) - self.at(during.since);
+        if during.length() > 0 && progress > 0.0 { progress / ms(during.length()) } else { 1.0 }
+    }
+}
+
+impl Occupancy {
+    pub fn of(batches: &[Window]) -> Occupancy {
+        let batches = || batches.iter().filter(|batch| batch.length() > 0);
+        let mut changes = Vec::from_iter(batches().flat_map(|it| [(it.since, 1), (it.until, -1)]));
+        changes.sort();
+        let starts = changes.iter().filter(|change| change.1 > 0).map(|change| change.0).collect();
+        let edges = Vec::from_iter(changes.iter().scan(0usize, |present, &(time, change)| {
+            *present = present.saturating_add_signed(change);
+            Some((time, *present))
+        }));
+        Occupancy { most: edges.iter().map(|edge| edge.1).max().unwrap_or(0), edges, starts }
+    }
+
+    fn sweep<F: Fn(f64, usize, f64) -> f64>(&self, step: F) -> Sweep<'_, F> {
+        let later = self.edges.windows(2).scan(0.0, |value, pair| {
+            *value = step(*value, pair[0].1, ms(pair[1].0 - pair[0].0));
+            Some(*value)
+        });
+        Sweep { edges: &self.edges, values: [0.0].into_iter().chain(later).collect(), step }
+    }
+
+    /// The work that a batch present all along would have done.
+    pub fn progress(&self, law: Law) -> Sweep<'_, impl Fn(f64, usize, f64) -> f64 + use<>> {
+        let table = law.table(self.most);
+        self.sweep(move |done, present, ms| done + ms / table[present].0)
+    }
+
+    /// The share of the last moments in which the GPU was busy, as a moving average.
+    pub fn lately(
+        &self,
+        law: Law,
+        memory_ms: f64,
+    ) -> Sweep<'_, impl Fn(f64, usize, f64) -> f64 + use<>> {
+        let table = law.table(self.most);
+        self.sweep(move |lately, present, ms| {
+            table[present].1 + (lately - table[present].1) * (-ms / memory_ms).exp()
+        })
+    }
+
+    fn present(&self, time_ns: i64) -> usize {
+        let last = self.edges.partition_point(|edge| edge.0 <= time_ns).checked_sub(1);
+        last.map_or(0, |at| self.edges[at].1)
+    }
+
+    fn starts_before(&self, time_ns: i64, reach_ns: i64) -> usize {
+        let before = |time: i64| self.starts.partition_point(|&start| start < time);
+        before(time_ns) - before(time_ns - reach_ns)
+    }
+}
+
+/// A healthy call's time on a GPU.
+#[derive(Clone, Copy)]
+pub struct Stay {
+    pub device: usize,
+    pub during: Window,
+    pub ms: f64,
+    /// Calls with one number are alike but for chance: one replica's, in batches of one size.
+    pub kind: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Estimate {
+    pub law: Law,
+    pub error: f64,
+    /// By how many standard errors the calls slowed one another at all.
+    pub significance: f64,
+}
+
+struct Fit<'a> {
+    devices: &'a [Occupancy],
+    /// By kind, each with the number that began just before it, less its kind's mean.
+    stays: Vec<(Stay, f64)>,
+}
+
+impl Fit<'_> {
+    /// How far, in standard errors, work under a law still rises with the number of calls before it.
+    fn misfit(&self, law: Law) -> f64 {
+        let (mut sweeps, mut residuals) = (BTreeMap::new(), Vec::with_capacity(self.stays.len()));
+        for alike in self.stays.chunk_by(|a, b| a.0.kind == b.0.kind) {
+            let device = alike[0].0.device;
+            let progress =
+                sweeps.entry(device).or_insert_with(|| self.devices[device].progress(law));
+            let logs = alike.iter().map(|(stay, _)| (stay.ms * progress.speed(stay.during)).ln());
+            let logs = Vec::from_iter(logs);
+            let middle = median(logs.iter().copied()).unwrap_or(0.0);
+            residuals.extend(logs.iter().map(|log| log - middle));
+        }
+        // Stray calls, as in a warm-up, count no more than ordinary ones.
+        let bound = median(residuals.iter().map(|it| it.abs())).map_or(0.0, |it| 2.5 * it) + 1e-3;
+        let terms =
+            residuals.iter().zip(&self.stays).map(|(it, stay)| it.clamp(-bound, bound) * stay.1);
+        let (sum, squares) = terms.fold((0.0, 1e-9), |(a, b), term| (a + term, b + term * term));
+        sum / f64::sqrt(squares)
+    }
+
+    /// The law's number, from 0 to 1, at which the misfit falls to a level. Small numbers are found more finely.
+    fn crossing(&self, family: fn(f64) -> Law, level: f64) -> f64 {
+        if self.misfit(family(1.0)) > level {
+            return 1.0;
+        }
+        let (mut low, mut high) = (0.0f64, 1.0);
+        for _ in 0..8 {
+            let middle = low.midpoint(high);
+            *if self.misfit(family(middle * middle)) > level { &mut low } else { &mut high } =
+                middle;
+        }
+        low.midpoint(high).powi(2)
+    }
+}
+
+/// `stays` are in the order of time. `hidden` is how many calls a sampler left out for each that it kept.
+/// None if too few calls overlapped.
+pub fn estimate(
+    devices: &[Occupancy],
+    stays: &[Stay],
+    is_split: bool,
+    hidden: f64,
+) -> Option<Estimate> {
+    let stays = stays.iter().filter(|stay| stay.ms > 0.0 && devices[stay.device].most > 1);
+    let mut stays = Vec::from_iter(stays.copied());
+    // The calls of a few GPUs cost less to follow than a few calls of each.
+    stays.sort_by_key(|stay| stay.device);
+    stays.truncate(MAX_CALLS);
+    stays.sort_by_key(|stay| stay.kind);
+    let present = |stay: &Stay| {
+        devices[stay.device].present(stay.during.since.midpoint(stay.during.until)) as f64
+    };
+    if stays.iter().filter(|stay| present(stay) > 1.0).count() < LEAST_OVERLAPS {
+        return None;
+    }
+    let reach_ns = median(stays.iter().map(|stay| stay.during.length() as f64))? as i64;
+    let ahead =
+        |stay: &Stay| devices[stay.device].starts_before(stay.during.since, reach_ns) as f64;
+    let centred = stays.chunk_by(|a, b| a.kind == b.kind).flat_map(|alike| {
+        let usual = mean(alike.iter().map(ahead)).unwrap_or(0.0);
+        alike.iter().map(move |stay| (*stay, ahead(stay) - usual))
+    });
+    let fit = Fit { devices, stays: centred.collect() };
+
+    // The calls that the sampler left out were there all along, and seem a part of each call's own work.
+    let others = mean(stays.iter().map(present))? - 1.0;
+    let unseen = hidden * others;
+    let [low, share, high] = [2.0, 0.0, -2.0].map(|level| {
+        let share = fit.crossing(Law::Linear, level);
+        (share / (1.0 - share * unseen).max(1e-3)).min(1.0)
+    });
+    let significance = fit.misfit(Law::Linear(0.0));
+    let is_crowded = 1.0 + others + unseen >= CROWDED;
+    let (law, error) = match () {
+        _ if high >= 0.95 && (share > 0.5 || !is_crowded) => (Law::Linear(1.0), (1.0 - low) / 4.0),
+        _ if significance < 2.0 => (Law::Linear(0.0), high / 2.0),
+        _ if share < RUNNING_BATCH || is_split => (Law::Linear(share), (high - low) / 3.0),
+        _ if hidden > 0.0 => (Law::Threads(share.sqrt()), (high - low) / 6.0),
+        _ => (Law::Threads(fit.crossing(Law::Threads, 0.0)), (high - low) / 6.0),
+    };
+    Some(Estimate { law, error, significance })
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::Xoshiro256PlusPlus as Random;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    /// Calls of 0.5 to 1.5 s that come at random, played in steps of 10 ms.
+    fn learnt(law: Law, rate: f64) -> Law {
+        let (mut random, table) = (Random::seed_from_u64(1), law.table(200));
+        let (mut running, mut calls) = (Vec::<(i64, f64)>::new(), Vec::new());
+        for step in 0..(400_000.0 / rate) as i64 {
+            if random.random_bool(rate / 100.0) {
+                running.push((step, random.random_range(50.0..150.0)));
+            }
+            let speed = table[running.len()].0.recip();
+            running.iter_mut().for_each(|call| call.1 -= speed);
+            let ended = running.extract_if(.., |call| call.1 <= 0.0);
+            calls.extend(
+                ended.map(|call| Window {
+                    since: call.0 * 10_000_000,
+                    until: (step + 1) * 10_000_000,
+                }),
+            );
+        }
+        let stay = |&during: &Window| Stay { device: 0, during, ms: ms(during.length()), kind: 0 };
+        let stays = Vec::from_iter(calls.iter().map(stay));
+        estimate(&[Occupancy::of(&calls)], &stays, false, 0.0).unwrap().law
+    }
+
+    #[test]
+    fn it_tells_turns_threads_a_running_batch_and_no_slowing_apart() {
+        assert_eq!(learnt(Law::Linear(1.0), 0.5), Law::Linear(1.0));
+        assert_eq!(learnt(Law::Linear(0.0), 5.0), Law::Linear(0.0));
+        let threads = learnt(Law::Threads(0.7), 0.7);
+        assert!(matches!(threads, Law::Threads(0.64..0.76)), "{threads:?}");
+        let batch = learnt(Law::Linear(0.05), 6.0);
+        assert!(matches!(batch, Law::Linear(0.04..0.06)), "{batch:?}");
+    }
+}

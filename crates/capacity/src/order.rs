@@ -1,0 +1,109 @@
+//! A cluster in a buyer's terms: the fleet of today, and the GPUs to buy, move or give back.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpublame_attribution::stats::rounded;
+use gpublame_trace::Name;
+
+use crate::cluster::{Cluster, Deployment};
+use crate::{Basis, Cost, Fleet, FleetModel, Known, Purchase, PurchaseLine, learn};
+
+/// The multiples of the peak that every plan has an order for.
+pub const LOADS: [f64; 4] = [1.0, 1.5, 2.0, 3.0];
+
+/// With one more pod in each deployment, any one pod may be lost.
+pub fn with_spare(cluster: &Cluster) -> Cluster {
+    let deployments = cluster.deployments();
+    cluster
+        .with_pods(&deployments, &Vec::from_iter(deployments.iter().map(|it| cluster.pods(it) + 1)))
+}
+
+pub fn card_names(cluster: &Cluster, at: usize) -> Vec<String> {
+    let cards = cluster.pools[at].servers.iter().filter_map(|server| server.card.as_deref());
+    BTreeSet::from_iter(cards).into_iter().map(String::from).collect()
+}
+
+/// The GPUs of each deployment and kind of card. One that two deployments share counts for the first.
+fn gpus_of(
+    cluster: &Cluster,
+    deployments: &[Deployment],
+) -> BTreeMap<(usize, Option<Name>), usize> {
+    let (mut counts, mut counted) = (BTreeMap::new(), BTreeSet::new());
+    for (at, deployment) in deployments.iter().enumerate() {
+        for (device, server) in cluster.devices_of(deployment.iter().copied()) {
+            *counts.entry((at, server.card.clone())).or_default() +=
+                server.gpus * usize::from(counted.insert(device));
+        }
+    }
+    counts
+}
+
+impl Basis<'_> {
+    pub(crate) fn fleet(&self, present: &Cluster) -> Fleet {
+        let deployments = present.deployments();
+        let model = |at: usize| {
+            let name = present.name(at);
+            let [pods_known_by, gpus_known_by] =
+                learn::known(self.observed, name, &self.facts.of(name));
+            let fellows = deployments.iter().filter(|own| own.contains(&at)).flatten();
+            FleetModel {
+                model: name.into(),
+                pods: present.pools[at].pods().len(),
+                pods_known_by,
+                gpus: present.devices_of([at]).values().map(|server| server.gpus).sum(),
+                gpus_known_by,
+                cards: card_names(present, at),
+                scales_with: fellows
+                    .filter(|&&other| other != at)
+                    .map(|&other| present.name(other).into())
+                    .collect(),
+            }
+        };
+        let models = Vec::from_iter((0..present.model_count).map(model));
+        let is_guessed =
+            models.iter().any(|it| it.pods_known_by.max(it.gpus_known_by) == Known::Guess);
+        Fleet { gpus: present.gpus(), is_guessed, models }
+    }
+
+    pub(crate) fn cost(&self, cluster: &Cluster, load: f64) -> Option<Cost> {
+        let price = |(card, count): (Option<Name>, usize)| {
+            Some(self.question.price(&card?)? * count as f64)
+        };
+        let an_hour = cluster.cards().into_iter().map(price).sum::<Option<f64>>()?;
+        let a_thousand = an_hour / (3.6 * load * self.traffic.rate());
+        Some(Cost {
+            an_hour: rounded(an_hour),
+            a_thousand_verifications: (1e5 * a_thousand).round() / 1e5,
+        })
+    }
+
+    pub(crate) fn purchase(&self, present: &Cluster, needed: &Cluster, load: f64) -> Purchase {
+        let deployments = needed.deployments();
+        let (today, then) = (gpus_of(present, &deployments), gpus_of(needed, &deployments));
+        // For each kind of card, these are the GPUs that some deployments lack and that others have over.
+        let mut changes = BTreeMap::<&Option<Name>, (usize, usize)>::new();
+        let lines = BTreeSet::from_iter(today.keys().chain(then.keys())).into_iter().map(|key| {
+            let [gpus_today, gpus] =
+                [&today, &then].map(|counts| counts.get(key).copied().unwrap_or(0));
+            let change = changes.entry(&key.1).or_default();
+            *change = (
+                change.0 + gpus.saturating_sub(gpus_today),
+                change.1 + gpus_today.saturating_sub(gpus),
+            );
+            let models = deployments[key.0].iter().map(|&at| needed.name(at).into()).collect();
+            PurchaseLine { models, card: key.1.as_deref().map(String::from), gpus, gpus_today }
+        });
+        let lines = lines.collect();
+        let sum = |part: fn(usize, usize) -> usize| {
+            changes.values().map(|&(lack, over)| part(lack, over)).sum()
+        };
+        Purchase {
+            gpus: needed.gpus(),
+            buy: sum(usize::saturating_sub),
+            moved: sum(usize::min),
+            give_back: sum(|lack, over| over.saturating_sub(lack)),
+            cost: self.cost(needed, load),
+            lines,
+        }
+    }
+}

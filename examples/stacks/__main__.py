@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .launch import STACKS
 from .record import record
-from .scenario import FULL, SHORT
+from .scenario import FULL, SHORT, Setup
 from .score import score
 from .table import table
 
@@ -39,6 +39,6 @@ with tempfile.TemporaryDirectory() as scratch:
     else:
         script = SHORT if options.short else FULL
         print(f"Running {options.stack} under load for {sum(seconds for seconds, _ in script)} s.", file=sys.stderr)
-        record(gpublame, options.stack, script, folder, options.seed)
+        record(gpublame, options.stack, Setup(), script, folder, options.seed)
     result = score(gpublame, folder)
 print(json.dumps(result, indent=2) if options.json else table(result))

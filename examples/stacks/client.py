@@ -44,11 +44,11 @@ async def inject(switch: Path, stretch: Stretch) -> None:
 
 
 async def play(
-    gateway: str, probes: list[str], stretches: list[Stretch], folder: Path, seed: int
+    gateway: str, probes: list[str], stretches: list[Stretch], rate: float, folder: Path, seed: int
 ) -> list[float | None]:
     """Gives what `verify` gave for each customer."""
     chance = random.Random(seed)
-    moments = [moment for stretch in stretches for moment in arrivals(stretch, chance)]
+    moments = [moment for stretch in stretches for moment in arrivals(stretch, rate, chance)]
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with httpx.AsyncClient(timeout=None, limits=limits, trust_env=False) as client, asyncio.TaskGroup() as tasks:
         for url in probes:

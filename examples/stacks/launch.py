@@ -9,7 +9,7 @@ from functools import partial
 
 from . import triton
 from .processes import HOST, Processes
-from .scenario import FLEET
+from .scenario import Replica
 
 UVICORN_IS_READY = "Uvicorn running"
 
@@ -18,6 +18,7 @@ UVICORN_IS_READY = "Uvicorn running"
 class Stack:
     processes: Processes
     otlp: str
+    fleet: tuple[Replica, ...]
     probes: list[str] = field(default_factory=list)
 
     def traced(self, service: str, pod: str, command: list[str], env: dict[str, str], ready: str) -> None:
@@ -51,7 +52,7 @@ class Stack:
     def http_gateway(self, urls: list[str]) -> str:
         """Starts the gateway, given the URL of each replica in the fleet."""
         callees = {"vendor": [self.vendor()]}
-        for replica, url in zip(FLEET, urls, strict=True):
+        for replica, url in zip(self.fleet, urls, strict=True):
             callees.setdefault(replica.model, []).append(url)
         return self.web("http_gateway", "gateway", "gateway-0", {"CALLEES": json.dumps(callees)})
 
@@ -66,12 +67,12 @@ class Stack:
 
 
 def on_http(stack: Stack) -> str:
-    return stack.http_gateway([f"{stack.web('http_worker', each.model, each.name, {})}/infer" for each in FLEET])
+    return stack.http_gateway([f"{stack.web('http_worker', each.model, each.name, {})}/infer" for each in stack.fleet])
 
 
 def on_triton(stack: Stack) -> str:
     urls = []
-    for replica in FLEET:
+    for replica in stack.fleet:
         server = triton.start(stack.processes, replica, stack.otlp)
         stack.probes.append(f"{server}/v2/health/ready")
         urls.append(f"{server}/v2/models/{replica.model}/infer")
@@ -80,7 +81,7 @@ def on_triton(stack: Stack) -> str:
 
 def on_celery(stack: Stack, span_links: bool = False) -> str:
     env = {"REDIS": stack.redis(), "VENDOR": stack.vendor(), "SPAN_LINKS": "1" if span_links else ""}
-    workers = [(replica.model, replica.name, ["--concurrency=1"]) for replica in FLEET]
+    workers = [(replica.model, replica.name, ["--concurrency=1"]) for replica in stack.fleet]
     for queue, pod, pool in [*workers, ("sanctions", "sanctions-0", ["--pool=threads", "--concurrency=32"])]:
         flags = [f"--queues={queue}", f"--hostname=celery@{pod}", "--loglevel=info", *pool]
         stack.traced(queue, pod, ["celery", "--app=stacks.services.celery_tasks", "worker", *flags], env, " ready.")

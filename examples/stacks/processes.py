@@ -21,8 +21,9 @@ ENVIRONMENT = {
 class Processes:
     """The programs of one run. They work in its folder, and write to `logs/NAME.log`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, env: dict[str, str]) -> None:
         self.folder = folder
+        self.env = ENVIRONMENT | env
         self.running: list[subprocess.Popen[bytes]] = []
         self.starting: list[tuple[subprocess.Popen[bytes], Path, str]] = []
         self.ports: set[int] = set()
@@ -40,7 +41,7 @@ class Processes:
         log = self.folder / "logs" / f"{name}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
-                command, cwd=self.folder, env=ENVIRONMENT | env, stdout=file, stderr=file, start_new_session=True
+                command, cwd=self.folder, env=self.env | env, stdout=file, stderr=file, start_new_session=True
             )
         self.running.append(process)
         self.starting.append((process, log, ready))

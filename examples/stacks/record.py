@@ -14,7 +14,7 @@ import httpx
 from . import client, smi
 from .launch import STACKS, Stack
 from .processes import ENVIRONMENT, HOST, Processes
-from .scenario import BUDGET_SECONDS, FLEET, Script, timeline
+from .scenario import BUDGET_SECONDS, Script, Setup, timeline
 
 # Exporters send every 5 s, and serve counts a trace 10 s after its last span, or later if it seems unfinished.
 SETTLE_SECONDS, LONGEST_SETTLE_SECONDS = 16, 70
@@ -32,30 +32,30 @@ def live_count(otlp: str, expected: int) -> int:
         time.sleep(1)
 
 
-def record(gpublame: str, name: str, script: Script, folder: Path, seed: int) -> None:
+def record(gpublame: str, name: str, setup: Setup, script: Script, folder: Path, seed: int) -> None:
     for part in ("busy", "faults", "logs"):
         (folder / part).mkdir(parents=True)
-    for replica in FLEET:
+    for replica in setup.fleet:
         (folder / "busy" / replica.name).touch()
-    (folder / "gpublame.toml").write_text(f'budget = "{BUDGET_SECONDS}s"\n')
+    (folder / "gpublame.toml").write_text(f'budget = "{BUDGET_SECONDS * setup.pace}s"\n')
     common = ["--store=store", "--config=gpublame.toml"]
 
     with ExitStack() as cleanup:
-        processes = Processes(folder)
+        processes = Processes(folder, {"PACE": str(setup.pace)})
         cleanup.callback(processes.stop)
         address = f"{HOST}:{processes.free_port()}"
         serve = [gpublame, "serve", f"--grpc={HOST}:0", f"--http={address}", *common]
         processes.start("gpublame", serve, {}, ready="HTTP on")
-        stack = Stack(processes, f"http://{address}")
+        stack = Stack(processes, f"http://{address}", setup.fleet)
         gateway = STACKS[name](stack)
         processes.wait_until_ready()
 
         stretches = timeline(script, time.time() + 1)
-        seconds = asyncio.run(client.play(gateway, stack.probes, stretches, folder, seed))
+        seconds = asyncio.run(client.play(gateway, stack.probes, stretches, setup.rate, folder, seed))
         ended = time.time()
         live = live_count(stack.otlp, len(seconds))
 
-    smi.write(folder, stretches, ended)
+    smi.write(folder, setup.fleet, stretches, ended)
     samples = [gpublame, "import", "--host=gpu-node", "--tz=UTC", "smi.csv", *common]
     subprocess.run(samples, cwd=folder, env=ENVIRONMENT, stdout=subprocess.DEVNULL, check=True)
     truth = {"stack": name, "stretches": list(map(asdict, stretches)), "seconds": seconds, "live": live}

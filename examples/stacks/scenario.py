@@ -30,6 +30,15 @@ FLEET = [
 
 
 @dataclass(frozen=True)
+class Setup:
+    """The replicas, the usual verifications a second, and how many times as long every sleep takes."""
+
+    fleet: tuple[Replica, ...] = tuple(FLEET)
+    rate: float = USUAL_RATE
+    pace: float = 1
+
+
+@dataclass(frozen=True)
 class Fault:
     """A fault and the right answer for it. What is not known is None."""
 
@@ -84,7 +93,7 @@ def timeline(script: Script, start: float) -> list[Stretch]:
     return stretches
 
 
-def arrivals(stretch: Stretch, chance: random.Random) -> list[float]:
+def arrivals(stretch: Stretch, usual_rate: float, chance: random.Random) -> list[float]:
     """Random moments, as many as the stretch's rate gives."""
-    rate = SURGE_RATE if stretch.fault == SURGE.name else USUAL_RATE
+    rate = SURGE_RATE if stretch.fault == SURGE.name else usual_rate
     return [chance.uniform(stretch.since, stretch.until) for _ in range(round(rate * (stretch.until - stretch.since)))]

@@ -15,6 +15,7 @@ mod limits;
 mod nightly;
 mod output;
 mod plan;
+mod plan_queues;
 mod queries;
 mod reasons;
 mod receiver;

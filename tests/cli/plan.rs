@@ -94,6 +94,19 @@ fn the_fewest_gpus_hold_the_peak_and_have_a_price() {
     assert_near(&sizing["cost"]["a_thousand_verifications"], 2.0 * gpus / 8.0, 0.01);
     let spare = sandbox.json("plan --load 4 --target-breach-rate 1% --spare");
     assert!(number(&spare["sizing"]["gpus"]) > gpus);
+    // The order for the load that was asked about is that same fleet, and its sums add up.
+    let (order, today) = (&plan["orders"][4], number(&plan["fleet"]["gpus"]));
+    assert_eq!(order["load"], 4.0);
+    assert_eq!([&order["fewest"]["gpus"], &order["with_spare"]["gpus"]], [&sizing["gpus"], &spare["sizing"]["gpus"]]);
+    for purchase in plan["orders"].as_array().unwrap().iter().map(|order| &order["fewest"]) {
+        let lines = purchase["lines"].as_array().unwrap().iter().map(|line| number(&line["gpus"]));
+        assert_eq!(lines.sum::<f64>(), number(&purchase["gpus"]));
+        assert_eq!(today + number(&purchase["buy"]) - number(&purchase["give_back"]), number(&purchase["gpus"]));
+    }
+
+    let hopeless = sandbox.json("plan --budget 3s");
+    assert!(hopeless["verdict"].as_str().unwrap().starts_with("This is not a capacity problem"));
+    assert_eq!(hopeless["headroom"]["not_a_capacity_problem"], true);
     sandbox
         .run("plan --budget 3s --target-breach-rate 1%")
         .says(0, &["No number of GPUs holds 1%"]);

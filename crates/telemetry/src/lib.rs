@@ -3,6 +3,7 @@
 pub mod columns;
 pub mod conventions;
 pub mod correlation;
+pub mod dcgm;
 mod endpoint;
 pub mod filter;
 pub mod frameworks;

@@ -103,6 +103,22 @@ fn the_agent_sends_one_row_a_moment_and_a_lost_gpu_stops_no_other() {
 }
 
 #[test]
+fn a_gpu_that_fails_with_another_error_is_reported_and_goes_silent() {
+    for error in ["999", "16"] {
+        let sandbox = with_library();
+        let served = sandbox.serve("");
+        let settings = [("NVML_LOST", "0"), ("NVML_ERROR", error), ("NVML_XID", "119")];
+        let running = agent(&sandbox, &format!("--endpoint {}", served.http), &settings);
+        eventually(|| sandbox.read("serve.log").contains("n1/0 reported XID 119"));
+        assert_eq!(running.terminate(), Some(0));
+        assert_eq!(sandbox.read("agent.log").matches("GPU 0 cannot be read").count(), 1);
+        let figures =
+            "select count(*) as rows, count(temp_c), max(xid) from gpu_samples where gpu_index = 0";
+        assert_eq!(sandbox.sql(figures), ["3,2,119"]);
+    }
+}
+
+#[test]
 fn what_the_agent_took_while_its_receiver_was_away_comes_later() {
     let (sandbox, is_back) =
         (with_library(), std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false)));

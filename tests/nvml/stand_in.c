@@ -2,7 +2,7 @@
  *
  * NVML_GPUS is the number of GPUs (default 3). Every reading follows from the GPU's index, except:
  *   GPU 1 is a card that lacks power, violation counters and events, and is throttled for heat;
- *   GPU NVML_LOST falls off the bus at its third sample;
+ *   GPU NVML_LOST fails at its third sample: it falls off the bus, or gives the error NVML_ERROR;
  *   GPU 0 reports the XID NVML_XID at its eighth.
  */
 #include <stdio.h>
@@ -16,7 +16,7 @@ static const u64 MIB = 1 << 20;
 static Gpu gpus[64];
 
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-static int state(Gpu *gpu) { return gpu->samples > 2 && (int)gpu->index == setting("NVML_LOST", -1) ? GPU_IS_LOST : OK; }
+static int state(Gpu *gpu) { return gpu->samples > 2 && (int)gpu->index == setting("NVML_LOST", -1) ? setting("NVML_ERROR", GPU_IS_LOST) : OK; }
 static int unless_modest(Gpu *gpu) { return gpu->index == 1 ? NOT_SUPPORTED : state(gpu); }
 
 int nvmlInit_v2(void) { return OK; }

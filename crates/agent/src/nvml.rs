@@ -84,11 +84,15 @@ impl<'a> Sampler<'a> {
             let problem = read.as_ref().err().map(ToString::to_string);
             match (read, slot) {
                 (Ok(sample), _) => samples.push(sample),
-                // The loss is reported once, so that the XID alert fires first and the staleness alert later.
-                (Err(NvmlError::GpuLost), Some(card)) if known.is_none() => {
-                    let mut sample = GpuSample::new(time_ns, card.constant.id.clone());
-                    sample.record(Field::Xid, FALLEN_OFF);
-                    samples.push(sample);
+                // A failing GPU gives only its XID, once, so that the XID alert fires first and the staleness alert later.
+                (Err(error), Some(card)) => {
+                    let is_lost = matches!(error, NvmlError::GpuLost) && known.is_none();
+                    let code = card.new_xid();
+                    if let Some(code) = is_lost.then_some(FALLEN_OFF).or(code) {
+                        let mut sample = GpuSample::new(time_ns, card.constant.id.clone());
+                        sample.record(Field::Xid, code);
+                        samples.push(sample);
+                    }
                 }
                 _ => {}
             }
@@ -108,11 +112,17 @@ fn record(sample: &mut GpuSample, field: Field, value: Result<impl Into<f64>, Nv
     }
 }
 
+/// Whether an error is one of a healthy GPU, which lacks a reading or keeps it from this process.
+fn is_routine(error: &NvmlError) -> bool {
+    use NvmlError::*;
+    matches!(error, NotSupported | NoPermission | FailedToLoadSymbol(_) | FunctionNotFound)
+}
+
 impl<'a> Card<'a> {
     fn open(nvml: &'a Nvml, host: &str, index: u32) -> Result<Card<'a>, NvmlError> {
         let device = nvml.device_by_index(index)?;
         let uuid = match device.uuid() {
-            Err(NvmlError::GpuLost) => return Err(NvmlError::GpuLost),
+            Err(error) if !is_routine(&error) => return Err(error),
             uuid => uuid.ok(),
         };
         let mut constant = GpuSample::new(
@@ -133,15 +143,40 @@ impl<'a> Card<'a> {
         Ok(Card { device, constant, xid: events.as_ref().map(|_| 0.0), events })
     }
 
+    /// Takes the errors that the GPU has reported since the last call, and gives the last one's code.
+    fn new_xid(&mut self) -> Option<f64> {
+        let set = self.events.as_ref()?;
+        let events = std::iter::from_fn(|| set.wait(0).ok()).take(MAX_EVENTS);
+        let codes = events.filter_map(|event| match event.event_data {
+            Some(XidError::Value(code)) => Some(code as f64),
+            _ => None,
+        });
+        codes.last().inspect(|&code| self.xid = Some(code))
+    }
+
+    /// Reads the GPU. It has failed when its sensors give errors and nothing else: the driver may go on
+    /// giving the memory and the limits of a GPU that does no more work.
     fn read(&mut self, nvml: &Nvml, time_ns: i64) -> Result<GpuSample, NvmlError> {
         let (device, mut sample) = (&self.device, self.constant.clone());
         sample.time_ns = time_ns;
-        match device.utilization_rates() {
-            Err(NvmlError::GpuLost) => return Err(NvmlError::GpuLost),
-            Err(_) => {}
-            Ok(rates) => [(Field::Util, rates.gpu), (Field::MemCopyUtil, rates.memory)]
-                .into_iter()
-                .for_each(|(field, pct)| record(&mut sample, field, Ok(pct))),
+        let watts = |milliwatts: u32| f64::from(milliwatts) / 1e3;
+        let rates = device.utilization_rates();
+        if let Ok(rates) = &rates {
+            sample.record(Field::MemCopyUtil, rates.memory.into());
+        }
+        let sensors = [
+            (Field::Util, rates.map(|rates| f64::from(rates.gpu))),
+            (Field::Temp, device.temperature(TemperatureSensor::Gpu).map(f64::from)),
+            (Field::Power, device.power_usage().map(watts)),
+            (Field::SmClock, device.clock_info(Clock::SM).map(f64::from)),
+        ];
+        let is_silent = sensors.iter().all(|(_, reading)| reading.is_err());
+        for (field, reading) in sensors {
+            match reading {
+                Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => return Err(error),
+                Err(error) if is_silent && !is_routine(&error) => return Err(error),
+                reading => record(&mut sample, field, reading),
+            }
         }
         if let Ok(memory) = device.memory_info() {
             let fields = [
@@ -154,16 +189,12 @@ impl<'a> Card<'a> {
                 .into_iter()
                 .for_each(|(field, bytes)| record(&mut sample, field, Ok(bytes as f64 / MIB)));
         }
-        let watts = |milliwatts: u32| f64::from(milliwatts) / 1e3;
         let seconds = |policy| {
             device
                 .violation_status(policy)
                 .map(|status| status.violation_time as f64 / SECOND as f64)
         };
-        record(&mut sample, Field::Temp, device.temperature(TemperatureSensor::Gpu));
-        record(&mut sample, Field::Power, device.power_usage().map(watts));
         record(&mut sample, Field::PowerLimit, device.enforced_power_limit().map(watts));
-        record(&mut sample, Field::SmClock, device.clock_info(Clock::SM));
         record(
             &mut sample,
             Field::ThrottleReasons,
@@ -171,16 +202,6 @@ impl<'a> Card<'a> {
         );
         record(&mut sample, Field::ThermalViolation, seconds(PerformancePolicy::Thermal));
         record(&mut sample, Field::PowerViolation, seconds(PerformancePolicy::Power));
-        for event in self
-            .events
-            .iter()
-            .flat_map(|set| std::iter::from_fn(|| set.wait(0).ok()).take(MAX_EVENTS))
-        {
-            if let Some(XidError::Value(code)) = event.event_data {
-                self.xid = Some(code as f64);
-            }
-        }
-        record(&mut sample, Field::Xid, self.xid.ok_or(NvmlError::NotSupported));
         for process in device.running_compute_processes().unwrap_or_default() {
             let UsedGpuMemory::Used(bytes) = process.used_gpu_memory else { continue };
             // Only the program's name is kept, since arguments may hold secrets and paths people's names.
@@ -192,6 +213,8 @@ impl<'a> Card<'a> {
                 vram_used_mib: bytes as f64 / MIB,
             });
         }
+        self.new_xid();
+        record(&mut sample, Field::Xid, self.xid.ok_or(NvmlError::NotSupported));
         Ok(sample)
     }
 }

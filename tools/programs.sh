@@ -6,7 +6,7 @@ folder=$1
 
 debian=()
 # Each is a package, or a program and its package.
-for entry in prometheus promtool:prometheus prometheus-alertmanager chromium openssl curl systemd-analyze:systemd npm; do
+for entry in prometheus promtool:prometheus prometheus-alertmanager victoria-metrics chromium openssl curl systemd-analyze:systemd npm; do
   command -v "${entry%:*}" >/dev/null || debian+=("${entry#*:}")
 done
 if ((${#debian[@]})); then

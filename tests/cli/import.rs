@@ -199,3 +199,53 @@ fn a_folder_and_standard_input_are_read() {
         .ok();
     assert_eq!(sandbox.sql(SPANS), TWO);
 }
+
+#[test]
+fn javas_logging_exporter_is_read_from_among_the_applications_log() {
+    let [root, child] = two().map(|span| {
+        span.request().parse::<serde_json::Value>().unwrap()["resourceSpans"][0].to_string()
+    });
+    let banner = "starting\n".repeat(20_000);
+    for file in [
+        format!("{root}\n{child}\n"),
+        format!("[{root}, {child}]"),
+        format!("{{\n\"resourceSpans\": [\n{root},\n{child}\n]}}"),
+        format!(
+            "Mar 10, 2026 9:00:01 AM export\nINFO: {root}\n{{\"level\":\"info\"}}\nINFO: {child}\n"
+        ),
+        format!("{banner}[otel.javaagent] [worker-1] INFO exporter - {root}\napi-1  | {child}\n"),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.import(file, "").ok();
+        assert_eq!(sandbox.sql(SPANS), TWO);
+    }
+    let broken = format!("INFO: {}\nINFO: {child}\n", &root[..60]);
+    Sandbox::new().import(broken, "").says(1, &["line 1: bad JSON", "stored 1 span"]);
+}
+
+#[test]
+fn pythons_span_is_read_on_one_line_or_indented_and_a_cut_one_is_reported() {
+    let span = json!({
+        "name": "verify", "context": {"trace_id": "0x7", "span_id": "0x1"}, "parent_id": null,
+        "start_time": "2026-03-10T09:00:00.000000Z", "end_time": "2026-03-10T09:00:00.900000Z",
+    });
+    let indented = format!("{span:#}\n").replace("  ", "    ");
+    for file in [span.to_string(), format!("{span:#}"), format!("[{span}]"), indented.clone()] {
+        let sandbox = Sandbox::new();
+        sandbox.import(file, "").ok();
+        assert_eq!(sandbox.sql(SPANS), TWO[..1]);
+    }
+    let cut = &indented[..indented.find("    \"parent_id").unwrap()];
+    Sandbox::new().import(format!("{indented}{cut}"), "").says(0, &["cut short", "stored 1 span"]);
+    Sandbox::new().import(format!("{cut}{indented}"), "").says(1, &["cut short", "stored 1 span"]);
+}
+
+#[test]
+fn a_file_of_other_metrics_fails_when_it_is_named_and_not_when_its_folder_is() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("in")).unwrap();
+    sandbox.write("in/traces", lines(&two()));
+    sandbox.write("in/metrics", "# TYPE up gauge\nup 1\n");
+    sandbox.run("import in").says(0, &["warning: in/metrics: it has no metric"]);
+    sandbox.run("import in/traces in/metrics").says(1, &["error: in/metrics: it has no metric"]);
+}

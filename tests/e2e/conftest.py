@@ -49,6 +49,32 @@ def eventually(check, what="it"):
         time.sleep(0.2)
 
 
+# The name and the factor that dcgm-exporter 4.9 has for each of the older DCGM_FI_DEV_ fields.
+RENAMED = {
+    "GPU_UTIL": ("GPU_UTIL_RATIO", 0.01),
+    "FB_USED": ("FB_USED_BYTES", 2**20),
+    "FB_FREE": ("FB_FREE_BYTES", 2**20),
+    "GPU_TEMP": ("GPU_TEMP_CELSIUS", 1),
+    "SM_CLOCK": ("SM_CLOCK_HERTZ", 1e6),
+    "XID_ERRORS": ("XID_ERROR", 1),
+    "THERMAL_VIOLATION": ("GPU_THERMAL_THROTTLE_SECONDS_TOTAL", 1e-9),
+    "POWER_VIOLATION": ("GPU_POWER_THROTTLE_SECONDS_TOTAL", 1e-9),
+}
+CLOCK_EVENTS = {2: "clocks_setting", 4: "power_cap", 8: "hw_slowdown", 32: "sw_thermal"}
+
+
+def dcgm_series(version, field, labels, value):
+    """A reading in the older units, as the series and the value that this version of the exporter gives."""
+    if version == "4.8":
+        return f"DCGM_FI_DEV_{field}{{{labels}}}", value
+    labels = labels.replace("Hostname=", "hostname=")
+    if field == "CLOCKS_EVENT_REASONS":
+        event = f',clock_event="{CLOCK_EVENTS[value]}"' if value else ""
+        return f'DCGM_EXP_CLOCK_EVENTS_COUNT{{{labels},window_size_in_ms="10000"{event}}}', 2 if value else 0
+    name, factor = RENAMED[field]
+    return f"DCGM_FI_DEV_{name}{{{labels}}}", value * factor
+
+
 class Sandbox:
     def __init__(self, folder):
         self.folder, self.processes = folder, []

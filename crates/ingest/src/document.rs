@@ -1,17 +1,23 @@
 //! One JSON document of any supported kind, told apart by its keys.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use crate::gpu::prometheus_json::Answer;
 use crate::json::{self, List};
 use crate::otlp::json::{ResourceMetrics, ResourceSpans};
-use crate::traces::{jaeger, zipkin};
+use crate::traces::{console, jaeger, zipkin};
 use crate::{Rows, Unreadable};
 
-const UNKNOWN: &str =
-    "this JSON is not OTLP, a Jaeger, Tempo or Zipkin trace, or the answer to a Prometheus query";
+const UNKNOWN: &str = "this JSON is not OTLP, a Jaeger, Tempo or Zipkin trace, a console exporter's span, \
+                       or the answer to a Prometheus query";
+const TEMPO_SEARCH: &str = "it is the answer to a search in Tempo, which holds no whole trace; \
+                            fetch the traces with `gpublame import --tempo URL --since TIME`";
+const TRITON_FILE: &str = "it is Triton's own trace file, which has no trace ids and no time of day; \
+                           start Triton with `--trace-config mode=opentelemetry`";
 
 /// A value that is an object in one format and a list in another.
 #[derive(Debug)]
@@ -66,12 +72,43 @@ pub struct Object {
 pub struct Document(Either<Object, Box<serde_json::value::RawValue>>);
 
 impl Document {
-    pub fn read(self, rows: &mut Rows) -> Result<(), Unreadable> {
+    /// Reads a document that was parsed from `text`.
+    fn read_from(self, text: &[u8], rows: &mut Rows) -> Result<(), Unreadable> {
+        match &self.0 {
+            Either::Object(object) if !object.has_data() && object.failure().is_none() => {
+                read_bare(text, rows)
+            }
+            _ => self.read(rows),
+        }
+    }
+
+    fn read(self, rows: &mut Rows) -> Result<(), Unreadable> {
         match self.0 {
             Either::Object(object) => object.read(rows),
             Either::List(items) => read_list(&items, rows),
         }
     }
+}
+
+/// Reads an object that has no envelope, as the SDKs' logging exporters write them.
+fn read_bare(text: &[u8], rows: &mut Rows) -> Result<(), Unreadable> {
+    fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, Unreadable> {
+        serde_json::from_slice(text).map_err(|error| json::unreadable(&error))
+    }
+    let keys: BTreeMap<String, IgnoredAny> = parse(text)?;
+    let has = |names: &[&str]| names.iter().any(|name| keys.contains_key(*name));
+    match () {
+        _ if has(&["scopeSpans", "scope_spans", "instrumentationLibrarySpans"]) => {
+            parse::<ResourceSpans>(text)?.read(rows)
+        }
+        _ if has(&["scopeMetrics", "scope_metrics"]) => parse::<ResourceMetrics>(text)?.read(rows),
+        _ if has(&["scopeLogs", "scope_logs"]) => rows.tally.log_batches += 1,
+        _ if has(&["context"]) && has(&["start_time"]) => parse::<console::Span>(text)?.read(rows),
+        _ if has(&["traces"]) => return Err(TEMPO_SEARCH.into()),
+        _ if has(&["id"]) && has(&["timestamps", "model_name"]) => return Err(TRITON_FILE.into()),
+        _ => return Err(UNKNOWN.into()),
+    }
+    Ok(())
 }
 
 fn read_list(
@@ -87,7 +124,8 @@ fn read_list(
         if zipkin::is_span(item.get()) {
             spans.push(serde_json::from_str(item.get()).map_err(in_item)?);
         } else {
-            serde_json::from_str::<Document>(item.get()).map_err(in_item)?.read(rows)?;
+            let document: Document = serde_json::from_str(item.get()).map_err(in_item)?;
+            document.read_from(item.get().as_bytes(), rows)?;
         }
     }
     zipkin::read(spans, rows);
@@ -95,15 +133,21 @@ fn read_list(
 }
 
 impl Object {
-    fn read(self, rows: &mut Rows) -> Result<(), Unreadable> {
-        let otlp = self.resource_spans.is_some()
+    fn has_data(&self) -> bool {
+        let is_otlp = self.resource_spans.is_some()
             || self.resource_metrics.is_some()
             || self.resource_logs.is_some();
-        if !otlp && self.result.is_none() && self.data.is_none() && self.spans.is_none() {
-            let failure = self.error.or(self.errors.0.into_iter().next());
-            let failure = failure
-                .map(|error| format!("it is a server's error, not data: {}", json::text(error)));
-            return Err(failure.unwrap_or(UNKNOWN.into()).into());
+        is_otlp || self.result.is_some() || self.data.is_some() || self.spans.is_some()
+    }
+
+    fn failure(&self) -> Option<String> {
+        let error = self.error.as_ref().or(self.errors.0.first())?;
+        Some(format!("it is a server's error, not data: {}", json::text(error.clone())))
+    }
+
+    fn read(self, rows: &mut Rows) -> Result<(), Unreadable> {
+        if !self.has_data() {
+            return Err(self.failure().unwrap_or(UNKNOWN.into()).into());
         }
         self.resource_spans.into_iter().flatten().for_each(|group| group.read(rows));
         self.resource_metrics.into_iter().flatten().for_each(|group| group.read(rows));
@@ -136,7 +180,9 @@ pub fn read(text: &[u8], rows: &mut Rows) -> Result<(), Unreadable> {
                     .filter(|&&b| b == b'\n')
                     .count()
             };
-            document.read(rows).map_err(|error| Unreadable { line: Some(line()), ..error })?;
+            document
+                .read_from(own, rows)
+                .map_err(|error| Unreadable { line: Some(line()), ..error })?;
         }
     }
 }

@@ -5,8 +5,13 @@ use std::collections::BTreeMap;
 use gpublame_telemetry::correlation::Link;
 use gpublame_telemetry::filter::{AttributeFilter, Resource};
 use gpublame_telemetry::time::plausible;
-use gpublame_telemetry::{Attributes, Batch, Field, GpuId, GpuSample, Process, RawSpan};
+use gpublame_telemetry::{
+    Attributes, Batch, Field, GpuId, GpuSample, Process, RawSpan, Span, Values,
+};
 use jiff::tz::TimeZone;
+
+use crate::gpu::known::KnownGpus;
+use crate::gpu::series::{MERGED, UNNAMED};
 
 /// The most pods that one sample names.
 const MAX_PODS: usize = 128;
@@ -53,7 +58,7 @@ impl Tally {
     /// reports some.
     pub fn lost_data(&self) -> bool {
         !self.rejected_spans.is_empty()
-            || self.rejected_points.contains_key(crate::gpu::series::UNNAMED)
+            || [UNNAMED, MERGED].iter().any(|reason| self.rejected_points.contains_key(reason))
     }
 
     /// Adds another's counts.
@@ -80,6 +85,7 @@ impl Tally {
 pub struct Rows<'a> {
     pub(crate) options: &'a Options,
     pub(crate) tally: Tally,
+    pub(crate) gpus: KnownGpus,
     batch: Batch,
     /// Roughly the memory that the batch takes.
     bytes: usize,
@@ -100,6 +106,7 @@ impl<'a> Rows<'a> {
         Rows {
             options,
             tally: Tally::default(),
+            gpus: KnownGpus::default(),
             batch: Batch::default(),
             bytes: 0,
             sample_at: BTreeMap::new(),
@@ -110,7 +117,22 @@ impl<'a> Rows<'a> {
     pub fn take(&mut self) -> Batch {
         self.sample_at.clear();
         self.bytes = 0;
+        self.batch.samples.iter_mut().for_each(|sample| self.gpus.complete(sample));
         std::mem::take(&mut self.batch)
+    }
+
+    /// Forgets the rows since the last [`Rows::take`], which turned out to be misread.
+    pub(crate) fn discard(&mut self) {
+        let batch = self.take();
+        self.tally.spans -= batch.spans.len();
+        self.tally.samples -= batch.samples.len();
+    }
+
+    /// Adds spans that another `Rows` has read.
+    pub(crate) fn adopt(&mut self, spans: Vec<Span>) {
+        self.tally.spans += spans.len();
+        self.tally.odd_spans += spans.iter().filter(|span| span.odd).count();
+        self.batch.spans.extend(spans);
     }
 
     /// The counts since the start.
@@ -162,6 +184,16 @@ impl<'a> Rows<'a> {
         if !self.sample(gpu, time_ns).record(field, value) {
             self.reject_point("an impossible value or a blank marker");
         }
+    }
+
+    /// Adds one of the throttle reasons of such a GPU. A bit of 0 only says that it reports them.
+    pub(crate) fn throttle_bit(&mut self, gpu: &Gpu, time_ns: i64, bit: u32) {
+        if !plausible(time_ns) {
+            return self.reject_point("an impossible time");
+        }
+        let sample = self.sample(gpu, time_ns);
+        let bits = sample.stated(Field::ThrottleReasons).map_or(0, |bits| bits as u32);
+        sample.record(Field::ThrottleReasons, (bits | bit).into());
     }
 
     /// Adds the memory of one process on such a GPU.

@@ -135,7 +135,10 @@ pub struct Import {
     /// The columns of a CSV file with no header, as given to nvidia-smi's --query-gpu
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub columns: Option<Vec<String>>,
-    /// Fetch DCGM's series from this Prometheus
+    /// Read everything again, and do not resume an import that did not finish
+    #[arg(long)]
+    pub restart: bool,
+    /// Fetch the GPUs' series from this Prometheus
     #[arg(long, value_name = "URL", group = "server", help_heading = "Servers")]
     pub prometheus: Option<String>,
     /// Fetch traces from this Jaeger query service

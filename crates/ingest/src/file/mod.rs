@@ -3,7 +3,9 @@
 //! A record that cannot be read costs only itself: the rest of the file is stored, and the
 //! [`Outcome`] says what was and was not.
 
+mod app_log;
 mod binary;
+mod other_tools;
 mod text;
 mod unwrap;
 

@@ -1,16 +1,18 @@
-//! The text formats: JSON, JSON lines, Prometheus's text and nvidia-smi's CSV.
+//! The text formats: JSON, JSON lines, application logs, Prometheus's text, and the CSV of nvidia-smi
+//! and of Grafana.
 
 use std::io::{BufRead, Read};
 
 use serde::de::IgnoredAny;
 
 use super::unwrap::Peeked;
-use super::{Import, MAX_RECORD, Stop, read_whole, too_large};
-use crate::gpu::{prometheus_text, smi};
+use super::{Import, MAX_RECORD, Stop, app_log, other_tools, read_whole, too_large};
+use crate::gpu::{grafana, prometheus_text, smi};
 use crate::{Rows, Unreadable, document};
 
 pub const UNKNOWN: &str = "its format is not one that gpublame reads: OTLP (JSON or protobuf), Jaeger, Tempo or \
-                           Zipkin JSON, Prometheus text or query results, or nvidia-smi CSV";
+                           Zipkin JSON, a console exporter's output, Prometheus text or query results, or \
+                           the CSV of nvidia-smi or Grafana";
 /// How many lines with text may stand above the data as a title.
 const MAX_TITLE: usize = 10;
 
@@ -28,6 +30,8 @@ pub fn read<E>(input: Peeked, import: &mut Import<E>) -> Result<(), Stop<E>> {
 
     if first.is_empty() {
         Err(Unreadable::from("it is empty").into())
+    } else if app_log::is_log(&start) && !opens_document(&first) {
+        read_log(lines, import)
     } else if first.iter().any(|line| prometheus_text::is_line(line)) {
         lines.skip_title(|line| {
             line.starts_with('#') || line.contains("=\"") || line.starts_with("DCGM_")
@@ -42,19 +46,68 @@ pub fn read<E>(input: Peeked, import: &mut Import<E>) -> Result<(), Stop<E>> {
     } else if first.iter().any(|line| opens_json(line)) {
         lines.skip_title(opens_json)?;
         read_json(lines, import)
-    } else {
-        let mut reader =
-            smi::Reader::recognise(&first, import.rows.options).ok_or(Unreadable::from(UNKNOWN))?;
+    } else if smi::has_header(&first) || import.rows.options.columns.is_some() {
+        read_smi(&first, lines, import)
+    } else if let Some(advice) = other_tools::recognise(&first) {
+        Err(Unreadable::from(advice).into())
+    } else if let Some(mut reader) = grafana::Reader::recognise(&first, import.rows.options) {
         lines.skip_title(|_| true)?;
-        lines.each(import, |line, ended, rows| {
-            let line = String::from_utf8_lossy(line);
-            Ok(if !ended && reader.is_torn(&line) {
-                Line::Torn
-            } else {
-                Line::Read(reader.read_line(&line, rows)?)
-            })
+        lines.each(import, |line, _, rows| {
+            reader.read_line(&String::from_utf8_lossy(line), rows).map(Line::Read)
         })
+    } else {
+        read_smi(&first, lines, import)
     }
+}
+
+fn read_smi<E>(
+    first: &[&str],
+    mut lines: Lines<impl BufRead>,
+    import: &mut Import<E>,
+) -> Result<(), Stop<E>> {
+    let Some(mut reader) = smi::Reader::recognise(first, import.rows.options) else {
+        // An application may have logged a lot before its first span.
+        return read_log(lines, import);
+    };
+    lines.skip_title(|_| true)?;
+    lines.each(import, |line, ended, rows| {
+        let line = String::from_utf8_lossy(line);
+        Ok(if !ended && reader.is_torn(&line) {
+            Line::Torn
+        } else {
+            Line::Read(reader.read_line(&line, rows)?)
+        })
+    })?;
+    Ok(reader.finish(&mut import.rows)?)
+}
+
+fn read_log<E>(mut lines: Lines<impl BufRead>, import: &mut Import<E>) -> Result<(), Stop<E>> {
+    let mut reader = app_log::Reader::default();
+    lines.skip_title(|_| true)?;
+    lines.each(import, |line, ended, rows| {
+        Ok(match reader.read_line(&String::from_utf8_lossy(line), rows) {
+            Err(_) if !ended => Line::Torn,
+            read => Line::Read(read),
+        })
+    })?;
+    if reader.is_within_record() {
+        import.outcome.torn = Some("at its end".into());
+    }
+    reader.refusal().map_or(Ok(()), |cause| Err(Unreadable::from(cause).into()))
+}
+
+/// Whether the first line opens a JSON document of many lines, which is no record of a console exporter.
+fn opens_document(first: &[&str]) -> bool {
+    let [line, next, ..] = first else { return false };
+    let is_record = line.starts_with("{\"resource\":")
+        || (*line == "{"
+            && ["\"name\": ", "\"resource_metrics\": "].iter().any(|key| next.starts_with(key)));
+    opens_json(line) && is_cut(line.as_bytes()) && !is_record
+}
+
+fn is_cut(text: &[u8]) -> bool {
+    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
+    values.find_map(Result::err).is_some_and(|error| error.is_eof())
 }
 
 fn opens_json(line: &str) -> bool {
@@ -65,10 +118,6 @@ fn opens_json(line: &str) -> bool {
 }
 
 fn read_json<E>(mut lines: Lines<impl BufRead>, import: &mut Import<E>) -> Result<(), Stop<E>> {
-    let is_cut = |text: &[u8]| {
-        let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
-        values.find_map(Result::err).is_some_and(|error| error.is_eof())
-    };
     let first_line = lines.number;
     // A first line that stays open begins a document of many lines, unless it was cut short and
     // the next line starts a request of its own.

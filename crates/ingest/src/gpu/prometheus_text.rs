@@ -45,6 +45,12 @@ pub fn read_line(text: &str, rows: &mut Rows) -> Result<Result<(), Unreadable>, 
     Ok(Ok(()))
 }
 
+/// Reads `NAME{gpu="0"}`, where either part may be missing.
+pub fn selector(text: &str) -> Option<(&str, Attributes)> {
+    let Some((name, rest)) = text.split_once('{') else { return Some((text, vec![])) };
+    Some((name.trim(), labels(rest).ok()?.0))
+}
+
 fn parse(line: &str) -> Result<Line<'_>, &'static str> {
     let end =
         line.find(|c: char| !c.is_ascii_alphanumeric() && !"_:.".contains(c)).unwrap_or(line.len());

@@ -9,10 +9,13 @@ use gpublame_telemetry::{Field, GpuId};
 
 use super::smi_cells::{self as cells, BadTime, Clock};
 use super::smi_columns::{self, Column, Role};
+use super::smi_rounds::Rounds;
 use crate::rows::Gpu;
 use crate::{Options, Rows, Unreadable};
 
-const SEPARATORS: [u8; 4] = [b'\t', b';', b'|', b','];
+pub(super) const SEPARATORS: [u8; 4] = [b'\t', b';', b'|', b','];
+const SEVERAL_GPUS: &str = "it holds readings of several GPUs and no column that tells them apart; \
+                            add `index` and `uuid` to nvidia-smi's --query-gpu";
 
 /// Reads one file, a line at a time.
 pub struct Reader<'a> {
@@ -25,14 +28,20 @@ pub struct Reader<'a> {
     last_cell: String,
     /// The moment of each GPU's latest row, and that row.
     latest: HashMap<GpuId, (i64, String)>,
+    /// For each GPU with no UUID, what it has shown in the columns that never change for one GPU.
+    marks: HashMap<(GpuId, String), String>,
+    /// The rhythm of the rows that name no GPU, by host.
+    rounds: HashMap<GpuId, Rounds>,
 }
 
 enum Trouble {
     Line(String),
     File(String),
+    /// The rows so far were misread, and must not be stored.
+    Merged(String),
 }
 
-fn split(line: &str, separator: u8) -> Vec<String> {
+pub(super) fn split(line: &str, separator: u8) -> Vec<String> {
     let trim = |cell: &str| cell.trim().trim_matches('"').trim().replace('\u{a0}', " ");
     let mut cells: Vec<String> = if line.contains('"') {
         let line =
@@ -57,6 +66,11 @@ fn header(line: &str, separator: u8) -> Option<Vec<Column>> {
     columns.iter().any(Column::is_reading).then_some(columns)
 }
 
+/// Whether one of a file's first lines is the header of such a CSV.
+pub fn has_header(start: &[&str]) -> bool {
+    start.iter().any(|line| SEPARATORS.iter().any(|&separator| header(line, separator).is_some()))
+}
+
 impl<'a> Reader<'a> {
     /// A reader for the file that starts with these lines, if it is such a CSV.
     pub fn recognise(start: &[&str], options: &'a Options) -> Option<Reader<'a>> {
@@ -68,6 +82,8 @@ impl<'a> Reader<'a> {
             clock: Clock { zone: options.zone.as_ref(), last: None },
             last_cell: String::new(),
             latest: HashMap::new(),
+            marks: HashMap::new(),
+            rounds: HashMap::new(),
         };
         let choices =
             || start.iter().flat_map(|line| SEPARATORS.map(|separator| (*line, separator)));
@@ -141,6 +157,10 @@ impl<'a> Reader<'a> {
         match outcome {
             Ok(()) => Ok(Ok(())),
             Err(Trouble::File(cause)) => Err(cause.into()),
+            Err(Trouble::Merged(cause)) => {
+                rows.discard();
+                Err(cause.into())
+            }
             Err(Trouble::Line(cause)) if first => Err(format!(
                 "{cause}. With no header, the columns are taken to be {}; name others with --columns",
                 self.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(",")
@@ -148,6 +168,15 @@ impl<'a> Reader<'a> {
             .into()),
             Err(Trouble::Line(cause)) => Ok(Err(cause.into())),
         }
+    }
+
+    /// Checks, at the end of the file, the rows that were too few to be checked on the way.
+    pub fn finish(self, rows: &mut Rows) -> Result<(), Unreadable> {
+        if self.rounds.values().any(Rounds::shows_several_gpus) {
+            rows.discard();
+            return Err(SEVERAL_GPUS.into());
+        }
+        Ok(())
     }
 
     fn read_row(&mut self, line: &str, cells: &[String], rows: &mut Rows) -> Result<(), Trouble> {
@@ -191,8 +220,12 @@ impl<'a> Reader<'a> {
                     "not active" => *reasons.get_or_insert(0) |= 0,
                     _ => return Err(bad(format!("`{cell}` is neither Active nor Not Active"))),
                 },
-                Role::Other => {}
+                Role::Mark | Role::Other => {}
             }
+        }
+        let differs = |a: &(Field, f64)| readings.iter().any(|b| a.0 == b.0 && a.1 != b.1);
+        if readings.iter().any(differs) {
+            return Err(Trouble::Merged(format!("a column stands twice, so {SEVERAL_GPUS}")));
         }
         for fallback in
             fallbacks.into_iter().chain(reasons.map(|bits| (Field::ThrottleReasons, bits.into())))
@@ -202,6 +235,7 @@ impl<'a> Reader<'a> {
             }
         }
         let time = self.place(&mut gpu.id, time, line)?;
+        self.check_marks(&gpu.id, cells)?;
         readings.into_iter().for_each(|(field, value)| rows.reading(&gpu, time, field, value));
         Ok(())
     }
@@ -223,17 +257,41 @@ impl<'a> Reader<'a> {
         }
         let time = time.or(self.options.at).ok_or(Trouble::File(super::NO_TIME.into()))?;
         let before = self.latest.insert(id.clone(), (time, line.trim().to_owned()));
-        let clashes = before.is_some_and(|(then, row)| then == time && row != line.trim());
-        if clashes && !has(Role::Time) {
-            let cause = "it holds several readings of one GPU and no times, and --at gives only one; \
-                         add `timestamp` to nvidia-smi's --query-gpu";
-            return Err(Trouble::File(cause.into()));
+        if before.as_ref().is_some_and(|(then, row)| *then == time && row == line.trim()) {
+            return Ok(time);
         }
-        if clashes && id.index.is_none() && id.uuid.is_none() {
-            let cause = "it holds two rows for one moment and nothing that tells their GPUs apart; \
-                         add `index` to nvidia-smi's --query-gpu";
-            return Err(Trouble::File(cause.into()));
+        let clashes = before.is_some_and(|(then, _)| then == time);
+        if clashes && !has(Role::Time) {
+            return Err(Trouble::Merged(
+                "it holds several rows with no time and nothing else that tells them apart, and --at \
+                 gives only one time; add `timestamp` and `index` to nvidia-smi's --query-gpu".into(),
+));
+        }
+        if id.index.is_none()
+            && id.uuid.is_none()
+            && (clashes || self.rounds.entry(id.clone()).or_default().add(time))
+        {
+            return Err(Trouble::Merged(SEVERAL_GPUS.into()));
         }
         Ok(time)
+    }
+
+    /// Refuses a row whose kind of card, bus or serial number is not that of its GPU's earlier rows.
+    fn check_marks(&mut self, id: &GpuId, cells: &[String]) -> Result<(), Trouble> {
+        let marks = self.columns.iter().zip(cells).filter(|(column, cell)| {
+            id.uuid.is_none()
+                && matches!(column.role, Role::Card | Role::Mark)
+                && !cells::is_blank(cell)
+        });
+        for (column, cell) in marks {
+            let key = (id.clone(), column.name.clone());
+            let first = self.marks.entry(key).or_insert_with(|| cell.clone());
+            if !first.eq_ignore_ascii_case(cell) {
+                let (first, cell) = (clip(first, MAX_NAME), clip(cell, MAX_NAME));
+                let change = format!("column {} changes from `{first}` to `{cell}`", column.name);
+                return Err(Trouble::Merged(format!("{change}, so {SEVERAL_GPUS}")));
+            }
+        }
+        Ok(())
     }
 }

@@ -57,7 +57,7 @@ fn factor(field: Field, unit: &str) -> Option<f64> {
 
 /// nvidia-smi writes at most two decimals. So in its own units, a lone mark before exactly three
 /// digits groups thousands, if no zero stands before it and what follows is not just padding.
-fn number(text: &str, own_unit: bool) -> Option<f64> {
+pub fn number(text: &str, own_unit: bool) -> Option<f64> {
     let text: String =
         text.chars().filter(|&c| !c.is_whitespace() && c != '\'' && c != '’').collect();
     let Some(last) = text.rfind(['.', ',']) else { return text.parse().ok() };

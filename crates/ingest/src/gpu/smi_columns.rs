@@ -21,6 +21,8 @@ pub enum Role {
     Uuid,
     Card,
     Host,
+    /// Something that differs between GPUs and names none, such as the bus id.
+    Mark,
     Reading(Field),
     /// A reading that counts only where the row lacks a better one of its field.
     Fallback(Field),
@@ -78,10 +80,11 @@ fn role(name: &str) -> Role {
     }
     match name {
         "timestamp" | "time" | "datetime" => Role::Time,
-        "index" | "gpuindex" | "gpu" => Role::Index,
+        "index" | "gpuindex" | "gpu" | "gpuid" | "idx" => Role::Index,
         "uuid" | "gpuuuid" => Role::Uuid,
         "name" | "gpuname" => Role::Card,
-        "hostname" | "host" => Role::Host,
+        "hostname" | "host" | "node" | "nodename" => Role::Host,
+        "pcibusid" | "gpubusid" | "pcibus" | "serial" | "gpuserial" => Role::Mark,
         "utilizationgpu" => Role::Reading(Util),
         "utilizationmemory" => Role::Reading(MemCopyUtil),
         "memoryused" => Role::Reading(VramUsed),

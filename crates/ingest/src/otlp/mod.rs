@@ -49,15 +49,15 @@ pub fn read_request<E: From<Unreadable>>(
 }
 
 /// A point of a gauge or a sum.
-struct Point {
-    attributes: Attributes,
-    time_ns: i64,
-    value: Option<f64>,
-    flags: i64,
+pub(crate) struct Point {
+    pub attributes: Attributes,
+    pub time_ns: i64,
+    pub value: Option<f64>,
+    pub flags: i64,
 }
 
 impl Point {
-    fn read(self, metric: &str, resource: &Attributes, rows: &mut Rows) {
+    pub fn read(self, metric: &str, resource: &Attributes, rows: &mut Rows) {
         match series::resolve(metric, Labels { own: &self.attributes, resource }, rows.options) {
             _ if self.flags & NO_RECORDED_VALUE != 0 => {}
             Ok(Some(series)) => series.add(self.time_ns, self.value, rows),

@@ -1,6 +1,8 @@
 //! An HTTP API that is asked with GET. Its address and headers may hold secrets, which no message shows.
 
 use std::io::Read;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use gpublame_telemetry::text::clip;
@@ -12,7 +14,9 @@ use crate::file::MAX_RECORD;
 use gpublame_telemetry::text::with_causes;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
-/// The pauses before each new try, when a server says that it is busy.
+/// The most requests that are made at once.
+const AT_ONCE: usize = 8;
+/// The pauses before each new try, when a server says that it is busy or fails for a moment.
 const PAUSES: [Duration; 3] =
     [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(4)];
 
@@ -27,6 +31,12 @@ pub struct Server {
 pub(super) struct Refused {
     pub status: Option<StatusCode>,
     pub message: String,
+}
+
+impl Refused {
+    pub fn has_status(&self, codes: &[u16]) -> bool {
+        self.status.is_some_and(|status| codes.contains(&status.as_u16()))
+    }
 }
 
 impl From<Refused> for String {
@@ -69,9 +79,7 @@ impl Server {
     }
 
     pub(super) fn get(&self, path: &str, query: &[(&str, String)]) -> Result<Vec<u8>, Refused> {
-        let busy = |refused: &Refused| {
-            matches!(refused.status.map(|s| s.as_u16()), Some(429 | 502 | 503 | 504))
-        };
+        let busy = |refused: &Refused| refused.has_status(&[429, 500, 502, 503, 504]);
         let mut pauses = PAUSES.iter();
         loop {
             match (self.get_once(path, query), pauses.next()) {
@@ -109,6 +117,27 @@ impl Server {
             format!("{status}: {}{hint}", clip(String::from_utf8_lossy(&body).trim(), 300)),
         ))
     }
+}
+
+/// Makes several requests side by side, and gives their answers in the same order.
+pub(super) fn side_by_side<T: Sync>(
+    items: &[T],
+    get: impl Fn(&T) -> Result<Vec<u8>, Refused> + Sync,
+) -> Vec<Result<Vec<u8>, Refused>> {
+    let answers = Vec::from_iter(items.iter().map(|_| OnceLock::new()));
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        for (item, answer) in indexes.map_while(|at| items.get(at).zip(answers.get(at))) {
+            answer.get_or_init(|| get(item));
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..AT_ONCE.min(items.len()) {
+            scope.spawn(work);
+        }
+    });
+    answers.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 /// Reads an answer as JSON.

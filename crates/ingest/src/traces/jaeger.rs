@@ -17,8 +17,6 @@ pub type Processes = OrNull<HashMap<String, Process>>;
 
 #[derive(Debug, Deserialize)]
 pub struct Trace {
-    #[serde(default, rename = "traceID")]
-    pub id: String,
     spans: List<Span>,
     #[serde(default)]
     processes: Processes,
@@ -78,7 +76,7 @@ struct Log {
 
 impl Trace {
     pub fn new(spans: Vec<Span>, processes: Processes) -> Trace {
-        Trace { id: String::new(), spans: OrNull(spans), processes }
+        Trace { spans: OrNull(spans), processes }
     }
 
     pub fn read(self, rows: &mut Rows) {

@@ -1,5 +1,6 @@
-//! The trace formats that are older than OTLP.
+//! The trace formats other than OTLP.
 
+pub mod console;
 pub mod jaeger;
 pub mod zipkin;
 

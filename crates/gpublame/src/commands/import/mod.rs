@@ -1,18 +1,22 @@
 //! `import`: says of each input what was stored, and what was not.
 
-use std::fs::{self, File};
+mod checkpoint;
+mod history;
+
+use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use gpublame_ingest::remote::{self, Server, Source};
+use gpublame_ingest::remote::{Server, Source};
 use gpublame_ingest::{Options, Tally, Unreadable, file};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{count, counted, list};
 use gpublame_telemetry::time::{Time, Window, plausible};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use self::checkpoint::Checkpoint;
 use crate::Exit;
 use crate::cli::Import;
 use crate::config::{self, Config};
@@ -20,6 +24,10 @@ use crate::output::{note, warn};
 
 /// How deep folders are searched, which also ends a loop of links.
 const MAX_DEPTH: usize = 16;
+/// The checkpoint is saved after so many bytes of files. Fewer are read again in no time.
+const CHECKPOINT_BYTES: u64 = 4 << 20;
+const NO_GPU_METRIC: &str = "it has no metric that gpublame reads: those of NVIDIA's GPUs from dcgm-exporter, \
+                             Triton, nvidia_gpu_exporter or OpenTelemetry";
 
 struct Run<'a> {
     store: &'a Store,
@@ -27,6 +35,10 @@ struct Run<'a> {
     total: Tally,
     inputs: usize,
     failed: usize,
+    checkpoint: Checkpoint<'a>,
+    has_resumed: bool,
+    /// The size of the files that were read since the checkpoint was saved.
+    unsaved_bytes: u64,
 }
 
 pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
@@ -60,12 +72,24 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
         Window { since: 0, until: Time::now().0 },
     )?;
 
-    let mut run = Run { store, options, total: Tally::default(), inputs: 0, failed: 0 };
+    let (attributes, zone) = (&config.attributes, flags.tz.as_ref());
+    let settings =
+        (format!("{attributes:?} {zone:?}"), store.key(), &flags.host, at, &flags.columns);
+    let mut run = Run {
+        store,
+        options,
+        total: Tally::default(),
+        inputs: 0,
+        failed: 0,
+        checkpoint: Checkpoint::load(store, settings, flags.restart),
+        has_resumed: false,
+        unsaved_bytes: 0,
+    };
     for path in &flags.files {
         run.path(path, 0)?;
     }
     for (source, server) in &servers {
-        run.server(*source, server, window, &flags.service)?;
+        run.server(*source, server, window, flags, &headers)?;
     }
     if run.inputs > 1 {
         note(format!("In all: {} from {}.", stored(&run.total), counted(run.inputs, "input")));
@@ -75,11 +99,26 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
             "there is no file to import in {}",
             list(&flags.files.iter().map(|path| path.display().to_string()).collect::<Vec<_>>())
         ),
-        (_, 0) => Ok(()),
+        (_, 0)
+            if servers.is_empty()
+                && !run.has_resumed
+                && run.total.spans + run.total.samples == 0 =>
+        {
+            bail!("no input holds a span or a GPU sample")
+        }
+        (_, 0) => {
+            run.checkpoint.finish();
+            Ok(())
+        }
         (inputs, failed) => bail!(
-            "{} of {} could not be imported whole. Importing again is safe: repeats count once",
+            "{} of {} could not be imported whole. Importing again is safe: {}",
             count(failed),
-            counted(inputs, "input")
+            counted(inputs, "input"),
+            if run.checkpoint.can_resume() {
+                "it skips what is stored"
+            } else {
+                "repeats count once"
+            }
         ),
     }
 }
@@ -108,9 +147,9 @@ fn stored(tally: &Tally) -> String {
 }
 
 /// A progress bar, which is drawn only on a terminal.
-fn progress(name: &str, bytes: Option<u64>) -> Result<ProgressBar> {
-    let (bar, template) = match bytes {
-        Some(bytes) => (ProgressBar::new(bytes), "{msg} {wide_bar} {bytes}/{total_bytes} {eta}"),
+fn progress(name: &str, length: Option<u64>, template: &str) -> Result<ProgressBar> {
+    let (bar, template) = match length {
+        Some(length) => (ProgressBar::new(length), template),
         None => (ProgressBar::new_spinner(), "{spinner} {msg} {elapsed}"),
     };
     let bar = bar
@@ -124,7 +163,7 @@ impl Run<'_> {
     fn path(&mut self, path: &Path, depth: usize) -> Result<()> {
         let name = path.display().to_string();
         if path == Path::new("-") {
-            return self.file("standard input", io::stdin().lock(), None);
+            return self.file("standard input", io::stdin().lock(), None, true);
         }
         let opened = match path.is_dir() {
             true if depth == MAX_DEPTH => {
@@ -153,11 +192,10 @@ impl Run<'_> {
             false => File::open(path),
         };
         match opened {
-            Ok(file) => {
-                let bytes =
-                    file.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
-                self.file(&name, file, bytes)
-            }
+            Ok(file) => match file.metadata().ok().filter(|about| about.is_file()) {
+                Some(about) => self.resumable_file(path, file, &about, depth == 0),
+                None => self.file(&name, file, None, depth == 0),
+            },
             Err(error) => {
                 self.tell(&name, &Tally::default(), &[format!("{name}: {error}")], "");
                 Ok(())
@@ -165,8 +203,43 @@ impl Run<'_> {
         }
     }
 
-    fn file(&mut self, name: &str, input: impl Read, bytes: Option<u64>) -> Result<()> {
-        let bar = progress(name, bytes)?;
+    /// Reads a file, unless an earlier run has stored it and it has not changed since.
+    fn resumable_file(
+        &mut self,
+        path: &Path,
+        file: File,
+        about: &Metadata,
+        is_named: bool,
+    ) -> Result<()> {
+        let name = path.display().to_string();
+        let part = (fs::canonicalize(path).ok(), about.len(), about.modified().ok());
+        if self.checkpoint.has(&part) {
+            note(format!("{name}: an earlier run stored it. --restart reads it again."));
+            (self.inputs, self.has_resumed) = (self.inputs + 1, true);
+            return Ok(());
+        }
+        let before = (self.failed, self.total.spans + self.total.samples);
+        self.file(&name, file, Some(about.len()), is_named)?;
+        if self.failed == before.0 && self.total.spans + self.total.samples > before.1 {
+            self.checkpoint.add(&part);
+            self.unsaved_bytes += about.len();
+        }
+        if self.unsaved_bytes >= CHECKPOINT_BYTES {
+            self.unsaved_bytes = 0;
+            self.checkpoint.save();
+        }
+        Ok(())
+    }
+
+    /// `is_named` says that the user named this very file, and not just its folder.
+    fn file(
+        &mut self,
+        name: &str,
+        input: impl Read,
+        bytes: Option<u64>,
+        is_named: bool,
+    ) -> Result<()> {
+        let bar = progress(name, bytes, "{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
         let outcome =
             file::read(bar.wrap_read(input), &self.options, &mut |batch| self.store.write(&batch));
         bar.finish_and_clear();
@@ -190,6 +263,13 @@ impl Run<'_> {
             Some(place) => errors.push(format!("{name}, {place}: it is cut short")),
             None => {}
         }
+        if outcome.tally.spans + outcome.tally.samples == 0 && outcome.tally.other_points > 0 {
+            // A Collector's folder may well hold a file of other metrics.
+            match is_named {
+                true => errors.push(format!("{name}: {NO_GPU_METRIC}")),
+                false => warn(format!("{name}: {NO_GPU_METRIC}.")),
+            }
+        }
         let mut lost = String::new();
         if outcome.bad_records > 0 {
             lost += &format!("; left out {}", counted(outcome.bad_records, "bad record"));
@@ -198,42 +278,6 @@ impl Run<'_> {
             lost += "; nothing after the error was read";
         }
         self.tell(name, &outcome.tally, &errors, &lost);
-        Ok(())
-    }
-
-    fn server(
-        &mut self,
-        source: Source,
-        server: &Server,
-        window: Window,
-        services: &[String],
-    ) -> Result<()> {
-        let name = server.name();
-        let bar = progress(&name, None)?;
-        let outcome =
-            remote::import(source, server, window, services, &self.options, &mut |batch| {
-                self.store.write(&batch)
-            });
-        bar.finish_and_clear();
-        let outcome =
-            outcome.with_context(|| format!("what {name} gave is stored only in part"))?;
-        if outcome.stopped.is_none() && outcome.tally.spans + outcome.tally.samples == 0 {
-            let what =
-                if source == Source::Prometheus { "series of dcgm-exporter" } else { "trace" };
-            warn(format!(
-                "{name} has no {what} from {:.0} to {:.0}.",
-                Time(window.since),
-                Time(window.until)
-            ));
-        }
-        let errors: Vec<String> =
-            outcome.stopped.iter().map(|cause| format!("{name}: {cause}")).collect();
-        self.tell(
-            &name,
-            &outcome.tally,
-            &errors,
-            if errors.is_empty() { "" } else { "; the rest was not fetched" },
-        );
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import threading
 import time
 import urllib.parse
@@ -9,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
-from conftest import eventually, fetch, free_port, program
+from conftest import dcgm_series, eventually, fetch, free_port, program
 
 MODEL = 'ocr "$v2" [fp16]'
 READINGS = {"GPU_UTIL": 80, "FB_USED": 9000, "FB_FREE": 15000, "GPU_TEMP": 88, "CLOCKS_EVENT_REASONS": 0x20}
@@ -23,15 +24,21 @@ class Exporter(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "text/plain; version=0.0.4")
         self.end_headers()
-        self.wfile.write("".join(f"DCGM_FI_DEV_{name}{{{labels}}} {n}\n" for name, n in READINGS.items()).encode())
+        for field, reading in READINGS.items():
+            series, value = dcgm_series(self.server.version, field, labels, reading)
+            self.wfile.write(f"{series} {value}\n".encode())
 
     def log_message(self, *_):
         pass
 
 
+BOTH_VERSIONS = pytest.mark.parametrize("exporter", ["4.8", "4.9"], indirect=True)
+
+
 @pytest.fixture
-def exporter():
+def exporter(request):
     with ThreadingHTTPServer(("127.0.0.1", 0), Exporter) as server:
+        server.version = getattr(request, "param", "4.9")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -90,6 +97,7 @@ def test_every_panel_gets_data_from_a_prometheus_that_scrapes_serve(sandbox, exp
     assert float(eventually(lambda: has_data(fragmented))[0]["value"][1]) == 2**29
 
 
+@BOTH_VERSIONS
 def test_the_autoscalers_queries_find_the_workload_and_serve_follows_the_same_prometheus(sandbox, exporter):
     prometheus = sandbox.prometheus(scraping(exporter))
     flags = ["export", "hpa", "--deployment", "ocr", "--namespace", "kyc"]
@@ -98,9 +106,9 @@ def test_the_autoscalers_queries_find_the_workload_and_serve_follows_the_same_pr
     (series,) = eventually(lambda: query(prometheus, rule["seriesQuery"]))
     label = {override["resource"]: name for name, override in rule["resources"]["overrides"].items()}
     assert series["metric"][label["pod"]] == "ocr-5f7d-x1b2"
+    assert re.fullmatch(rule["name"]["matches"], series["metric"]["__name__"])
     filled = (
         rule["metricsQuery"]
-        .replace("<<.Series>>", series["metric"]["__name__"])
         .replace("<<.LabelMatchers>>", f'{label["namespace"]}="kyc"')
         .replace("<<.GroupBy>>", label["pod"])
     )

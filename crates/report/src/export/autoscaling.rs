@@ -1,9 +1,11 @@
 //! Kubernetes manifests that scale workers on their GPUs' utilisation.
 
+use gpublame_telemetry::{Field, dcgm};
 use serde_json::{Value, json};
 
-use super::{promql, yaml};
+use super::{promql, series, yaml};
 
+/// The name under which the adapter serves the utilisation in percent, whatever the exporter calls it.
 const METRIC: &str = "DCGM_FI_DEV_GPU_UTIL";
 /// A new replica takes minutes to load its model, so one is given up only after a long quiet.
 const SCALE_DOWN_AFTER_S: u32 = 600;
@@ -79,11 +81,12 @@ impl Autoscaling {
 
     fn adapter_rule(&self) -> String {
         let [pod, namespace] = self.labels();
+        let names = format!("{METRIC}|{}", dcgm::UTIL_RATIO);
         let rule = json!({
-            "seriesQuery": format!("{METRIC}{{{pod}!=\"\",{namespace}!=\"\"}}"),
+            "seriesQuery": format!("{{__name__=~\"{names}\",{pod}!=\"\",{namespace}!=\"\"}}"),
             "resources": {"overrides": {pod: {"resource": "pod"}, namespace: {"resource": "namespace"}}},
-            "name": {"matches": METRIC, "as": METRIC},
-            "metricsQuery": format!("avg by (<<.GroupBy>>) ({})", mean("<<.Series>>{<<.LabelMatchers>>}")),
+            "name": {"matches": format!("^({names})$"), "as": METRIC},
+            "metricsQuery": format!("avg by (<<.GroupBy>>) ({})", mean(&utilisation("<<.LabelMatchers>>"))),
         });
         let comment = "The autoscaler has no metric until prometheus-adapter has this rule. Add it to the adapter's\n\
                        config, or under rules.custom in its Helm values.";
@@ -102,9 +105,10 @@ impl Autoscaling {
         let [pod, namespace] = self.labels();
         let pods =
             promql(&format!("{}-[a-z0-9]+-[a-z0-9]+", workload.deployment)).replace(r"\x5b", "[");
-        let series = format!("{METRIC}{{{namespace}={},{pod}=~{pods}}}", promql(&self.namespace));
-        // KEDA divides by the replicas, so the query is a sum.
-        let trigger = json!({"serverAddress": prometheus, "query": format!("sum(avg by ({pod}) ({}))", mean(&series)), "threshold": workload.target_pct.to_string(), "ignoreNullValues": "false"});
+        let series = utilisation(&format!("{namespace}={},{pod}=~{pods}", promql(&self.namespace)));
+        // KEDA divides by the replicas, so the query is a sum. A mean outlives its pod, and would
+        // double the sum during a rollout, so only pods that still report count.
+        let trigger = json!({"serverAddress": prometheus, "query": format!("sum(avg by ({pod}) ({} and {series}))", mean(&series)), "threshold": workload.target_pct.to_string(), "ignoreNullValues": "false"});
         let spec = json!({
             "scaleTargetRef": {"name": workload.deployment}, "minReplicaCount": self.min_replicas, "maxReplicaCount": self.max_replicas,
             "advanced": {"horizontalPodAutoscalerConfig": {"behavior": {"scaleDown": {"stabilizationWindowSeconds": SCALE_DOWN_AFTER_S}}}},
@@ -133,6 +137,10 @@ impl Autoscaling {
         };
         documents.join("---\n")
     }
+}
+
+fn utilisation(matchers: &str) -> String {
+    series::each(Field::Util, |name| format!("{name}{{{matchers}}}"))
 }
 
 /// A series' mean over two minutes. Impossible readings are left out, since one would ruin it.

@@ -6,6 +6,7 @@ mod autoscaling;
 mod dcgm;
 mod grafana;
 mod rules;
+mod series;
 
 pub use autoscaling::{Autoscaling, Workload, kubernetes_name};
 pub use dcgm::dcgm_counters;

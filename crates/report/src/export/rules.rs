@@ -4,33 +4,40 @@
 
 use gpublame_telemetry::throttle::{self, BUSY_UTIL, CLOCK_FELL_FAR};
 use gpublame_telemetry::time::SECOND;
+use gpublame_telemetry::{Field, xid};
 use gpublame_watch::{Alert, Kind, Rules, Severity};
 use serde_json::{Value, json};
 
-const UTIL: &str = "(DCGM_FI_DEV_GPU_UTIL >= 0 <= 100)";
-const USED: &str = "(DCGM_FI_DEV_FB_USED < 4e6)";
-const FREE: &str = "(DCGM_FI_DEV_FB_FREE < 4e6)";
-const REASONS: &str =
-    "((DCGM_FI_DEV_CLOCKS_EVENT_REASONS or DCGM_FI_DEV_CLOCK_THROTTLE_REASONS) < 65536)";
-const XID: &str = "DCGM_FI_DEV_XID_ERRORS";
-/// Every GPU that the exporter still reads has at least one of these series.
-const SIGNS_OF_LIFE: [&str; 2] = ["DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_GPU_UTIL"];
-const WHO: &str = "GPU {{ or $labels.Hostname $labels.hostname }}/{{ $labels.gpu }} (pod {{ or $labels.exported_pod $labels.pod }}\
+use super::series::{GPU, clock_events, each, labelled, now, per_gpu};
+
+const MAX_XID: u32 = 1000;
+const WHO: &str = "GPU {{ or $labels.node $labels.Hostname $labels.hostname }}/{{ $labels.gpu }} (pod {{ or $labels.exported_pod $labels.pod }}\
                    {{ range printf \"group by (model) (gpublame_model_gpu_info{gpu=%q})\" $labels.UUID | query }}, model {{ .Labels.model }}{{ end }})";
+
+fn util() -> String {
+    per_gpu(&format!("{} >= 0 <= 100", now(Field::Util)))
+}
+
+fn memory(field: Field, shape: impl Fn(&str) -> String) -> String {
+    per_gpu(&format!("{} < 4e6", each(field, shape)))
+}
+
+/// Every GPU that the exporter still reads has at least one of these series.
+fn signs_of_life(shape: impl Fn(&str) -> String) -> String {
+    [Field::Temp, Field::Util].map(|field| each(field, &shape)).join(" or ")
+}
 
 /// The floor of the memory has risen in each of four periods, and no slower in the last.
 fn leak(rules: &Rules) -> String {
     let rule = rules.of(Kind::VramLeak);
     let period = (rule.duration_ns / SECOND / 4).max(60);
     let floor = |back: i64| {
-        format!(
-            "min_over_time(DCGM_FI_DEV_FB_USED[{period}s]{})",
-            if back > 0 { format!(" offset {}s", back * period) } else { String::new() }
-        )
+        let offset = if back > 0 { format!(" offset {}s", back * period) } else { String::new() };
+        memory(Field::VramUsed, |name| format!("min_over_time({name}[{period}s]{offset})"))
     };
     let rise = |back: i64| format!("({} - {})", floor(back), floor(back + 1));
     let rises: Vec<String> =
-        (0..4).map(|back| format!("{} > {} < 4e6", rise(back), rule.threshold / 4.0)).collect();
+        (0..4).map(|back| format!("{} > {}", rise(back), rule.threshold / 4.0)).collect();
     format!(
         "{} and {} >= 0.75 * {} and {} >= 0.75 * {}",
         rises.join(" and "),
@@ -43,24 +50,33 @@ fn leak(rules: &Rules) -> String {
 
 /// The percentage of a GPU's busy time in which it was throttled, as [`throttle::throttled`] defines it.
 fn throttled_pct(range: i64) -> String {
+    let reasons = per_gpu(&format!("{} < 65536", now(Field::ThrottleReasons)));
     let has = |mask: u32| {
         let bits = (0..16).map(|at| 1 << at).filter(|bit| mask & bit != 0);
-        let each = Vec::from_iter(bits.map(|bit| format!("floor({REASONS} / {bit}) % 2")));
-        format!("({} > bool 0)", each.join(" + "))
+        let each = Vec::from_iter(bits.map(|bit| format!("floor({reasons} / {bit}) % 2")));
+        let events = per_gpu(&clock_events(Some(mask)));
+        format!(
+            "(({} or {events} or 0 * {}) > bool 0)",
+            each.join(" + "),
+            per_gpu(&clock_events(None))
+        )
     };
     // A share is not cut at 1 here, since a counter that is scraped faster than it moves grows in jumps.
-    let counter = |name| format!("(irate(DCGM_FI_DEV_{name}_VIOLATION[3m]) / 1e9 < 100)");
-    let idle = format!("{UTIL} < {}", 100.0 * BUSY_UTIL);
-    let clock = format!("((DCGM_FI_DEV_SM_CLOCK >= 1 <= 10000) unless {idle})");
-    let lowest_usual = format!("{CLOCK_FELL_FAR} * (DCGM_FI_DEV_MAX_SM_CLOCK <= 10000)");
+    let counter =
+        |field| per_gpu(&format!("{} < 100", each(field, |name| format!("irate({name}[3m])"))));
+    let idle = format!("{} < {}", util(), 100.0 * BUSY_UTIL);
+    let mhz = |field| per_gpu(&format!("{} >= 1 <= 10000", now(field)));
+    let clock = format!("({} unless {idle})", mhz(Field::SmClock));
+    let lowest_usual = format!("{CLOCK_FELL_FAR} * {}", mhz(Field::MaxSmClock));
     let usual = largest(&[format!("max_over_time({clock}[6h:1m])"), lowest_usual]);
     let fell = format!("({clock} < bool {CLOCK_FELL_FAR} * {usual})");
-    let power = largest(&[has(throttle::POWER), counter("POWER")]);
+    let capped = has(throttle::POWER);
+    let power = largest(&[capped.clone(), counter(Field::PowerViolation)]);
     let share = largest(&[
         has(throttle::THERMAL | throttle::POWER_BRAKE | throttle::HW_SLOWDOWN),
-        counter("THERMAL"),
+        counter(Field::ThermalViolation),
         // A fallen clock counts for the share of the power cap, or in full if the GPU reports no bits.
-        format!("{fell} * ({power} and {REASONS} or {clock} ^ 0)"),
+        format!("{fell} * ({power} and {capped} or {clock} ^ 0)"),
     ]);
     format!("clamp_max(100 * avg_over_time(({share} unless {idle})[{range}s:15s]), 100)")
 }
@@ -74,14 +90,22 @@ fn largest(values: &[String]) -> String {
 
 /// Each code that was new within the range, as [`gpublame_telemetry::xid::new_code`] defines it.
 /// A new code starts a new series, so the earlier sample is found by the GPU's UUID.
-fn new_xid(range: i64) -> String {
-    let alive = SIGNS_OF_LIFE.map(|name| format!("{name} offset 15s")).join(" or ");
+/// `are_faults` chooses between the GPU's own faults and the other codes.
+fn new_xid(range: i64, are_faults: bool) -> String {
+    let before = |name: &str| format!("{name} offset 15s");
+    let last = each(Field::Xid, |name| format!("last_over_time({name}[{range}s] offset 15s)"));
     let earlier = format!(
-        "max by (UUID) ({XID} offset 15s) or 0 * group by (UUID) ({alive}) or max by (UUID) (last_over_time({XID}[{range}s] offset 15s))"
+        "max by (UUID) ({}) or 0 * group by (UUID) ({}) or max by (UUID) ({last})",
+        each(Field::Xid, before),
+        signs_of_life(before)
     );
-    format!(
-        "last_over_time((({XID} > 0 <= 1000) != on (UUID) group_left () ({earlier}))[{range}s:15s])"
-    )
+    let harmless = (1..=MAX_XID).filter(|&code| !xid::is_gpu_fault(code));
+    let others = String::from_iter(harmless.map(|code| format!(" != {code}")));
+    let all = format!("({} > 0 <= {MAX_XID})", now(Field::Xid));
+    let faults = format!("({all}{others})");
+    let codes = labelled(&if are_faults { faults } else { format!("({all} unless {faults})") });
+    // The product has no metric's name, so it is one series across an upgrade of the exporter.
+    format!("last_over_time(((1 * {codes}) != on (UUID) group_left () ({earlier}))[{range}s:15s])")
 }
 
 fn summary(alert: Alert) -> String {
@@ -107,29 +131,74 @@ fn summary(alert: Alert) -> String {
     format!("{WHO} {of_a_gpu}.")
 }
 
+/// An alert's duration in seconds, as a range. A range must hold a scrape or two.
+fn range(rules: &Rules, alert: Alert) -> i64 {
+    (rules.rule(alert).duration_ns / SECOND).max(60)
+}
+
+/// The rule for the XIDs that are no fault of the GPU. It is the rule for the others, but never pages.
+fn application_xid_rule(rules: &Rules, alert: Alert) -> Value {
+    let mut rule = rule(rules, alert);
+    rule["expr"] = new_xid(range(rules, alert), false).into();
+    rule["annotations"]["summary"] =
+        format!("{WHO} reported XID {{{{ $value }}}}, which is no fault of the GPU.").into();
+    rule["labels"]["action"] = "check_application".into();
+    if rules.rule(alert).severity == Severity::Critical {
+        rule["labels"]["severity"] = Severity::Warning.name().into();
+    }
+    rule
+}
+
 fn rule(rules: &Rules, alert: Alert) -> Value {
     let (own, kind) = (rules.rule(alert), alert.kind());
     let (threshold, duration) = (own.threshold, own.duration_ns / SECOND);
-    // A range must hold a scrape or two.
-    let range = duration.max(60);
-    let signs = |shape: &dyn Fn(&str) -> String| SIGNS_OF_LIFE.map(shape).join(" or ");
-    let growth = format!("deriv({USED}[10m:15s])");
+    let range = range(rules, alert);
+    let (used, free) =
+        (memory(Field::VramUsed, str::to_owned), memory(Field::VramFree, str::to_owned));
+    let (util, growth) = (util(), format!("deriv({used}[10m:15s])"));
+    // A value is found for each GPU, and then gets that GPU's host and pod back from a field's series.
+    let of_gpu = |field: Field, value: String| {
+        format!("({value}) * on ({GPU}) group_right () {} ^ 0", labelled(&now(field)))
+    };
     let expr = match kind {
-        Kind::GpuUtilLow => format!(
-            "avg_over_time({UTIL}[{range}s:15s]) < {threshold} and on (UUID) DCGM_FI_DEV_GPU_UTIL offset {range}s"
-        ),
-        Kind::GpuUtilHigh => format!("avg_over_time({UTIL}[1m:15s]) > {threshold}"),
-        Kind::VramUsage => format!("100 * {USED} / ({USED} + {FREE}) > {threshold}"),
-        Kind::Temperature => format!("DCGM_FI_DEV_GPU_TEMP > {threshold} <= 150"),
-        Kind::VramLeak => format!(
-            "3600 * {growth} and {} unless {USED} <= max_over_time(DCGM_FI_DEV_FB_USED[12h] offset {range}s) < 4e6",
-            leak(rules)
-        ),
-        Kind::VramExhaustion => {
-            format!("{FREE} / ({growth} > 0) <= {} and {}", threshold * 60.0, leak(rules))
+        Kind::GpuUtilLow => {
+            let earlier = each(Field::Util, |name| format!("{name} offset {range}s"));
+            let low = format!(
+                "avg_over_time({util}[{range}s:15s]) < {threshold} and on ({GPU}) {earlier}"
+            );
+            of_gpu(Field::Util, low)
         }
-        Kind::SilentThrottling => format!("{} > {threshold}", throttled_pct(range)),
-        Kind::Xid => new_xid(range),
+        Kind::GpuUtilHigh => {
+            of_gpu(Field::Util, format!("avg_over_time({util}[1m:15s]) > {threshold}"))
+        }
+        Kind::VramUsage => {
+            of_gpu(Field::VramUsed, format!("100 * {used} / ({used} + {free}) > {threshold}"))
+        }
+        Kind::Temperature => format!("{} > {threshold} <= 150", labelled(&now(Field::Temp))),
+        Kind::VramLeak => {
+            let peak = memory(Field::VramUsed, |name| {
+                format!("max_over_time({name}[12h] offset {range}s)")
+            });
+            of_gpu(
+                Field::VramUsed,
+                format!("3600 * {growth} and {} unless {used} <= {peak}", leak(rules)),
+            )
+        }
+        Kind::VramExhaustion => of_gpu(
+            Field::VramUsed,
+            format!("{free} / ({growth} > 0) <= {} and {}", threshold * 60.0, leak(rules)),
+        ),
+        Kind::SilentThrottling => {
+            // A MIG slice has a temperature and no utilisation.
+            let named =
+                [Field::Temp, Field::Util, Field::SmClock].map(|field| labelled(&now(field)));
+            let named = named.join(&format!(" or on ({GPU}) "));
+            format!(
+                "({} > {threshold}) * on ({GPU}) group_right () ({named}) ^ 0",
+                throttled_pct(range)
+            )
+        }
+        Kind::Xid => new_xid(range, true),
         Kind::BreachRate => {
             let [breaches, all] = [
                 if alert == Alert::FailureRate { "verifications_failed" } else { "breaches" },
@@ -140,9 +209,9 @@ fn rule(rules: &Rules, alert: Alert) -> Value {
             format!("100 * {breaches} / {all} > {threshold} and {breaches} >= {least}")
         }
         Kind::TelemetryGone => format!(
-            "group by (UUID, Hostname, hostname, gpu) ({}) unless on (UUID) ({}) or gpublame_scrape_up == 0",
-            signs(&|name| format!("last_over_time({name}[{}s])", duration + 3600)),
-            signs(&|name| name.into())
+            "group by (UUID, node, Hostname, hostname, gpu) ({}) unless on (UUID) ({}) or gpublame_scrape_up == 0",
+            signs_of_life(|name| format!("last_over_time({name}[{}s])", duration + 3600)),
+            signs_of_life(str::to_owned)
         ),
     };
     // These rules have the duration in their ranges, and the others wait for it.
@@ -159,9 +228,11 @@ fn rule(rules: &Rules, alert: Alert) -> Value {
 
 /// A file of rules, with the thresholds of the config.
 pub fn prometheus_rules(rules: &Rules) -> String {
-    let all: Vec<Value> = Alert::all()
-        .filter(|&alert| rules.rule(alert).severity != Severity::Off)
+    let alerts = || Alert::all().filter(|&alert| rules.rule(alert).severity != Severity::Off);
+    let of_applications = alerts().filter(|alert| alert.kind() == Kind::Xid);
+    let all: Vec<Value> = alerts()
         .map(|alert| rule(rules, alert))
+        .chain(of_applications.map(|alert| application_xid_rule(rules, alert)))
         .collect();
     super::yaml(
         "For Prometheus 2.42 or later, scraping dcgm-exporter and `gpublame serve`.",

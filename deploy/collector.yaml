@@ -9,7 +9,8 @@ processors:
     send_batch_max_size: 8192
 
 exporters:
-  otlp/gpublame:
+  # Before version 0.144 this exporter is called `otlp`.
+  otlp_grpc/gpublame:
     endpoint: gpublame:4317
     tls: {insecure: true}
     # headers: {authorization: "Bearer ${env:GPUBLAME_TOKEN}"}
@@ -19,9 +20,9 @@ service:
     traces/gpublame:
       receivers: [otlp]
       processors: [batch/gpublame]
-      exporters: [otlp/gpublame]
+      exporters: [otlp_grpc/gpublame]
     # gpublame keeps the metrics of GPUs and of allocators, and passes over the rest.
     metrics/gpublame:
       receivers: [otlp]
       processors: [batch/gpublame]
-      exporters: [otlp/gpublame]
+      exporters: [otlp_grpc/gpublame]

@@ -2,26 +2,24 @@
 # Every port is published on loopback alone. Grafana is on port 3000.
 name: gpublame
 
-x-gpublame: &gpublame
-  image: gpublame
-  build: {context: ../.., dockerfile: deploy/Dockerfile}
-
 x-after-exports: &after-exports
   restart: unless-stopped
   depends_on: {exports: {condition: service_completed_successfully}}
 
 services:
   gpublame:
-    <<: *gpublame
+    <<: *after-exports
+    image: gpublame
+    pull_policy: never
     command: [serve, --grpc=0.0.0.0:4317, --http=0.0.0.0:4318, "--scrape=http://dcgm-exporter:9400/metrics"]
-    restart: unless-stopped
     stop_grace_period: 1m
     ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
     volumes: ["data:/data"]
 
-  # Writes the files that the three below read.
+  # Writes the files that the three below read. Only this service builds the image, since two builds of one tag collide.
   exports:
-    <<: *gpublame
+    image: gpublame
+    build: {context: ../.., dockerfile: deploy/Dockerfile}
     entrypoint: [sh, -ec]
     command:
       - |

@@ -44,16 +44,60 @@ def kubectl(tmp_path_factory):
 APPLY = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=json"]
 
 
+def overlay(folder, variant, **more):
+    """A user's own kustomization, beside a copy of ours."""
+    shutil.copytree(DEPLOY / "kubernetes", folder, dirs_exist_ok=True)
+    (folder / "own").mkdir(exist_ok=True)
+    (folder / "own/kustomization.yaml").write_text(json.dumps({"resources": [f"../{variant}"], **more}))
+    return folder / "own"
+
+
+def pod(item):
+    spec = item["spec"].get("jobTemplate", item)["spec"]
+    return spec["template"]["spec"]
+
+
+@pytest.mark.parametrize("components", [[], ["../tls"]], ids=["plain", "tls"])
 @pytest.mark.parametrize("variant", ["base", "bucket"])
-def test_kubernetes_accepts_the_deployment_and_gpublame_its_flags(kubectl, sandbox, variant):
-    objects = json.loads(kubectl(*APPLY, "--kustomize", DEPLOY / "kubernetes" / variant))["items"]
-    specs = {item["kind"]: item.get("spec") for item in objects}
-    specs["CronJob"] = specs["CronJob"]["jobTemplate"]["spec"]
-    for kind in ("StatefulSet", "DaemonSet", "CronJob", "Job"):
-        (container,) = specs[kind]["template"]["spec"]["containers"]
+def test_kubernetes_accepts_the_deployment_and_gpublame_its_flags(kubectl, sandbox, variant, components):
+    objects = json.loads(kubectl(*APPLY, "--kustomize", overlay(sandbox.folder, variant, components=components)))
+    named = {(item["kind"], item["metadata"]["name"]): item for item in objects["items"]}
+    workloads = [item for (kind, _), item in named.items() if kind in ("StatefulSet", "DaemonSet", "CronJob")]
+    containers = {container["name"]: container for item in workloads for container in pod(item)["containers"]}
+    assert containers.keys() == {"serve", "agent", "nightly", "reduce"}
+    for container in containers.values():
         sandbox.run(*container["args"], "--help")
-    assert specs["Job"]["template"]["spec"]["containers"][0]["args"][-1].endswith(f"/{specs['Job']['completions']}")
+    shares = named["CronJob", "gpublame-reduce"]["spec"]["jobTemplate"]["spec"]["completions"]
+    assert containers["reduce"]["args"][-1].endswith(f"/{shares}")
+    scheme = "https" if components else "http"
+    assert containers["serve"]["readinessProbe"]["httpGet"]["scheme"] == scheme.upper()
+    assert f"--endpoint={scheme}://gpublame:4318" in containers["agent"]["args"]
     sandbox.run("config", "--config", DEPLOY / "kubernetes/base/gpublame.toml")
+
+    monitor = yaml.safe_load((DEPLOY / "kubernetes/service-monitor.yaml").read_text())["spec"]
+    service = named["Service", "gpublame"]
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["endpoints"][0]["port"] in [port["name"] for port in service["spec"]["ports"]]
+
+
+def test_a_new_image_and_config_can_be_applied_over_the_old(kubectl, tmp_path):
+    kubectl("create", "namespace", "upgraded")
+    kubectl("apply", "--namespace=upgraded", "--kustomize", overlay(tmp_path, "base"))
+    newer = overlay(tmp_path, "base", images=[{"name": "gpublame", "newTag": "newer"}])
+    (tmp_path / "base/gpublame.toml").write_text('budget = "5s"')
+    kubectl("apply", "--namespace=upgraded", "--kustomize", newer)
+    create = ["create", "job", "--namespace=upgraded", "--from=cronjob/gpublame-reduce", "now", "--output=json"]
+    job = json.loads(kubectl(*create))
+    assert (job["spec"]["completionMode"], pod(job)["containers"][0]["image"]) == ("Indexed", "gpublame:newer")
+
+
+def test_only_the_agents_view_of_processes_is_beyond_restricted_pod_security(kubectl, tmp_path):
+    kubectl("create", "namespace", "strict")
+    kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/warn=restricted")
+    patch = {"target": {"kind": "DaemonSet"}, "patch": "- {op: remove, path: /spec/template/spec/hostPID}"}
+    kubectl(*APPLY, "--namespace=strict", "--kustomize", overlay(tmp_path, "base", patches=[patch]))
+    with pytest.raises(AssertionError, match="hostPID"):
+        kubectl(*APPLY, "--namespace=strict", "--kustomize", overlay(tmp_path, "base"))
 
 
 def test_kubernetes_accepts_the_autoscalers(kubectl, sample):
@@ -72,12 +116,13 @@ def test_compose_is_valid_and_its_exports_feed_prometheus(sandbox):
     services = json.loads(check(program("docker-compose"), "config", "--format=json", cwd=DEPLOY / "compose"))
     services = services["services"]
     assert {"gpublame", "dcgm-exporter", "prometheus", "grafana"} <= services.keys()
+    assert [name for name, service in services.items() if "build" in service] == ["exports"]
     sandbox.run(*services["gpublame"]["command"], "--help")
     for line in services["exports"]["command"][0].splitlines():
         sandbox.run(*line.split()[1:])
     config = (DEPLOY / "compose/prometheus.yml").read_text().replace("/exports", str(sandbox.folder))
     (sandbox.folder / "prometheus.yml").write_text(config)
-    assert "11 rules found" in check(program("promtool"), "check", "config", sandbox.folder / "prometheus.yml")
+    assert "12 rules found" in check(program("promtool"), "check", "config", sandbox.folder / "prometheus.yml")
 
 
 def test_systemd_accepts_the_units(tmp_path):

@@ -6,13 +6,21 @@ spec:
   template:
     metadata: {labels: {app.kubernetes.io/name: gpublame-agent}}
     spec:
-      nodeSelector: {nvidia.com/gpu.present: "true"}
+      # The GPU Operator sets the first label, and Node Feature Discovery the others. With neither, label the nodes yourself.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+              - matchExpressions: [{key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}]
+              - matchExpressions: [{key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}]
       tolerations: [{key: nvidia.com/gpu, operator: Exists}]
-      # Leave this out where NVIDIA's runtime is the default one.
+      # Leave this out where `kubectl get runtimeclass nvidia` finds none, or no pod is made.
       runtimeClassName: nvidia
-      # NVML shows only the processes that the caller can see.
+      # NVML shows only the processes that the caller can see. The `baseline` level of Pod Security refuses this;
+      # without it, only the memory of each process is lost.
       hostPID: true
-      securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
       automountServiceAccountToken: false
       containers:
         - name: agent

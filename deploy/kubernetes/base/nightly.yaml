@@ -13,7 +13,7 @@ spec:
       template:
         spec:
           restartPolicy: Never
-          securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+          securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch, seccompProfile: {type: RuntimeDefault}}
           automountServiceAccountToken: false
           affinity:
             podAffinity:

@@ -1,6 +1,8 @@
 apiVersion: v1
 kind: Service
-metadata: {name: gpublame}
+metadata:
+  name: gpublame
+  labels: {app.kubernetes.io/name: gpublame}
 spec:
   selector: {app.kubernetes.io/name: gpublame}
   ports: [{name: grpc, port: 4317, appProtocol: grpc}, {name: http, port: 4318}]
@@ -13,10 +15,13 @@ spec:
   replicas: 1
   selector: {matchLabels: {app.kubernetes.io/name: gpublame}}
   template:
-    metadata: {labels: {app.kubernetes.io/name: gpublame}}
+    metadata:
+      labels: {app.kubernetes.io/name: gpublame}
+      # Many Prometheus configs find pods by these. The Prometheus Operator needs ../service-monitor.yaml instead.
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "4318"}
     spec:
       terminationGracePeriodSeconds: 60
-      securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch, seccompProfile: {type: RuntimeDefault}}
       automountServiceAccountToken: false
       containers:
         - name: serve
@@ -25,7 +30,7 @@ spec:
           args: [serve, --grpc=0.0.0.0:4317, --http=0.0.0.0:4318]
           envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame, optional: true}}]
           ports: [{name: grpc, containerPort: 4317}, {name: http, containerPort: 4318}]
-          readinessProbe: {httpGet: {path: /healthz, port: http}}
+          readinessProbe: {httpGet: {path: /readyz, port: http}}
           resources: {requests: {cpu: 250m, memory: 256Mi}, limits: {memory: 512Mi}}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts: [{name: data, mountPath: /data}, {name: config, mountPath: /etc/gpublame}]

@@ -180,7 +180,7 @@ fn a_gap_is_telemetry_gone_and_the_breach_rate_names_the_model_that_grew() {
 }
 
 /// One reading of the GPU `GPU-a` at a second.
-fn reading(name: &str, second: i64, value: f64) -> String {
+pub fn reading(name: &str, second: i64, value: f64) -> String {
     let attributes = [("UUID", "GPU-a"), ("Hostname", "n1"), ("gpu", "0")]
         .map(|(key, value)| json!({"key": key, "value": {"stringValue": value}}));
     let point = json!({"timeUnixNano": ((T0_MS + second * 1000) * 1_000_000).to_string(), "asDouble": value, "attributes": attributes});

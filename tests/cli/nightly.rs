@@ -21,7 +21,7 @@ fn verification(start_ms: i64, ms: i64) -> [Span; 2] {
 }
 
 /// One verification an hour, on the half hour.
-fn hourly(first_day: i64, days: i64) -> Vec<Span> {
+pub fn hourly(first_day: i64, days: i64) -> Vec<Span> {
     (24 * first_day..24 * (first_day + days))
         .flat_map(|hour| verification(MIDNIGHT_MS + hour * HOUR_MS + HOUR_MS / 2, 500))
         .collect()
@@ -31,7 +31,7 @@ fn read(sandbox: &Sandbox, path: &str) -> Value {
     serde_json::from_str(&sandbox.read(&format!("out/{path}.json"))).unwrap()
 }
 
-fn count(sandbox: &Sandbox, date: &str) -> Value {
+pub fn count(sandbox: &Sandbox, date: &str) -> Value {
     read(sandbox, &format!("{date}/report"))["verifications"].clone()
 }
 

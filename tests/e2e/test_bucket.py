@@ -2,6 +2,8 @@
 
 import contextlib
 import gzip
+import http.client
+import http.server
 import os
 import shlex
 import signal
@@ -94,6 +96,41 @@ def test_an_outage_and_a_kill_within_it_lose_nothing(bucket, sample, monkeypatch
         relay.is_up = True
         eventually(lambda: all(bucket.count(table) == sample.count(table) for table in ("spans", "gpu_samples")))
         relay.shutdown()
+
+
+class NoBulkDelete(http.server.BaseHTTPRequestHandler):
+    """Passes every request on to the S3 server, but for the bulk delete."""
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.command == "POST" and "?delete" in self.path:
+            return self.send_error(400, "NotImplemented")
+        server = http.client.HTTPConnection(urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc)
+        with contextlib.closing(server):
+            server.request(self.command, self.path, body, dict(self.headers))
+            answer = server.getresponse()
+            self.send_response_only(answer.status)
+            for name, value in answer.getheaders():
+                if name.lower() not in ("transfer-encoding", "connection"):
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(answer.read())
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+
+def test_purge_and_retention_work_on_a_server_with_no_bulk_delete(bucket):
+    bucket.run("import", *ROOT.glob("sample-data/*.gz"))
+    breaches = bucket.json("breaches")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), NoBulkDelete) as relay:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        bucket.env["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{relay.server_address[1]}"
+        bucket.run("purge", "--trace", breaches[0]["trace_id"])
+        assert "<Key>" not in listing(bucket, "reduced") + listing(bucket, "LOCK")
+        assert len(bucket.json("breaches")) == len(breaches) - 1
+        bucket.run("compact", "--retention=1d")
+        relay.shutdown()
+    assert "<Key>" not in listing(bucket, "spans")
 
 
 # On the doomed node it starts its share and never reports back.

@@ -345,14 +345,14 @@ impl<'a> Cache<'a> {
     }
 
     fn put_bytes(&self, key: &Key, bytes: impl FnOnce() -> Option<Vec<u8>>) {
-        self.write(key, || {
-            bytes().map_or(Ok(()), |bytes| self.store.cache(key.hour, &key.kind, key.hash, &bytes))
+        self.write(key, |store| {
+            bytes().map_or(Ok(()), |bytes| store.cache(key.hour, &key.kind, key.hash, &bytes))
         });
     }
 
     /// Caches a Parquet file as it is, and beside it its checksum and what it assumed.
     pub fn put_table(&self, key: &Key, assumed: impl Serialize, file: &Bytes) {
-        self.write(key, || self.store.cache_table(key.hour, &key.kind, file.clone()));
+        self.write(key, |store| store.cache_table(key.hour, &key.kind, file.clone()));
         self.put(key, &(assumed, xxh3_64(file)));
     }
 
@@ -366,12 +366,12 @@ impl<'a> Cache<'a> {
         ))
     }
 
-    fn write(&self, key: &Key, write: impl FnOnce() -> gpublame_store::Result<()>) {
+    fn write(&self, key: &Key, write: impl FnOnce(&Store) -> gpublame_store::Result<()>) {
         // What was read around damage is not cached, so that every later query warns of it too.
         // What cannot be written is only computed again.
         if self.query.cache
             && !self.snapshot.met_damage(key.reach)
-            && let Err(error) = write()
+            && let Err(error) = write(&self.store.as_of(&self.snapshot))
         {
             let _ = self.write_error.set(error);
         }

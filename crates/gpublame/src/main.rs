@@ -7,6 +7,7 @@ mod allocator;
 mod cli;
 mod commands;
 mod config;
+mod logging;
 mod output;
 
 use std::io::ErrorKind;
@@ -34,8 +35,12 @@ impl std::error::Error for Exit {}
 
 fn main() -> ExitCode {
     let cli = cli::Cli::parse();
-    if matches!(cli.command, cli::Command::Serve(_) | cli::Command::Agent(_)) {
+    let is_daemon = matches!(cli.command, cli::Command::Serve(_) | cli::Command::Agent(_));
+    if is_daemon {
         allocator::restart_frugal();
+    }
+    if let Some(format) = cli.log_format.or(is_daemon.then_some(cli::LogFormat::Text)) {
+        logging::start(format);
     }
     let Err(error) = commands::run(cli) else { return ExitCode::SUCCESS };
     if error
@@ -49,6 +54,6 @@ fn main() -> ExitCode {
         Some(Exit::Gate(_)) => ("gate missed", 3),
         None => ("error", 1),
     };
-    format!("{label}: {error:#}").lines().for_each(output::note);
+    format!("{label}: {error:#}").lines().for_each(output::fail);
     ExitCode::from(code)
 }

@@ -18,13 +18,30 @@ use crate::cli::{Format, Output};
 
 const ROWS_A_TABLE: usize = 10_000;
 
-/// A line on standard error. If that is closed, there is nobody to tell.
+/// A line on standard error, which is an event of the log if [that](crate::logging) has been started.
+macro_rules! say {
+    ($level:ident, $prefix:literal, $line:expr) => {{
+        let line = printable($line.as_ref());
+        if tracing::enabled!(tracing::Level::$level) {
+            tracing::event!(tracing::Level::$level, "{line}");
+        } else {
+            // If standard error is closed, there is nobody to tell.
+            let _ = writeln!(io::stderr(), "{}{line}", $prefix);
+        }
+    }};
+}
+
 pub fn note(line: impl AsRef<str>) {
-    let _ = writeln!(io::stderr(), "{}", printable(line.as_ref()));
+    say!(INFO, "", line);
 }
 
 pub fn warn(warning: impl AsRef<str>) {
-    note(format!("warning: {}", warning.as_ref()));
+    say!(WARN, "warning: ", warning);
+}
+
+/// A line of the error with which the program ends.
+pub fn fail(line: impl AsRef<str>) {
+    say!(ERROR, "", line);
 }
 
 /// Text for people, built a line at a time.

@@ -4,6 +4,7 @@ use std::future::Future;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
@@ -13,7 +14,9 @@ use bytes::Bytes;
 use futures_util::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
+use object_store::signer::Signer;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion};
+use reqwest::{Method, StatusCode};
 use tokio::runtime::Runtime;
 
 use crate::objects::{Object, Objects, Put};
@@ -32,6 +35,10 @@ pub struct Bucket {
     url: PathBuf,
     prefix: Path,
     client: Arc<AmazonS3>,
+    /// Whether requests are signed, which a plain DELETE needs.
+    signs: bool,
+    /// Whether the server has refused a bulk delete, and taken a plain one.
+    lacks_bulk_delete: Arc<AtomicBool>,
 }
 
 impl Bucket {
@@ -54,11 +61,20 @@ impl Bucket {
         let is_plain = builder
             .get_config_value(&AmazonS3ConfigKey::Endpoint)
             .is_some_and(|url| url.starts_with("http://"));
+        let signs = builder
+            .get_config_value(&AmazonS3ConfigKey::SkipSignature)
+            .is_none_or(|it| it == "false");
         let client = builder
             .with_allow_http(is_plain)
             .build()
             .map_err(|cause| Error::io("open", &url)(io::Error::other(cause)))?;
-        Ok(Bucket { url, prefix, client: Arc::new(client) })
+        Ok(Bucket {
+            url,
+            prefix,
+            client: Arc::new(client),
+            signs,
+            lacks_bulk_delete: Arc::default(),
+        })
     }
 
     /// Makes a request and waits for it. It runs on threads of its own, so any thread may wait.
@@ -115,6 +131,22 @@ impl Bucket {
 
     fn claim(&self, mode: PutMode) -> Result<Option<UpdateVersion>> {
         self.put_if(layout::LOCK, layout::unique_name().into(), mode)
+    }
+}
+
+/// A plain DELETE. `object_store` deletes only through the bulk request, which some servers lack.
+async fn delete_one(client: Arc<AmazonS3>, path: Path) -> object_store::Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(30);
+    static HTTP: LazyLock<reqwest::Result<reqwest::Client>> =
+        LazyLock::new(|| reqwest::Client::builder().timeout(TIMEOUT).build());
+    let failed = |cause: String| object_store::Error::Generic { store: "S3", source: cause.into() };
+    let url = client.signed_url(Method::DELETE, &path, 30 * TIMEOUT).await?;
+    let request = HTTP.as_ref().map_err(|cause| failed(cause.to_string()))?.delete(url);
+    // The URL holds a signature, so no message shows it.
+    let answer = request.send().await.map_err(|cause| failed(cause.without_url().to_string()))?;
+    match answer.status() {
+        status if status.is_success() || status == StatusCode::NOT_FOUND => Ok(()),
+        status => Err(failed(format!("the server answers {status}"))),
     }
 }
 
@@ -179,8 +211,18 @@ impl Objects for Bucket {
     }
 
     fn delete(&self, key: &str) -> Result<()> {
-        self.ask("delete", key, |client, path| async move { client.delete(&path).await })
-            .or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })
+        if self.lacks_bulk_delete.load(Ordering::Relaxed) {
+            return self.ask("delete", key, delete_one);
+        }
+        match self.ask("delete", key, |client, path| async move { client.delete(&path).await }) {
+            Err(error) if self.signs => {
+                self.ask("delete", key, delete_one).map_err(|_| error)?;
+                self.lacks_bulk_delete.store(true, Ordering::Relaxed);
+                Ok(())
+            }
+            Err(error) if error.is_not_found() => Ok(()),
+            deleted => deleted,
+        }
     }
 
     fn lock(&self) -> Result<Box<dyn Send>> {

@@ -9,12 +9,37 @@ use std::path::PathBuf;
 use bytes::Bytes;
 
 use crate::objects::{Object, Put};
-use crate::{FORMAT, Result, Store, layout};
+use crate::{Error, FORMAT, Result, Snapshot, Store, layout};
 
 /// Compaction keeps so many variants of each kind for an hour, those written last.
 const MAX_VARIANTS: usize = 8;
 
 impl Store {
+    /// The store, for caching what was computed from a snapshot. Once a purge has come after the
+    /// snapshot it caches nothing, since the result may hold what was purged.
+    pub fn as_of(&self, snapshot: &Snapshot) -> Store {
+        Store { seen_purge: Some(snapshot.last_purge.clone()), ..self.clone() }
+    }
+
+    fn put_cached(&self, key: &str, bytes: Bytes) -> Result<()> {
+        if self.disk.owner().is_some_and(|owner| !owner.can_take_over()) {
+            return Err(Error::io("cache in", &self.root)(std::io::Error::other(
+                "it is another user's store, and that user could not delete the files; run this as its owner",
+            )));
+        }
+        let is_current =
+            || self.seen_purge.as_ref().map_or(Ok(true), |seen| Ok(self.last_purge()? == *seen));
+        if !is_current()? {
+            return Ok(());
+        }
+        let written = self.objects.put(key, bytes, Put::Cache);
+        // A whole purge may have run during the write.
+        match is_current() {
+            Ok(true) => written,
+            other => self.objects.delete(key).and(other.map(drop)),
+        }
+    }
+
     /// The cached result for an hour, if it was computed under this key.
     pub fn cached(&self, hour: i64, kind: &str, key: u128) -> Option<Bytes> {
         let bytes = self.objects.get(&layout::cache_key(hour, kind)).ok()?;
@@ -39,13 +64,13 @@ impl Store {
     /// Caches a result for an hour, in place of the one of this kind before it.
     pub fn cache(&self, hour: i64, kind: &str, key: u128, body: &[u8]) -> Result<()> {
         let bytes = [&cache_header(key), &crc32fast::hash(body).to_le_bytes()[..], body].concat();
-        self.objects.put(&layout::cache_key(hour, kind), bytes.into(), Put::Cache)
+        self.put_cached(&layout::cache_key(hour, kind), bytes.into())
     }
 
     /// Caches a Parquet file as it is, so that other programs can read it. The caller keeps its checksum.
     #[doc(hidden)]
     pub fn cache_table(&self, hour: i64, kind: &str, bytes: Bytes) -> Result<()> {
-        self.objects.put(&table_key(hour, kind), bytes, Put::Cache)
+        self.put_cached(&table_key(hour, kind), bytes)
     }
 
     /// What [`Store::cache_table`] was given last, unchecked.

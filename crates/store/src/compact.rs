@@ -10,6 +10,7 @@ use gpublame_telemetry::Batch;
 use gpublame_telemetry::time::{Time, Window};
 
 use crate::log::Segment;
+use crate::names::Names;
 use crate::objects::Put;
 use crate::part::{self, Part};
 use crate::{Error, Result, Snapshot, Store, Table, encode, layout, snapshot};
@@ -69,19 +70,8 @@ impl Store {
             compaction.expired_before.is_some_and(|before| Window::hour(hour).until <= before)
         };
         // Retention comes first, since it may make the room that the rest needs.
-        for ((_, hour), parts) in Snapshot::take(self, false)?.parts {
-            for part in parts.iter().filter(|_| is_expired(hour)) {
-                self.objects.delete(&part.object.key)?;
-                done.expired += 1;
-            }
-        }
         if compaction.expired_before.is_some() {
-            self.drop_cache(is_expired)?;
-            let set_aside = self.objects.list(layout::DAMAGED)?;
-            let mut expired = set_aside
-                .iter()
-                .filter(|object| layout::hour_of_key(&object.key).is_some_and(is_expired));
-            expired.try_for_each(|object| self.objects.delete(&object.key))?;
+            done.expired = self.delete_hours(&Snapshot::take(self, false)?, is_expired)?;
         }
         for segment in Segment::abandoned(self)? {
             done.damage.extend(segment.flush()?.1);
@@ -100,6 +90,28 @@ impl Store {
         self.drop_old_variants()?;
         self.objects.tidy()?;
         Ok(done)
+    }
+
+    /// Deletes some hours, which needs no room on the disk, and gives the number of their files.
+    /// Rows that have come since the snapshot stay.
+    pub fn expire(&self, snapshot: &Snapshot, is_expired: impl Fn(i64) -> bool) -> Result<usize> {
+        if !self.exists()? {
+            return Ok(0);
+        }
+        let _lock = self.objects.lock()?;
+        let files = self.delete_hours(snapshot, is_expired)?;
+        self.objects.tidy().map(|()| files)
+    }
+
+    fn delete_hours(&self, snapshot: &Snapshot, is_expired: impl Fn(i64) -> bool) -> Result<usize> {
+        let is_due = |key: &&String| layout::hour_of_key(key).is_some_and(&is_expired);
+        let parts = snapshot.parts.values().flatten();
+        let keys = Vec::from_iter(parts.map(|part| &part.object.key).filter(is_due));
+        keys.iter().try_for_each(|key| self.objects.delete(key))?;
+        for object in self.objects.list(layout::DAMAGED)?.iter().filter(|it| is_due(&&it.key)) {
+            self.objects.delete(&object.key)?;
+        }
+        self.drop_cache(&is_expired).map(|()| keys.len())
     }
 
     fn merge(&self, table: Table, parts: &[Part], done: &mut Compacted) -> Result<()> {
@@ -145,7 +157,9 @@ impl Store {
         let mut names: Vec<String> = parts.iter().map(|part| part.name().to_owned()).collect();
         names.sort();
         self.create()?;
-        for (table, hour, bytes) in encode::files(rows, &names)? {
+        let is_current = |part: &&Part| part.summary().is_ok_and(|it| it.names == Names::Current);
+        let masking = if parts.iter().all(is_current) { Names::Current } else { Names::Earlier };
+        for (table, hour, bytes) in encode::files(rows, &names, masking)? {
             let key = format!(
                 "{}/{}",
                 layout::hour_folder(table, hour),

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use crate::owner::Owner;
 use crate::{Error, Result, layout};
 
 /// The two calls on which durability rests. Tests put a disk that fails in their place.
@@ -16,21 +17,36 @@ pub trait Disk: Debug + Send + Sync {
     fn sync(&self, file: &File) -> io::Result<()> {
         file.sync_all()
     }
+
+    /// Who is to have the new files, if not this user.
+    fn owner(&self) -> Option<Owner> {
+        None
+    }
 }
 
 #[derive(Debug)]
-pub struct RealDisk;
+pub struct RealDisk {
+    pub owner: Option<Owner>,
+}
 
-impl Disk for RealDisk {}
+impl Disk for RealDisk {
+    fn owner(&self) -> Option<Owner> {
+        self.owner
+    }
+}
 
 impl dyn Disk {
+    pub fn hand_over(&self, path: &Path) {
+        self.owner().into_iter().for_each(|owner| owner.take_over(path));
+    }
+
     /// Makes a folder and its parents, and fsyncs each new entry.
     pub fn create_folder(&self, folder: &Path) -> Result<()> {
         if folder.is_dir() {
             return Ok(());
         }
         self.create_folder(parent(folder))?;
-        match fs::create_dir(folder) {
+        match fs::create_dir(folder).inspect(|()| self.hand_over(folder)) {
             Err(cause) if cause.kind() != ErrorKind::AlreadyExists => {
                 Err(Error::io("create", folder)(cause))
             }
@@ -45,6 +61,7 @@ impl dyn Disk {
         let temporary = path.with_file_name(format!(".{}.tmp", layout::unique_name()));
         let written = File::create_new(&temporary).and_then(|file| {
             file.lock()?;
+            self.hand_over(&temporary);
             self.write(&file, bytes)?;
             if durable {
                 self.sync(&file)?;

@@ -12,12 +12,15 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use rustc_hash::FxHashMap;
 
+use crate::names::Names;
 use crate::{Error, FORMAT, Result, Table, footer};
 
-/// The footer's entries: the format, each column chunk's CRC-32, and the files that this one replaces.
+/// The footer's entries: the format, each column chunk's CRC-32, the files that this one replaces,
+/// and the rule by which its span names were masked.
 pub const FORMAT_KEY: &str = "gpublame.format";
 pub const CHECKSUMS_KEY: &str = "gpublame.checksums";
 pub const REPLACES_KEY: &str = "gpublame.replaces";
+pub const NAMES_KEY: &str = "gpublame.names";
 
 /// Small enough that a query for an hour's margin skips most of the neighbouring hour.
 const ROW_GROUP: usize = 32_768;
@@ -25,13 +28,14 @@ const ROW_GROUP: usize = 32_768;
 const PIECE_BYTES: usize = 2 << 20;
 
 /// One file for each table and hour that the batch has rows of, without exact repeats.
-pub fn files(batch: &Batch, replaces: &[String]) -> Result<Vec<(Table, i64, Bytes)>> {
+pub fn files(batch: &Batch, replaces: &[String], names: Names) -> Result<Vec<(Table, i64, Bytes)>> {
+    let entries = &[(REPLACES_KEY, replaces.join("/")), (NAMES_KEY, names.mark().into())];
     let mut files = Vec::new();
     for rows in in_order(&batch.spans).chunk_by(|a, b| hour_of(a.start_ns) == hour_of(b.start_ns)) {
         files.push((
             Table::Spans,
             hour_of(rows[0].start_ns),
-            write(Table::Spans, rows, schema::spans, |span| span.text_bytes(), replaces)
+            write(Table::Spans, rows, schema::spans, |span| span.text_bytes(), entries)
                 .map_err(Error::encode)?,
         ));
     }
@@ -56,7 +60,7 @@ pub fn files(batch: &Batch, replaces: &[String]) -> Result<Vec<(Table, i64, Byte
                 rows,
                 schema::samples,
                 |sample| 256 * (2 + sample.pods.len() + sample.processes.len()),
-                replaces,
+                entries,
             )
             .map_err(Error::encode)?,
         ));
@@ -91,7 +95,7 @@ fn write<T>(
     rows: &[T],
     columns: Columns<T>,
     text_bytes: fn(&T) -> usize,
-    replaces: &[String],
+    entries: &[(&str, String)],
 ) -> parquet::errors::Result<Bytes> {
     let options =
         ArrowWriterOptions::new().with_properties(properties(table)).with_skip_arrow_metadata(true);
@@ -114,11 +118,8 @@ fn write<T>(
     let checksums = chunks.map(|(start, length)| {
         format!("{:08x}", crc32fast::hash(&writer.inner()[start as usize..][..length as usize]))
     });
-    for (key, value) in [
-        (CHECKSUMS_KEY, checksums.collect()),
-        (FORMAT_KEY, FORMAT.to_string()),
-        (REPLACES_KEY, replaces.join("/")),
-    ] {
+    let own = [(CHECKSUMS_KEY, checksums.collect()), (FORMAT_KEY, FORMAT.to_string())];
+    for (key, value) in own.into_iter().chain(entries.iter().cloned()) {
         writer.append_key_value_metadata(KeyValue::new(key.into(), value));
     }
     let mut file = writer.into_inner()?;

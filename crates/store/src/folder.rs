@@ -126,6 +126,7 @@ impl Objects for Folder {
             .create(true)
             .append(true)
             .open(&path)
+            .inspect(|_| self.disk.hand_over(&path))
             .and_then(|file| file.lock().map(|()| file));
         Ok(Box::new(file.map_err(Error::io("lock", &path))?))
     }

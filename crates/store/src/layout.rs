@@ -6,6 +6,8 @@ use jiff::tz::TimeZone;
 pub const FORMAT_FILE: &str = "FORMAT";
 pub const LOCK: &str = "LOCK";
 pub const SECRET: &str = "SECRET";
+/// Every purge writes it anew.
+pub const PURGED: &str = "PURGED";
 pub const LOG: &str = "log";
 pub const REDUCED: &str = "reduced";
 /// Files that were set aside keep their paths beneath it.

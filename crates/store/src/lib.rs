@@ -19,7 +19,9 @@ mod folder;
 mod footer;
 mod layout;
 mod log;
+mod names;
 mod objects;
+mod owner;
 mod part;
 mod purge;
 mod related;
@@ -41,6 +43,7 @@ pub use snapshot::{PackedSpans, Snapshot};
 pub use writer::{FlushPolicy, Refusal, Writer};
 
 use disk::Disk;
+use names::Names;
 use objects::{Objects, Put};
 
 /// The version of the store's format.
@@ -58,13 +61,18 @@ pub struct Store {
     disk: Arc<dyn Disk>,
     log_folder: Option<PathBuf>,
     key: Option<String>,
+    keeps_names: bool,
+    /// The mark of the last purge that the reader of this store has seen, for [`Store::as_of`].
+    seen_purge: Option<bytes::Bytes>,
     created: Arc<AtomicBool>,
 }
 
 impl Store {
     /// Opens the store in a folder or at `s3://BUCKET/PREFIX`. It need not exist.
     pub fn open(root: impl Into<PathBuf>) -> Result<Store> {
-        Store::on(root.into(), Arc::new(disk::RealDisk))
+        let root = root.into();
+        let disk = disk::RealDisk { owner: owner::Owner::of(&root) };
+        Store::on(root, Arc::new(disk))
     }
 
     fn on(root: PathBuf, disk: Arc<dyn Disk>) -> Result<Store> {
@@ -82,7 +90,9 @@ impl Store {
             None => Arc::new(folder::Folder { root: root.clone(), disk: disk.clone() }),
         };
         let log_folder = (!objects.is_remote()).then(|| root.join(layout::LOG));
-        let store = Store { root, objects, disk, log_folder, key: None, created: Arc::default() };
+        let (key, keeps_names, seen_purge, created) = Default::default();
+        let store =
+            Store { root, objects, disk, log_folder, key, keeps_names, seen_purge, created };
         // A bucket is asked at its first use, so that a receiver can start while it is away.
         if !store.is_remote() {
             store.exists()?;
@@ -98,6 +108,11 @@ impl Store {
     /// The store, read so that traces with one value of this attribute are one verification.
     pub fn with_key(self, attribute: Option<&str>) -> Store {
         Store { key: attribute.map(String::from), ..self }
+    }
+
+    /// The store, read so that the span names of earlier releases are not masked again.
+    pub fn keeping_names(self, keeps_names: bool) -> Store {
+        Store { keeps_names, ..self }
     }
 
     /// The attribute given to [`Store::with_key`].
@@ -150,7 +165,11 @@ impl Store {
 
     /// Writes rows straight to Parquet, a file for each table and hour, and fsyncs them.
     pub fn write(&self, batch: &Batch) -> Result<()> {
-        for (table, hour, bytes) in encode::files(batch, &[])? {
+        self.write_with(batch, Names::Current)
+    }
+
+    fn write_with(&self, batch: &Batch, names: Names) -> Result<()> {
+        for (table, hour, bytes) in encode::files(batch, &[], names)? {
             self.create()?;
             let key =
                 format!("{}/{}.parquet", layout::hour_folder(table, hour), layout::unique_name());

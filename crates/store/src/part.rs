@@ -19,7 +19,8 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader, RowGro
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::statistics::Statistics;
 
-use crate::encode::{CHECKSUMS_KEY, FORMAT_KEY, REPLACES_KEY};
+use crate::encode::{CHECKSUMS_KEY, FORMAT_KEY, NAMES_KEY, REPLACES_KEY};
+use crate::names::{self, Names};
 use crate::objects::{Object, Objects};
 use crate::{Error, Result, Table, footer, layout};
 
@@ -44,6 +45,7 @@ pub struct Summary {
     pub rows: usize,
     /// The names of the files that this one replaces.
     pub replaces: Vec<String>,
+    pub names: Names,
 }
 
 /// What to read. Whole row groups are read, so other rows come with those that are wanted.
@@ -108,6 +110,8 @@ pub struct Group {
     number: usize,
     columns: Vec<usize>,
     pieces: Pieces,
+    /// Whether its span names are to be masked when they are decoded.
+    pub masks_names: bool,
 }
 
 impl Part {
@@ -193,6 +197,7 @@ impl Part {
             covers: covers.ok_or_else(|| self.damaged("it has no rows"))?,
             rows: footer.file_metadata().num_rows() as usize,
             replaces,
+            names: Names::of_mark(entry(NAMES_KEY)),
         };
 
         let checksums = entry(CHECKSUMS_KEY).unwrap_or_default().to_owned();
@@ -291,6 +296,7 @@ impl Part {
         let batch = reader
             .map_err(|cause| self.damaged(cause))?
             .next()
+            .map(|batch| if group.masks_names { batch.and_then(names::masked) } else { batch })
             .transpose()
             .map_err(|cause| self.damaged(cause))?;
         batch
@@ -384,6 +390,7 @@ impl Opened<'_> {
             number,
             columns: vec![],
             pieces: Pieces(vec![]),
+            masks_names: false,
         };
         let mut groups: Vec<Group> = numbers.iter().map(empty).collect();
         for (place, column, range) in chunks {

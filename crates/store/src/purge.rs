@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use gpublame_telemetry::time::Window;
 use gpublame_telemetry::{Batch, TraceId};
 
 use crate::log::{self, Segment};
+use crate::objects::Put;
 use crate::part::{self, Wanted};
-use crate::{Error, Result, Snapshot, Store, Table, layout};
+use crate::{Error, FORMAT, Result, Snapshot, Store, Table, layout};
 
 /// What to remove.
 #[derive(Debug, Clone)]
@@ -91,11 +93,22 @@ impl Store {
                 }
             }
         }
-        // The cache is always emptied, since an earlier purge may have been killed just before this step.
-        self.drop_cache(|_| true)?;
+        // The mark comes first, so a running query either sees it or has written what is deleted next.
+        // Both steps are always taken, since an earlier purge may have been killed just before them.
+        let mark = format!("gpublame purge format {FORMAT}\n{}\n", layout::unique_name());
+        let marked = self.objects.put(layout::PURGED, mark.into(), Put::Unique);
+        self.drop_cache(|_| true).and(marked)?;
         self.objects.tidy()?;
         done.unsearched.extend(self.snapshot()?.damage(wanted.window));
         Ok(done)
+    }
+
+    /// Some bytes that change with every purge.
+    pub(crate) fn last_purge(&self) -> Result<Bytes> {
+        match self.objects.get(layout::PURGED) {
+            Err(error) if error.is_not_found() => Ok(Bytes::new()),
+            mark => mark,
+        }
     }
 
     fn drain_log(&self, purge: &Purge, patience: Duration) -> Result<()> {

@@ -8,6 +8,7 @@ use gpublame_telemetry::time::{Window, plausible};
 use gpublame_telemetry::{Batch, TraceId};
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::names::Names;
 use crate::objects::Objects;
 use crate::part::{self, Group, Part, Wanted};
 use crate::{Error, Result, Store, Table, encode, layout, log};
@@ -24,6 +25,9 @@ const LISTINGS: usize = 20;
 pub struct Snapshot {
     objects: Arc<dyn Objects>,
     key: Option<String>,
+    keeps_names: bool,
+    /// The mark of the last purge that had ended before it was taken.
+    pub(crate) last_purge: bytes::Bytes,
     pub(crate) parts: BTreeMap<(Table, i64), Vec<Part>>,
     /// What is missing from `parts`, with its hour if that is known.
     lost: BTreeSet<(Option<i64>, String)>,
@@ -53,13 +57,14 @@ pub(crate) fn list(
 impl Snapshot {
     pub(crate) fn take(store: &Store, with_log: bool) -> Result<Snapshot> {
         store.exists()?;
+        let last_purge = store.last_purge()?;
         let (objects, mut parts, mut damage) =
             (store.objects.clone(), BTreeMap::<_, Vec<Part>>::new(), BTreeSet::new());
         if let Some(folder) = store.log_folder.as_ref().filter(|_| with_log) {
             for segment in log::segments(folder)? {
-                let (rows, problem) = log::read(&segment)?;
+                let (names, (rows, problem)) = (log::names(&segment), log::read(&segment)?);
                 damage.extend(problem.map(|problem| (None, problem.to_string())));
-                for (table, hour, bytes) in encode::files(&rows, &[])? {
+                for (table, hour, bytes) in encode::files(&rows, &[], names)? {
                     parts
                         .entry((table, hour))
                         .or_default()
@@ -86,6 +91,8 @@ impl Snapshot {
         Ok(Snapshot {
             objects,
             key: store.key.clone(),
+            keeps_names: store.keeps_names,
+            last_purge,
             parts,
             lost: damage,
             damage: Mutex::default(),
@@ -131,6 +138,19 @@ impl Snapshot {
     /// The bytes of a table's files in the hours that the window touches.
     pub fn bytes(&self, table: Table, window: Window) -> u64 {
         self.within(table, window).flat_map(|(_, parts)| parts).map(|part| part.object.size).sum()
+    }
+
+    /// The stored rows of a table in the hours that the window touches, without those of damaged files.
+    pub fn stored_rows(&self, table: Table, window: Window) -> Result<usize> {
+        let mut all = 0;
+        for (hour, parts) in self.within(table, window) {
+            let add = |_: &Part, rows: usize| {
+                all += rows;
+                Ok(())
+            };
+            self.visit(table, hour, parts, |part| Ok(part.summary()?.rows), add)?;
+        }
+        Ok(all)
     }
 
     /// From a table's first row to its last, leaving out those with impossible times.
@@ -292,7 +312,13 @@ impl Snapshot {
                 hour,
                 parts,
                 |part| part.fetch(wanted),
-                |part, groups| groups.into_iter().try_for_each(|group| visit(part, group)),
+                |part, groups| {
+                    groups.into_iter().try_for_each(|mut group| {
+                        group.masks_names =
+                            !self.keeps_names && part.summary()?.names == Names::Earlier;
+                        visit(part, group)
+                    })
+                },
             )
         })
     }

@@ -5,7 +5,7 @@
 //! on disk and not in memory, so an outage of a bucket costs no memory.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -22,6 +22,8 @@ const GROUP: usize = 256;
 const RETRY: Duration = Duration::from_secs(2);
 /// The most segments that wait for a flush. Each is an open file.
 const MAX_SEGMENTS: u64 = 800;
+/// After a failed write the log is tried with as many bytes, within these bounds.
+const PROBE_BYTES: (usize, usize) = (64 << 10, 4 << 20);
 
 /// When the log's rows become a Parquet file.
 #[derive(Debug, Clone, Copy)]
@@ -66,6 +68,8 @@ struct Request {
 struct Backlog {
     bytes: AtomicU64,
     sealed_segments: AtomicU64,
+    /// The size of the last write, if it failed, and else 0.
+    refused_bytes: AtomicUsize,
     warn: Box<dyn Fn(&Error) + Send + Sync>,
 }
 
@@ -98,6 +102,7 @@ impl Writer {
         let backlog = Arc::new(Backlog {
             bytes,
             sealed_segments: (pending.len() as u64).into(),
+            refused_bytes: 0.into(),
             warn: Box::new(warn),
         });
         let mut flusher = Flusher { pending, backlog: backlog.clone(), rows: 0 };
@@ -137,6 +142,11 @@ impl Writer {
     pub fn is_busy(&self) -> bool {
         self.backlog_bytes() >= self.policy.log_bytes
             || self.backlog.sealed_segments.load(Ordering::Relaxed) >= MAX_SEGMENTS
+    }
+
+    /// Whether the last write to the log failed. It clears by itself once the log can be written again.
+    pub fn is_failing(&self) -> bool {
+        self.backlog.refused_bytes.load(Ordering::Relaxed) > 0
     }
 
     /// Blocks until the batch is fsynced.
@@ -196,13 +206,12 @@ impl Committer {
     fn run(mut self, waiting: &Receiver<Request>) {
         loop {
             let age = self.open.as_ref().map_or(Duration::ZERO, |open| open.since.elapsed());
-            match waiting.recv_timeout(
-                self.policy.interval.checked_sub(age).unwrap_or(self.policy.interval.min(RETRY)),
-            ) {
+            let wait = self.policy.interval.checked_sub(age).unwrap_or(self.policy.interval);
+            match waiting.recv_timeout(wait.min(RETRY)) {
                 Ok(first) => {
                     self.commit([first].into_iter().chain(waiting.try_iter().take(GROUP)).collect())
                 }
-                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Timeout) => self.probe(),
                 Err(RecvTimeoutError::Disconnected) => return self.seal(),
             }
             // While earlier segments wait, a new one would only wait with them.
@@ -217,12 +226,22 @@ impl Committer {
         }
     }
 
+    /// A receiver that says it is not ready is sent nothing, so it must find out by itself that it is.
+    fn probe(&self) {
+        let bytes = self.backlog.refused_bytes.load(Ordering::Relaxed);
+        if bytes > 0 && log::probe(&self.store, bytes.clamp(PROBE_BYTES.0, PROBE_BYTES.1)).is_ok() {
+            self.backlog.refused_bytes.store(0, Ordering::Relaxed);
+        }
+    }
+
     fn commit(&mut self, group: Vec<Request>) {
         let outcome = self.append(&group).map_err(|error| {
             (self.backlog.warn)(&error);
             self.seal();
             Refusal::Storage(error.to_string())
         });
+        let refused = group.iter().filter(|_| outcome.is_err()).map(|request| request.record.len());
+        self.backlog.refused_bytes.store(refused.sum(), Ordering::Relaxed);
         // A sender that has gone will send its batch again, and the repeat counts once.
         group.iter().for_each(|request| drop(request.reply.send(outcome.clone())));
     }

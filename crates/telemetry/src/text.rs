@@ -39,6 +39,13 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         .collect()
 }
 
+/// A text as one word of a shell command, quoted where it must be.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = !text.is_empty()
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=+%,@".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 /// `8114` as `8,114`.
 pub fn count(n: impl TryInto<u64>) -> String {
     let digits = n.try_into().unwrap_or(0).to_string();
@@ -126,6 +133,11 @@ mod tests {
         assert_eq!([0.026, 0.71, 1e-6, 0.9996].map(percent), ["2.6%", "71%", "<0.01%", "99.96%"]);
         assert_eq!([0.0, 85.2, 1140.0, 270e3].map(millis), ["0 ms", "85 ms", "1.1 s", "4.5 min"]);
         assert_eq!([8000.0, 1531.0, 250.0].map(exact_millis), ["8 s", "1.531 s", "250 ms"]);
+    }
+
+    #[test]
+    fn a_shell_gets_one_word_and_expands_nothing() {
+        assert_eq!(["a/b=1", "", "$(x) it's"].map(shell_word), ["a/b=1", "''", r"'$(x) it'\''s'"]);
     }
 
     #[test]

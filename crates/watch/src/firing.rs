@@ -1,12 +1,13 @@
 //! An alert from its firing to its end.
 
 use gpublame_telemetry::time::{MINUTE, Time};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::{Alert, Kind, Rules, Severity};
+use crate::restart::Restored;
+use crate::{Alert, Diagnosis, Kind, Rules, Severity};
 
 /// Whom an alert is about. Several models or pods are separated by commas.
-#[derive(Debug, Default, Clone, PartialEq, Serialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Subject {
     pub gpu: Option<String>,
@@ -18,7 +19,7 @@ pub struct Subject {
 }
 
 /// What was found when an alert fired.
-#[derive(Debug, Default, Clone, PartialEq, Serialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     /// Whom it is about.
     #[serde(flatten)]
@@ -55,9 +56,52 @@ pub struct Firing {
     pub finding: Finding,
     /// The command that shows more.
     pub command: String,
+    /// Why it fires. Only `serve` finds that out, and only for the rates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diagnosis: Option<Diagnosis>,
 }
 
 impl Firing {
+    /// One line for people.
+    pub fn line(&self) -> String {
+        let subject = &self.finding.subject;
+        let known = [("model", &subject.model), ("pod", &subject.pod), ("node", &subject.node)];
+        let known: Vec<String> = known
+            .iter()
+            .filter_map(|(what, name)| Some(format!("{what} {}", name.as_ref()?)))
+            .collect();
+        let known =
+            if known.is_empty() { String::new() } else { format!(" ({})", known.join(", ")) };
+        match self.end {
+            None => format!(
+                "{} {}{known}: {} See `{}`",
+                self.severity.name(),
+                self.name.name(),
+                self.finding.summary,
+                self.command
+            ),
+            Some(end) => format!(
+                "resolved {}{known} at {end:.0}. It was: {}",
+                self.name.name(),
+                self.finding.summary
+            ),
+        }
+    }
+
+    /// That line, and while it fires those of its diagnosis.
+    pub fn lines(&self) -> Vec<String> {
+        let Some(diagnosis) = self.diagnosis.as_ref().filter(|_| self.end.is_none()) else {
+            return vec![self.line()];
+        };
+        let first =
+            if diagnosis.is_update { format!("update to {}", self.line()) } else { self.line() };
+        [first].into_iter().chain(diagnosis.lines()).collect()
+    }
+
+    pub(crate) fn ended(self, end: i64) -> Firing {
+        Firing { end: Some(Time(end).max(self.fired)), ..self }
+    }
+
     /// Whether it names this model.
     pub fn is_about(&self, model: &str) -> bool {
         self.finding
@@ -72,6 +116,7 @@ impl Firing {
 pub struct Alerter {
     pub rules: Rules,
     pub events: Vec<Firing>,
+    pub restored: Vec<Restored>,
 }
 
 /// Whether one alert fires for one subject.
@@ -108,6 +153,10 @@ impl AlertState {
                 let command =
                     format!("gpublame {command} --since {}", Time((began / MINUTE - 1) * MINUTE));
                 let mut finding = finding();
+                if let Some(earlier) = alerter.resume(alert, &finding.subject, now) {
+                    self.firing = Some(earlier.into());
+                    return;
+                }
                 finding.value = (finding.value * 100.0).round() / 100.0;
                 let firing = Firing {
                     alert: alert.kind(),
@@ -119,6 +168,7 @@ impl AlertState {
                     action: alert.action(),
                     finding,
                     command,
+                    diagnosis: None,
                 };
                 alerter.events.push(firing.clone());
                 self.firing = Some(firing.into());
@@ -136,11 +186,7 @@ impl AlertState {
     /// Resolves the alert at once.
     pub fn end(&mut self, alerter: &mut Alerter, now: i64) {
         let end = self.clear_since.take().unwrap_or(now);
-        alerter.events.extend(
-            self.firing
-                .take()
-                .map(|firing| Firing { end: Some(Time(end).max(firing.fired)), ..*firing }),
-        );
+        alerter.events.extend(self.firing.take().map(|firing| firing.ended(end)));
     }
 
     /// Resolves the alert if its condition is gone, without the usual wait. It is for the end of the data.

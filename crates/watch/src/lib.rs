@@ -3,6 +3,7 @@
 //! One [`Watch`] serves `serve`, which feeds it what arrives, and `alerts`, which feeds it a store.
 //! It reads no clock: the caller says what time it is. All that it holds is bounded.
 
+mod diagnosis;
 mod firing;
 mod fleet;
 mod gpu;
@@ -14,6 +15,7 @@ mod pending;
 mod rate;
 mod recall;
 mod replay;
+mod restart;
 mod root_chooser;
 mod rules;
 mod sliding_window;
@@ -26,11 +28,13 @@ use gpublame_telemetry::time::{MINUTE, SECOND};
 use gpublame_telemetry::{GpuSample, Span};
 use gpublame_trace::{ModelEvidence, Name, Query, ReplicaKey};
 
+pub use diagnosis::{Diagnosis, Trouble};
 pub use firing::{Finding, Firing, Subject};
 pub use gpu::{Gpu, Throttle};
 pub use metrics::{CONTENT_TYPE, Health};
-pub use recall::recent_spans;
+pub use recall::{recent_spans, spans_to_learn_from};
 pub use replay::{alerts, alerts_over, traffic_needed_since};
+pub use restart::Saved;
 pub use rules::{Alert, Kind, Rule, Rules, Severity};
 
 use firing::{AlertState, Alerter};
@@ -72,7 +76,7 @@ impl Watch {
             key: None,
             placed_at: i64::MIN,
             has_told_of_no_count: false,
-            alerter: Alerter { rules: rules.clone(), events: vec![] },
+            alerter: Alerter { rules: rules.clone(), events: vec![], restored: vec![] },
             fleet: Fleet::default(),
             pending: Pending::new(query, None, settle_ns),
             traffic: Traffic::new(query),
@@ -103,6 +107,12 @@ impl Watch {
     }
 
     fn add_sample(&mut self, sample: &GpuSample, clock: i64) {
+        // A time from the future would outrank every true sample until then, so the arrival stands in for it.
+        if sample.time_ns > clock {
+            let mut arrived = sample.clone();
+            arrived.time_ns = clock;
+            return self.add_sample(&arrived, clock);
+        }
         if let Some((gpu, throttle)) = self.fleet.add(&mut self.alerter, sample, clock) {
             for name in gpu.models() {
                 let model = self.traffic.models.get_mut(name).into_iter();
@@ -184,6 +194,7 @@ impl Watch {
                 || (name.clone(), Subject { source: Some(name.clone()), ..Subject::default() });
             target.staleness.judge(&mut self.alerter, &mut target.state, clock, 0.0, who);
         }
+        self.resolve_restored(clock);
         std::mem::take(&mut self.alerter.events)
     }
 
@@ -204,6 +215,7 @@ impl Watch {
             .chain(&self.traffic.states)
             .chain(self.targets.values().map(|target| &target.state))
             .filter_map(|state| state.firing.as_deref())
+            .chain(self.alerter.restored.iter().map(|restored| &restored.firing))
     }
 
     /// The GPUs that samples have come from, by name.

@@ -2,7 +2,7 @@
 
 use gpublame_store::{Result, Snapshot, Table};
 use gpublame_telemetry::Span;
-use gpublame_telemetry::time::{HOUR, MINUTE, SECOND, Time, Window};
+use gpublame_telemetry::time::{HOUR, MINUTE, SECOND, Time, Window, plausible};
 use gpublame_trace::{Interner, Tree};
 
 use crate::Watch;
@@ -13,16 +13,59 @@ use crate::root_chooser::RootChooser;
 const LONGEST_NS: i64 = 10 * MINUTE;
 const BYTES: u64 = 1 << 20;
 const MAX_SPANS: usize = 50_000;
+/// In a long outage no recent trace has a model call. These are the hours with spans that are then
+/// tried, counted back from the newest.
+const HOURS_BACK: [usize; 9] = [0, 1, 2, 4, 8, 16, 32, 64, 128];
 
 /// A bounded sample of a store's newest spans, for [`Watch::learn`].
 pub fn recent_spans(snapshot: &Snapshot) -> Result<Vec<Span>> {
-    let Some(until) = snapshot.range(Table::Spans).map(|data| data.until.min(Time::now().0)) else {
+    spans_before(snapshot, Time::now().0)
+}
+
+/// Such samples from before a time, the newest first. Learn from them until [`Watch::knows_calls`].
+pub fn spans_to_learn_from(
+    snapshot: &Snapshot,
+    until: i64,
+) -> impl Iterator<Item = Result<Vec<Span>>> {
+    let hours = snapshot.hours(Table::Spans).rev().map(Window::hour);
+    let hours = Vec::from_iter(hours.filter(|hour| hour.since < until && plausible(hour.since)));
+    let earlier = HOURS_BACK.into_iter().filter_map(move |back| hours.get(back).copied());
+    let first_of = move |hour: Window| {
+        let since = starts(snapshot, hour)?.since;
+        sample(snapshot, Window { since, until: since + length_ns(snapshot, hour) })
+    };
+    std::iter::once_with(move || spans_before(snapshot, until)).chain(earlier.map(first_of))
+}
+
+/// From the first start in a window to the last. It is the window itself if that has no span.
+fn starts(snapshot: &Snapshot, window: Window) -> Result<Window> {
+    let mut found: Option<Window> = None;
+    snapshot.span_columns(window, &[], |columns| {
+        for &start in columns.starts().iter().filter(|&&start| window.contains(start)) {
+            let Window { since, until } = found.unwrap_or(Window { since: start, until: start });
+            found = Some(Window { since: since.min(start), until: until.max(start + 1) });
+        }
+    })?;
+    Ok(found.unwrap_or(window))
+}
+
+fn length_ns(snapshot: &Snapshot, hour: Window) -> i64 {
+    let bytes = snapshot.bytes(Table::Spans, hour).max(1);
+    (HOUR as f64 * BYTES as f64 / bytes as f64).clamp(SECOND as f64, LONGEST_NS as f64) as i64
+}
+
+fn spans_before(snapshot: &Snapshot, until: i64) -> Result<Vec<Span>> {
+    let mut hours = snapshot.hours(Table::Spans).map(Window::hour);
+    let Some(hour) = hours.rfind(|hour| hour.since < until && plausible(hour.since)) else {
         return Ok(vec![]);
     };
-    let bytes = snapshot.bytes(Table::Spans, Window { since: until - HOUR, until });
-    let length_ns =
-        (HOUR as f64 * BYTES as f64 / bytes.max(1) as f64).clamp(SECOND as f64, LONGEST_NS as f64);
-    let (window, mut spans) = (Window { since: until - length_ns as i64, until }, Vec::new());
+    let until = starts(snapshot, Window { until: until.min(hour.until), ..hour })?.until;
+    let length_ns = length_ns(snapshot, Window { since: until - HOUR, until });
+    sample(snapshot, Window { since: until - length_ns, until })
+}
+
+fn sample(snapshot: &Snapshot, window: Window) -> Result<Vec<Span>> {
+    let mut spans = Vec::new();
     snapshot.spans(window, None, |heads, packed| {
         if let Some(columns) = (spans.len() < MAX_SPANS).then(|| snapshot.unpack(packed)).flatten()
         {
@@ -48,6 +91,11 @@ impl TraceSink for Learner<'_> {
 }
 
 impl Watch {
+    /// Whether it has learnt what a verification is: a root with model calls, or one that the query names.
+    pub fn knows_calls(&self) -> bool {
+        self.traffic.root_chooser.has_calls() || !self.query.roots.is_empty()
+    }
+
     /// Learns from earlier spans which roots are verifications and which parts they have. It counts nothing.
     pub fn learn(&mut self, spans: &[Span]) {
         let mut earlier = Pending::new(&self.query, self.key.as_deref(), self.pending.settle_ns);

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use gpublame_store::{Result, Snapshot, Table};
 use gpublame_telemetry::columns::SampleColumns;
-use gpublame_telemetry::time::{HOUR, Window, plausible};
+use gpublame_telemetry::time::{HOUR, Time, Window, hour_of, plausible};
 use gpublame_telemetry::{GpuSample, Span};
 use gpublame_trace::Query;
 use gpublame_trace::activity::{Activity, Event, STEP_NS};
 
-use crate::{Alert, Firing, Kind, Rules, SETTLE_NS, Watch, leak};
+use crate::{Alert, Firing, Kind, Rules, SETTLE_NS, Watch, leak, spans_to_learn_from};
 
 /// Through a gap in the data the clock takes this many ever longer steps.
 const STEPS_IN_A_GAP: i64 = 60;
@@ -123,6 +123,15 @@ impl Watch {
         self.run(snapshot, samples, hours_of(snapshot, Table::Spans, spans).collect(), read, tell)
     }
 
+    /// Lets the clock run through a gap in the data.
+    fn wait(&mut self, last: i64, next: i64, tell: &mut dyn FnMut(&Watch, Vec<Firing>)) {
+        let steps = (1..=STEPS_IN_A_GAP).map(|n| last + n * n * STEP_NS);
+        for quiet in steps.take_while(|&quiet| quiet < next) {
+            let events = self.tick(quiet);
+            tell(self, events);
+        }
+    }
+
     /// `read` gives the traffic that began in each of `hours`. It may arrive in a later one.
     fn run<T: Arrival>(
         &mut self,
@@ -147,12 +156,8 @@ impl Watch {
                 else {
                     break;
                 };
-                let gap = clock
-                    .into_iter()
-                    .flat_map(|last| (1..=STEPS_IN_A_GAP).map(move |n| last + n * n * STEP_NS));
-                for quiet in gap.take_while(|&quiet| quiet < next) {
-                    let events = self.tick(quiet);
-                    tell(self, events);
+                if let Some(last) = clock {
+                    self.wait(last, next, &mut tell);
                 }
                 let until = (next / STEP_NS + 1) * STEP_NS;
                 let arriving = Vec::from_iter(
@@ -173,19 +178,37 @@ impl Watch {
     }
 }
 
-/// The alerts of a window depend on the traffic from this time on.
+/// The alerts of a window depend on the traffic from this time on. If the traces fell silent before
+/// the window, that is their last two hours, however long ago they were.
 #[doc(hidden)]
-pub fn traffic_needed_since(query: &Query, rules: &Rules) -> i64 {
-    query.window.since.saturating_sub(
-        rules.of(Kind::BreachRate).duration_ns.max(rules.rule(Alert::FailureRate).duration_ns)
-            + HOUR,
-    )
+pub fn traffic_needed_since(snapshot: &Snapshot, query: &Query, rules: &Rules) -> i64 {
+    let longest_ns =
+        rules.of(Kind::BreachRate).duration_ns.max(rules.rule(Alert::FailureRate).duration_ns);
+    let usual = query.window.since.saturating_sub(longest_ns + HOUR);
+    let before = Window { until: query.window.since, ..Window::ALL };
+    let last =
+        hours_of(snapshot, Table::Spans, before).filter(|&it| it < hour_of(before.until)).last();
+    last.map_or(usual, |hour| usual.min(Window::hour(hour - 1).since))
+}
+
+/// The time up to which a window's silence is an outage, and not merely the end of the data: the
+/// store's last row, or else the present for a window that has been asked for after that row.
+fn silent_until(snapshot: &Snapshot, window: Window) -> i64 {
+    let ends = Table::ALL.into_iter().filter_map(|table| Some(snapshot.range(table)?.until));
+    let (end, now) = (ends.max().filter(|&end| end > window.since), Time::now().0);
+    end.unwrap_or(now).min(now).min(window.until) - 1
 }
 
 /// The firings that touch the query's window, by start. One that has not ended with the window or the data has no end.
 pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<Firing>> {
-    let spans = Window { since: traffic_needed_since(query, rules), ..query.window };
+    let spans = Window { since: traffic_needed_since(snapshot, query, rules), ..query.window };
     firings(snapshot, query, rules, |watch, samples, note| {
+        for earlier in spans_to_learn_from(snapshot, spans.since) {
+            watch.learn(&earlier?);
+            if watch.knows_calls() {
+                break;
+            }
+        }
         watch.replay(snapshot, samples, spans, note)
     })
 }
@@ -248,7 +271,12 @@ fn firings(
     };
     let mut watch = Watch::new(query, rules, SETTLE_NS).with_key(snapshot.key());
     let samples = Window { since: window.since.saturating_sub(longest_ns), ..window };
-    if let Some(clock) = replay(&mut watch, samples, &mut note)? {
+    if let Some(mut clock) = replay(&mut watch, samples, &mut note)? {
+        let end = silent_until(snapshot, window);
+        if end - clock > rules.of(Kind::TelemetryGone).duration_ns {
+            watch.wait(clock, end, &mut note);
+            clock = end;
+        }
         let mut events = watch.finish(clock);
         events.extend(watch.firing().cloned());
         note(&watch, events);

@@ -93,6 +93,8 @@ macro_rules! kinds {
             pub alertmanager: Option<String>,
             /// The webhook that `serve` tells.
             pub webhook: Option<String>,
+            /// Its format, where its address does not show that.
+            pub webhook_format: Option<crate::notify::Format>,
             #[serde(deserialize_with = "duration")]
             resolve_after: Option<i64>,
             least_breaches: Option<u32>,

@@ -70,6 +70,8 @@ pub struct Traffic {
     pub models: BTreeMap<Name, Model>,
     /// The states of `breach_rate`, `failure_rate` and `telemetry_gone` for traces, in that order.
     pub states: [AlertState; 3],
+    /// When the newest breach began, and the newest failure.
+    pub newest_bad_ns: [Option<i64>; 2],
     pub root_chooser: RootChooser,
     /// When the first trace was released that was no verification.
     pub passed_over_since: Option<i64>,
@@ -120,6 +122,7 @@ impl TraceSink for Counter<'_> {
         let Completion::Done { lacks_a_part, was_overdue } = completion else {
             if is_chosen {
                 traffic.add_to_rates(alerter, *clock, [true, false], 1, weight);
+                traffic.note_bad([true, false], root.row.start_ns.min(*clock));
             }
             return;
         };
@@ -137,6 +140,7 @@ impl TraceSink for Counter<'_> {
         if !was_overdue {
             traffic.add_to_rates(alerter, *clock, [is_breach, tree.failed], 1, weight);
         }
+        traffic.note_bad([is_breach, tree.failed], root.row.start_ns.min(*clock));
         grew_most.into_iter().for_each(|site| traffic.blame(site));
     }
 }
@@ -158,6 +162,7 @@ impl Traffic {
             breaches: 0.0,
             models,
             states,
+            newest_bad_ns: [None; 2],
             root_chooser: RootChooser::new(query),
             passed_over_since,
             has_unsampled_callers: false,
@@ -180,6 +185,12 @@ impl Traffic {
     ) {
         self.breach_rate.add(alerter.rules.of(Kind::BreachRate), clock, late, count, weight);
         self.failure_rate.add(alerter.rules.rule(Alert::FailureRate), clock, failed, count, weight);
+    }
+
+    fn note_bad(&mut self, late_and_failed: [bool; 2], start_ns: i64) {
+        for (newest_ns, is_bad) in self.newest_bad_ns.iter_mut().zip(late_and_failed) {
+            *newest_ns = is_bad.then_some(start_ns).max(*newest_ns);
+        }
     }
 
     /// Notes the replica whose call explains a breach.
@@ -241,7 +252,9 @@ impl Traffic {
                 call.phases.gpu.unwrap_or((call.phases.wait_ns.unwrap_or(0), row.duration_ns, 0));
             if let Some(gpu) = joined.gpu.as_ref().and_then(|name| fleet.named_by_call(name, clock))
             {
-                let on_gpu = (row.start_ns + from, row.start_ns + to);
+                // A call from the future would make every other model seem to have left the GPU.
+                let start_ns = row.start_ns.min(clock);
+                let on_gpu = (start_ns + from, start_ns + to);
                 gpu.add_call(&joined.model, &joined.site, on_gpu, weight);
             }
             let (took, usual) = (ms(row.duration_ns), model.usual_ms);

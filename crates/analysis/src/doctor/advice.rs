@@ -1,7 +1,7 @@
 //! Each lack, with its remedy.
 
 use gpublame_telemetry::Field;
-use gpublame_telemetry::text::{count, counted, list, millis, percent};
+use gpublame_telemetry::text::{count, counted, list, millis, percent, shell_word};
 
 use super::{Advice, Checkup, Notes, Sampling, Service};
 use gpublame_attribution::traces::HourSummary;
@@ -94,7 +94,7 @@ fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, summary: &Hour
         .map(|(root, _)| &*root.name)
         .unwrap_or_default();
     advice.add((counts.lost_roots > 0).then(|| format!("The root of {} never came.", counted(counts.lost_roots, "trace"))), &match counts.lost_roots > counts.verifications {
-        true => format!("If the caller sends no spans, name the top span: --root {top:?}."),
+        true => format!("If the caller sends no spans, name the top span: --root {}", shell_word(top)),
         false => "Look for restarts of the gateway and for drops in its exporter (raise OTEL_BSP_MAX_QUEUE_SIZE). Some are normal at the edges of an import.".into(),
     });
     advice.add(

@@ -9,7 +9,7 @@ pub mod values;
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{parse_duration, parse_zone};
 use jiff::tz::TimeZone;
@@ -50,6 +50,23 @@ pub struct Cli {
         help_heading = "Everywhere"
     )]
     pub config: Option<PathBuf>,
+    /// Write messages as a log, with times and levels [default: text for serve and agent]
+    #[arg(
+        long,
+        global = true,
+        env = "GPUBLAME_LOG_FORMAT",
+        value_enum,
+        ignore_case = true,
+        value_name = "FORMAT",
+        help_heading = "Everywhere"
+    )]
+    pub log_format: Option<LogFormat>,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Debug, Subcommand)]
@@ -205,6 +222,9 @@ pub enum Command {
     /// Print every setting with its default and its reason, and check the one that --config names
     #[command(after_help = "Example:\n  gpublame config > gpublame.toml")]
     Config,
+    /// Find the cause of a firing alert, for serve
+    #[command(hide = true)]
+    Diagnose,
     /// Write shell completions and man pages
     #[command(hide = true, after_help = "Example:\n  gpublame manuals --out share")]
     Manuals {

@@ -36,7 +36,8 @@ pub fn firings(
     query: &Query,
     rules: &Rules,
 ) -> Result<Vec<Firing>> {
-    let traffic = session.activity(gpublame_watch::traffic_needed_since(query, rules))?;
+    let since = gpublame_watch::traffic_needed_since(session.snapshot(), query, rules);
+    let traffic = session.activity(since)?;
     Ok(gpublame_watch::alerts_over(session.snapshot(), query, rules, traffic)?)
 }
 

@@ -1,6 +1,5 @@
-//! What runs beside the receiver: the watch with its alerts, and the fetching of GPU samples.
+//! What runs beside the receiver: the watch, and the fetching of GPU samples.
 
-use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -11,14 +10,10 @@ use gpublame_ingest::remote::Follower;
 use gpublame_ingest::scrape::{Scrape, Scraper};
 use gpublame_store::{Store, Writer};
 use gpublame_telemetry::Batch;
-use gpublame_telemetry::text::counted;
 use gpublame_telemetry::time::Time;
-use gpublame_watch::notify::Outbox;
-use gpublame_watch::{Firing, Health, Watch};
+use gpublame_watch::{Health, Watch};
 
 use crate::output::{note, warn};
-
-const TICK: Duration = Duration::from_millis(500);
 
 pub struct Live {
     watch: Mutex<Watch>,
@@ -26,7 +21,7 @@ pub struct Live {
     writer: Arc<Writer>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -60,60 +55,29 @@ impl Live {
         Live { watch: watch.into(), health: Mutex::default(), writer }
     }
 
-    /// Lets the watch learn from the store's newest spans, without holding up the receiver.
+    pub fn watch(&self) -> MutexGuard<'_, Watch> {
+        lock(&self.watch)
+    }
+
+    /// Lets the watch learn from the store's spans, without holding up the receiver.
     pub fn recall(self: &Arc<Self>, store: Store) {
         let live = self.clone();
-        thread::spawn(move || {
-            match store.snapshot().and_then(|snapshot| gpublame_watch::recent_spans(&snapshot)) {
-                Ok(spans) => lock(&live.watch).learn(&spans),
-                Err(error) => {
-                    warn(format!("Live figures must learn anew what a verification is: {error}."))
+        let learn = move || {
+            let snapshot = store.snapshot()?;
+            for spans in gpublame_watch::spans_to_learn_from(&snapshot, Time::now().0) {
+                let (spans, mut watch) = (spans?, live.watch());
+                watch.learn(&spans);
+                if watch.knows_calls() {
+                    break;
                 }
             }
-        });
-    }
-
-    /// Ticks the watch, and sends its alert events to standard error and to each outbox.
-    pub fn alert(self: &Arc<Self>, outboxes: Vec<Outbox>) {
-        let (live, senders): (_, Vec<_>) = (
-            self.clone(),
-            outboxes.into_iter().map(|outbox| self.clone().deliver(outbox)).collect(),
-        );
+            gpublame_store::Result::Ok(())
+        };
         thread::spawn(move || {
-            loop {
-                thread::sleep(TICK);
-                let news = lock(&live.watch).tick(Time::now().0);
-                news.iter().for_each(|firing| note(firing.line()));
-                let notice = lock(&live.watch).take_notice(Time::now().0);
-                notice.into_iter().for_each(warn);
-                senders.iter().for_each(|sender| drop(sender.send(news.clone())));
+            if let Err(error) = learn() {
+                warn(format!("Live figures must learn anew what a verification is: {error}."));
             }
         });
-    }
-
-    /// Each outbox has a thread, so that one that hangs holds up no other.
-    fn deliver(self: Arc<Self>, mut outbox: Outbox) -> Sender<Vec<Firing>> {
-        let (sender, receiver) = mpsc::channel::<Vec<Firing>>();
-        thread::spawn(move || {
-            let mut trouble = None;
-            while let Ok(news) = receiver.recv() {
-                let dropped = outbox.add(news.into_iter().chain(receiver.try_iter().flatten()));
-                if dropped > 0 {
-                    self.dropped("alerts", "their receiver was away", dropped);
-                    warn(format!(
-                        "{} could not be told, and will not be.",
-                        counted(dropped, "alert")
-                    ));
-                }
-                if let Err(cause) =
-                    outbox.deliver(Time::now().0, || lock(&self.watch).firing().cloned().collect())
-                    && trouble.replace(cause.clone()) != trouble
-                {
-                    warn(format!("{cause}; trying again."));
-                }
-            }
-        });
-        sender
     }
 
     fn asked(&self, target: &str, outcome: Result<(), String>) {

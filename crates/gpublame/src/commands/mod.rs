@@ -1,7 +1,10 @@
 //! Runs a command.
 
 mod agent;
+mod alerting;
 mod alerts;
+#[cfg(feature = "analysis")]
+mod diagnose;
 mod import;
 mod live;
 mod manuals;
@@ -44,6 +47,8 @@ pub fn run(cli: Cli) -> Result<()> {
         }
         #[cfg(feature = "analysis")]
         Command::Demo { out } => queries::demo::run(&out, cli.store, &config),
+        #[cfg(feature = "analysis")]
+        Command::Diagnose => diagnose::run(store()?, &config),
         #[cfg(feature = "analysis")]
         command => queries::run(command, &store()?, &config),
         #[cfg(not(feature = "analysis"))]

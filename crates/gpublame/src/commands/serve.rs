@@ -14,11 +14,15 @@ use gpublame_telemetry::text::counted;
 use gpublame_watch::Watch;
 use gpublame_watch::notify::Outbox;
 
-use super::live::Live;
+use super::alerting::{Alerting, Diagnoser, Memory};
+use super::live::{Live, lock};
 use crate::Exit;
 use crate::cli::Serve;
 use crate::config::Config;
 use crate::output::{note, warn};
+
+/// The folder of the alerts that outlive a restart, in the log's own folder or else in the store.
+const ALERTS: &str = "alerts";
 
 /// The receiver's addresses, credentials and limits.
 pub struct Terms {
@@ -57,7 +61,8 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
         .webhook
         .as_ref()
         .or(config.alerts.webhook.as_ref())
-        .map(|url| Outbox::webhook(url).map_err(usage("--webhook")));
+        .map(|url| Outbox::webhook(url).map_err(usage("--webhook")))
+        .map(|outbox| outbox.map(|it| it.with_format(config.alerts.webhook_format)));
     let outboxes: Vec<Outbox> =
         alertmanager.into_iter().chain(webhook).collect::<Result<_, _>>()?;
     let tls = flags
@@ -76,7 +81,8 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
     // If the limit on open files cannot be raised, connections wait for a free descriptor.
     let _ = rlimit::increase_nofile_limit(terms.limits.connections as u64 + 8192);
 
-    receive(&store, config, flags, terms, |grpc, http, (live, intake)| {
+    let mut alerting = None;
+    let served = receive(&store, config, flags, terms, |grpc, http, (live, intake)| {
         // Signals are caught before the addresses are printed, so that none can come too early.
         let stop = super::stop_signal()?;
         note(format!(
@@ -92,7 +98,14 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
             }
             _ => {}
         }
-        live.alert(outboxes);
+        let (scheme, host) = (if has_tls { "https" } else { "http" }, gethostname::gethostname());
+        let link = format!("{scheme}://{}:{}/metrics", host.display(), http.port());
+        alerting = Some(Alerting::start(
+            live.clone(),
+            outboxes.into_iter().map(|outbox| outbox.with_link(&link)).collect(),
+            Memory::open(&flags.log_dir.as_deref().unwrap_or(store.root()).join(ALERTS)),
+            Diagnoser::new(&store, config, flags),
+        ));
         live.poll(
             intake,
             (!flags.scrape.is_empty()).then_some(scraper),
@@ -100,7 +113,9 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
             config.serve.scrape_interval(flags.scrape_interval),
         );
         Ok(stop)
-    })?;
+    });
+    alerting.iter().for_each(|alerting| lock(alerting).tick());
+    served?;
     note("Stopped. Everything that was acknowledged is in Parquet.");
     Ok(())
 }

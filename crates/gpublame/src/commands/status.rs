@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use gpublame_agent::{Driver, Sampler};
 use gpublame_ingest::scrape::{Scrape, Scraper};
-use gpublame_store::{Store, Table};
+use gpublame_store::{Snapshot, Store, Table};
 use gpublame_telemetry::text::{count, millis};
 use gpublame_telemetry::time::{MINUTE, Time, Window, ms};
 use gpublame_telemetry::{Field, GpuSample, Process, Values};
@@ -120,7 +120,7 @@ pub fn run(store: &Store, is_named: bool, config: &Config, flags: &Status) -> Re
         if is_stored || replayed_at < now - RECENT_NS {
             let snapshot = store.snapshot()?;
             let end = if is_stored {
-                snapshot.range(Table::GpuSamples).map_or(now, |range| range.until)
+                newest_sample(&snapshot, now)?.map_or(now, |time| time + 1)
             } else {
                 now
             };
@@ -252,4 +252,20 @@ fn page(rows: &[Row], with_history: bool) -> Page {
         page.table(header, rows.iter().map(cells));
     }
     page
+}
+
+/// The time of the newest stored sample. Those from the future count only if there are no others.
+fn newest_sample(snapshot: &Snapshot, now: i64) -> Result<Option<i64>> {
+    let newest = snapshot.range(Table::GpuSamples).map(|range| range.until - 1);
+    let hours = snapshot.hours(Table::GpuSamples).rev().map(Window::hour);
+    for hour in hours.filter(|hour| newest > Some(now) && hour.since <= now) {
+        let mut found = None;
+        snapshot.samples(hour, false, |columns| {
+            found = columns.times().iter().copied().filter(|&time| time <= now).max().max(found);
+        })?;
+        if found.is_some() {
+            return Ok(found);
+        }
+    }
+    Ok(newest)
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use gpublame_store::Store;
 use gpublame_telemetry::conventions::{AttributeSettings, Mapping, MappingRule};
 use gpublame_telemetry::filter::AttributeFilter;
+use gpublame_telemetry::mask;
 use gpublame_telemetry::time::{Time, Window, parse_duration, parse_instant, parse_zone};
 use gpublame_trace::{End, Query};
 use jiff::tz::TimeZone;
@@ -23,6 +24,9 @@ use crate::cli::{QueryFlags, values};
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The file that it was read from.
+    #[serde(skip)]
+    pub path: Option<PathBuf>,
     #[serde(deserialize_with = "duration")]
     budget: Option<i64>,
     #[serde(deserialize_with = "objective")]
@@ -36,6 +40,7 @@ pub struct Config {
     spans: BTreeMap<String, MappingRule>,
     services: BTreeMap<String, MappingRule>,
     pub serve: tables::Serve,
+    pub diagnosis: tables::Diagnosis,
     pub store: tables::Store,
     pub alerts: gpublame_watch::Rules,
     pub prices: BTreeMap<String, f64>,
@@ -146,12 +151,23 @@ impl Config {
         {
             bail!("{}: the price of {card:?} must be a number from 0 up", path.display());
         }
-        Ok(config)
+        Ok(Config { path: Some(path.into()), ..config })
     }
 
     /// Opens a store, to be read with the config's key.
     pub fn open(&self, root: impl Into<PathBuf>) -> Result<Store> {
-        Ok(Store::open(root)?.with_key(self.verification.key.as_deref()))
+        let store = Store::open(root)?.with_key(self.verification.key.as_deref());
+        Ok(store.keeping_names(self.attributes.keep_all))
+    }
+
+    /// A span's name as a user gave it, and also as it is stored, if masking changes it.
+    fn spellings(&self, name: &str) -> impl Iterator<Item = String> + use<> {
+        let masked = Some(mask::name(name)).filter(|it| it != name && !self.attributes.keep_all);
+        masked.into_iter().chain([name.to_owned()])
+    }
+
+    fn roots(&self, names: &[String]) -> Vec<String> {
+        names.iter().flat_map(|name| self.spellings(name)).collect()
     }
 
     /// The allow-list for spans on their way into a store.
@@ -183,15 +199,17 @@ impl Config {
             zone: self.zone(None),
             budget_ns: self.budget.unwrap_or(standard.budget_ns),
             objective: self.objective.unwrap_or(standard.objective),
-            roots: self.verification.roots.clone(),
+            roots: self.roots(&self.verification.roots),
             sample_rate: self.sample_rate,
             mapping: Mapping {
                 attributes: self.attributes.clone(),
-                spans: self.spans.clone(),
+                spans: BTreeMap::from_iter(self.spans.iter().flat_map(|(name, rule)| {
+                    self.spellings(name).map(move |name| (name, rule.clone()))
+                })),
                 services: self.services.clone(),
             },
             end: match (&self.verification.end_span, &self.verification.ends) {
-                (Some(name), _) => End::Span(name.clone()),
+                (Some(name), _) => End::Span(self.spellings(name).next().unwrap_or_default()),
                 (None, Some(Ends::LastSpan)) => End::LastSpan,
                 (None, Some(Ends::Root)) => End::ROOT_ONLY,
                 (None, Some(Ends::Work) | None) => End::Root,
@@ -207,7 +225,7 @@ impl Config {
             zone,
             budget_ns: flags.budget.unwrap_or(config.budget_ns),
             objective: flags.objective.unwrap_or(config.objective),
-            roots: if flags.root.is_empty() { config.roots } else { flags.root },
+            roots: if flags.root.is_empty() { config.roots } else { self.roots(&flags.root) },
             model: flags.model,
             conditions: flags.conditions,
             by: flags.by,

@@ -1,4 +1,4 @@
-//! The config's tables for the receiver, the store and reports.
+//! The config's tables for the receiver, the diagnosis, the store and reports.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
@@ -75,6 +75,41 @@ impl Serve {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub struct Diagnosis {
+    enabled: Option<bool>,
+    #[serde(deserialize_with = "duration")]
+    wait: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    interval: Option<i64>,
+    #[serde(deserialize_with = "duration")]
+    timeout: Option<i64>,
+    max_memory_mib: Option<NonZeroU32>,
+}
+
+impl Diagnosis {
+    pub fn is_enabled(&self) -> bool {
+        self.enabled.unwrap_or(true)
+    }
+
+    pub fn wait(&self) -> Duration {
+        or(self.wait, Duration::from_secs(20))
+    }
+
+    pub fn interval(&self) -> Duration {
+        or(self.interval, Duration::from_secs(60))
+    }
+
+    pub fn timeout(&self) -> Duration {
+        or(self.timeout, Duration::from_secs(120))
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        u64::from(self.max_memory_mib.map_or(1024, NonZeroU32::get)) << 20
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Store {
     #[serde(deserialize_with = "duration")]
     retention: Option<i64>,
@@ -95,6 +130,7 @@ pub struct Report {
     #[serde(deserialize_with = "trace_url")]
     pub trace_url: Option<String>,
     pub webhook: Option<String>,
+    pub webhook_format: Option<gpublame_watch::notify::Format>,
 }
 
 /// It goes into pages that are passed around, so it may neither run a script nor hold a password.

@@ -33,6 +33,7 @@ pub(super) fn router(intake: Arc<Intake>) -> Router {
         .route("/v1/metrics", export(Signal::Metrics))
         .route("/metrics", get(metrics))
         .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readiness))
         .method_not_allowed_fallback(refuse(
             StatusCode::METHOD_NOT_ALLOWED,
             "OTLP is sent with POST",
@@ -49,6 +50,13 @@ pub(super) fn header(headers: &HeaderMap, name: HeaderName) -> String {
         .unwrap_or_default();
     gpublame_telemetry::text::clip(value.split(';').next().unwrap_or("").trim(), 100)
         .to_ascii_lowercase()
+}
+
+async fn readiness(State(intake): State<Arc<Intake>>) -> (StatusCode, String) {
+    match intake.why_not_ready() {
+        Some(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("writes are refused: {why}\n")),
+        None => (StatusCode::OK, "ok\n".into()),
+    }
 }
 
 async fn metrics(State(intake): State<Arc<Intake>>, headers: HeaderMap) -> Response {

@@ -76,6 +76,12 @@ impl Intake {
         Ok(())
     }
 
+    /// Why writes are refused now, if they are. It names no path, since anybody may ask.
+    pub(super) fn why_not_ready(&self) -> Option<&'static str> {
+        let is_busy = self.writer.is_busy().then_some("the log is full");
+        is_busy.or(self.writer.is_failing().then_some("the log cannot be written"))
+    }
+
     fn append(&self, rows: &Batch) -> Result<(), Refusal> {
         self.writer.append(rows).map(|()| self.observer.stored(rows))
     }

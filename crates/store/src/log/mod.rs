@@ -9,11 +9,12 @@
 mod v1;
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use gpublame_telemetry::Batch;
 
+use crate::names::Names;
 use crate::{Error, FORMAT, Result, Store, disk, layout};
 
 const MAGIC: &[u8; 8] = b"GPUBLWAL";
@@ -103,7 +104,7 @@ impl Segment {
     /// A damaged one is kept for a person to look at, under a name that readers pass over.
     pub fn flush(&self) -> Result<(usize, Option<Error>)> {
         let (rows, damage) = read(&self.path)?;
-        self.store.write(&rows)?;
+        self.store.write_with(&rows, names(&self.path))?;
         match damage {
             Some(_) => fs::rename(&self.path, self.path.with_extension(DAMAGED))
                 .map_err(Error::io("rename", &self.path))?,
@@ -111,6 +112,21 @@ impl Segment {
         }
         Ok((rows.len(), damage))
     }
+}
+
+/// Tries whether the log would take so many bytes now, and leaves nothing behind.
+pub fn probe(store: &Store, bytes: usize) -> Result<()> {
+    store.log_folder.iter().try_for_each(|folder| {
+        let path = folder.join(format!(".{}.tmp", layout::unique_name()));
+        store.disk.publish(&path, &vec![0; bytes], true).map(drop).and(disk::delete(&path))
+    })
+}
+
+/// The rule by which a segment's span names were masked, which follows from its format.
+pub fn names(path: &Path) -> Names {
+    let mut header = [0; MAGIC.len() + 4];
+    let is_read = File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_ok();
+    if is_read && header.ends_with(&1u32.to_le_bytes()) { Names::Earlier } else { Names::Current }
 }
 
 fn with_extension(folder: &Path, wanted: &str) -> Result<Vec<PathBuf>> {

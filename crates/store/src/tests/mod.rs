@@ -1,6 +1,7 @@
 mod crashes;
 mod files;
 mod logs;
+mod readers;
 mod suite;
 
 use std::collections::BTreeSet;

@@ -1,0 +1,108 @@
+//! Why an alert on a rate fires. The analysis finds that out, and the watch keeps it with the alert.
+
+use gpublame_telemetry::text::count;
+use gpublame_telemetry::time::{MINUTE, Time, Window};
+use serde::{Deserialize, Serialize};
+
+use crate::{Alert, Firing, Watch};
+
+/// A rate may be measured over seconds, which are too few to find a cause in.
+const SHORTEST_NS: i64 = 5 * MINUTE;
+
+/// The largest incident of the minutes in which an alert fires. The fields mean what they do in an incident.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    pub summary: String,
+    pub stage: String,
+    pub model: Option<String>,
+    pub replica: Option<String>,
+    pub gpu: Option<String>,
+    pub cause: String,
+    pub reason: Option<String>,
+    pub confidence: String,
+    pub evidence: String,
+    pub next_step: String,
+    /// The breaches or failures that it explains, and all of those minutes.
+    pub explained: usize,
+    pub out_of: usize,
+    /// The command that shows its worst trace.
+    pub explain: Option<String>,
+    /// Whether the alert was sent before, with another diagnosis or with none.
+    pub is_update: bool,
+}
+
+impl Diagnosis {
+    /// Whether the two blame the same culprit for the same reason. Their figures may differ.
+    fn agrees_with(&self, other: &Diagnosis) -> bool {
+        (&self.stage, &self.model, &self.replica, &self.gpu, &self.cause, &self.reason)
+            == (&other.stage, &other.model, &other.replica, &other.gpu, &other.cause, &other.reason)
+    }
+
+    /// What happened, where, and how sure that is.
+    pub(crate) fn headline(&self) -> String {
+        let at = self.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default();
+        let reason = self.reason.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        format!(
+            "{}. That is {} of the last {}{at}. Cause {}{reason}, confidence {}.",
+            self.summary,
+            count(self.explained),
+            count(self.out_of),
+            self.cause,
+            self.confidence
+        )
+    }
+
+    /// Some lines for people.
+    pub fn lines(&self) -> Vec<String> {
+        let mut lines = vec![
+            format!("Diagnosis: {}", self.headline()),
+            format!("Evidence: {}", self.evidence),
+            format!("Next: {}", self.next_step),
+        ];
+        lines.extend(self.explain.iter().map(|command| format!("Worst trace: `{command}`")));
+        lines
+    }
+}
+
+/// A firing alert on a rate, and the minutes to analyse for it.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub struct Trouble {
+    pub alert: Alert,
+    pub fired: Time,
+    pub window: Window,
+}
+
+impl Trouble {
+    /// Whether it is about this firing.
+    pub fn is_of(&self, firing: &Firing) -> bool {
+        (firing.name, firing.fired) == (self.alert, self.fired)
+    }
+}
+
+impl Watch {
+    /// The firing alerts that the analysis can explain. Their windows follow the times of the traces,
+    /// which may have come late.
+    pub fn troubles(&self) -> impl Iterator<Item = Trouble> {
+        let states = self.traffic.states.iter().zip(self.traffic.newest_bad_ns);
+        states.filter_map(|(state, newest_ns)| {
+            let (firing, newest_ns) = (state.firing.as_ref()?, newest_ns?);
+            let length_ns = self.alerter.rules.rule(firing.name).duration_ns.max(SHORTEST_NS);
+            let window = Window { since: newest_ns - length_ns, until: newest_ns + SHORTEST_NS };
+            Some(Trouble { alert: firing.name, fired: firing.fired, window })
+        })
+    }
+
+    /// Keeps a diagnosis with its alert, if that still fires. Gives the alert if the diagnosis has changed.
+    pub fn diagnose(&mut self, trouble: &Trouble, diagnosis: Diagnosis) -> Option<Firing> {
+        let mut all = self.traffic.states.iter_mut().flat_map(|state| state.firing.as_deref_mut());
+        let firing = all.find(|firing| trouble.is_of(firing))?;
+        let is_news = firing.diagnosis.as_ref().is_none_or(|old| !old.agrees_with(&diagnosis));
+        firing.diagnosis = Some(diagnosis);
+        is_news.then(|| firing.clone())
+    }
+}

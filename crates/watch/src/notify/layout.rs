@@ -1,0 +1,109 @@
+//! Alerts in the JSON of Alertmanager: as its API takes them, and as its webhooks send them.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::time::Time;
+use serde_json::{Value, json};
+
+use crate::Firing;
+
+/// Go's zero time, which stands for the end of an alert that still fires.
+const NEVER: &str = "0001-01-01T00:00:00Z";
+
+type Pairs = BTreeMap<&'static str, String>;
+
+fn present<const N: usize>(pairs: [(&'static str, Option<&str>); N]) -> Pairs {
+    pairs.into_iter().filter_map(|(key, value)| Some((key, value?.into()))).collect()
+}
+
+/// Labels identify an alert, so a diagnosis, which may change, is never among them.
+fn labels(firing: &Firing) -> Pairs {
+    let subject = &firing.finding.subject;
+    present([
+        ("alertname", Some(firing.name.name())),
+        ("severity", Some(firing.severity.name())),
+        ("action", Some(firing.action)),
+        ("gpu", subject.gpu.as_deref()),
+        ("model", subject.model.as_deref()),
+        ("pod", subject.pod.as_deref()),
+        ("node", subject.node.as_deref()),
+        ("source", subject.source.as_deref()),
+    ])
+}
+
+fn annotations(firing: &Firing) -> Pairs {
+    let mut all =
+        present([("summary", Some(&firing.finding.summary)), ("command", Some(&firing.command))]);
+    if let Some(diagnosis) = &firing.diagnosis {
+        all.extend(present([
+            ("description", Some(&diagnosis.lines().join("\n"))),
+            ("diagnosis", Some(&diagnosis.headline())),
+            ("stage", Some(&diagnosis.stage)),
+            ("model", diagnosis.model.as_deref()),
+            ("replica", diagnosis.replica.as_deref()),
+            ("gpu", diagnosis.gpu.as_deref()),
+            ("cause", Some(&diagnosis.cause)),
+            ("reason", diagnosis.reason.as_deref()),
+            ("confidence", Some(&diagnosis.confidence)),
+            ("evidence", Some(&diagnosis.evidence)),
+            ("next_step", Some(&diagnosis.next_step)),
+            ("explain", diagnosis.explain.as_deref()),
+        ]));
+    }
+    all
+}
+
+/// Prometheus's fingerprint: FNV-1a over the sorted labels.
+fn fingerprint(labels: &Pairs) -> String {
+    let texts = labels.iter().flat_map(|(key, value)| [*key, value]);
+    let bytes = texts.flat_map(|text| text.bytes().chain([0xff]));
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", bytes.fold(0xcbf2_9ce4_8422_2325, step))
+}
+
+/// An alert for the API. One that still fires expires there at `lapse`.
+pub fn for_api(firing: &Firing, lapse: Time) -> Value {
+    json!({
+        "labels": labels(firing),
+        "annotations": annotations(firing),
+        "startsAt": firing.start.min(lapse),
+        "endsAt": firing.end.unwrap_or(lapse),
+    })
+}
+
+/// A webhook's message. Its alerts must all fire, or all be resolved. `link` leads back to the sender.
+pub fn for_webhook(firings: &[&Firing], link: &str) -> Value {
+    let status = if firings.iter().any(|it| it.end.is_none()) { "firing" } else { "resolved" };
+    let common = |of: fn(&Firing) -> Pairs| {
+        let shared = |mut a: Pairs, b: Pairs| {
+            a.retain(|key, value| b.get(key) == Some(value));
+            a
+        };
+        firings.iter().map(|firing| of(firing)).reduce(shared).unwrap_or_default()
+    };
+    let alert = |firing: &&Firing| {
+        json!({
+            "status": status,
+            "labels": labels(firing),
+            "annotations": annotations(firing),
+            "startsAt": firing.start,
+            "endsAt": firing.end.map_or(NEVER.into(), |end| end.to_string()),
+            "generatorURL": link,
+            "fingerprint": fingerprint(&labels(firing)),
+        })
+    };
+    let group = common(labels);
+    let matchers = Vec::from_iter(group.iter().map(|(key, value)| format!("{key}={value:?}")));
+    json!({
+        "version": "4",
+        "groupKey": format!("{{}}:{{{}}}", matchers.join(", ")),
+        "truncatedAlerts": 0,
+        "status": status,
+        "receiver": "gpublame",
+        "groupLabels": group,
+        "commonLabels": group,
+        "commonAnnotations": common(annotations),
+        "externalURL": link,
+        "alerts": Vec::from_iter(firings.iter().map(alert)),
+    })
+}

@@ -9,7 +9,7 @@ STACKS_VENV := $(TARGET)/stacks-venv
 NODE_BUILD := --locked --package gpublame --no-default-features
 export PATH := $(PATH):$(TARGET)/programs/bin:$(TARGET)/crates/bin
 
-.PHONY: demo build release test lint programs example stacks notebooks dist accuracy bench kills fuzz sample-data reports uplot
+.PHONY: demo build release test lint programs example stacks notebooks wheel dist accuracy bench kills fuzz sample-data reports uplot
 
 demo: build
 	$(BIN) demo
@@ -79,9 +79,18 @@ notebooks: build $(VENV)/ready
 	test -n "$$GPUBLAME_STORE" || $(BIN) demo --out $(TARGET)/sample >/dev/null
 	PATH="$(dir $(BIN)):$$PATH" GPUBLAME_STORE="$${GPUBLAME_STORE:-$(TARGET)/sample/store}" $(VENV)/bin/marimo edit --skip-update-check notebooks
 
+$(TARGET)/maturin-venv/ready:
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet maturin==1.17.1
+	touch $@
+
+PROFILE := release
+wheel: $(TARGET)/maturin-venv/ready
+	$(<D)/bin/maturin build --profile $(PROFILE) --out $(TARGET)/dist
+
 dist: NAME = gpublame-$(lastword $(shell $(FAST) --version))-$(shell uname -m)-linux
 dist: FOLDER = $(TARGET)/dist/$(NAME)
-dist: release
+dist: release wheel
 	rm -rf $(FOLDER)
 	install -D $(FAST) $(FOLDER)/bin/gpublame
 	$(FAST) manuals --out $(FOLDER)/share

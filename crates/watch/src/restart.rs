@@ -179,7 +179,8 @@ mod tests {
         watch.restore(saved.firing, START + first_minute * MINUTE);
         let mut events = vec![];
         for (minute, celsius) in (first_minute..).zip(celsius) {
-            let mut sample = GpuSample { time_ns: START + minute * MINUTE, ..Default::default() };
+            let mut sample = GpuSample::default();
+            sample.time_ns = START + minute * MINUTE;
             sample.id.uuid = Some("GPU-a".into());
             if let Some(celsius) = celsius {
                 sample.record(Field::Temp, *celsius);

@@ -337,6 +337,11 @@ impl Traffic {
         if breaches == 0.0 {
             self.grown.clear();
         }
+        for (newest_ns, rate) in
+            self.newest_bad_ns.iter_mut().zip([&self.breach_rate, &self.failure_rate])
+        {
+            newest_ns.take_if(|_| rate.stored.sum() == 0.0);
+        }
         let subject = || Subject { source: Some("traces".into()), ..Subject::default() };
         let who = || ("the traced services".into(), subject());
         self.staleness.judge(alerter, stale_state, clock, STALE_AFTER_GAPS, who);

@@ -68,7 +68,7 @@ fn the_alert_names_the_hot_gpu_with_its_evidence_and_the_next_step() {
     }
     assert_eq!(served.terminate(), Some(0));
     let explain = alert["annotations"]["explain"].as_str().unwrap();
-    sandbox.run(&explain["gpublame".len()..]).says(0, &["throttled"]);
+    sandbox.run(&explain["gpublame".len()..]).says(0, &["thermal_throttle"]);
 }
 
 #[test]

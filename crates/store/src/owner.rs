@@ -39,7 +39,7 @@ impl Owner {
 
     /// Whether the owner will be able to delete what this user makes.
     pub fn can_take_over(self) -> bool {
-        this_user() == 0 || SHARED.iter().any(|&bits| self.mode & bits == bits)
+        this_user() == 0 || SHARED.iter().any(|&bits| bits & !self.mode == 0)
     }
 
     /// Gives the owner a new file or folder, or else opens it as far as the store's folder is open.

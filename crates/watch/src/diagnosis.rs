@@ -1,6 +1,5 @@
 //! Why an alert on a rate fires. The analysis finds that out, and the watch keeps it with the alert.
 
-use gpublame_telemetry::text::count;
 use gpublame_telemetry::time::{MINUTE, Time, Window};
 use serde::{Deserialize, Serialize};
 
@@ -25,9 +24,8 @@ pub struct Diagnosis {
     pub confidence: String,
     pub evidence: String,
     pub next_step: String,
-    /// The breaches or failures that it explains, and all of those minutes.
-    pub explained: usize,
-    pub out_of: usize,
+    /// How much of those minutes it explains: "51 of 53 recent breaches".
+    pub extent: String,
     /// The command that shows its worst trace.
     pub explain: Option<String>,
     /// Whether the alert was sent before, with another diagnosis or with none.
@@ -35,24 +33,20 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// Whether the two blame the same culprit for the same reason. Their figures may differ.
-    fn agrees_with(&self, other: &Diagnosis) -> bool {
-        (&self.stage, &self.model, &self.replica, &self.gpu, &self.cause, &self.reason)
-            == (&other.stage, &other.model, &other.replica, &other.gpu, &other.cause, &other.reason)
+    /// Whether it names another culprit or reason than an earlier one, or a replica that was not named.
+    fn is_news_after(&self, old: &Diagnosis) -> bool {
+        (&self.stage, &self.model, &self.cause, &self.reason)
+            != (&old.stage, &old.model, &old.cause, &old.reason)
+            || (self.replica.is_some() && self.replica != old.replica)
+            || (self.gpu.is_some() && old.gpu.is_some() && self.gpu != old.gpu)
     }
 
     /// What happened, where, and how sure that is.
     pub(crate) fn headline(&self) -> String {
         let at = self.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default();
         let reason = self.reason.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-        format!(
-            "{}. That is {} of the last {}{at}. Cause {}{reason}, confidence {}.",
-            self.summary,
-            count(self.explained),
-            count(self.out_of),
-            self.cause,
-            self.confidence
-        )
+        let Diagnosis { summary, extent, cause, confidence, .. } = self;
+        format!("{summary}. {extent}{at}. Cause {cause}{reason}, confidence {confidence}.")
     }
 
     /// Some lines for people.
@@ -101,7 +95,7 @@ impl Watch {
     pub fn diagnose(&mut self, trouble: &Trouble, diagnosis: Diagnosis) -> Option<Firing> {
         let mut all = self.traffic.states.iter_mut().flat_map(|state| state.firing.as_deref_mut());
         let firing = all.find(|firing| trouble.is_of(firing))?;
-        let is_news = firing.diagnosis.as_ref().is_none_or(|old| !old.agrees_with(&diagnosis));
+        let is_news = firing.diagnosis.as_ref().is_none_or(|old| diagnosis.is_news_after(old));
         firing.diagnosis = Some(diagnosis);
         is_news.then(|| firing.clone())
     }

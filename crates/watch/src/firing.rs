@@ -88,13 +88,16 @@ impl Firing {
         }
     }
 
-    /// That line, and while it fires those of its diagnosis.
+    /// The lines of a notification: that one, and while it fires those of its diagnosis.
     pub fn lines(&self) -> Vec<String> {
         let Some(diagnosis) = self.diagnosis.as_ref().filter(|_| self.end.is_none()) else {
             return vec![self.line()];
         };
-        let first =
-            if diagnosis.is_update { format!("update to {}", self.line()) } else { self.line() };
+        // The alert's own line is about the moment at which it fired, and may name another model.
+        let (severity, name) = (self.severity.name(), self.name.name());
+        let update =
+            || format!("update to {severity} {name}, which has fired since {:.0}", self.fired);
+        let first = if diagnosis.is_update { update() } else { self.line() };
         [first].into_iter().chain(diagnosis.lines()).collect()
     }
 

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use gpublame_analysis::findings::Incident;
 use gpublame_analysis::{Query, Session};
 use gpublame_store::Store;
+use gpublame_telemetry::text::count;
 use gpublame_watch::Diagnosis;
 
 use super::alerting::Request;
@@ -49,8 +50,12 @@ pub fn run(store: Store, config: &Config) -> Result<()> {
     diagnosis.confidence = incident.confidence.name().into();
     diagnosis.evidence = incident.evidence.clone();
     diagnosis.next_step = incident.next_step.clone();
-    diagnosis.explained = size(incident);
-    diagnosis.out_of = findings.incidents.iter().map(size).sum();
+    diagnosis.extent = format!(
+        "{} of {} recent {}",
+        count(size(incident)),
+        count(findings.incidents.iter().map(size).sum::<usize>()),
+        if request.is_of_failures { "breaches and failures" } else { "breaches" }
+    );
     diagnosis.explain = Some(format!("gpublame explain {}", incident.worst_trace_id));
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&diagnosis)?)?)
 }

@@ -157,12 +157,18 @@ fn waterfall(cache: &Cache, id: TraceId, window: Window) -> Result<Option<(Trace
     Ok(found)
 }
 
-pub(crate) fn waterfall_at(cache: &Cache, breach: &Breach) -> Result<Option<Waterfall>> {
-    let until = breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64;
+/// The waterfall of a verification whose start and duration are known.
+pub(crate) fn waterfall_at(
+    cache: &Cache,
+    id: TraceId,
+    start: Time,
+    duration_ms: f64,
+) -> Result<Option<Waterfall>> {
+    let until = start.0 + (duration_ms * MILLISECOND as f64) as i64;
     // A session's pauses are not in its duration.
     let margin = if cache.snapshot.key().is_some() { MARGIN_NS } else { MARGIN_NS / 10 };
-    let window = Window { since: breach.start.0, until }.widened(margin);
-    Ok(waterfall(cache, breach.trace_id, window)?.map(|(_, waterfall)| waterfall))
+    let window = Window { since: start.0, until }.widened(margin);
+    Ok(waterfall(cache, id, window)?.map(|(_, waterfall)| waterfall))
 }
 
 /// Finds a trace, newest hour first, and explains the verification that it is part of. The query's window narrows the search.
@@ -225,6 +231,7 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         }
         Ok(())
     })?;
+    blame.iter_mut().for_each(Breach::complete_evidence);
     warnings.extend(session.damage());
     Ok(Explanation {
         trace_id: first,

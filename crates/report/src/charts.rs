@@ -2,19 +2,16 @@
 
 use std::borrow::Cow;
 
-use gpublame_analysis::findings::{GpuCharts, GpuSummary, Line, ModelCharts, Percentiles, Report};
+use gpublame_analysis::findings::{Line, Panel, Report};
 use gpublame_telemetry::time::{SECOND, Time};
 use serde::Serialize;
 
-use crate::Context;
-use crate::views::Incidents;
+use crate::{Context, incidents};
 
-/// More lines than this cannot be told apart.
-pub const GPUS_SHOWN: usize = 8;
-
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Default, Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Shape {
+pub enum Shape {
+    #[default]
     Lines,
     /// Lines in which no value means none, and not unknown.
     Counts,
@@ -22,167 +19,151 @@ enum Shape {
     Scatter,
 }
 
-#[derive(Debug, Serialize)]
+/// The buckets of a line. Times are seconds.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Grid {
+    pub start: i64,
+    pub step: i64,
+    pub buckets: usize,
+}
+
+impl Grid {
+    pub fn new(start: Time, step: i64, buckets: usize) -> Grid {
+        Grid { start: start.0 / SECOND, step, buckets }
+    }
+
+    pub fn of(panel: &Panel) -> Grid {
+        Grid::new(panel.start, panel.step_s, panel.buckets)
+    }
+}
+
+/// What stands in the place of a chart that has nothing to draw.
+#[derive(Debug)]
+pub struct Blank {
+    pub text: String,
+    /// The data is missing, as against known to be uneventful.
+    pub is_unknown: bool,
+}
+
+#[derive(Debug, Default, Serialize)]
 pub struct Chart<'a> {
     pub title: &'static str,
-    unit: &'static str,
-    shape: Shape,
-    series: Vec<(Cow<'a, str>, &'a Line)>,
-    budget_ms: Option<f64>,
+    pub unit: &'static str,
+    pub shape: Shape,
+    pub series: Vec<(Cow<'a, str>, &'a Line)>,
+    /// None stands for the page's. A chart with a grid of its own is fine-grained, so its short gaps are bridged.
+    pub grid: Option<Grid>,
+    /// The positions of the series that are drawn as culprits.
+    pub culprits: Vec<usize>,
+    pub budget_ms: Option<f64>,
     /// The series that starts hidden, because it would flatten the others.
-    hidden: Option<&'static str>,
+    pub hidden: Option<&'static str>,
     /// A line through a scatter.
-    curve: Option<&'a [(f64, f64)]>,
+    pub curve: Option<&'a [(f64, f64)]>,
+    #[serde(skip)]
+    pub blank: Option<Blank>,
 }
 
 impl<'a> Chart<'a> {
     pub fn new(title: &'static str, unit: &'static str, series: Vec<(&'a str, &'a Line)>) -> Self {
         let series = series.into_iter().map(|(name, line)| (name.into(), line)).collect();
-        Chart {
-            title,
-            unit,
-            shape: Shape::Lines,
-            series,
-            budget_ms: None,
-            hidden: None,
-            curve: None,
-        }
+        Chart { title, unit, series, ..Chart::default() }
     }
 
     pub fn with_budget(self, budget_ms: f64) -> Self {
         Chart { budget_ms: Some(budget_ms), ..self }
     }
 
+    pub fn of_counts(self) -> Self {
+        Chart { shape: Shape::Counts, ..self }
+    }
+
     pub fn is_over_time(&self) -> bool {
         !matches!(self.shape, Shape::Scatter)
     }
 
-    fn latency(title: &'static str, lines: &'a Percentiles, report: &Report) -> Self {
-        let series = vec![
-            ("p50", &lines.p50_ms),
-            ("p95", &lines.p95_ms),
-            ("p99", &lines.p99_ms),
-            ("slowest", &lines.max_ms),
-        ];
-        Chart {
-            hidden: Some("slowest"),
-            ..Chart::new(title, "ms", series).with_budget(report.findings.budget_ms)
+    fn values(&self) -> impl Iterator<Item = f32> {
+        self.series.iter().flat_map(|(_, line)| line.iter().flatten().copied())
+    }
+
+    /// Without data, it says what is missing.
+    pub fn or_unknown(mut self, missing: &str) -> Self {
+        if self.values().next().is_none() {
+            self.blank = Some(Blank { text: missing.into(), is_unknown: true });
         }
+        self
     }
 
-    pub fn has_data(&self) -> bool {
-        self.series.iter().any(|(_, line)| line.iter().any(Option::is_some))
+    /// The same for a figure of GPUs, which comes from a field of dcgm-exporter.
+    pub fn or_uncollected(self, field: &str) -> Self {
+        self.or_unknown(&format!(
+            "No sample has it. Collect `{field}`; `gpublame doctor` says how."
+        ))
+    }
+
+    /// If its values are all 0, it says so in words.
+    pub fn or_never(mut self) -> Self {
+        if self.blank.is_none() && self.values().all(|value| value == 0.0) {
+            let text = "Never, on the GPUs that are drawn and report it.".into();
+            self.blank = Some(Blank { text, is_unknown: false });
+        }
+        self
+    }
+
+    /// What stands for all charts of GPUs where there are no samples.
+    pub fn of_no_gpus() -> Self {
+        Chart::new("Utilisation, memory, heat and clock of the GPUs", "", vec![]).or_unknown(
+            "No GPU sample is tied to these calls, so a fault in a GPU can be neither shown nor ruled out. `gpublame doctor` says what to collect.",
+        )
     }
 }
 
-fn of_gpus<'a>(report: &'a Report, gpus: &[&'a GpuSummary]) -> Vec<Chart<'a>> {
-    let chart = |title, unit, line: fn(&GpuCharts) -> &Line| {
-        let series = gpus
-            .iter()
-            .take(GPUS_SHOWN)
-            .filter_map(|gpu| Some((gpu.label.as_str(), line(report.charts.gpus.get(&gpu.gpu)?))));
-        Chart::new(title, unit, series.collect())
-    };
-    let throttled = chart("Samples throttled for heat", "%", |gpu| &gpu.throttled_pct);
-    let ever_throttled =
-        throttled.series.iter().any(|(_, line)| line.iter().any(|value| *value > Some(0.0)));
-    let mut memory = chart("GPU memory in use, peak", "%", |gpu| &gpu.vram_max_pct);
-    let fragmented = chart("", "%", |gpu| &gpu.fragmented_max_pct)
-        .series
-        .into_iter()
-        .filter(|(_, line)| line.iter().any(Option::is_some));
-    memory
-        .series
-        .extend(fragmented.map(|(name, line)| (format!("{name} fragmented").into(), line)));
-    let always = [
-        chart("GPU utilisation, mean", "%", |gpu| &gpu.util_mean_pct),
-        chart("GPU utilisation, busiest minute", "%", |gpu| &gpu.util_peak_pct),
-        memory,
-        chart("Temperature, peak", "°C", |gpu| &gpu.temp_max_c),
-    ];
-    let clock = chart("Clock under load, lowest", "MHz", |gpu| &gpu.busy_clock_min_mhz);
-    always.into_iter().chain(ever_throttled.then_some(throttled)).chain([clock]).collect()
+/// An incident's band on the charts.
+#[derive(Serialize)]
+pub struct Band {
+    number: usize,
+    start: f64,
+    end: f64,
+    title: String,
 }
 
-pub fn of_index<'a>(report: &'a Report, gpus: &[&'a GpuSummary]) -> Vec<Chart<'a>> {
-    let charts = &report.charts;
-    let counts = vec![("verifications", &charts.verifications), ("breaches", &charts.breaches)];
-    let own = [
-        Chart::latency("Latency against the budget", &charts.latency, report),
-        Chart {
-            shape: Shape::Counts,
-            ..Chart::new("Verifications and breaches in each step", "", counts)
-        },
-    ];
-    own.into_iter().chain(of_gpus(report, gpus)).filter(Chart::has_data).collect()
-}
-
-pub fn of_model<'a>(
-    report: &'a Report,
-    model: &'a ModelCharts,
-    gpus: &[&'a GpuSummary],
-    curve: Option<&'a [(f64, f64)]>,
-) -> Vec<Chart<'a>> {
-    let mut calls =
-        vec![("mean", &model.calls_a_second), ("busiest minute", &model.peak_calls_a_second)];
-    calls.retain(|(_, line)| !line.is_empty());
-    let own = [
-        Chart::latency("Latency of a call", &model.latency, report),
-        Chart::new(
-            "Waiting against working, mean",
-            "ms",
-            vec![("work", &model.work_ms), ("wait", &model.wait_ms)],
-        ),
-        Chart { shape: Shape::Counts, ..Chart::new("Calls a second", "", calls) },
-    ];
-    let load = vec![
-        ("calls a second", &model.calls_a_second),
-        ("observed in a step", &model.latency.p95_ms),
-    ];
-    let load = Chart {
-        shape: Shape::Scatter,
-        curve,
-        budget_ms: Some(report.findings.budget_ms),
-        ..Chart::new("p95 of a call against calls a second", "ms", load)
-    };
-    own.into_iter().chain(of_gpus(report, gpus)).chain([load]).filter(Chart::has_data).collect()
-}
-
-/// The data of a page's charts. Times are seconds.
+/// The data of a page's charts.
 #[derive(Serialize)]
 pub struct Data<'a> {
-    pub start: i64,
-    pub step: i64,
-    pub buckets: usize,
+    #[serde(flatten)]
+    pub grid: Grid,
     pub zone: &'a str,
-    /// Each one's number, start and end.
-    pub incidents: Vec<(usize, i64, i64)>,
-    pub charts: &'a [Chart<'a>],
+    /// A browser knows zones by name. One that is only an offset is added to the times instead.
+    pub offset: i32,
+    /// The key under which the page's address holds its zoom. Pages over the same time share one.
+    pub zoom_key: &'static str,
+    pub incidents: Vec<Band>,
+    pub charts: Vec<&'a Chart<'a>>,
 }
 
 impl<'a> Data<'a> {
-    pub fn of(
-        report: &Report,
-        context: &Context<'a>,
-        charts: &'a [Chart<'a>],
-        incidents: &Incidents,
-    ) -> Self {
-        // A browser knows zones by name. One that is only an offset is added to the times instead.
-        let (zone, all) = (context.zone.iana_name(), &report.charts);
-        let offset = zone.map_or(context.zone.to_offset(all.start.timestamp()).seconds(), |_| 0);
-        let seconds = |time: Time| time.0 / SECOND + i64::from(offset);
-        let incidents = incidents
-            .shown
-            .iter()
-            .map(|shown| (shown.number, seconds(shown.incident.start), seconds(shown.incident.end)))
-            .collect();
+    pub fn new(grid: Grid, charts: impl IntoIterator<Item = &'a Chart<'a>>) -> Self {
+        let charts = charts.into_iter().filter(|chart| chart.blank.is_none()).collect();
+        Data { grid, zone: "UTC", offset: 0, zoom_key: "zoom", incidents: vec![], charts }
+    }
+
+    /// Puts it in the report's zone, with the bands of a model's incidents or of all.
+    pub fn within(self, report: &Report, context: &Context<'a>, model: Option<&str>) -> Self {
+        let (zone, start) = (context.zone.iana_name(), Time(self.grid.start * SECOND).timestamp());
+        let seconds = |time: Time| (time.0 / (SECOND / 10)) as f64 / 10.0;
+        let own =
+            incidents::with_pages(report).filter(|own| model.is_none_or(|it| own.involves(it)));
+        let bands = own.map(|own| Band {
+            number: own.number,
+            start: seconds(own.start),
+            end: seconds(own.end),
+            title: own.title(),
+        });
         Data {
-            start: seconds(all.start),
-            step: all.step_s,
-            buckets: all.buckets,
             zone: zone.unwrap_or("UTC"),
-            incidents,
-            charts,
+            offset: zone.map_or(context.zone.to_offset(start).seconds(), |_| 0),
+            incidents: bands.collect(),
+            ..self
         }
     }
 

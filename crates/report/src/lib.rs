@@ -1,14 +1,22 @@
-//! A [`Report`] as HTML pages and as JSON.
+//! A [`Report`] as HTML pages, as Markdown for each incident, and as JSON.
 //!
 //! Each page is one file that loads nothing. Text from telemetry reaches it only through the
 //! templates' escaping or as JSON data, and reaches a file's name only as letters and digits.
 
+mod capacity;
 mod charts;
 pub mod export;
+mod incident_page;
+mod incidents;
+mod index_page;
+mod model_page;
 mod pages;
+mod pipeline;
 mod sections;
 pub mod trend;
 mod views;
+mod waterfalls;
+mod window_charts;
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -71,12 +79,17 @@ const SCRIPT: &str = concat!(
     include_str!("../assets/uplot/LICENSE"),
     "*/\n",
     include_str!("../assets/uplot/uPlot.iife.min.js"),
-    include_str!("../assets/report.js")
+    "(() => {\n\"use strict\";\n",
+    include_str!("../assets/charts.js"),
+    include_str!("../assets/controls.js"),
+    "})();\n"
 );
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Marks the pages that may be removed once their model is gone.
+/// Marks the pages that may be removed once their model or incident is gone.
 const GENERATOR: &str = r#"<meta name="generator" content="gpublame">"#;
+const MARKDOWN_GENERATOR: &str =
+    "<!-- Made by gpublame. The next report to this folder replaces it. -->";
 
 /// Writes a file that appears whole, and gives its path.
 fn publish(folder: &Path, name: &str, text: io::Result<String>) -> Result<PathBuf, Error> {
@@ -92,14 +105,21 @@ fn publish(folder: &Path, name: &str, text: io::Result<String>) -> Result<PathBu
     })
 }
 
-/// Writes `index.html`, a page for each model and `report.json`, and gives the index's path.
-/// Each file appears whole, and the index last.
+/// Writes `index.html`, a page for each model and main incident, and `report.json`, and gives the
+/// index's path. Each file appears whole, and the index last.
 pub fn write(document: &Document, context: &Context, folder: &Path) -> Result<PathBuf, Error> {
     let put = |name: &str, text| publish(folder, name, text);
     let mut current = Vec::new();
     for model in &document.report.findings.models {
-        let page = pages::ModelPage::new(document, context, model).render();
+        let page = model_page::ModelPage::new(document, context, model).render();
         current.push(put(&page_name(&model.model), page.map_err(io::Error::other))?);
+    }
+    let report = &document.report;
+    for (incident, detail) in incidents::with_pages(report).zip(&report.incident_details) {
+        let page = incident_page::IncidentPage::new(document, context, incident, detail);
+        let stem = incidents::file_stem(incident.number);
+        current.push(put(&format!("{stem}.md"), Ok(page.markdown()))?);
+        current.push(put(&format!("{stem}.html"), page.render().map_err(io::Error::other))?);
     }
     put(
         "report.json",
@@ -107,17 +127,18 @@ pub fn write(document: &Document, context: &Context, folder: &Path) -> Result<Pa
     )?;
     let index = put(
         "index.html",
-        pages::IndexPage::new(document, context).render().map_err(io::Error::other),
+        index_page::IndexPage::new(document, context).render().map_err(io::Error::other),
     )?;
 
     for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let is_model_page = path
-            .file_name()
-            .and_then(|name| name.to_str())
-            .is_some_and(|name| name.starts_with("model-") && name.ends_with(".html"));
-        if is_model_page
-            && !current.contains(&path)
-            && fs::read_to_string(&path).is_ok_and(|page| page.contains(GENERATOR))
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let mark = match name.split_once('-').zip(name.rsplit_once('.')) {
+            Some((("model" | "incident", _), (_, "html"))) => GENERATOR,
+            Some((("incident", _), (_, "md"))) => MARKDOWN_GENERATOR,
+            _ => continue,
+        };
+        if !current.contains(&path)
+            && fs::read_to_string(&path).is_ok_and(|page| page.contains(mark))
         {
             fs::remove_file(&path).map_err(|cause| Error { path, cause })?;
         }

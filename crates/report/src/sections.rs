@@ -1,97 +1,54 @@
-//! Capacity, alerts and change, for the index and for one model.
+//! The alerts, the change since the period before, and a model's pattern of use.
 
-use gpublame_analysis::findings::{Difference, Pattern, Reading};
-use gpublame_analysis::plan::{ModelPlan, times};
+use gpublame_analysis::RootCause;
+use gpublame_analysis::findings::{Difference, Incident, Pattern, Reading};
+use gpublame_analysis::plan::times;
 use gpublame_telemetry::text::{count, counted, millis, percent};
-use gpublame_telemetry::time::{Time, stretch};
-use gpublame_watch::Firing;
+use gpublame_telemetry::time::{MINUTE, Time, stretch};
+use gpublame_watch::{Firing, Kind};
 
-use crate::views::{Table, Tile, or_dash};
-use crate::{Context, Document};
+use crate::views::{Cell, Table, Tile, or_dash, rate};
+use crate::{Context, Document, capacity, incidents};
 
 const ALERTS_SHOWN: usize = 20;
+/// An alert goes with an incident if it began within this time of it. Heat builds up before the first breach.
+const NEAR_NS: i64 = 5 * MINUTE;
 
-pub fn plan_of<'a>(document: &'a Document, model: &str) -> Option<&'a ModelPlan> {
-    document.capacity.as_ref()?.models.iter().find(|own| own.model == model)
+/// Whether an alert began around an incident, and is about the same thing.
+fn goes_with(firing: &Firing, incident: &Incident) -> bool {
+    let is_about_it = match &firing.finding.subject.gpu {
+        Some(gpu) => firing.alert != Kind::GpuUtilLow && incident.gpus.contains(gpu),
+        None => firing.fired >= incident.start,
+    };
+    let is_near = incident.during().widened(NEAR_NS).contains(firing.fired.0);
+    is_about_it && is_near && firing.end.is_none_or(|end| end >= incident.start)
 }
 
-pub struct Capacity {
-    pub verdict: String,
-    pub is_doubtful: bool,
-    pub table: Table,
-    pub notes: Vec<String>,
+/// The alert sees one idle GPU. The report also knows whether its models need it at the peak.
+fn action(document: &Document, firing: &Firing) -> String {
+    let findings = &document.report.findings;
+    let is_idle = firing.alert == Kind::GpuUtilLow;
+    let models = findings.models.iter().map(|own| &own.model);
+    let reason = models.filter(|model| is_idle && firing.is_about(model)).find_map(|model| {
+        let needs = capacity::needs_all_replicas(document, model)
+            .map(|needed| format!("{model} needs {} at its peak", counted(needed, "replica")));
+        let was_short = findings.incidents.iter().any(|own| {
+            own.root_cause == RootCause::Saturation && !own.everyday && own.involves(model)
+        });
+        needs.or(was_short.then(|| format!("{model} ran out of capacity in this window")))
+    });
+    reason.map_or(firing.action.replace('_', " "), |reason| format!("keep it: {reason}"))
 }
 
-impl Capacity {
-    pub fn of(document: &Document, model: Option<&str>) -> Capacity {
-        let header = [
-            "Model",
-            "Routing",
-            "Replicas",
-            "Needed",
-            "Busy",
-            "GPU utilisation",
-            "Budget breaks at",
-            "Wait, observed",
-            "Wait, replayed",
-        ];
-        let Some(plan) = &document.capacity else {
-            return Capacity {
-                verdict: document.no_capacity.clone().unwrap_or_default(),
-                is_doubtful: false,
-                table: Table::new(&header, 2, [].into_iter()),
-                notes: vec![],
-            };
-        };
-        let pct = |pct: Option<f64>| or_dash(pct.map(|pct| format!("{pct:.0}%")));
-        let rows = plan
-            .models
-            .iter()
-            .zip(&plan.back_test.models)
-            .filter(|(own, _)| model.is_none_or(|model| own.model == model))
-            .map(|(own, test)| {
-                vec![
-                    own.model.clone(),
-                    own.routing.name().replace('_', " ")
-                        + if own.routing_known { "" } else { " (assumed)" },
-                    count(own.replicas),
-                    or_dash(
-                        plan.sizing
-                            .as_ref()
-                            .and_then(|sizing| sizing.replicas.get(&own.model))
-                            .map(|&replicas| count(replicas)),
-                    ),
-                    pct(Some(100.0 * own.utilisation)),
-                    pct(own.gpu_util_pct),
-                    pct(own.breaks_at_gpu_util_pct),
-                    millis(test.observed_wait_ms),
-                    millis(test.replayed_wait_ms),
-                ]
-            });
-        let notes = plan
-            .back_test
-            .holds
-            .then(|| plan.back_test.sentence())
-            .into_iter()
-            .chain(plan.cost.map(|cost| cost.sentence()))
-            .chain(plan.warnings.iter().cloned());
-        Capacity {
-            verdict: plan.verdict.clone(),
-            is_doubtful: !plan.back_test.holds,
-            table: Table::new(&header, 2, rows),
-            notes: notes.collect(),
-        }
-    }
-}
-
-/// The most severe, and a sentence on all.
-pub fn alerts(document: &Document, context: &Context, model: Option<&str>) -> (Table, String) {
-    let scope = &document.report.findings.scope;
-    let mut all: Vec<&Firing> = document
-        .alerts
-        .iter()
-        .filter(|firing| model.is_none_or(|model| firing.is_about(model)))
-        .collect();
+/// The most severe of some firings, and a sentence on all.
+fn alert_table(
+    document: &Document,
+    context: &Context,
+    is_wanted: impl Fn(&Firing) -> bool,
+    links_to_incidents: bool,
+) -> (Table, String) {
+    let (report, scope) = (&document.report, &document.report.findings.scope);
+    let mut all = Vec::from_iter(document.alerts.iter().filter(|firing| is_wanted(firing)));
     all.sort_by_key(|firing| std::cmp::Reverse(firing.severity as u8));
     let row = |firing: &&Firing| {
         let began_before = scope.since.is_some_and(|since| firing.start <= since);
@@ -106,16 +63,19 @@ pub fn alerts(document: &Document, context: &Context, model: Option<&str>) -> (T
             None => when + " and on",
             Some(_) => when,
         };
-        vec![
-            firing.severity.name().into(),
+        let cells = [
             firing.name.name().into(),
+            firing.severity.name().into(),
             when,
             or_dash(firing.finding.subject.model.clone()),
             firing.finding.summary.clone(),
-            firing.action.replace('_', " "),
-        ]
+            action(document, firing),
+        ];
+        let links = links_to_incidents
+            .then(|| Cell::of_incidents(incidents::numbers(report, |own| goes_with(firing, own))));
+        cells.map(Cell::from).into_iter().chain(links).collect()
     };
-    let sentence = match all.len() {
+    let mut sentence = match all.len() {
         0 => "No alert fired.".into(),
         few @ ..=ALERTS_SHOWN => format!("{}, the most severe first.", counted(few, "firing")),
         many => format!(
@@ -123,14 +83,26 @@ pub fn alerts(document: &Document, context: &Context, model: Option<&str>) -> (T
             counted(many, "firing")
         ),
     };
-    (
-        Table::new(
-            &["Severity", "Alert", "When", "Model", "What", "Action"],
-            usize::MAX,
-            all.iter().take(ALERTS_SHOWN).map(row),
-        ),
-        sentence,
-    )
+    if report.gpus.is_empty() {
+        sentence += " There are no GPU samples, so no alert on a GPU could fire.";
+    }
+    let header = ["Alert", "Severity", "When", "Model", "What", "Action", "Incident"];
+    let header = &header[..header.len() - usize::from(!links_to_incidents)];
+    (Table::new::<Cell>(header, usize::MAX, all.iter().take(ALERTS_SHOWN).map(row)), sentence)
+}
+
+pub fn alerts(document: &Document, context: &Context, model: Option<&str>) -> (Table, String) {
+    alert_table(document, context, |firing| model.is_none_or(|model| firing.is_about(model)), true)
+}
+
+pub fn alerts_of_incident(
+    document: &Document,
+    context: &Context,
+    incident: &Incident,
+) -> (Table, String) {
+    let (table, sentence) =
+        alert_table(document, context, |firing| goes_with(firing, incident), false);
+    (table, sentence.replace("No alert fired.", "No alert began to fire for it."))
 }
 
 pub fn change(
@@ -176,15 +148,10 @@ pub fn change(
 
 pub fn pattern(pattern: Option<&Pattern>) -> Tile {
     let note = pattern.map(|pattern| {
-        format!(
-            "{} calls a second, and {} that at the peak",
-            pattern.mean_calls_a_second,
-            times(
-                (10.0 * pattern.peak_calls_a_second / pattern.mean_calls_a_second.max(0.01))
-                    .round()
-                    / 10.0
-            )
-        )
+        let ratio = pattern.peak_calls_a_second / pattern.mean_calls_a_second.max(1e-12);
+        let (mean, peak) =
+            (rate(pattern.mean_calls_a_second), times((10.0 * ratio).round() / 10.0));
+        format!("{}, and {peak} that at the peak", mean.replacen(' ', " calls ", 1))
     });
     Tile::new(
         "Pattern of use",

@@ -12,7 +12,7 @@ use jiff::ToSpan;
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 
-use crate::charts::{Chart, Data};
+use crate::charts::{Chart, Data, Grid};
 use crate::views::or_dash;
 use crate::{Document, Error};
 
@@ -174,6 +174,9 @@ impl Outlook {
     }
 }
 
+const COLUMNS: [&str; 6] =
+    ["Most breaches", "Verifications", "Breaches", "Rate", "p95", "Headroom"];
+
 #[derive(Template)]
 #[template(path = "trend.html")]
 struct TrendPage<'a> {
@@ -214,18 +217,13 @@ pub fn write(days: &[Day], folder: &Path) -> Result<(PathBuf, Outlook), Error> {
             .with_budget(last.budget_ms),
         Chart::new("Verifications", "", vec![("verifications", &all)]),
     ];
-    let charts: Vec<Chart> =
-        charts.into_iter().filter(|chart| chart.has_data() && days.len() > 1).collect();
+    let missing = "No day has this figure.";
+    let charts =
+        charts.into_iter().filter(|_| days.len() > 1).map(|chart| chart.or_unknown(missing));
+    let charts = Vec::from_iter(charts);
     let start = i64::from((first - Date::constant(1970, 1, 1)).get_days()) * 86_400 - 43_200;
-    let chart_data = Data {
-        start,
-        step: 86_400,
-        buckets: all.len(),
-        zone: "UTC",
-        incidents: vec![],
-        charts: &charts,
-    }
-    .json();
+    let grid = Grid { start, step: 86_400, buckets: all.len() };
+    let chart_data = Data { zoom_key: "days", ..Data::new(grid, &charts) }.json();
     let row = |day: &Day| {
         let figures = [
             or_dash(day.breach_rate.map(percent)),

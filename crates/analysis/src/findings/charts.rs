@@ -6,25 +6,24 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
+use bytes::Bytes;
 use gpublame_store::Table;
 use gpublame_telemetry::throttle::Reason;
-use gpublame_telemetry::time::{MINUTE, SECOND, Time};
+use gpublame_telemetry::time::{DAY, MINUTE, SECOND, Time, Window};
 use polars::prelude::*;
 use serde::Serialize;
 
 use super::correlations::{self, Comparison, Pattern};
+use super::examples;
+use super::grid::{Drawn, Grid};
 use crate::frame::{from_parquet, stacked};
 use crate::rollups::{mean_of, throttled_pct};
-use crate::session::Overview;
 use crate::tables::Derived;
-use crate::{Result, Session};
+use crate::{Result, Scope, Session};
 
-const STEPS_S: [i64; 13] = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600];
 /// The step is the shortest that gives at most this many buckets, with this many traces in each.
 const MOST_BUCKETS: i64 = 300;
 const TRACES_A_BUCKET: i64 = 8;
-/// At one bucket an hour, a chart shows at most the last 400 days of a window.
-const MAX_BUCKETS: i64 = 400 * 24;
 
 /// A value for each bucket, or None where there is no data.
 pub type Line = Vec<Option<f32>>;
@@ -83,9 +82,6 @@ pub struct GpuCharts {
     pub throttled_pct: Line,
 }
 
-/// A column of a query's result, and the line that it is drawn into.
-type Drawn<T> = (&'static str, fn(&mut T) -> &mut Line);
-
 const PERCENTILES: [Drawn<Percentiles>; 4] = [
     ("p50", |own| &mut own.p50_ms),
     ("p95", |own| &mut own.p95_ms),
@@ -116,45 +112,7 @@ fn percentiles() -> Vec<Expr> {
     vec![at("p50", 0.5), at("p95", 0.95), at("p99", 0.99), col("duration_ms").max().alias("max")]
 }
 
-/// The buckets of a window.
-#[derive(Clone, Copy)]
-struct Grid {
-    start_ns: i64,
-    step_ns: i64,
-    buckets: usize,
-}
-
 impl Grid {
-    fn of(overview: &Overview) -> Grid {
-        let scope = &overview.scope;
-        let start = scope.since.max(scope.data_from).unwrap_or_default().0;
-        let end = scope
-            .until
-            .min(scope.data_through.map(|last| Time(last.0 + 1)))
-            .unwrap_or_default()
-            .0
-            .max(start);
-        let most = (overview.verifications_in(&overview.summary) as i64 / TRACES_A_BUCKET)
-            .clamp(20, MOST_BUCKETS);
-        let step_ns = SECOND
-            * STEPS_S
-                .into_iter()
-                .find(|step| (end - start) / (step * SECOND) <= most)
-                .unwrap_or(3600);
-        let first = (start / step_ns).max(end / step_ns - MAX_BUCKETS);
-        Grid {
-            start_ns: first * step_ns,
-            step_ns,
-            buckets: ((end + step_ns - 1) / step_ns - first) as usize,
-        }
-    }
-
-    fn bucket(self, time: &str) -> Expr {
-        (col(time).cast(DataType::Int64) - lit(self.start_ns))
-            .floor_div(lit(self.step_ns))
-            .alias("bucket")
-    }
-
     fn verifications(self, rows: LazyFrame) -> LazyFrame {
         rows.group_by([self.bucket("start")])
             .agg([vec![len().alias("all"), col("breach").sum()], percentiles()].concat())
@@ -205,52 +163,48 @@ impl Grid {
         }));
         rollups.group_by([col("gpu").alias("name"), self.bucket("first")]).agg(figures)
     }
-
-    /// Writes the columns that a frame has into lines of what `owner` picks for each row's name.
-    fn draw<C, T>(
-        self,
-        frame: &DataFrame,
-        lines: &[Drawn<T>],
-        charts: &mut C,
-        owner: impl for<'c> Fn(&'c mut C, &str) -> &'c mut T,
-    ) -> Result<()> {
-        let names = frame.column("name").ok().map(Column::str).transpose()?;
-        for (values, line) in
-            lines.iter().filter_map(|(column, line)| Some((frame.column(column).ok()?, line)))
-        {
-            let values = values.cast(&DataType::Float64)?;
-            for (row, (bucket, value)) in
-                frame.column("bucket")?.i64()?.iter().zip(values.f64()?.iter()).enumerate()
-            {
-                let line =
-                    line(owner(charts, names.and_then(|names| names.get(row)).unwrap_or_default()));
-                line.resize(self.buckets, None);
-                if let Some(point) =
-                    bucket.and_then(|bucket| line.get_mut(usize::try_from(bucket).ok()?))
-                {
-                    *point = value
-                        .filter(|value| value.is_finite())
-                        .map(|value| ((value * 100.0).round() / 100.0) as f32);
-                }
-            }
-        }
-        Ok(())
-    }
 }
 
 impl Session<'_> {
-    pub(super) fn charts(&self) -> Result<Charts> {
-        let grid = Grid::of(self.overview()?);
+    /// The grid covers the hours of the window that have verifications, or failing any, all its data.
+    fn grid(&self, scope: &Scope) -> Result<Grid> {
+        let overview = self.overview()?;
+        let mut window = Window {
+            since: scope.since.max(scope.data_from).unwrap_or_default().0,
+            until: scope
+                .until
+                .min(scope.data_through.map(|last| Time(last.0 + 1)))
+                .unwrap_or_default()
+                .0,
+        };
+        let mut busy = Vec::new();
+        for hour in self.hours(Table::Spans).into_iter().filter(|h| window.hours().contains(h)) {
+            if overview.verifications_in(&*self.cache.summary(hour)?) > 0 {
+                busy.push(Window::hour(hour));
+            }
+        }
+        if let Some((first, last)) = busy.first().zip(busy.last()) {
+            // Some time with no verification is drawn too, since it may be an outage.
+            let busy = Window { since: first.since, until: last.until };
+            window = window.intersect(busy.widened(busy.length().max(DAY)));
+        }
+        let verifications = overview.verifications_in(&overview.summary) as i64;
+        Ok(Grid::over(window, (verifications / TRACES_A_BUCKET).min(MOST_BUCKETS)))
+    }
+
+    /// The lines, and the verifications of the hour that has most, from which typical ones can be chosen.
+    pub(super) fn charts(&self, scope: &Scope) -> Result<(Charts, DataFrame)> {
+        let grid = self.grid(scope)?;
         let charts = Charts {
             start: Time(grid.start_ns),
             step_s: grid.step_ns / SECOND,
             buckets: grid.buckets,
             ..Default::default()
         };
-        let so_far = Mutex::new((charts, Vec::new()));
+        let so_far = Mutex::new((charts, Vec::new(), (0, i64::MIN, Bytes::new())));
         let tables = [Derived::Verifications, Derived::Calls, Derived::Moments];
         self.for_each_table(&self.some_hours(Table::Spans), &tables, |hour, table, file| {
-            let read = |columns| from_parquet(file, columns).map(DataFrame::lazy);
+            let read = |columns| from_parquet(file.clone(), columns).map(DataFrame::lazy);
             let frame = match table {
                 Derived::Verifications => {
                     grid.verifications(read(Some(&["start", "duration_ms", "breach"]))?)
@@ -266,9 +220,14 @@ impl Session<'_> {
                 _ => read(None)?,
             };
             let frame = frame.collect()?;
-            let (charts, moments) = &mut *so_far.lock().unwrap_or_else(PoisonError::into_inner);
+            let (charts, moments, busiest) =
+                &mut *so_far.lock().unwrap_or_else(PoisonError::into_inner);
             match table {
                 Derived::Verifications => {
+                    let count = frame.column("all")?.as_materialized_series().sum::<u64>()?;
+                    if (count, hour) > (busiest.0, busiest.1) {
+                        *busiest = (count, hour, file);
+                    }
                     grid.draw(&frame, &TRAFFIC, charts, |charts, _| charts)?;
                     grid.draw(&frame, &PERCENTILES, charts, |charts, _| &mut charts.latency)
                 }
@@ -286,7 +245,8 @@ impl Session<'_> {
                 }
             }
         })?;
-        let (mut charts, mut moments) = so_far.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let (mut charts, mut moments, (.., busiest)) =
+            so_far.into_inner().unwrap_or_else(PoisonError::into_inner);
         moments.sort_by_key(|(hour, _)| *hour);
         let mut comparisons =
             correlations::comparisons(moments.into_iter().map(|(_, frame)| frame).collect())?;
@@ -300,6 +260,6 @@ impl Session<'_> {
         grid.draw(&grid.gpus(rollups).collect()?, &GPUS, &mut charts.gpus, |gpus, name| {
             gpus.entry(name.into()).or_default()
         })?;
-        Ok(charts)
+        Ok((charts, from_parquet(busiest, Some(&examples::COLUMNS))?))
     }
 }

@@ -7,6 +7,7 @@ use polars::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::ModelCharts;
+use super::grid::shortened;
 use crate::Result;
 use crate::frame::{records, stacked};
 
@@ -79,8 +80,8 @@ impl Pattern {
         let by_chance = 3.0 * (mean / step_s.min(60) as f64).sqrt();
         Some(Pattern {
             peaky: peak - by_chance >= PEAKY * mean,
-            mean_calls_a_second: (mean * 100.0).round() / 100.0,
-            peak_calls_a_second: (peak * 100.0).round() / 100.0,
+            mean_calls_a_second: shortened(mean),
+            peak_calls_a_second: shortened(peak),
         })
     }
 }

@@ -1,9 +1,11 @@
 //! Describes each event as an incident.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpublame_telemetry::TraceId;
 use gpublame_telemetry::text::{count, counted, list};
-use gpublame_telemetry::time::Time;
+use gpublame_telemetry::time::{Time, Window};
 use gpublame_trace::GpuInventory;
 
 use super::distinctions::Comparer;
@@ -29,11 +31,10 @@ impl super::Findings {
             .iter()
             .filter(|incident| model.is_none_or(|model| incident.involves(model)))
             .collect();
-        all.sort_by_key(|incident| std::cmp::Reverse(incident.size()));
-        let largest = all.first().map_or(0, |largest| largest.size());
-        let (mut main, mut rest): (Vec<_>, Vec<_>) = all
-            .into_iter()
-            .partition(|incident| !incident.everyday || 2 * incident.size() >= largest);
+        all.sort_by_key(|incident| incident.number);
+        let largest = all.iter().map(|incident| incident.size()).max().unwrap_or(0);
+        let (mut main, mut rest): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|incident| !incident.is_minor_beside(largest));
         rest.extend(main.split_off(main.len().min(most)));
         let breaches = |everyday| {
             let own = rest.iter().filter(|incident| incident.everyday == everyday);
@@ -62,6 +63,21 @@ fn some_of(mut names: Vec<String>) -> String {
     list(&names)
 }
 
+/// The different names, the commonest first.
+fn commonest<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let mut counts = Vec::from_iter(super::summing::count_by(names));
+    counts.sort_by_key(|(_, count)| Reverse(*count));
+    counts.into_iter().map(|(name, _)| name.clone()).collect()
+}
+
+fn worst_trace_ids(breaches: &[&Breach]) -> Vec<TraceId> {
+    let mut ranked = breaches.to_vec();
+    ranked.sort_by(|a, b| a.duration_ms.total_cmp(&b.duration_ms));
+    let failure = ranked.iter().rev().position(|breach| breach.failed);
+    let chosen = ranked.iter().rev().enumerate().filter(|(at, _)| *at < 2 || failure == Some(*at));
+    chosen.map(|(_, breach)| breach.trace_id).collect()
+}
+
 fn size_in_words(breaches: usize, failures: usize) -> String {
     let parts = [(breaches, "breach"), (failures, "failure")].into_iter().filter(|(n, _)| *n > 0);
     list(&Vec::from_iter(parts.map(|(n, noun)| counted(n, noun))))
@@ -71,6 +87,15 @@ impl Incident {
     /// Its breaches and failures together.
     pub fn size(&self) -> usize {
         self.breaches + self.failures
+    }
+
+    /// The time from its first breach's start to its last one's end.
+    pub fn during(&self) -> Window {
+        Window { since: self.start.0, until: self.end.0.max(self.start.0 + 1) }
+    }
+
+    fn is_minor_beside(&self, largest: usize) -> bool {
+        self.everyday && 2 * self.size() < largest
     }
 
     /// `31 breaches and 4 failures at ocr-0; curing it would have saved 30`.
@@ -129,6 +154,10 @@ impl Describer<'_> {
         all.sort_by_key(|breach| breach.start);
         let mut incidents =
             Vec::from_iter(events(&all).iter().filter_map(|event| self.incident(event)));
+        let largest = incidents.iter().map(Incident::size).max().unwrap_or(0);
+        let mut ranked = Vec::from_iter(&mut incidents);
+        ranked.sort_by_key(|own| (own.is_minor_beside(largest), Reverse(own.size()), own.start));
+        (1..).zip(ranked).for_each(|(number, incident)| incident.number = number);
         incidents.sort_by_key(|incident| incident.start);
         incidents
     }
@@ -210,7 +239,7 @@ impl Describer<'_> {
                 (own.breaches + part.breaches, own.failures + part.failures);
         }
         let mut consequences = Vec::from_iter(consequences.into_values());
-        consequences.sort_by_key(|part| std::cmp::Reverse(part.breaches + part.failures));
+        consequences.sort_by_key(|part| Reverse(part.breaches + part.failures));
         let (summary, next_step) = self.of_many_gpus(typical, &struck).unwrap_or_else(|| {
             (
                 summary(typical, gpu_label.as_deref(), replica.as_deref(), breaches == 0),
@@ -218,6 +247,10 @@ impl Describer<'_> {
             )
         });
         Some(Incident {
+            number: 0,
+            replicas: commonest(struck.iter().filter_map(|breach| breach.replica.as_ref())),
+            gpus: commonest(struck.iter().filter_map(|breach| breach.gpu.as_ref())),
+            worst_trace_ids: worst_trace_ids(&all),
             summary,
             start: Time(during.since),
             end: Time(during.until),

@@ -3,10 +3,16 @@
 mod change;
 mod charts;
 pub(crate) mod correlations;
+mod details;
 mod distinctions;
+mod examples;
 mod gpus;
+mod grid;
 mod grouping;
 mod incidents;
+mod panels;
+mod steps;
+mod strays;
 mod summing;
 mod tables;
 mod words;
@@ -19,8 +25,11 @@ use serde::{Deserialize, Serialize};
 pub use change::{Change, Difference, Reading};
 pub use charts::{Charts, GpuCharts, Line, ModelCharts, Percentiles};
 pub use correlations::{Comparison, Pattern};
+pub use details::IncidentDetail;
 pub use distinctions::Distinction;
+pub use examples::Typical;
 pub use gpus::GpuSummary;
+pub use panels::{Figure, Panel, Subject};
 pub(crate) use tables::{breaches_table, failures_table, incidents_table};
 
 use crate::{Cause, Confidence, Measurements, Reason, RootCause, Scope, Waterfall};
@@ -36,6 +45,8 @@ pub struct Findings {
     pub schema: u32,
     /// What to know, in a sentence or two.
     pub verdict: String,
+    /// The numbers of the incidents that the verdict names, in its order.
+    pub verdict_incidents: Vec<usize>,
     /// What the query covers.
     #[serde(flatten)]
     pub scope: Scope,
@@ -187,6 +198,8 @@ impl<'de> Deserialize<'de> for Breach {
 #[derive(Debug, Clone, Serialize)]
 #[allow(missing_docs)]
 pub struct Incident {
+    /// Its rank in the window, from 1. Faults come before minor everyday variation, and the larger first.
+    pub number: usize,
     /// What was the case, as a clause: "gpu-node-1/0 was throttled for heat".
     pub summary: String,
     /// From its first breach's start to its last one's end.
@@ -227,6 +240,11 @@ pub struct Incident {
     pub consequences: Vec<Consequence>,
     /// The few attributes that set its verifications apart from the healthy ones before it.
     pub differences: Vec<Distinction>,
+    /// The replicas and the GPUs that its own cause was found at, those with most breaches first.
+    pub replicas: Vec<String>,
+    pub gpus: Vec<String>,
+    /// Its two slowest verifications, and the slowest that failed.
+    pub worst_trace_ids: Vec<TraceId>,
 }
 
 /// A part of an incident with a place or a cause of its own.
@@ -348,6 +366,13 @@ pub struct Report {
     pub charts: Charts,
     /// The worst breach of each of the largest incidents, for the whole and for each model.
     pub worst: Vec<Worst>,
+    /// The names of the stages in their order. Those of one step run side by side.
+    pub steps: Vec<Vec<String>>,
+    /// The main incidents, close up, by number.
+    pub incident_details: Vec<IncidentDetail>,
+    /// Flags that give another command this store and query. They are quoted for a shell, and each follows a space.
+    #[serde(skip)]
+    pub query_flags: String,
 }
 
 /// A breach with its waterfall.

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use gpublame_attribution::stats::rounded;
 use gpublame_telemetry::stats::fraction;
 use gpublame_telemetry::time::ms;
+use polars::prelude::{DataFrame, IntoLazy};
 
 use super::*;
 use crate::rollups::WindowRollups;
@@ -13,8 +14,10 @@ use crate::{Result, Session};
 
 /// How many waterfalls a report has for each model, and for the stages without one.
 const WATERFALLS: usize = 3;
+/// So many healthy verifications show which stages run side by side.
+const TYPICAL_TRACES: usize = 5;
 
-fn count_by<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
+pub(super) fn count_by<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
     let mut counts = BTreeMap::new();
     keys.for_each(|key| *counts.entry(key).or_default() += 1);
     counts
@@ -24,7 +27,13 @@ impl Session<'_> {
     /// Counts the window's verifications and blames each breach.
     pub fn findings(&self) -> Result<Findings> {
         let (query, hours) = (self.query, self.rollups()?);
-        let rollups = WindowRollups::of(&hours, query)?;
+        let mut rollups = WindowRollups::of(&hours, query)?;
+        rollups
+            .breaches
+            .iter_mut()
+            .chain(&mut rollups.failures)
+            .for_each(Breach::complete_evidence);
+        let (scope, strays) = self.scope_without_strays()?;
         let comparer = distinctions::Comparer::new(hours.iter().map(|hour| &hour.attributes));
         let describer = incidents::Describer {
             inventory: &self.inventory,
@@ -44,7 +53,8 @@ impl Session<'_> {
         let mut findings = Findings {
             schema: SCHEMA,
             verdict: String::new(),
-            scope: overview.scope.clone(),
+            verdict_incidents: vec![],
+            scope,
             budget_ms: ms(query.budget_ns),
             unfinished: quality.unfinished,
             objective: Objective {
@@ -67,8 +77,11 @@ impl Session<'_> {
             breach_list: rollups.breaches,
             failure_list: rollups.failures,
         };
-        findings.verdict = words::verdict(&findings, self, overview, &quality);
+        let mut named = Vec::new();
+        findings.verdict = words::verdict(&findings, self, overview, &quality, &mut named);
+        findings.verdict_incidents = named;
         findings.warnings = words::warnings(&findings, self, overview, &quality);
+        findings.warnings.extend(strays);
         Ok(findings)
     }
 
@@ -111,26 +124,44 @@ impl Session<'_> {
         Ok(models)
     }
 
-    /// The findings, with charts and waterfalls.
+    /// The findings with their charts, which is all that a period to compare with needs.
+    pub fn brief_report(&self) -> Result<Report> {
+        Ok(self.charted()?.0)
+    }
+
+    /// The brief report, and the verifications of its busiest hour.
+    fn charted(&self) -> Result<(Report, DataFrame)> {
+        // The charts come first, since the pass that makes their tables makes the findings' rollups too.
+        let (charts, busiest) = self.charts(&self.scope_without_strays()?.0)?;
+        let findings = self.findings()?;
+        let (worst, steps, incident_details, query_flags) = Default::default();
+        let gpus = self.gpus(&findings)?;
+        Ok((
+            Report { findings, gpus, charts, worst, steps, incident_details, query_flags },
+            busiest,
+        ))
+    }
+
+    /// The findings, with charts, waterfalls and the details of the main incidents.
     pub fn report(&self) -> Result<Report> {
-        let (charts, findings) = (self.charts()?, self.findings()?);
+        let (mut report, busiest) = self.charted()?;
+        let findings = &report.findings;
+        report.incident_details = self.details(findings)?;
         let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
         largest.sort_by_key(|incident| Reverse(incident.size()));
-        let mut worst: Vec<Worst> = Vec::new();
-        for incident in largest {
-            if worst.iter().filter(|shown| shown.breach.model == incident.model).count()
-                < WATERFALLS
-                && let Some(breach) = findings
-                    .breach_list
-                    .iter()
-                    .chain(&findings.failure_list)
-                    .find(|breach| breach.trace_id == incident.worst_trace_id)
-            {
-                let waterfall = crate::explain::waterfall_at(&self.cache, breach)?;
-                worst
-                    .extend(waterfall.map(|waterfall| Worst { breach: breach.clone(), waterfall }));
+        for Incident { model, worst_trace_id: id, .. } in largest {
+            if report.worst.iter().filter(|own| own.breach.model == *model).count() < WATERFALLS {
+                let mut known = report.incident_details.iter().flat_map(|detail| &detail.worst);
+                report.worst.extend(match known.find(|worst| worst.breach.trace_id == *id) {
+                    Some(worst) => Some(worst.clone()),
+                    None => self.worst(findings, *id)?,
+                });
             }
         }
-        Ok(Report { gpus: self.gpus(&findings)?, charts, worst, findings })
+        let typical = self.typical(busiest.lazy(), TYPICAL_TRACES)?;
+        let examples = typical.iter().map(|typical| &typical.waterfall);
+        let examples = examples.chain(report.worst.iter().map(|worst| &worst.waterfall));
+        report.steps = steps::of(&findings.stages, &Vec::from_iter(examples));
+        Ok(report)
     }
 }

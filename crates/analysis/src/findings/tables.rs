@@ -46,7 +46,7 @@ pub fn breaches_table(breaches: &[Breach]) -> Result<DataFrame> {
         .optional_text("gpu", |b| b.gpu.as_ref())
         .text("cause", |b| b.root_cause.name())
         .text("confidence", |b| b.confidence.name())
-        .text("evidence", |b| &b.evidence)
+        .text("evidence", Breach::full_evidence)
         .text("next_step", |b| &b.next_step)
         .real("cured_ms", |b| b.cured_ms)
         .real("healthy_ms", |b| b.healthy_ms)

@@ -1,5 +1,6 @@
 //! The verdict and the warnings.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
@@ -14,6 +15,7 @@ use crate::{Confidence, Scope, Session};
 const GOOD_COVERAGE: f64 = 0.95;
 /// Data that ends this long before the window does is worth a word.
 const STALE_NS: i64 = 10 * MINUTE;
+const GAVE_UP: &str = "The caller had given up by then";
 
 impl Scope {
     /// Says that nothing was found, and what the store does hold.
@@ -43,11 +45,38 @@ impl super::Objective {
     }
 }
 
+impl Breach {
+    /// The evidence, which says so if it speaks of a call that outlasted the verification.
+    pub(crate) fn full_evidence(&self) -> Cow<'_, str> {
+        let is_said = |ms: f64| ms > self.duration_ms && self.evidence.contains(&millis(ms));
+        let times = [self.measurements.wait_ms, self.measurements.took_ms];
+        if !times.into_iter().flatten().any(is_said) || self.evidence.contains(GAVE_UP) {
+            return Cow::Borrowed(&self.evidence);
+        }
+        let took = millis(self.duration_ms);
+        format!("{} {GAVE_UP}: the verification ended after {took}.", self.evidence).into()
+    }
+
+    pub(crate) fn complete_evidence(&mut self) {
+        if let Cow::Owned(evidence) = self.full_evidence() {
+            self.evidence = evidence;
+        }
+    }
+}
+
+/// One argument of a command, quoted if a shell would change it.
+fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=+%,@".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+/// `named` gets the number of each incident that the verdict names.
 pub fn verdict(
     findings: &Findings,
     session: &Session,
     overview: &Overview,
     quality: &DataQuality,
+    named: &mut Vec<usize>,
 ) -> String {
     let (counts, budget) = (&findings.counts, exact_millis(findings.budget_ms));
     let all = counted(counts.verifications, "verification");
@@ -64,6 +93,7 @@ pub fn verdict(
         .iter()
         .max_by_key(|incident| incident.failures)
         .filter(|incident| 2 * incident.failures > counts.failed);
+    named.extend(outage.map(|outage| outage.number));
     let why = outage
         .map(|outage| {
             format!(", mostly {} {}, {}", hedged_while(outage), outage.summary, when(outage))
@@ -123,12 +153,15 @@ pub fn verdict(
         *caused.entry(culprit(model, stage, service)).or_default() += 1
     });
     let worst = caused.into_iter().rev().max_by_key(|(_, breaches)| *breaches);
-    let Some((name, breaches)) = worst else { return missed };
+    let Some((name, breaches)) = worst else { return missed + &trouble };
     let own = findings.incidents.iter().filter(|incident| {
         incident.involves(&name)
             || culprit(&incident.model, &incident.stage, &incident.service) == name
     });
-    let Some(largest) = own.rev().max_by_key(|incident| incident.breaches) else { return missed };
+    let Some(largest) = own.rev().max_by_key(|incident| incident.breaches) else {
+        return missed + &trouble;
+    };
+    named.insert(0, largest.number);
 
     let share = match (breaches == counts.breaches, counts.breaches) {
         (true, 1) => "it".into(),
@@ -317,9 +350,9 @@ pub fn warnings(
         warn(
             query.by.as_deref() != Some(key),
             format!(
-                "Verifications of {} are mixed; choose one with --where {key}={}.",
+                "Verifications of {} are mixed; choose one with --where {}.",
                 list(&names),
-                names[0]
+                shell_word(&format!("{key}={}", names[0]))
             ),
         );
     }

@@ -50,9 +50,13 @@ pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
     sent.recv()?.context("cannot send the sample")?;
 
     let query = config.default_query();
-    let findings = super::report::run(&store, config, &query, None, out, "gpublame demo")?;
-    super::analyze::page(&findings, &query.zone).print()?;
+    let mut document = super::report::document(&store, config, &query, |_| None)?;
     let store = super::report::shell_word(&store.root().to_string_lossy());
+    if !named {
+        document.report.query_flags += &format!(" --store {store}");
+    }
+    let findings = super::report::write(document, config, &query, out, "gpublame demo")?;
+    super::analyze::page(&findings, &query.zone).print()?;
     note("");
     note(format!(
         "The data is simulated. Open {}, or go on with: gpublame breaches --store {store}",

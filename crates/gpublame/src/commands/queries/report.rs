@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use gpublame_analysis::findings::{Change, Findings};
+use gpublame_analysis::findings::{Change, Findings, Report};
 use gpublame_analysis::plan::Question;
 use gpublame_analysis::{Error, Query, Session};
 use gpublame_report::{Context, Document};
@@ -14,6 +14,20 @@ use crate::commands::alerts;
 use crate::config::Config;
 use crate::output::{note, warn};
 
+/// The flags that choose the store and shape a query, but for its window.
+const REPEATED_FLAGS: [&str; 10] = [
+    "--store",
+    "--config",
+    "--tz",
+    "--budget",
+    "--objective",
+    "--root",
+    "--model",
+    "--where",
+    "--by",
+    "--sample-rate",
+];
+
 /// `earlier` gives the period to compare a window with.
 pub fn document(
     store: &Store,
@@ -22,7 +36,7 @@ pub fn document(
     earlier: impl FnOnce(Window) -> Option<Window>,
 ) -> Result<Document> {
     let session = Session::open(store, query)?;
-    let report = session.report()?;
+    let report = Report { query_flags: query_flags(), ..session.report()? };
     // The replay of the alerts keeps only one core busy, so it runs beside the plan.
     let (plan, alerts) = std::thread::scope(|scope| {
         let alerts = scope.spawn(|| alerts::firings(&session, query, &config.alerts));
@@ -39,7 +53,7 @@ pub fn document(
         .zip(scope.until)
         .and_then(|(since, until)| earlier(Window { since: since.0, until: until.0 }));
     let before = before
-        .map(|window| session.with_query(&Query { window, ..query.clone() })?.report())
+        .map(|window| session.with_query(&Query { window, ..query.clone() })?.brief_report())
         .transpose()?;
     let change = before.map(|before| Change::between(&before, &report));
     Ok(Document { report, capacity, no_capacity, alerts: alerts?, change })
@@ -60,7 +74,16 @@ pub fn run(
             until: window.until.saturating_sub(back),
         })
     };
-    let document = document(store, config, query, earlier)?;
+    write(document(store, config, query, earlier)?, config, query, out, command)
+}
+
+pub fn write(
+    document: Document,
+    config: &Config,
+    query: &Query,
+    out: &Path,
+    command: &str,
+) -> Result<Findings> {
     super::tell_scope(&document.report.findings.scope);
     document.report.findings.warnings.iter().for_each(warn);
     let context = Context {
@@ -73,10 +96,29 @@ pub fn run(
     Ok(document.report.findings)
 }
 
+fn arguments() -> impl Iterator<Item = String> {
+    std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned())
+}
+
+/// Those of this run's flags that another command needs in order to give the same answer, each after a space.
+fn query_flags() -> String {
+    let (mut arguments, mut flags) = (arguments(), String::new());
+    while let Some(argument) = arguments.next() {
+        let (name, value) = argument
+            .split_once('=')
+            .map_or((&*argument, None), |(name, value)| (name, Some(value)));
+        if REPEATED_FLAGS.contains(&name) {
+            let value = value.map(String::from).or_else(|| arguments.next()).unwrap_or_default();
+            let separator = if value.starts_with('-') { '=' } else { ' ' };
+            flags += &format!(" {name}{separator}{}", shell_word(&value));
+        }
+    }
+    flags
+}
+
 /// This run's command, as it would be typed, but for a webhook's address.
 pub fn command_line() -> String {
-    let mut arguments =
-        std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
+    let mut arguments = arguments();
     let mut words = vec!["gpublame".to_owned()];
     while let Some(argument) = arguments.next() {
         match argument.as_str() {

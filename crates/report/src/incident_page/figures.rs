@@ -1,0 +1,182 @@
+//! An incident's panels as charts, and as tables of each figure during it beside around it.
+
+use gpublame_analysis::RootCause;
+use gpublame_analysis::findings::{Incident, IncidentDetail, Panel, Subject};
+use gpublame_telemetry::text::{count, millis};
+
+use super::story::traffic;
+use crate::charts::{Chart, Grid};
+use crate::views::{Cell, Table, or_dash, pct, rate, step};
+use crate::window_charts::NO_CLOCK;
+
+/// How one figure of a panel is shown.
+#[derive(Clone, Copy)]
+struct Measure {
+    key: &'static str,
+    title: &'static str,
+    heading: &'static str,
+    unit: &'static str,
+}
+
+const fn measure(
+    key: &'static str,
+    title: &'static str,
+    heading: &'static str,
+    unit: &'static str,
+) -> Measure {
+    Measure { key, title, heading, unit }
+}
+
+const WORK: Measure = measure("work_ms", "Work of a call, mean", "Work", "ms");
+const WAIT: Measure = measure("wait_ms", "Wait of a call, mean", "Wait", "ms");
+const CALLS: Measure = measure("calls_a_second", "Calls a second", "Calls", "");
+const CALL: Measure = measure("duration_ms", "A call of each model, mean", "A call", "ms");
+const PATH: Measure = measure(
+    "path_ms",
+    "Each stage's time on the critical path, mean",
+    "On the critical path",
+    "ms",
+);
+const UTILISATION: Measure = measure("util_pct", "Utilisation", "Utilisation", "%");
+const CLOCK: Measure = measure("clock_mhz", "Clock under load", "Clock", "MHz");
+const TEMPERATURE: Measure = measure("temp_c", "Temperature", "Temperature", "°C");
+const MEMORY: Measure = measure("vram_pct", "Memory in use", "Memory", "%");
+const POWER: Measure = measure("power_w", "Power", "Power", "W");
+const HOT: Measure = measure("thermal_throttled_pct", "Throttled for heat", "Throttled", "%");
+const CAPPED: Measure = measure("power_capped_pct", "Throttled for power", "Capped", "%");
+
+impl Measure {
+    fn chart(self, panel: &Panel) -> Chart<'_> {
+        let lines = panel.subjects.iter().filter_map(|subject| {
+            Some((subject.name.as_str(), &subject.figures.get(self.key)?.line))
+        });
+        let culprits = panel.subjects.iter().take_while(|subject| subject.is_culprit).count();
+        Chart {
+            grid: Some(Grid::of(panel)),
+            culprits: (0..culprits).collect(),
+            ..Chart::new(self.title, self.unit, lines.collect())
+        }
+    }
+
+    fn words(self, value: f32) -> String {
+        match (self.unit, f64::from(value)) {
+            ("ms", ms) => millis(ms),
+            ("%", share) => pct(share),
+            ("", a_second) => rate(a_second),
+            (unit, value) => format!("{} {unit}", count(value.round() as u64)),
+        }
+    }
+
+    /// `1.2 s → 5.6 s`.
+    fn cell(self, subject: &Subject) -> Cell {
+        let figure = subject.figures.get(self.key);
+        let both = figure.map_or([None; 2], |figure| [figure.around, figure.during]);
+        let [around, during] = both.map(|value| or_dash(value.map(|value| self.words(value))));
+        let unit = during.split_once(' ').map(|(_, unit)| format!(" {unit}")).unwrap_or_default();
+        match both {
+            [None, None] => or_dash(None),
+            _ => format!("{} → {during}", around.strip_suffix(&unit).unwrap_or(&around)),
+        }
+        .into()
+    }
+}
+
+/// A section's charts and its table.
+#[derive(Default)]
+pub struct Comparison<'a> {
+    pub note: String,
+    pub table: Table,
+    pub charts: Vec<Chart<'a>>,
+}
+
+impl<'a> Comparison<'a> {
+    fn of(panel: &Panel, kind: &str, columns: &[Measure], charts: Vec<Chart<'a>>) -> Self {
+        if panel.subjects.is_empty() {
+            return Comparison { charts, ..Comparison::default() };
+        }
+        let row = |subject: &Subject| {
+            let name = Cell { is_bad: subject.is_culprit, ..subject.name.clone().into() };
+            [name].into_iter().chain(columns.iter().map(|column| column.cell(subject))).collect()
+        };
+        let header = Vec::from_iter([kind].into_iter().chain(columns.iter().map(|it| it.heading)));
+        let more =
+            (panel.left_out > 0).then(|| format!(" {} more are left out.", count(panel.left_out)));
+        Comparison {
+            note: format!(
+                "Each figure is given around the incident → during it. A step of the charts is {}.{}",
+                step(panel.step_s),
+                more.unwrap_or_default()
+            ),
+            table: Table::new::<Cell>(&header, 1, panel.subjects.iter().map(row)),
+            charts,
+        }
+    }
+
+    /// The culprit beside its peers: a replica beside the model's others, or a stage beside the other stages.
+    pub fn of_peers(incident: &Incident, detail: &'a IncidentDetail) -> Self {
+        let panel = &detail.replicas;
+        if incident.model.is_none() {
+            let chart = PATH.chart(&detail.stages).or_unknown("No stage has spans in this time.");
+            return Comparison::of(&detail.stages, "Stage", &[PATH], vec![chart]);
+        }
+        let mut charts = vec![WORK.chart(panel), WAIT.chart(panel), CALLS.chart(panel).of_counts()];
+        if incident.root_cause == RootCause::Saturation {
+            charts.rotate_left(1);
+        }
+        let culprits = panel.subjects.iter().filter(|subject| subject.is_culprit).count();
+        // Where all replicas fared alike, the healthy peers are the other models.
+        if (culprits == 0 || culprits == panel.subjects.len()) && detail.models.subjects.len() > 1 {
+            charts.insert(0, CALL.chart(&detail.models));
+        }
+        let missing = "No call reached the model in this time, so its replicas sent no spans.";
+        let charts = charts.into_iter().map(|chart| chart.or_unknown(missing)).collect();
+        Comparison::of(panel, "Replica", &[WORK, WAIT, CALLS], charts)
+    }
+
+    /// The figure that shows the cause comes first. There is none where no model is to blame.
+    pub fn of_gpus(incident: &Incident, detail: &'a IncidentDetail) -> Option<Self> {
+        let panel = &detail.gpus;
+        incident.model.as_ref()?;
+        if panel.subjects.is_empty() {
+            return Some(Comparison { charts: vec![Chart::of_no_gpus()], ..Comparison::default() });
+        }
+        let throttled = |measure: Measure| {
+            measure.chart(panel).or_uncollected("DCGM_FI_DEV_CLOCKS_EVENT_REASONS").or_never()
+        };
+        let mut charts = vec![
+            UTILISATION.chart(panel).or_uncollected("DCGM_FI_DEV_GPU_UTIL"),
+            CLOCK.chart(panel).or_unknown(NO_CLOCK),
+            TEMPERATURE.chart(panel).or_uncollected("DCGM_FI_DEV_GPU_TEMP"),
+            MEMORY.chart(panel).or_uncollected("DCGM_FI_DEV_FB_USED"),
+            POWER.chart(panel).or_uncollected("DCGM_FI_DEV_POWER_USAGE"),
+            throttled(HOT),
+            throttled(CAPPED),
+        ];
+        let (first, throttle) = match incident.root_cause {
+            RootCause::ThermalThrottle => (CLOCK, Some(HOT)),
+            RootCause::PowerCap => (CLOCK, Some(CAPPED)),
+            RootCause::LowClock => (CLOCK, None),
+            RootCause::VramPressure => (MEMORY, None),
+            _ => (UTILISATION, None),
+        };
+        charts.sort_by_key(|chart| (chart.blank.is_some(), chart.title != first.title));
+        let columns = [UTILISATION, CLOCK, TEMPERATURE, MEMORY, POWER].into_iter().chain(throttle);
+        Some(Comparison::of(panel, "GPU", &Vec::from_iter(columns), charts))
+    }
+}
+
+/// What the verifications went through.
+pub fn of_traffic(detail: &IncidentDetail, budget_ms: f64) -> Vec<Chart<'_>> {
+    let chart = |title, unit, names: [(&'static str, &str); 3]| {
+        let lines = names.map(|(name, key)| Some((name, &traffic(detail, key)?.line)));
+        let chart = Chart::new(title, unit, lines.into_iter().flatten().collect());
+        Chart { grid: Some(Grid::of(&detail.traffic)), ..chart }
+            .or_unknown("No verification began in this time.")
+    };
+    let latency = [("p50", "p50_ms"), ("p95", "p95_ms"), ("slowest", "max_ms")];
+    let counts = ["verifications", "breaches", "failed"].map(|key| (key, key));
+    vec![
+        chart("Latency against the budget", "ms", latency).with_budget(budget_ms),
+        Chart { culprits: vec![1], ..chart("Verifications in each step", "", counts).of_counts() },
+    ]
+}

@@ -46,9 +46,14 @@ fn a_name_is_text_in_a_page_and_in_its_file_name() {
     let sandbox = hostile();
     sandbox.run("report --out out").ok();
     let files = sandbox.files("out");
-    assert_eq!(files.len(), 3);
-    for page in files.iter().filter(|file| file.extension().unwrap() == "html") {
-        assert!(!std::fs::read_to_string(page).unwrap().contains("<img"));
+    assert_eq!(files.len(), 5);
+    for page in files.iter().filter(|file| file.extension().unwrap() != "json") {
+        let text = std::fs::read_to_string(page).unwrap();
+        // In Markdown, what stands between backticks is code.
+        let is_markdown = page.extension().unwrap() == "md";
+        let mut outside_code = text.split('`').step_by(if is_markdown { 2 } else { 1 });
+        assert!(!outside_code.any(|piece| piece.contains("<img")), "{page:?}");
+        assert!(!is_markdown || !text.contains('\u{1b}'));
     }
 }
 

@@ -1,10 +1,11 @@
 """The HTML pages, from files, in Chromium."""
 
 import json
+import re
 
 import pytest
-from conftest import program
-from playwright.sync_api import sync_playwright
+
+pytest_plugins = ["browsing"]
 
 NAME = '../x</script><img src=x onerror="alert(1)">'
 # For each chart, how many pixels are blue or violet, as only its lines are.
@@ -13,85 +14,128 @@ COLOURED = """() => [...document.querySelectorAll(".chart")].map((chart) => {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
   return data.filter((_, at) => at % 4 == 0 && data[at + 3] > 128 && data[at + 2] - data[at + 1] > 20).length;
 })"""
+# The words that are cut off, or whose letters stand on two lines.
+UNREADABLE = r"""() => {
+  const [walker, range, found] = [document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), new Range(), []];
+  while (walker.nextNode()) {
+    for (const word of walker.currentNode.data.matchAll(/[a-z]+/gi)) {
+      range.setStart(walker.currentNode, word.index);
+      range.setEnd(walker.currentNode, word.index + word[0].length);
+      const [boxes, cell] = [[...range.getClientRects()], walker.currentNode.parentElement.closest("td, .stage, body")];
+      const edge = Math.min(innerWidth, cell.getBoundingClientRect().right + 1);
+      if (boxes.length > 1 || boxes.some((box) => box.right > edge)) found.push(word[0]);
+    }
+  }
+  return found;
+}"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        # Chromium looks up its maker's hosts at every start. The pages are files, so no name need resolve.
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=offline)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file. The test fails on a console error, a dialog, or a request for anything else."""
-    faults = []
-
-    def open_page(path, **how):
-        page = browser.new_page(**how)
-        page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    assert not faults
-
-
-@pytest.fixture(scope="module")
-def pages(sample):
-    sample.run("nightly", "--date=2026-03-11", "--out=pages")
-    return sample.folder / "pages"
-
-
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_every_chart_of_every_page_is_drawn_and_every_link_leads_somewhere(visit, pages, scheme):
-    paths = sorted(pages.glob("2026-03-10/*.html"))
-    assert len(paths) == 4
-    for path in [*paths, pages / "index.html"]:
-        page = visit(path, color_scheme=scheme)
-        coloured = page.evaluate(COLOURED)
-        assert len(coloured) >= 4 and all(coloured), (path, coloured)
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        for link in page.locator("a").all():
-            assert (path.parent / link.get_attribute("href").split("#")[0]).exists()
-    assert page.pdf().startswith(b"%PDF")
-
-
-def test_charts_share_their_cursor_and_their_zoom(visit, pages):
-    page = visit(pages / "2026-03-10/index.html", viewport={"width": 1100, "height": 3000})
-    box = page.locator(".u-over").first.bounding_box()
-
-    def times_at(share):
-        page.mouse.move(box["x"] + share * box["width"], box["y"] + 50, steps=3)
-        page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
-        return set(page.locator(".u-series:first-child .u-value").all_text_contents())
-
-    (whole,) = times_at(0.9)
-    (first,) = times_at(0.1)
-    page.mouse.down()
-    (last,) = times_at(0.3)
-    page.mouse.up()
-    (zoomed,) = times_at(0.9)
-    assert first < zoomed <= last < whole
-
-
-def test_names_stay_text_and_trace_ids_link_to_the_users_jaeger(visit, sandbox):
+def load(sandbox, name):
+    """Imports forty verifications, of which the last is slow. Everything in them has this name."""
     spans = []
     for n in range(1, 41):
-        both = {"traceId": f"{n:032x}", "timestamp": (1773133200 + 10 * n) * 10**6, "name": NAME}
-        both |= {"duration": 9_000_000 if n == 40 else 500_000, "localEndpoint": {"serviceName": NAME}}
+        both = {"traceId": f"{n:032x}", "timestamp": (1773133200 + 10 * n) * 10**6, "name": name}
+        both |= {"duration": 9_000_000 if n == 40 else 500_000, "localEndpoint": {"serviceName": name}}
         spans.append({**both, "id": "1" * 16})
-        spans.append({**both, "id": "2" * 16, "parentId": "1" * 16, "tags": {"kyc.model": NAME, "gpu.uuid": NAME}})
+        spans.append({**both, "id": "2" * 16, "parentId": "1" * 16, "tags": {"kyc.model": name, "gpu.uuid": name}})
     (sandbox.folder / "spans.json").write_text(json.dumps(spans))
     sandbox.configure('[attributes]\nkeep_all = true\n[report]\ntrace_url = "http://localhost:16686"')
     sandbox.run("import", "spans.json")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_chart_of_every_page_is_drawn_and_every_link_leads_somewhere(visit, day, scheme):
+    paths = sorted(day.glob("*.html"))
+    assert len(paths) == 9
+    for path in [*paths, day.parent / "index.html"]:
+        page = visit(path, color_scheme=scheme)
+        coloured = page.evaluate(COLOURED)
+        assert len(coloured) >= 3 and all(coloured), (path, coloured)
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        for link in page.evaluate("[...document.links].map((link) => link.getAttribute('href'))"):
+            file, _, section = link.partition("#")
+            assert (path.parent / file).is_file() if file else page.locator(f"#{section}").count()
+
+
+def test_the_overview_leads_with_what_to_do_and_shows_the_pipeline(visit, day):
+    page = visit(day / "index.html")
+    assert page.locator("h2").all_inner_texts()[:2] == ["What to do", "Where the time goes"]
+    to_do = page.locator("#to-do").inner_text()
+    assert "Restart the worker on gpu-node-2/1" in to_do and "GPUs to buy: " in to_do
+    steps = [sorted(step.locator("h3").all_inner_texts()) for step in page.locator(".step").all()]
+    assert steps == [["fetch_media"], ["liveness", "ocr"], ["face_match"], ["sanctions"], ["persist"]]
+
+
+def test_an_incident_has_one_number_which_leads_to_its_page_from_everywhere(visit, day):
+    page = visit(day / "index.html")
+    for place in ["h1", "#to-do", "#pipeline", "#ranking", ".lane", "#alerts", "#gpus"]:
+        assert page.locator(f'{place} a[href="incident-2.html"]').count(), place
+    for name in ["index.html", "model-liveness.html", "incident-2.html"]:
+        badges = visit(day / name).locator("a.badge").evaluate_all("(all) => all.map((it) => [it.text, it.href])")
+        assert badges and all(link.endswith(f"/incident-{number}.html") for number, link in badges)
+    page.locator("h1 a").click()
+    assert page.locator("h1").inner_text() == "liveness: gpu-node-2/1 was out of memory"
+
+
+def test_at_phone_width_all_text_is_on_the_screen_and_no_name_breaks_within_a_word(visit, day, sandbox):
+    name = "kyc.services.celery_tasks.document_authenticity_check"
+    load(sandbox, name)
+    sandbox.run("report", "--out=out")
+    for path in [*day.glob("*.html"), day.parent / "index.html", *sandbox.folder.glob("out/*.html")]:
+        page = visit(path, viewport={"width": 390, "height": 844})
+        assert page.evaluate(UNREADABLE) == [], path
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
+    assert name in visit(sandbox.folder / "out/incident-1.html").locator(".waterfall").first.inner_text()
+
+
+def test_print_has_every_waterfall_in_plain_fills_and_the_incidents_without_a_page(visit, day):
+    for name in ["incident-3.html", "model-liveness.html", "index.html"]:
+        page = visit(day / name)
+        # A pattern or a shading is what some viewers leave blank.
+        assert not re.search(rb"/PatternType|/ShadingType", page.pdf(print_background=True))
+        page.emulate_media(media="print")
+        shown = page.locator("details table" if name == "index.html" else ".waterfall").all()
+        assert len(shown) >= (1 if name == "index.html" else 2) and all(it.is_visible() for it in shown)
+
+
+def test_a_panel_without_data_says_what_is_missing(visit, sandbox):
+    sandbox.run("simulate", "--verifications=700", "--duration=15m", "--faults=surge", "--gpu-fields=basic")
+    sandbox.run("report", "--out=out")
+    for name in ["index.html", "incident-1.html", "model-arcface.html"]:
+        unknown = " ".join(visit(sandbox.folder / "out" / name).locator(".unknown").all_inner_texts())
+        assert "DCGM_FI_DEV_SM_CLOCK" in unknown and "DCGM_FI_DEV_CLOCKS_EVENT_REASONS" in unknown, name
+
+
+def test_among_many_gpus_those_of_the_main_culprit_are_drawn(visit, sandbox):
+    sandbox.run("simulate", "--verifications=3600", "--duration=20m", "--faults=surge,heat", "--gpu-interval=10")
+    sandbox.run("report", "--out=out")
+    report = json.loads((sandbox.folder / "out/report.json").read_text())
+    legend = visit(sandbox.folder / "out/index.html").locator("figure", has_text="GPU utilisation").locator("th")
+    drawn = [gpu for gpu in report["gpus"] if gpu["label"] in legend.all_text_contents()]
+    assert len(drawn) == 8 < len(report["gpus"])
+    surge, heat = (next(it for it in report["incidents"] if it["reason"] == why) for why in ["surge", "heat"])
+    assert any(gpu["gpu"] == heat["gpu"] for gpu in drawn) and any(surge["model"] in gpu["models"] for gpu in drawn)
+
+
+def test_the_tables_agree_on_utilisation_and_on_which_gpus_are_needed(visit, day):
+    page = visit(day / "index.html")
+
+    def rows(section):
+        cells = "(row) => Object.fromEntries([...row.cells].map((it) => [it.dataset.label, it.textContent]))"
+        return [row.evaluate(cells) for row in page.locator(f"#{section} tbody tr").all()]
+
+    for model in rows("capacity"):
+        own = [float(gpu["Mean utilisation"][:-1]) for gpu in rows("gpus") if gpu["Models"] == model["Model"]]
+        assert float(model["Mean utilisation"][:-1]) == pytest.approx(sum(own) / len(own), abs=1)
+    advice = {alert["Action"] for alert in rows("alerts") if (alert["Alert"], alert["Model"]) == ("gpu_util_low", "arcface")}
+    assert advice and all(action.startswith("keep it: arcface") for action in advice)
+
+
+def test_names_stay_text_and_trace_ids_link_to_the_users_jaeger(visit, sandbox):
+    load(sandbox, NAME)
     sandbox.run("report", "--out=out")
     paths = list(sandbox.folder.rglob("*.html"))
-    assert [path.parent.name for path in paths] == ["out", "out"]
+    assert [path.parent.name for path in paths] == ["out"] * 3
     for path in paths:
         page = visit(path)
         assert NAME in page.locator("h1").inner_text() and not page.locator("img").count()

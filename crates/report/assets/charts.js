@@ -1,4 +1,4 @@
-// Draws the charts. This file and controls.js run in one scope. Names from telemetry are only ever
+// Draws the charts. The page's scripts run in one scope. Names from telemetry are only ever
 // set as text, here and by uPlot.
 const data = JSON.parse(document.getElementById("chart-data").textContent);
 const boxes = [...document.querySelectorAll(".chart")];
@@ -9,6 +9,8 @@ const colour = (name) => () => getComputedStyle(document.documentElement).getPro
 const MARK = { width: 26, lane: 30 };
 // A fine-grained line goes on through a gap of so many seconds, or of so many steps.
 const BRIDGED = { seconds: 30, steps: 3 };
+// A smoothed line shows the mean over about so many pixels, and so each value once it is zoomed far enough.
+const SMOOTHED_PIXELS = 16;
 
 const clock = (options) => {
   const format = new Intl.DateTimeFormat("sv-SE", { timeZone: data.zone, ...options });
@@ -22,7 +24,7 @@ const isLong = whole.max - whole.min > 90000;
 // Where the charts span several days, a time of day says which at midnight.
 const dayOrMinute = (time) => (isLong && minute(time) === "00:00" ? day(time) : minute(time));
 const ticks = (_plot, values, _axis, _space, step) => values.map(step >= 86400 ? day : step >= 60 ? dayOrMinute : second);
-const moment = (time) => (time == null ? "–" : isDaily ? day(time) : isLong ? `${day(time)} ${minute(time)}` : second(time));
+const moment = (time) => (time == null ? "" : isDaily ? day(time) : isLong ? `${day(time)} ${minute(time)}` : second(time));
 
 function figure(value, unit) {
   if (value == null) return "–";
@@ -104,7 +106,9 @@ const drawBudget = (budget) => (plot) => {
   ctx.lineTo(bbox.left + bbox.width, y);
   ctx.stroke();
   Object.assign(ctx, { font: `600 ${12 * ratio}px system-ui, sans-serif`, textAlign: "right", textBaseline: "bottom" });
-  ctx.fillText(`budget ${figure(budget, "ms")}`, bbox.left + bbox.width - 4, y - 2);
+  Object.assign(ctx, { strokeStyle: colour("--paper")(), lineWidth: 3 * ratio, lineJoin: "round" });
+  ctx.setLineDash([]);
+  for (const draw of ["strokeText", "fillText"]) ctx[draw](`budget ${figure(budget, "ms")}`, bbox.left + bbox.width - 4, y - 2);
   ctx.restore();
 };
 
@@ -126,7 +130,7 @@ function line(chart, label, n) {
     dash: dashes[(culprit >= 0 ? culprit : peer) % dashes.length],
     width: culprit >= 0 ? 2 : chart.culprits.length ? 1 : 1.5,
     show: label !== chart.hidden,
-    value: (_plot, value) => figure(value, chart.unit),
+    value: (_plot, value, _series, at) => (at == null ? "" : figure(value, chart.unit)),
     // A value between two gaps has no line, so it gets a dot.
     points: {
       show: false,
@@ -143,6 +147,7 @@ function line(chart, label, n) {
 function options(chart, box, lane) {
   const axis = { stroke: colour("--quiet"), grid: { stroke: colour("--rule"), width: 1 }, ticks: { show: false } };
   const series = chart.series.map(([label], n) => line(chart, label, n));
+  box.style.setProperty("--value", `${{ MHz: 80, "%": 58, "°C": 58 }[chart.unit] ?? 68}px`);
   return {
     width: box.clientWidth,
     height: (chart.budget_ms ? 190 : 135) + lane,
@@ -153,9 +158,9 @@ function options(chart, box, lane) {
     scales: { x: { ...whole }, y: { range: range(chart) } },
     axes: [
       { ...axis, size: 28, space: 80, values: ticks, ...(isDaily && { incrs: [1, 2, 7, 14, 28, 91].map((days) => days * 86400) }) },
-      { ...axis, size: 72, values: (_plot, values) => values.map((value) => figure(value, chart.unit)) },
+      { ...axis, size: 62, values: (_plot, values) => values.map((value) => (chart.unit === "MHz" ? figure(value / 1000, "GHz") : figure(value, chart.unit))) },
     ],
-    series: [{ label: "time", class: isDaily || isLong ? "dated" : null, value: (_plot, time) => moment(time) }, ...series],
+    series: [{ label: "time", class: isDaily || isLong ? "date" : "time", value: (_plot, time) => moment(time) }, ...series],
     hooks: { init: [addLinks], setSize: [], drawAxes: [drawIncidents], draw: [drawBudget(chart.budget_ms)], setSelect: [] },
   };
 }
@@ -172,12 +177,26 @@ function bridged(values, step) {
   return values;
 }
 
+// Each value becomes the mean of those within `reach` of it.
+function smoothed(values, reach) {
+  return values.map((value, at) => {
+    const near = values.slice(Math.max(at - reach, 0), at + reach + 1).filter((other) => other != null);
+    return value == null ? value : near.reduce((sum, other) => sum + other) / near.length;
+  });
+}
+
 function overTime(chart, box) {
   const grid = chart.grid ?? data;
   const times = Array.from({ length: grid.buckets }, (_, n) => grid.start + data.offset + (n + 0.5) * grid.step);
   const lines = chart.series.map(([, values]) => times.map((_, at) => values[at] ?? (chart.shape === "counts" ? 0 : null)));
   if (chart.grid) lines.forEach((values) => bridged(values, grid.step));
-  return new uPlot(options(chart, box, data.incidents.length ? MARK.lane : 0), [times, ...lines], box);
+  const plot = new uPlot(options(chart, box, data.incidents.length ? MARK.lane : 0), [times, ...lines], box);
+  plot.show = ({ min, max }) => plot.batch(() => {
+    const reach = Math.floor((SMOOTHED_PIXELS / 2) * ((max - min) / grid.step / plot.width));
+    if (chart.is_smoothed) plot.setData([times, ...lines.map((values) => smoothed(values, reach))], false);
+    plot.setScale("x", { min, max });
+  });
+  return plot;
 }
 
 function scatter(chart, box) {
@@ -189,7 +208,7 @@ function scatter(chart, box) {
   Object.assign(all.series[2], { spanGaps: true, width: 2, points: { show: false }, show: predicted.length > 0 });
   all.scales.x = { time: false, range: (_plot, _min, max) => [0, 1.05 * max || 1] };
   all.axes[0].values = (_plot, values) => values.map((value) => figure(value, ""));
-  all.series[0] = { label: xLabel, value: (_plot, value) => figure(value, "") };
+  all.series[0] = { label: xLabel, value: (_plot, value) => (value == null ? "" : figure(value, "")) };
   Object.assign(all.series[1], { paths: () => null, points: { show: true, size: 5, fill: colour("--line-0") } });
   Object.assign(all, { cursor: { y: false, drag: { x: false } }, hooks: { draw: all.hooks.draw } });
   return new uPlot(all, [0, 1, 2].map((at) => points.map((point) => point[at])), box);

@@ -9,7 +9,7 @@ function zoom(min, max) {
   const width = Math.min(Math.max(max - min, narrowest), whole.max - whole.min);
   const start = Math.min(Math.max((min + max - width) / 2, whole.min), whole.max - width);
   view = { min: start, max: start + width };
-  for (const plot of timed) plot.batch(() => plot.setScale("x", view));
+  for (const plot of timed) plot.show(view);
 }
 
 function zoomAround(time, factor, from = view) {
@@ -145,4 +145,5 @@ for (const controls of document.querySelectorAll(".controls")) {
 document.body.append(announcer);
 addEventListener("hashchange", restore);
 addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((details) => (details.open = true)));
+for (const plot of timed) plot.show(view);
 restore();

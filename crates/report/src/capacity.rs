@@ -41,14 +41,16 @@ impl Purchase {
         if !plan.back_test.holds {
             return unknown("The replay of this window does not match what happened.".into());
         }
-        let Some(needed) = plan.sizing.as_ref().and_then(|sizing| sizing.gpus) else {
-            return unknown(plan.verdict.clone());
+        let Some(sizing) = &plan.sizing else { return unknown(plan.verdict.clone()) };
+        let Some(needed) = sizing.gpus else {
+            let headline = "GPUs to buy: no number is enough".into();
+            return Purchase { headline, reason: plan.verdict.clone() };
         };
         let changes = Vec::from_iter(plan.models.iter().filter_map(|own| {
             let needed = replicas_needed(plan, &own.model).filter(|&n| n != own.replicas)?;
-            Some(format!("{} from {} to {}", own.model, own.replicas, counted(needed, "replica")))
+            Some(format!("{} from {} to {needed}", own.model, own.replicas))
         }));
-        let changes = (!changes.is_empty()).then(|| format!(" Scale {}.", list(&changes)));
+        let changes = (!changes.is_empty()).then(|| format!(" Replicas: {}.", list(&changes)));
         Purchase {
             headline: match needed.saturating_sub(plan.gpus) {
                 0 => "GPUs to buy: none".into(),

@@ -55,6 +55,8 @@ pub struct Chart<'a> {
     pub grid: Option<Grid>,
     /// The positions of the series that are drawn as culprits.
     pub culprits: Vec<usize>,
+    /// Its values jump from sample to sample, so a moving mean is drawn until it is zoomed in.
+    pub is_smoothed: bool,
     pub budget_ms: Option<f64>,
     /// The series that starts hidden, because it would flatten the others.
     pub hidden: Option<&'static str>,

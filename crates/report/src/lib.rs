@@ -82,6 +82,7 @@ const SCRIPT: &str = concat!(
     "(() => {\n\"use strict\";\n",
     include_str!("../assets/charts.js"),
     include_str!("../assets/controls.js"),
+    include_str!("../assets/names.js"),
     "})();\n"
 );
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -53,6 +53,13 @@ pub struct StageView<'a> {
     pub is_aside: bool,
 }
 
+impl StageView<'_> {
+    /// A model that is named as its stage is not named twice.
+    pub fn label<'m>(&self, model: &'m str) -> &'m str {
+        if model == self.stage.stage { "its model" } else { model }
+    }
+}
+
 pub struct Pipeline<'a> {
     /// The stages of one step run side by side.
     pub steps: Vec<Vec<StageView<'a>>>,

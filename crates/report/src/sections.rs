@@ -11,17 +11,18 @@ use crate::views::{Cell, Table, Tile, or_dash, rate};
 use crate::{Context, Document, capacity, incidents};
 
 const ALERTS_SHOWN: usize = 20;
-/// An alert goes with an incident if it began within this time of it. Heat builds up before the first breach.
+/// An alert on a GPU goes with an incident if it fired within this time of it. Heat builds up before the first breach.
 const NEAR_NS: i64 = 5 * MINUTE;
 
-/// Whether an alert began around an incident, and is about the same thing.
+/// Whether an alert was firing during an incident. One on a GPU must be news about a GPU of the incident.
 fn goes_with(firing: &Firing, incident: &Incident) -> bool {
-    let is_about_it = match &firing.finding.subject.gpu {
-        Some(gpu) => firing.alert != Kind::GpuUtilLow && incident.gpus.contains(gpu),
-        None => firing.fired >= incident.start,
-    };
-    let is_near = incident.during().widened(NEAR_NS).contains(firing.fired.0);
-    is_about_it && is_near && firing.end.is_none_or(|end| end >= incident.start)
+    let is_news = incident.during().widened(NEAR_NS).contains(firing.fired.0);
+    let is_about_it = firing.finding.subject.gpu.as_ref().is_none_or(|gpu| {
+        is_news && firing.alert != Kind::GpuUtilLow && incident.gpus.contains(gpu)
+    });
+    is_about_it
+        && firing.start <= incident.end
+        && firing.end.is_none_or(|end| end >= incident.start)
 }
 
 /// The alert sees one idle GPU. The report also knows whether its models need it at the peak.
@@ -102,7 +103,7 @@ pub fn alerts_of_incident(
 ) -> (Table, String) {
     let (table, sentence) =
         alert_table(document, context, |firing| goes_with(firing, incident), false);
-    (table, sentence.replace("No alert fired.", "No alert began to fire for it."))
+    (table, sentence.replace("No alert fired.", "No alert fired for it."))
 }
 
 pub fn change(

@@ -16,6 +16,7 @@ struct Measure {
     title: &'static str,
     heading: &'static str,
     unit: &'static str,
+    is_smoothed: bool,
 }
 
 const fn measure(
@@ -24,12 +25,12 @@ const fn measure(
     heading: &'static str,
     unit: &'static str,
 ) -> Measure {
-    Measure { key, title, heading, unit }
+    Measure { key, title, heading, unit, is_smoothed: false }
 }
 
 const WORK: Measure = measure("work_ms", "Work of a call, mean", "Work", "ms");
 const WAIT: Measure = measure("wait_ms", "Wait of a call, mean", "Wait", "ms");
-const CALLS: Measure = measure("calls_a_second", "Calls a second", "Calls", "");
+const CALLS: Measure = measure("calls_a_second", "Calls a second", "Calls", "").smoothed();
 const CALL: Measure = measure("duration_ms", "A call of each model, mean", "A call", "ms");
 const PATH: Measure = measure(
     "path_ms",
@@ -37,15 +38,21 @@ const PATH: Measure = measure(
     "On the critical path",
     "ms",
 );
-const UTILISATION: Measure = measure("util_pct", "Utilisation", "Utilisation", "%");
+const UTILISATION: Measure = measure("util_pct", "Utilisation", "Utilisation", "%").smoothed();
 const CLOCK: Measure = measure("clock_mhz", "Clock under load", "Clock", "MHz");
 const TEMPERATURE: Measure = measure("temp_c", "Temperature", "Temperature", "°C");
 const MEMORY: Measure = measure("vram_pct", "Memory in use", "Memory", "%");
-const POWER: Measure = measure("power_w", "Power", "Power", "W");
-const HOT: Measure = measure("thermal_throttled_pct", "Throttled for heat", "Throttled", "%");
-const CAPPED: Measure = measure("power_capped_pct", "Throttled for power", "Capped", "%");
+const POWER: Measure = measure("power_w", "Power", "Power", "W").smoothed();
+const HOT: Measure =
+    measure("thermal_throttled_pct", "Throttled for heat", "Throttled", "%").smoothed();
+const CAPPED: Measure =
+    measure("power_capped_pct", "Throttled for power", "Capped", "%").smoothed();
 
 impl Measure {
+    const fn smoothed(self) -> Measure {
+        Measure { is_smoothed: true, ..self }
+    }
+
     fn chart(self, panel: &Panel) -> Chart<'_> {
         let lines = panel.subjects.iter().filter_map(|subject| {
             Some((subject.name.as_str(), &subject.figures.get(self.key)?.line))
@@ -53,6 +60,7 @@ impl Measure {
         let culprits = panel.subjects.iter().take_while(|subject| subject.is_culprit).count();
         Chart {
             grid: Some(Grid::of(panel)),
+            is_smoothed: self.is_smoothed,
             culprits: (0..culprits).collect(),
             ..Chart::new(self.title, self.unit, lines.collect())
         }

@@ -41,7 +41,7 @@ pub struct IncidentPage<'a> {
     chart_data: String,
 }
 
-const NO_DIFFERENCES: &str = "No kept attribute, such as a client, a version or a pod, was clearly more common in them than in the healthy verifications before. `gpublame doctor` lists the attributes that are kept.";
+const NO_DIFFERENCES: &str = "No kept attribute, such as a client, a version or a pod, was clearly more common in them than in the healthy verifications before, or there were too few to tell. `gpublame doctor` lists the attributes that are kept.";
 
 fn tiles(incident: &Incident, detail: &IncidentDetail) -> Vec<Tile> {
     let usual = story::traffic(detail, "p50_ms").and_then(|median| median.around);

@@ -2,7 +2,7 @@
 
 use gpublame_analysis::Confidence;
 use gpublame_analysis::findings::{Figure, Findings, Incident, IncidentDetail};
-use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
+use gpublame_telemetry::text::{count, counted, exact_millis, millis, percent};
 use gpublame_telemetry::time::{SECOND, Time, ms};
 
 use crate::Context;
@@ -26,29 +26,36 @@ pub fn when(incident: &Incident, context: &Context) -> String {
     )
 }
 
+fn where_it_was(Incident { stage, model, replica, .. }: &Incident) -> String {
+    let places = [
+        (model.as_ref() != Some(stage)).then(|| format!("in the stage {stage}")),
+        match (replica, model) {
+            (Some(replica), Some(model)) => Some(format!("at {replica}, a replica of {model}")),
+            (one, other) => one.as_ref().or(other.as_ref()).map(|name| format!("at {name}")),
+        },
+    ];
+    format!("The trouble lay {}.", Vec::from_iter(places.into_iter().flatten()).join(", "))
+}
+
 /// What happened, and to whom.
 pub fn what_happened(findings: &Findings, incident: &Incident, detail: &IncidentDetail) -> String {
     let (scope, summary) = (&findings.scope, &incident.summary);
     let lasted = millis(ms(incident.during().length()));
     let budget = exact_millis(findings.budget_ms);
-    let harm =
-        [(incident.breaches, format!("missed {budget}")), (incident.failures, "failed".into())];
-    let harm = harm.iter().filter(|(size, _)| *size > 0);
-    let harm = harm.map(|(size, what)| format!("{} {what}", counted(*size, "verification")));
-    let harm = list(&Vec::from_iter(harm));
+    let harm = match (incident.breaches, incident.failures) {
+        (0, failures) => format!("{} failed", counted(failures, "verification")),
+        (breaches, failures) => {
+            let failed = (failures > 0).then(|| format!(" and {} more failed", count(failures)));
+            let all = counted(breaches, "verification");
+            format!("{all} missed {budget}{}", failed.unwrap_or_default())
+        }
+    };
     let mut sentences = vec![match incident.confidence {
         Confidence::Low if incident.reason.is_some() => {
             format!("Within {lasted}, {harm}, perhaps because {summary}.")
         }
         _ => format!("Within {lasted}, {harm} while {summary}."),
     }];
-    let is_named = |name: &str| summary.split(' ').any(|word| word == name);
-    let place = [
-        incident.model.as_ref().filter(|it| !is_named(it)).map(|it| format!("model {it}")),
-        incident.replica.as_ref().filter(|it| !is_named(it)).map(|it| format!("replica {it}")),
-    ];
-    let place = String::from_iter(place.into_iter().flatten().map(|part| format!(", {part}")));
-    sentences.push(format!("They were held up in stage {}{place}.", incident.stage));
     let began = traffic(detail, "verifications").and_then(|all| all.during).map(f64::from);
     if let Some(began) = began.filter(|&began| {
         incident.end.0 <= detail.until.0 + EDGE_NS && began >= incident.size() as f64 && began > 1.0
@@ -58,16 +65,15 @@ pub fn what_happened(findings: &Findings, incident: &Incident, detail: &Incident
             percent(incident.size() as f64 / began),
             count(began as u64)
         ));
-        let last = sentences.len() - 1;
-        sentences.swap(last - 1, last);
     }
+    sentences.push(where_it_was(incident));
     let first = scope.since.max(scope.data_from);
     if first.is_some_and(|first| (0..EDGE_NS).contains(&(incident.start.0 - first.0))) {
         sentences.push("It may have begun before this report's data does.".into());
     }
     let last = scope.until.min(scope.data_through);
     if last.is_some_and(|last| incident.start <= last && last.0 - incident.end.0 < EDGE_NS) {
-        sentences.push("It was still going on where this report's data ends.".into());
+        sentences.push("It may have gone on after this report's data ends.".into());
     }
     sentences.join(" ")
 }

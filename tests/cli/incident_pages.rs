@@ -73,7 +73,7 @@ fn pages_are_bounded_the_rest_is_listed_and_old_pages_go() {
     assert_eq!(report(&sandbox, "")["incidents"].as_array().unwrap().len(), 30);
     assert_eq!(pages(&sandbox), 2 * 24);
     let index = sandbox.read("out/index.html");
-    assert!(index.contains("No page for 6 smaller incidents: 30 verifications"));
+    assert!(index.contains("No page for 6 more incidents: 30 verifications"));
     assert!(index.contains(">30. ocr") && !index.contains("incident-30.html"));
 
     sandbox.write("out/incident-9-notes.md", "These are the user's own.");

@@ -107,7 +107,7 @@ def test_a_panel_without_data_says_what_is_missing(visit, sandbox):
 
 
 def test_among_many_gpus_those_of_the_main_culprit_are_drawn(visit, sandbox):
-    sandbox.run("simulate", "--verifications=3600", "--duration=20m", "--faults=surge,heat", "--gpu-interval=10")
+    sandbox.run("simulate", "--verifications=4800", "--duration=30m", "--faults=surge,heat", "--gpu-interval=10")
     sandbox.run("report", "--out=out")
     report = json.loads((sandbox.folder / "out/report.json").read_text())
     legend = visit(sandbox.folder / "out/index.html").locator("figure", has_text="GPU utilisation").locator("th")

@@ -34,20 +34,25 @@ function figure(value, unit) {
   return short(value) + (unit === "" || unit === "%" ? unit : ` ${unit}`);
 }
 
-// The incidents in view that there is room for, each with the middle of its band and the place of its number.
+// Moves numbers apart, to both sides, until none covers another.
+function spread(marks, width) {
+  const all = marks.map((mark) => ({ ...mark, x: 0 })).sort((a, b) => a.middle - b.middle);
+  let edge = -Infinity;
+  for (const mark of all) mark.x += (edge = Math.max(mark.middle, edge + MARK.width)) / 2;
+  edge = Infinity;
+  for (const mark of all.reverse()) mark.x += (edge = Math.min(mark.middle, edge - MARK.width)) / 2;
+  return all.every(({ x, middle }) => Math.abs(x - middle) <= MARK.width && x <= width + MARK.width / 2) ? all : null;
+}
+
+// The incidents in view whose numbers fit near their bands, the larger first. `middle` is the band's place, and `x` the number's.
 function marks(plot) {
   const { min, max } = plot.scales.x;
-  const width = plot.bbox.width / uPlot.pxRatio;
-  const shown = data.incidents
-    .map((incident) => ({ incident, start: Math.max(incident.start + data.offset, min), end: Math.min(incident.end + data.offset, max) }))
-    .filter(({ start, end }) => start <= end)
-    .slice(0, Math.floor(width / MARK.width))
-    .map((mark) => ({ ...mark, middle: plot.valToPos((mark.start + mark.end) / 2, "x") }))
-    .sort((a, b) => a.middle - b.middle);
-  let edge = -MARK.width / 2;
-  for (const mark of shown) edge = mark.x = Math.max(mark.middle, edge + MARK.width);
-  edge = width + MARK.width / 2;
-  for (const mark of [...shown].reverse()) edge = mark.x = Math.min(mark.x, edge - MARK.width);
+  let shown = [];
+  for (const incident of data.incidents) {
+    const [start, end] = [Math.max(incident.start + data.offset, min), Math.min(incident.end + data.offset, max)];
+    const middle = plot.valToPos((start + end) / 2, "x");
+    if (start <= end) shown = spread([...shown, { incident, middle }], plot.bbox.width / uPlot.pxRatio) ?? shown;
+  }
   return shown;
 }
 
@@ -188,7 +193,9 @@ function smoothed(values, reach) {
 function overTime(chart, box) {
   const grid = chart.grid ?? data;
   const times = Array.from({ length: grid.buckets }, (_, n) => grid.start + data.offset + (n + 0.5) * grid.step);
-  const lines = chart.series.map(([, values]) => times.map((_, at) => values[at] ?? (chart.shape === "counts" ? 0 : null)));
+  // The last step may hold only the end of the last verification, so its being empty says nothing.
+  const empty = (at) => (chart.shape === "counts" && at < grid.buckets - 1 ? 0 : null);
+  const lines = chart.series.map(([, values]) => times.map((_, at) => values[at] ?? empty(at)));
   if (chart.grid) lines.forEach((values) => bridged(values, grid.step));
   const plot = new uPlot(options(chart, box, data.incidents.length ? MARK.lane : 0), [times, ...lines], box);
   plot.show = ({ min, max }) => plot.batch(() => {

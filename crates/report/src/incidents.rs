@@ -131,7 +131,7 @@ fn left_out_summary(left_out: &[&Incident]) -> String {
         .then(|| format!(" The first {LEFT_OUT_LISTED} are listed here, and all in report.json."));
     format!(
         "No page for {}: {} slow or failed{kind}.{}",
-        counted(left_out.len(), "smaller incident"),
+        counted(left_out.len(), "more incident"),
         counted(size(false) + size(true), "verification"),
         listed.unwrap_or_default()
     )

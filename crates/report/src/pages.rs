@@ -111,7 +111,7 @@ fn gpu_table(report: &Report, gpus: &[&GpuSummary]) -> (Table, String) {
     ];
     let note = match gpus.len() {
         0 => "No GPU has samples that are tied to these calls.".into(),
-        ..=GPUS_LISTED => "Those of the largest incidents come first.".into(),
+        ..=GPUS_LISTED => "Those of incidents come first.".into(),
         many => format!("The first {GPUS_LISTED} of {}. report.json lists all.", count(many)),
     };
     (Table::new::<Cell>(&header, 4, gpus.iter().take(GPUS_LISTED).map(row)), note)
@@ -120,11 +120,11 @@ fn gpu_table(report: &Report, gpus: &[&GpuSummary]) -> (Table, String) {
 fn chart_note(report: &Report, gpus: &[&GpuSummary], is_of_a_model: bool) -> String {
     let mut note = format!("A step is {}.", step(report.charts.step_s));
     if !report.incident_details.is_empty() {
-        note += " An incident's number leads to its own page, which has finer steps.";
+        note += " An incident's number leads to its own page, which has finer steps. Where numbers are crowded, zooming shows more.";
     }
     if gpus.len() > GPUS_SHOWN {
         note += &format!(
-            " Of {} GPUs, {GPUS_SHOWN} are drawn: those of the largest incidents, and then the busiest.",
+            " Of {} GPUs, {GPUS_SHOWN} are drawn: those of the main culprit and of faults in GPUs come first.",
             count(gpus.len())
         );
     }

@@ -54,7 +54,7 @@ impl<'a> Scale<'a> {
         let id = worst.breach.trace_id;
         WaterfallView {
             incidents: incidents::numbers(self.report, |incident| incident.worst_trace_id == id),
-            ..self.worst(worst.breach.root_cause.title(), worst)
+            ..self.worst("The slowest", worst)
         }
     }
 

@@ -15,13 +15,15 @@ const NO_CALLS: &str = "The model has no calls in this window.";
 
 /// The GPUs of a model, or all, with those that matter most first.
 ///
-/// Each incident in turn names one GPU, beginning with those of the verdict, so that an incident on many
-/// GPUs does not crowd out the others. An incident that names none has the GPUs of its model.
+/// Each incident in turn names one GPU, so that one on many GPUs does not crowd out the others. Those of the
+/// verdict begin, and faults of GPUs follow. An incident that names none has the GPUs of its model.
 pub fn ranked_gpus<'a>(report: &'a Report, model: Option<&String>) -> Vec<&'a GpuSummary> {
     let findings = &report.findings;
     let is_own = |own: &&Incident| model.is_none_or(|model| own.involves(model));
     let mut incidents = Vec::from_iter(crate::incidents::with_pages(report).filter(is_own));
-    incidents.sort_by_key(|incident| !findings.verdict_incidents.contains(&incident.number));
+    incidents.sort_by_key(|own| {
+        (!findings.verdict_incidents.contains(&own.number), !own.root_cause.is_gpu_fault())
+    });
     let turn = |gpu: &GpuSummary| {
         let turns = incidents.iter().enumerate().filter_map(|(rank, incident)| {
             let position = match incident.gpus.is_empty() {

@@ -2,21 +2,21 @@
 //!
 //! Only the hours around the incidents are read, each once, and only the columns that are drawn.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use gpublame_store::Table;
-use gpublame_telemetry::throttle::{BUSY_UTIL, Reason};
 use gpublame_telemetry::time::{HOUR, MINUTE, Time, Window};
 use polars::prelude::*;
 use serde::Serialize;
 
 use super::examples::{self, Typical};
-use super::panels::{MAX_SUBJECTS, Panel, Period, Source, within};
+use super::gpu_panels::Choice;
+use super::panels::{MAX_SUBJECTS, Panel, Period, Source, mean, named, within};
 use super::{Findings, Incident, Worst};
 use crate::frame::{from_parquet, stacked};
-use crate::tables::{Derived, larger, sample_rows, samples, throttle_columns};
-use crate::{Result, Session};
+use crate::tables::Derived;
+use crate::{Reason, Result, Session};
 
 /// So many incidents get a page, beside the two that the verdict may name.
 const MAX_PAGES: usize = 24;
@@ -84,16 +84,29 @@ impl Period {
     }
 }
 
+/// The incidents that get a page, by number.
+///
+/// A trouble that keeps coming back must not crowd out one that came once. So the second largest incident with
+/// one title competes with a quarter of its size, the third with a ninth, and so on.
+fn chosen(findings: &Findings) -> Vec<&Incident> {
+    let mut seen = BTreeMap::<String, f64>::new();
+    let mut weighed =
+        Vec::from_iter(findings.main_incidents(None, usize::MAX).0.into_iter().map(|incident| {
+            let repeats = seen.entry(incident.title()).or_default();
+            *repeats += 1.0;
+            (incident.size() as f64 / repeats.powi(2), incident)
+        }));
+    weighed.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut chosen = Vec::from_iter(weighed.into_iter().take(MAX_PAGES).map(|(_, own)| own));
+    let is_named = |own: &&Incident| findings.verdict_incidents.contains(&own.number);
+    chosen.extend(findings.incidents.iter().filter(is_named));
+    chosen.sort_by_key(|incident| incident.number);
+    chosen.dedup_by_key(|incident| incident.number);
+    chosen
+}
+
 /// The rows of each incident's period, by the incident's position, the table and the hour.
 type Rows = BTreeMap<(usize, &'static str, i64), DataFrame>;
-
-fn named(rows: LazyFrame, name: Expr, time: &str) -> LazyFrame {
-    rows.with_columns([name.alias("name"), col(time).alias("time")])
-}
-
-fn mean(column: &'static str) -> (&'static str, Expr) {
-    (column, col(column).mean())
-}
 
 fn traffic(period: &Period, verifications: LazyFrame) -> Result<Panel> {
     let at = |share| col("duration_ms").quantile(lit(share), QuantileMethod::Linear);
@@ -135,45 +148,32 @@ fn durations(
 
 fn replicas(period: &Period, calls: LazyFrame, incident: &Incident) -> Result<Panel> {
     let rate = col("weight").sum() / col("seconds").first();
+    let culprits = match incident.root_cause.is_gpu_fault() && incident.gpu.is_none() {
+        true => &incident.replicas,
+        false => incident.replica.as_slice(),
+    };
+    // Those with most breaches come first. After them come the lost replicas, the culprit's busiest peers, or the slowest.
+    let named_most = incident.replicas.len().min(culprits.len().max(MAX_SUBJECTS / 2));
+    let during = within("time", period.during);
+    let importance = match incident.reason {
+        Some(Reason::ReplicaLost) => lit(0.0) - during.cast(DataType::Float64).mean(),
+        _ if culprits.is_empty() => (col("duration_ms") * during.cast(DataType::Float64)).mean(),
+        _ => len(),
+    };
     period.panel(Source {
         rows: named(calls, col("replica"), "start"),
         figures: vec![mean("work_ms"), mean("wait_ms"), ("calls_a_second", rate)],
         rows_a_bucket: CALLS_A_BUCKET,
-        first: &incident.replicas,
-        importance: len(),
-        culprits: match incident.root_cause.is_gpu_fault() && incident.gpu.is_none() {
-            true => &incident.replicas,
-            false => incident.replica.as_slice(),
-        },
+        first: &incident.replicas[..named_most],
+        importance,
+        culprits,
     })
-}
-
-fn gpu_figures() -> Vec<(&'static str, Expr)> {
-    let throttled = |reason| {
-        let [bit, counter] = throttle_columns(reason).map(|name| col(name).mean());
-        larger(bit, counter) * lit(100.0)
-    };
-    // An idle card lowers its clock by design, so only the clock under load is evidence.
-    let is_idle = col("util_pct").lt(lit(100.0 * BUSY_UTIL));
-    vec![
-        mean("util_pct"),
-        ("clock_mhz", when(is_idle).then(lit(NULL)).otherwise(col("sm_clock_mhz")).median()),
-        ("temp_c", col("temp_c").median()),
-        ("vram_pct", (col("vram_used_mib") * lit(100.0) / col("vram_total_mib")).median()),
-        mean("power_w"),
-        ("thermal_throttled_pct", throttled(Reason::Thermal)),
-        ("power_capped_pct", throttled(Reason::Power)),
-    ]
 }
 
 impl Session<'_> {
     /// The details of the main incidents, by number.
     pub(super) fn details(&self, findings: &Findings) -> Result<Vec<IncidentDetail>> {
-        let (mut chosen, _) = findings.main_incidents(None, MAX_PAGES);
-        let named = |own: &&Incident| findings.verdict_incidents.contains(&own.number);
-        chosen.extend(findings.incidents.iter().filter(named));
-        chosen.sort_by_key(|incident| incident.number);
-        chosen.dedup_by_key(|incident| incident.number);
+        let chosen = chosen(findings);
         let periods = Vec::from_iter(chosen.iter().map(|&own| (own, Period::of(own, findings))));
         let rows = self.rows_around(&periods)?;
         let detail = |(at, (incident, period)): (usize, &(&Incident, Period))| {
@@ -184,7 +184,14 @@ impl Session<'_> {
             let parts = if incident.model.is_some() { Derived::Calls } else { Derived::StageTimes };
             self.detail(findings, incident, period, table(Derived::Verifications)?, table(parts)?)
         };
-        periods.iter().enumerate().map(detail).collect()
+        let mut details: Vec<_> = periods.iter().enumerate().map(detail).collect::<Result<_>>()?;
+        drop(rows);
+        let choices = periods.iter().zip(&details).map(|((incident, period), detail)| {
+            Choice::of(findings, incident, period, &detail.replicas)
+        });
+        let panels = self.gpu_panels(&Vec::from_iter(choices))?;
+        details.iter_mut().zip(panels).for_each(|(detail, gpus)| detail.gpus = gpus);
+        Ok(details)
     }
 
     fn rows_around(&self, periods: &[(&Incident, Period)]) -> Result<Rows> {
@@ -254,7 +261,6 @@ impl Session<'_> {
         if incident.model.is_some() {
             detail.models = durations(period, named(parts, kind, "start"), "duration_ms", culprit)?;
             detail.replicas = replicas(period, own.clone(), incident)?;
-            detail.gpus = self.gpu_panel(findings, incident, period, &detail.replicas)?;
         } else {
             detail.stages =
                 durations(period, named(parts, kind, "trace_start"), "path_ms", culprit)?;
@@ -271,62 +277,9 @@ impl Session<'_> {
         );
         for choice in [period.is_around("start"), lit(true)] {
             if detail.typical.is_none() {
-                detail.typical = self.typical(alike.clone().filter(choice), 1)?.pop();
+                detail.typical = self.typical(alike.clone().filter(choice))?;
             }
         }
         Ok(detail)
-    }
-
-    fn gpu_panel(
-        &self,
-        findings: &Findings,
-        incident: &Incident,
-        period: &Period,
-        replicas: &Panel,
-    ) -> Result<Panel> {
-        let model = findings.models.iter().find(|own| incident.model.as_ref() == Some(&own.model));
-        let known = model.map_or(&[][..], |model| &model.replicas);
-        let gpus_of = |name: &str| {
-            let own = known.iter().filter(|replica| replica.replica == name);
-            Vec::from_iter(own.flat_map(|replica| replica.gpus.clone()))
-        };
-        let culprits = match incident.root_cause.is_gpu_fault() {
-            true => incident.gpus.clone(),
-            false => incident.replica.as_deref().map(gpus_of).unwrap_or_default(),
-        };
-        let mut wanted = Vec::from_iter(culprits.iter().take(MAX_SUBJECTS).cloned());
-        wanted.extend(replicas.subjects.iter().flat_map(|replica| gpus_of(&replica.name)));
-
-        let figures = gpu_figures();
-        let inputs = figures.iter().flat_map(|(_, figure)| figure.clone().meta().root_names());
-        let inputs = Vec::from_iter(inputs);
-        let columns = inputs.iter().map(|name| name.as_str()).chain(["gpu", "time"]);
-        let columns = Vec::from_iter(columns);
-        let mut hours = self.hours(Table::GpuSamples);
-        hours.retain(|hour| period.drawn.hours().contains(hour) && !wanted.is_empty());
-        let frames = self.cache.map_hours(Table::GpuSamples, &hours, |hour| {
-            let fleet = self.cache.fleet(hour)?;
-            let is_wanted = Vec::from_iter(
-                fleet.gpus.keys().map(|gpu| wanted.iter().any(|own| **own == **gpu)),
-            );
-            let mut rows = sample_rows(&fleet, period.drawn);
-            rows.retain(|row| is_wanted[row.gpu_number as usize]);
-            samples(&rows, Some(&columns))
-        })?;
-        if frames.is_empty() {
-            return Ok(Panel::default());
-        }
-        let mut panel = period.panel(Source {
-            rows: named(stacked(frames)?, col("gpu"), "time"),
-            figures,
-            rows_a_bucket: 1,
-            first: &wanted,
-            importance: len(),
-            culprits: &culprits,
-        })?;
-        let all = BTreeSet::from_iter(known.iter().flat_map(|own| &own.gpus).chain(&culprits));
-        panel.left_out = all.len().saturating_sub(panel.subjects.len());
-        panel.subjects.iter_mut().for_each(|gpu| gpu.name = self.inventory.label(&gpu.name));
-        Ok(panel)
     }
 }

@@ -24,19 +24,27 @@ pub struct Typical {
 }
 
 impl Session<'_> {
-    /// Up to `count` of some verifications.
-    pub(super) fn typical(&self, verifications: LazyFrame, count: usize) -> Result<Vec<Typical>> {
+    /// One of some verifications, unless none of them was healthy.
+    pub(super) fn typical(&self, verifications: LazyFrame) -> Result<Option<Typical>> {
+        let healthy = verifications.filter(col("over_budget").or(col("failed")).not());
+        Ok(self.of_median_duration(healthy, 1)?.pop())
+    }
+
+    /// Up to `count` of some verifications, healthy or not.
+    pub(super) fn of_median_duration(
+        &self,
+        verifications: LazyFrame,
+        count: usize,
+    ) -> Result<Vec<Typical>> {
         #[derive(Deserialize)]
         struct Row {
             trace_id: TraceId,
             start: Time,
             duration_ms: f64,
         }
-        let healthy = verifications
-            .filter(col("over_budget").or(col("failed")).not())
-            .sort(["duration_ms", "trace_id"], Default::default())
-            .collect()?;
-        let middle = healthy.slice((healthy.height().saturating_sub(count) / 2) as i64, count);
+        let sorted =
+            verifications.sort(["duration_ms", "trace_id"], Default::default()).collect()?;
+        let middle = sorted.slice((sorted.height().saturating_sub(count) / 2) as i64, count);
         let mut found = Vec::new();
         for Row { trace_id, start, duration_ms } in records(middle.lazy())? {
             let waterfall = waterfall_at(&self.cache, trace_id, start, duration_ms)?;

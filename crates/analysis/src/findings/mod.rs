@@ -6,6 +6,7 @@ pub(crate) mod correlations;
 mod details;
 mod distinctions;
 mod examples;
+mod gpu_panels;
 mod gpus;
 mod grid;
 mod grouping;

@@ -70,6 +70,16 @@ pub fn within(time: &str, window: Window) -> Expr {
     ns.clone().gt_eq(lit(window.since)).and(ns.lt(lit(window.until)))
 }
 
+/// Gives rows the columns that a [`Source`] needs.
+pub fn named(rows: LazyFrame, name: Expr, time: &str) -> LazyFrame {
+    rows.with_columns([name.alias("name"), col(time).alias("time")])
+}
+
+/// The figure that is the mean of a column, under that column's name.
+pub fn mean(column: &'static str) -> (&'static str, Expr) {
+    (column, col(column).mean())
+}
+
 /// What a panel is made from.
 pub struct Source<'a> {
     /// It has the columns `name` and `time`.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use gpublame_attribution::stats::rounded;
 use gpublame_telemetry::stats::fraction;
 use gpublame_telemetry::time::ms;
-use polars::prelude::{DataFrame, IntoLazy};
+use polars::prelude::IntoLazy;
 
 use super::*;
 use crate::rollups::WindowRollups;
@@ -14,7 +14,7 @@ use crate::{Result, Session};
 
 /// How many waterfalls a report has for each model, and for the stages without one.
 const WATERFALLS: usize = 3;
-/// So many healthy verifications show which stages run side by side.
+/// So many typical verifications show which stages run side by side.
 const TYPICAL_TRACES: usize = 5;
 
 pub(super) fn count_by<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
@@ -124,27 +124,25 @@ impl Session<'_> {
         Ok(models)
     }
 
-    /// The findings with their charts, which is all that a period to compare with needs.
-    pub fn brief_report(&self) -> Result<Report> {
-        Ok(self.charted()?.0)
+    /// The findings, with charts, waterfalls and the details of the main incidents.
+    pub fn report(&self) -> Result<Report> {
+        self.complete(self.brief_report()?)
     }
 
-    /// The brief report, and the verifications of its busiest hour.
-    fn charted(&self) -> Result<(Report, DataFrame)> {
+    /// The findings with their charts, which is all that a period to compare with needs.
+    pub fn brief_report(&self) -> Result<Report> {
         // The charts come first, since the pass that makes their tables makes the findings' rollups too.
         let (charts, busiest) = self.charts(&self.scope_without_strays()?.0)?;
         let findings = self.findings()?;
-        let (worst, steps, incident_details, query_flags) = Default::default();
-        let gpus = self.gpus(&findings)?;
-        Ok((
-            Report { findings, gpus, charts, worst, steps, incident_details, query_flags },
-            busiest,
-        ))
+        let typical = self.of_median_duration(busiest.lazy(), TYPICAL_TRACES)?;
+        let examples = Vec::from_iter(typical.iter().map(|typical| &typical.waterfall));
+        let (gpus, steps) = (self.gpus(&findings)?, steps::of(&findings.stages, &examples));
+        let (worst, incident_details, query_flags) = Default::default();
+        Ok(Report { findings, gpus, charts, worst, steps, incident_details, query_flags })
     }
 
-    /// The findings, with charts, waterfalls and the details of the main incidents.
-    pub fn report(&self) -> Result<Report> {
-        let (mut report, busiest) = self.charted()?;
+    /// Adds the waterfalls and the details of the main incidents to this session's brief report.
+    pub fn complete(&self, mut report: Report) -> Result<Report> {
         let findings = &report.findings;
         report.incident_details = self.details(findings)?;
         let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
@@ -158,10 +156,6 @@ impl Session<'_> {
                 });
             }
         }
-        let typical = self.typical(busiest.lazy(), TYPICAL_TRACES)?;
-        let examples = typical.iter().map(|typical| &typical.waterfall);
-        let examples = examples.chain(report.worst.iter().map(|worst| &worst.waterfall));
-        report.steps = steps::of(&findings.stages, &Vec::from_iter(examples));
         Ok(report)
     }
 }

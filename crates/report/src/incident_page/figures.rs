@@ -107,8 +107,12 @@ impl<'a> Comparison<'a> {
             [name].into_iter().chain(columns.iter().map(|column| column.cell(subject))).collect()
         };
         let header = Vec::from_iter([kind].into_iter().chain(columns.iter().map(|it| it.heading)));
-        let more =
-            (panel.left_out > 0).then(|| format!(" {} more are left out.", count(panel.left_out)));
+        let more = (panel.left_out > 0).then(|| {
+            format!(
+                " Of {} in all, only these are shown.",
+                count(panel.subjects.len() + panel.left_out)
+            )
+        });
         Comparison {
             note: format!(
                 "Each figure is given around the incident → during it. A step of the charts is {}.{}",

@@ -66,7 +66,9 @@ pub fn what_happened(findings: &Findings, incident: &Incident, detail: &Incident
             count(began as u64)
         ));
     }
-    sentences.push(where_it_was(incident));
+    if incident.replica.is_some() || !summary.starts_with(&incident.stage) {
+        sentences.push(where_it_was(incident));
+    }
     let first = scope.since.max(scope.data_from);
     if first.is_some_and(|first| (0..EDGE_NS).contains(&(incident.start.0 - first.0))) {
         sentences.push("It may have begun before this report's data does.".into());

@@ -36,13 +36,15 @@ pub fn document(
     earlier: impl FnOnce(Window) -> Option<Window>,
 ) -> Result<Document> {
     let session = Session::open(store, query)?;
-    let report = Report { query_flags: query_flags(), ..session.report()? };
-    // The replay of the alerts keeps only one core busy, so it runs beside the plan.
-    let (plan, alerts) = std::thread::scope(|scope| {
+    let report = Report { query_flags: query_flags(), ..session.brief_report()? };
+    // The replay of the alerts keeps only one core busy, so it runs beside the incidents' details and the plan.
+    let (report, plan, alerts) = std::thread::scope(|scope| {
         let alerts = scope.spawn(|| alerts::firings(&session, query, &config.alerts));
+        let report = session.complete(report);
         let plan = session.plan(&Question { prices: config.prices.clone(), ..Question::default() });
-        (plan, alerts.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        (report, plan, alerts.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
+    let report = report?;
     let (capacity, no_capacity) = match plan {
         Err(Error::NoPlan(why)) => (None, Some(why)),
         plan => (Some(plan?), None),

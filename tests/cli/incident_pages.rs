@@ -93,6 +93,14 @@ fn without_gpu_samples_the_pages_say_so() {
 }
 
 #[test]
+fn a_culprit_whose_gpu_sent_nothing_is_not_cleared_by_its_peers() {
+    let sandbox = Sandbox::new();
+    sandbox.run("simulate --verifications 900 --duration 20m --faults unobserved").ok();
+    report(&sandbox, "");
+    assert!(sandbox.read("out/incident-1.md").contains("The culprit's own GPU: unknown."));
+}
+
+#[test]
 fn a_wait_longer_than_its_trace_says_that_the_caller_had_given_up() {
     let each = |n: i64| {
         let (start, (took, wait)) =

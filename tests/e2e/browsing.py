@@ -24,12 +24,16 @@ def visit(browser: Browser) -> Iterator[Callable[..., Page]]:
 
     def open_page(path: Path, **how: Any) -> Page:
         page = browser.new_page(**how)
-        page.on("console", lambda message: faults.append(message.text) if message.type in ("error", "warning") else None)
+        page.on(
+            "console", lambda message: faults.append(message.text) if message.type in ("error", "warning") else None
+        )
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: faults.append(dialog.message))
         page.on("dialog", lambda dialog: dialog.dismiss())
         beside = path.parent.as_uri()
-        page.on("request", lambda it: None if it.is_navigation_request() and beside in it.url else faults.append(it.url))
+        page.on(
+            "request", lambda it: None if it.is_navigation_request() and beside in it.url else faults.append(it.url)
+        )
         page.goto(path.as_uri())
         return page
 

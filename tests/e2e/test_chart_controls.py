@@ -79,7 +79,9 @@ def test_nothing_moves_while_a_chart_is_read(visit, day, width):
         before = page.evaluate(places)
         page.locator(".chart").first.press("p")
         assert "" not in times(page) and page.evaluate(places) == before
-        assert page.evaluate("[...document.querySelectorAll('.u-value')].every((it) => it.scrollWidth <= it.clientWidth)")
+        assert page.evaluate(
+            "[...document.querySelectorAll('.u-value')].every((it) => it.scrollWidth <= it.clientWidth)"
+        )
 
 
 def test_the_keyboard_finds_a_peak_reads_on_from_it_and_zooms(visit, day):

@@ -127,7 +127,9 @@ def test_the_tables_agree_on_utilisation_and_on_which_gpus_are_needed(visit, day
     for model in rows("capacity"):
         own = [float(gpu["Mean utilisation"][:-1]) for gpu in rows("gpus") if gpu["Models"] == model["Model"]]
         assert float(model["Mean utilisation"][:-1]) == pytest.approx(sum(own) / len(own), abs=1)
-    advice = {alert["Action"] for alert in rows("alerts") if (alert["Alert"], alert["Model"]) == ("gpu_util_low", "arcface")}
+    advice = {
+        alert["Action"] for alert in rows("alerts") if (alert["Alert"], alert["Model"]) == ("gpu_util_low", "arcface")
+    }
     assert advice and all(action.startswith("keep it: arcface") for action in advice)
 
 

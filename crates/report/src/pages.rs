@@ -111,7 +111,7 @@ fn gpu_table(report: &Report, gpus: &[&GpuSummary]) -> (Table, String) {
     ];
     let note = match gpus.len() {
         0 => "No GPU has samples that are tied to these calls.".into(),
-        ..=GPUS_LISTED => "Those of incidents come first.".into(),
+        1..=GPUS_LISTED => "Those of incidents come first.".into(),
         many => format!("The first {GPUS_LISTED} of {}. report.json lists all.", count(many)),
     };
     (Table::new::<Cell>(&header, 4, gpus.iter().take(GPUS_LISTED).map(row)), note)

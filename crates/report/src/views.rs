@@ -9,7 +9,7 @@ pub fn or_dash(text: Option<String>) -> String {
 
 /// A percentage, which does not round to 0 if it is small.
 pub fn pct(pct: f64) -> String {
-    percent(pct / 100.0)
+    if pct < 10.0 { percent(pct / 100.0) } else { format!("{pct:.0}%") }
 }
 
 /// A rate in the first unit of time in which it is no small fraction: `4.2 a second`, `3 an hour`.

@@ -98,7 +98,7 @@ impl<'a> Scale<'a> {
             title: format!(
                 "{label}: {} at {}",
                 millis(waterfall.duration_ms),
-                waterfall.start.format(self.context.zone, "%H:%M:%S")
+                waterfall.start.format(self.context.zone, "%Y-%m-%d %H:%M:%S")
             ),
             evidence: "",
             incidents: vec![],

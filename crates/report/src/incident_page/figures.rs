@@ -79,6 +79,8 @@ impl Measure {
     fn cell(self, subject: &Subject) -> Cell {
         let figure = subject.figures.get(self.key);
         let both = figure.map_or([None; 2], |figure| [figure.around, figure.during]);
+        // A replica with no calls has a rate of 0, whereas its work and wait are unknown.
+        let both = if self.key == CALLS.key { [both[0], both[1].or(Some(0.0))] } else { both };
         let [around, during] = both.map(|value| or_dash(value.map(|value| self.words(value))));
         let unit = during.split_once(' ').map(|(_, unit)| format!(" {unit}")).unwrap_or_default();
         match both {
@@ -115,7 +117,7 @@ impl<'a> Comparison<'a> {
         });
         Comparison {
             note: format!(
-                "Each figure is given around the incident → during it. A step of the charts is {}.{}",
+                "Each figure is given around the incident → during it, and a dash means no data. A step of the charts is {}.{}",
                 step(panel.step_s),
                 more.unwrap_or_default()
             ),
@@ -172,6 +174,13 @@ impl<'a> Comparison<'a> {
             _ => (UTILISATION, None),
         };
         charts.sort_by_key(|chart| (chart.blank.is_some(), chart.title != first.title));
+        let is_seen =
+            |gpu: &Subject| gpu.is_culprit && gpu.figures.values().any(|it| it.during.is_some());
+        if incident.replica.is_some() && !panel.subjects.iter().any(is_seen) {
+            let missing =
+                "It has no sample during the incident, so its peers' health says nothing of it.";
+            charts.insert(0, Chart::new("The culprit's own GPU", "", vec![]).or_unknown(missing));
+        }
         let columns = [UTILISATION, CLOCK, TEMPERATURE, MEMORY, POWER].into_iter().chain(throttle);
         Some(Comparison::of(panel, "GPU", &Vec::from_iter(columns), charts))
     }

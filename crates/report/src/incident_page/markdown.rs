@@ -51,7 +51,10 @@ fn table(table: &Table) -> String {
 fn comparison(heading: &str, comparison: &Comparison) -> Vec<String> {
     let mut blocks = vec![format!("## {}", plain(heading))];
     if !comparison.table.rows.is_empty() {
-        blocks.push("Each figure is given around the incident → during it.".into());
+        blocks.push(
+            "Each figure is given around the incident → during it, and a dash means no data."
+                .into(),
+        );
         blocks.push(table(&comparison.table));
     }
     for chart in &comparison.charts {

@@ -9,7 +9,7 @@ STACKS_VENV := $(TARGET)/stacks-venv
 NODE_BUILD := --locked --package gpublame --no-default-features
 export PATH := $(PATH):$(TARGET)/programs/bin:$(TARGET)/crates/bin
 
-.PHONY: demo build release test lint programs example stacks notebooks wheel dist accuracy bench kills fuzz sample-data reports uplot
+.PHONY: demo build release test lint programs example stacks forecast notebooks wheel dist accuracy bench kills fuzz sample-data reports uplot
 
 demo: build
 	$(BIN) demo
@@ -73,6 +73,12 @@ stacks: build $(STACKS_VENV)/ready $(if $(filter celery%,$(STACKS)),programs) \
 	for name in $(STACKS); do \
 		rm -rf $(TARGET)/stacks/$$name && \
 		$(STACKS_VENV)/bin/python -m examples.stacks $(BIN) $$name --folder $(TARGET)/stacks/$$name $(OPTIONS) || exit; \
+	done
+
+forecast: build $(STACKS_VENV)/ready $(if $(filter celery%,$(STACKS)),programs) \
+		$(if $(filter triton,$(STACKS)),$(STACKS_VENV)/triton-ready)
+	for name in $(STACKS); do \
+		$(STACKS_VENV)/bin/python -m examples.stacks.forecast $(BIN) $$name $(TARGET)/forecast/$$name || exit; \
 	done
 
 notebooks: build $(VENV)/ready

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,6 +29,7 @@ QUESTIONS = [
 def run(gpublame: str, stack: str, load: int, replicas: dict[str, int], folder: Path, seed: int) -> None:
     """Records a healthy run, unless the folder has one."""
     if not (folder / "truth.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
         print(f"Running {stack} at {load} times the load for {SECONDS} s.", file=sys.stderr)
         names = [(model, f"{model.replace('_', '-')}-{n}") for model, count in replicas.items() for n in range(count)]
         setup = Setup(tuple(Replica(*name) for name in names), load * RATE, PACE)

@@ -49,6 +49,16 @@ fn firings(sandbox: &Sandbox, flags: &str) -> Vec<String> {
 }
 
 #[test]
+fn only_an_xid_that_is_the_gpus_own_fault_pages() {
+    for (code, expected) in
+        [(79.0, ["critical", "inspect_gpu"]), (13.0, ["warning", "check_application"])]
+    {
+        let alerts = during(10.0..120.0, "XID_ERRORS", code).list("alerts");
+        assert_eq!([&alerts[0]["severity"], &alerts[0]["action"]], expected);
+    }
+}
+
+#[test]
 fn each_threshold_fires_once_it_has_lasted_and_not_before() {
     let cases = [
         ("GPU_UTIL", 95.0, 16.0, "gpu_util_high 09:10 09:16"),

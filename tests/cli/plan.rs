@@ -97,11 +97,17 @@ fn the_fewest_gpus_hold_the_peak_and_have_a_price() {
     // The order for the load that was asked about is that same fleet, and its sums add up.
     let (order, today) = (&plan["orders"][4], number(&plan["fleet"]["gpus"]));
     assert_eq!(order["load"], 4.0);
-    assert_eq!([&order["fewest"]["gpus"], &order["with_spare"]["gpus"]], [&sizing["gpus"], &spare["sizing"]["gpus"]]);
+    assert_eq!(
+        [&order["fewest"]["gpus"], &order["with_spare"]["gpus"]],
+        [&sizing["gpus"], &spare["sizing"]["gpus"]]
+    );
     for purchase in plan["orders"].as_array().unwrap().iter().map(|order| &order["fewest"]) {
         let lines = purchase["lines"].as_array().unwrap().iter().map(|line| number(&line["gpus"]));
         assert_eq!(lines.sum::<f64>(), number(&purchase["gpus"]));
-        assert_eq!(today + number(&purchase["buy"]) - number(&purchase["give_back"]), number(&purchase["gpus"]));
+        assert_eq!(
+            today + number(&purchase["buy"]) - number(&purchase["give_back"]),
+            number(&purchase["gpus"])
+        );
     }
 
     let hopeless = sandbox.json("plan --budget 3s");

@@ -57,7 +57,8 @@ fn running_batch(arrivals: &[i64]) -> Vec<Served> {
         }
         now += 10.0 + 0.4 * running.len() as f64;
         running.iter_mut().for_each(|call| call.1 -= 1);
-        served.extend(running.extract_if(.., |call| call.1 == 0).map(|it| [it.0, it.0, now as i64]));
+        served
+            .extend(running.extract_if(.., |call| call.1 == 0).map(|it| [it.0, it.0, now as i64]));
     }
     served
 }
@@ -127,8 +128,13 @@ fn a_card_at_its_power_limit_slows_as_it_gets_busier() {
     let sample = |now: i64| {
         let begun = &calls[..calls.partition_point(|call| call.0 < now)];
         let busy = begun.iter().map(|call| (call.1.min(now) - call.0.max(now - 1000)).max(0));
-        let values = [("GPU_UTIL", busy.sum::<i64>() / 10), ("SM_CLOCK", (1500.0 / slowness(begun, now)) as i64)];
-        values.map(|(name, value)| format!("DCGM_FI_DEV_{name}{{UUID=\"GPU-a\"}} {value} {}\n", T0_MS + now))
+        let values = [
+            ("GPU_UTIL", busy.sum::<i64>() / 10),
+            ("SM_CLOCK", (1500.0 / slowness(begun, now)) as i64),
+        ];
+        values.map(|(name, value)| {
+            format!("DCGM_FI_DEV_{name}{{UUID=\"GPU-a\"}} {value} {}\n", T0_MS + now)
+        })
     };
     sandbox.import(String::from_iter((0..1100).step_by(5).flat_map(|s| sample(1000 * s))), "").ok();
     let (plan, truth) = (sandbox.json("plan --load 1.7"), p95(&play(40_000, 1.7 * 1.8).0));
@@ -161,13 +167,19 @@ fn a_dependency_with_a_queue_gives_out_and_one_without_keeps_its_time() {
         let served = queue(&dice.arrivals(&[(1500, 2.0)]), connections, |_| dice.about(800.0));
         let trace = |(n, &[arrival, _, end]): (i64, &Served)| {
             let screen = span(n, 3, 1, "screen", arrival, end - arrival).kind(CLIENT);
-            [span(n, 1, 0, "verify", arrival, end + 20 - arrival), screen, on_pod(call(n, end, end + 20))]
+            [
+                span(n, 1, 0, "verify", arrival, end + 20 - arrival),
+                screen,
+                on_pod(call(n, end, end + 20)),
+            ]
         };
         Sandbox::with(&Vec::from_iter((1..).zip(&served).flat_map(trace)))
     };
     let narrow = with_connections(3);
     assert_eq!(narrow.json("plan")["headroom"]["first_to_give_out"], "screen");
-    narrow.run("plan --load 2").says(0, &["screen is overloaded, and it has no GPU", "takes 3 calls at once"]);
+    narrow
+        .run("plan --load 2")
+        .says(0, &["screen is overloaded, and it has no GPU", "takes 3 calls at once"]);
     let plan = with_connections(100).json("plan --load 2");
     assert_eq!(plan["limits"], Value::Array(vec![]));
     assert_near(&plan["predicted"]["p50_ms"], 820.0, 0.02);
@@ -194,7 +206,9 @@ fn a_timeout_is_learnt_from_the_calls_that_met_it_and_its_retries_collapse_a_bus
         spans.extend(attempt(n, 4, start + 3010, 1390, 1390));
     }
     let sandbox = Sandbox::with(&spans);
-    sandbox.run("plan --load 2.9").says(0, &["ocr collapses", "give up after 3.0 s, and try 2 times"]);
+    sandbox
+        .run("plan --load 2.9")
+        .says(0, &["ocr collapses", "give up after 3.0 s, and try 2 times"]);
     sandbox.configure("[fleet.models.ocr]\ntimeout = \"10m\"");
     assert_eq!(sandbox.json("plan --load 2.9")["predicted"]["overloaded"], false);
 }
@@ -212,10 +226,14 @@ fn a_guessed_fleet_is_called_one_and_the_config_states_the_truth() {
     };
     let sandbox = Sandbox::with(&bare(&play(2000, 3.0, 4), |span| span));
     let guess = sandbox.json("plan");
-    assert!(guess["verdict"].as_str().unwrap().starts_with("The fleet of 1 GPU is a guess"), "{guess}");
+    assert!(
+        guess["verdict"].as_str().unwrap().starts_with("The fleet of 1 GPU is a guess"),
+        "{guess}"
+    );
     assert_eq!(guess["headroom"]["gpus_to_give_back"], 0);
 
-    sandbox.configure("[fleet.models.ocr]\nreplicas = 4\ngpus = 4\ncard = \"L4\"\n[prices]\nL4 = 0.5");
+    sandbox
+        .configure("[fleet.models.ocr]\nreplicas = 4\ngpus = 4\ncard = \"L4\"\n[prices]\nL4 = 0.5");
     let plan = sandbox.json("plan --load 2");
     assert_eq!((&plan["fleet"]["gpus"], &plan["fleet"]["is_guessed"]), (&4.into(), &false.into()));
     assert_eq!(plan["cost"]["an_hour"], 2.0);
@@ -244,7 +262,9 @@ fn an_autoscaler_saves_gpu_hours_and_one_that_starts_too_slowly_holds_no_target(
     let mut spans = Vec::new();
     for pod in 0..5 {
         let own = Vec::from_iter(arrivals.iter().copied().skip(pod).step_by(5));
-        for (n, [arrival, _, end]) in (10_000 * pod as i64 + 1..).zip(queue(&own, 1, |_| dice.about(800.0))) {
+        for (n, [arrival, _, end]) in
+            (10_000 * pod as i64 + 1..).zip(queue(&own, 1, |_| dice.about(800.0)))
+        {
             let call = call(n, arrival, end).resource("k8s.pod.name", &format!("worker-{pod}"));
             spans.extend([span(n, 1, 0, "verify", arrival, end - arrival), call]);
         }

@@ -108,8 +108,8 @@ def test_kubernetes_accepts_the_autoscalers(kubectl, sample):
         return [int(metric["target"]["averageValue"]) for metric in metrics]
 
     assert targets() == [75, 75, 75]
-    planned = [model["breaks_at_gpu_util_pct"] for model in sample.json("plan")["models"]]
-    assert sorted(targets("--from-plan")) == sorted(min(int(pct), 95) for pct in planned if pct)
+    planned = sample.json("plan", "--autoscale")["autoscaling"]["targets_pct"]
+    assert sorted(targets("--from-plan")) == sorted(planned.values())
 
 
 def test_compose_is_valid_and_its_exports_feed_prometheus(sandbox):

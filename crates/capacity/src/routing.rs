@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::str::FromStr;
 
-use gpublame_telemetry::stats::mean;
+use gpublame_telemetry::stats::{fraction, mean};
+use gpublame_telemetry::time::MILLISECOND;
 use serde::{Deserialize, Serialize};
 
 use super::observe::Call;
@@ -12,6 +13,11 @@ use super::observe::Call;
 /// The most calls that are looked at, and the fewest choices that show a rule.
 const MAX_CALLS: usize = 20_000;
 const LEAST_CHOICES: usize = 20;
+/// Calls that were sent within this time, as those of a fan-out are, may have met the balancer in any order.
+const TIE_NS: i64 = MILLISECOND;
+const MAX_TIES: usize = 64;
+/// A rule explains such calls if it misses no more than this share of the choices.
+const MAX_MISSES: f64 = 0.05;
 
 /// A load balancer's rule.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -74,20 +80,91 @@ impl Routing {
         serving: impl Fn(i64) -> Vec<usize>,
     ) -> Option<Routing> {
         let calls = &calls[..calls.len().min(MAX_CALLS)];
+        let signs = |ties| Signs::of(calls, replicas, &serving, ties);
+        let as_sent = signs(Ties::AsSent)?;
+        let ties = calls.windows(2).filter(|pair| is_tied(pair[0], pair[1])).count();
+        if 10 * ties < calls.len() {
+            return Some(as_sent.rule());
+        }
+        // Each rule is tried on the order that suits it best, and must then explain nearly every choice.
+        let (by_turn, by_load) = (signs(Ties::ByTurn)?, signs(Ties::ByLoad)?);
+        Some(match () {
+            _ if by_turn.out_of_turn <= by_load.not_least.min(MAX_MISSES) => Routing::InTurn,
+            _ if !as_sent.is_one_queue && by_load.skill > 1.0 - MAX_MISSES => Routing::LeastBusy,
+            _ => as_sent.rule(),
+        })
+    }
+}
+
+fn is_tied(first: &Call, later: &Call) -> bool {
+    later.sent_ns - first.sent_ns <= TIE_NS
+}
+
+/// The order in which calls that were sent together are taken to have met the balancer.
+#[derive(Clone, Copy, PartialEq)]
+enum Ties {
+    AsSent,
+    ByTurn,
+    ByLoad,
+}
+
+/// What a model's calls show of its balancer.
+struct Signs {
+    /// It is 0 by chance, and 1 if a least busy replica is always taken.
+    skill: f64,
+    /// The shares of the choices that round robin, and that taking a least busy replica, would not make.
+    out_of_turn: f64,
+    not_least: f64,
+    /// Whether it passes over a busy replica whose turn it is. None if that hardly came up.
+    heeds_load: Option<bool>,
+    is_even: bool,
+    is_one_queue: bool,
+}
+
+impl Signs {
+    fn rule(&self) -> Routing {
+        match self.heeds_load {
+            Some(false) if self.is_even => Routing::InTurn,
+            None if self.is_even && !self.is_one_queue => Routing::InTurn,
+            _ if self.is_one_queue => Routing::SharedQueue,
+            _ if self.skill > 0.8 => Routing::LeastBusy,
+            _ if self.skill > 0.3 => Routing::TwoChoices,
+            _ => Routing::Random,
+        }
+    }
+
+    fn of(
+        calls: &[&Call],
+        replicas: usize,
+        serving: impl Fn(i64) -> Vec<usize>,
+        ties: Ties,
+    ) -> Option<Signs> {
+        let mut calls = calls.to_vec();
         let (mut open, mut ending, mut last_turn) =
             (vec![0usize; replicas], BinaryHeap::new(), vec![None; replicas]);
         // Of each choice between unequal replicas: whether it took a least busy one, and the odds of that by chance.
         let (mut choices, mut against_turn, mut unevenness) = (Vec::new(), Vec::new(), Vec::new());
         // With one queue, no call waits beside an idle replica, and none begins before an older one.
         let (mut waited, mut out_of_order, mut latest_start) = (0, 0, (0, usize::MAX));
-        for (turn, call) in calls.iter().enumerate() {
-            let (own, now, all) = (call.replica, call.sent_ns, serving(call.sent_ns));
+        let (mut out_of_turn, mut not_least) = (0, 0);
+        for turn in 0..calls.len() {
             while let Some(&Reverse((end, replica))) = ending.peek()
-                && end <= now
+                && end <= calls[turn].sent_ns
             {
                 ending.pop();
                 open[replica as usize] -= 1;
             }
+            let tied = (turn..calls.len().min(turn + MAX_TIES))
+                .take_while(|&at| ties != Ties::AsSent && is_tied(calls[turn], calls[at]));
+            let suits = |&at: &usize| {
+                let replica = calls[at].replica;
+                (if ties == Ties::ByLoad { open[replica] } else { 0 }, last_turn[replica])
+            };
+            let next = tied.min_by_key(suits).unwrap_or(turn);
+            calls[turn..=next].rotate_right(1);
+
+            let call = calls[turn];
+            let (own, now, all) = (call.replica, call.sent_ns, serving(call.sent_ns));
             if let (Some(&least), true) =
                 (all.iter().map(|&replica| &open[replica]).min(), all.len() > 1)
             {
@@ -98,6 +175,8 @@ impl Routing {
                 let next_in_turn = all.iter().min_by_key(|&&replica| last_turn[replica]);
                 against_turn
                     .extend(next_in_turn.filter(|&&next| open[next] > least).map(|_| is_least));
+                out_of_turn += usize::from(last_turn[own].is_some() && next_in_turn != Some(&own));
+                not_least += usize::from(open[own] > least);
                 // By chance, the turns between two of one replica vary by this much.
                 unevenness.extend(last_turn[own].map(|last: usize| {
                     ((turn - last) as f64 - count).powi(2) / (count * (count - 1.0))
@@ -116,28 +195,20 @@ impl Routing {
             );
             (last_turn[own], open[own]) = (Some(turn), open[own] + 1);
             ending.push(Reverse((now + call.served.end_ns - call.served.arrival_ns, own as u32)));
-
             latest_start = latest_start.max((start, own));
         }
-        if unevenness.len() < LEAST_CHOICES {
-            return None;
-        }
         let by_chance = mean(choices.iter().map(|choice| choice.1)).unwrap_or(0.0);
-        // 0 by chance, and 1 if a least busy one is always taken.
-        let skill = mean(choices.iter().map(|choice| choice.0))
-            .filter(|_| choices.len() >= LEAST_CHOICES)
-            .map_or(0.0, |least| (least - by_chance) / (1.0 - by_chance));
-        let heeds_load = against_turn.len() >= 4 && mean(against_turn.iter().copied()) > Some(0.5);
-        let keeps_turns = against_turn.len() >= 4 && !heeds_load;
-        let is_one_queue = waited >= LEAST_CHOICES && (out_of_order as f64) < 0.07 * waited as f64;
-        // A replica that was away for a moment makes one very long gap, which must not outweigh the rest.
-        let is_even = mean(unevenness.into_iter().map(|term| term.min(4.0))) < Some(0.3);
-        Some(match () {
-            _ if is_even && (keeps_turns || !(heeds_load || is_one_queue)) => Routing::InTurn,
-            _ if is_one_queue => Routing::SharedQueue,
-            _ if skill > 0.8 => Routing::LeastBusy,
-            _ if skill > 0.3 => Routing::TwoChoices,
-            _ => Routing::Random,
+        (unevenness.len() >= LEAST_CHOICES).then(|| Signs {
+            skill: mean(choices.iter().map(|choice| choice.0))
+                .filter(|_| choices.len() >= LEAST_CHOICES)
+                .map_or(0.0, |least| (least - by_chance) / (1.0 - by_chance)),
+            out_of_turn: fraction(out_of_turn, unevenness.len()),
+            not_least: fraction(not_least, unevenness.len()),
+            heeds_load: (against_turn.len() >= 4)
+                .then(|| mean(against_turn.iter().copied()) > Some(0.5)),
+            // A replica that was away for a moment makes one very long gap, which must not outweigh the rest.
+            is_even: mean(unevenness.iter().map(|term| term.min(4.0))) < Some(0.3),
+            is_one_queue: waited >= LEAST_CHOICES && (out_of_order as f64) < 0.07 * waited as f64,
         })
     }
 }
@@ -151,5 +222,52 @@ impl FromStr for Routing {
             .into_iter()
             .find(|routing| routing.name() == name)
             .ok_or(format!("a routing is one of {}", Routing::ALL.map(Routing::name).join(", ")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpublame_attribution::replicas::ServedCall;
+    use rand::rngs::Xoshiro256PlusPlus as Random;
+    use rand::seq::SliceRandom;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    /// Fan-outs of five calls to three replicas, each of which works on one at a time.
+    fn told(rule: Routing) -> Option<Routing> {
+        let (mut random, mut calls, mut now) = (Random::seed_from_u64(1), Vec::<Call>::new(), 0);
+        for _ in 0..300 {
+            now += random.random_range(2..900) * MILLISECOND;
+            for _ in 0..5 {
+                let open = |replica| {
+                    calls.iter().filter(move |it| it.replica == replica && it.served.end_ns > now)
+                };
+                let replica = match rule {
+                    Routing::InTurn => calls.len() % 3,
+                    Routing::LeastBusy => (0..3).min_by_key(|&at| open(at).count()).unwrap(),
+                    _ => random.random_range(0..3),
+                };
+                let start_ns = open(replica).map(|it| it.served.end_ns).max().unwrap_or(now);
+                let end_ns = start_ns + random.random_range(50..250) * MILLISECOND;
+                let served = ServedCall { arrival_ns: now, start_ns, end_ns, ..Default::default() };
+                calls.push(Call {
+                    served,
+                    replica,
+                    sent_ns: now,
+                    slowed: [1.0; 2],
+                    gave_up_ms: None,
+                });
+            }
+        }
+        calls.chunks_mut(5).for_each(|fan_out| fan_out.shuffle(&mut random));
+        Routing::of(&Vec::from_iter(&calls), 3, |_| vec![0, 1, 2])
+    }
+
+    #[test]
+    fn the_rule_shows_even_where_calls_are_sent_at_one_instant() {
+        for rule in [Routing::InTurn, Routing::LeastBusy, Routing::Random] {
+            assert_eq!(told(rule), Some(rule));
+        }
     }
 }

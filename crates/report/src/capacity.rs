@@ -1,6 +1,6 @@
 //! All that the pages say of the capacity plan.
 
-use gpublame_analysis::plan::{ModelPlan, Plan};
+use gpublame_analysis::plan::{FleetModel, ModelPlan, ModelTest, Plan, PurchaseLine};
 use gpublame_telemetry::stats::mean;
 use gpublame_telemetry::text::{count, counted, list, millis};
 
@@ -41,36 +41,47 @@ impl Purchase {
         if !plan.back_test.holds {
             return unknown("The replay of this window does not match what happened.".into());
         }
-        let Some(sizing) = &plan.sizing else { return unknown(plan.verdict.clone()) };
-        let Some(needed) = sizing.gpus else {
-            let headline = "GPUs to buy: no number is enough".into();
-            return Purchase { headline, reason: plan.verdict.clone() };
+        let Some(order) = plan.orders.first() else { return unknown(plan.verdict.clone()) };
+        let Some(purchase) = &order.fewest else {
+            let headline = format!("GPUs to buy: none, {}", order.obstacle().unwrap_or_default());
+            let reason = plan.sizing.as_ref().map(|sizing| sizing.sentence(1.0));
+            return Purchase { headline, reason: reason.unwrap_or_default() };
         };
-        let changes = Vec::from_iter(plan.models.iter().filter_map(|own| {
-            let needed = replicas_needed(plan, &own.model).filter(|&n| n != own.replicas)?;
-            Some(format!("{} from {} to {needed}", own.model, own.replicas))
-        }));
-        let changes = (!changes.is_empty()).then(|| format!(" Replicas: {}.", list(&changes)));
+        if let Some(doubt) = plan.fleet.doubt() {
+            return unknown(doubt);
+        }
+        let change = |line: &PurchaseLine| {
+            (line.gpus != line.gpus_today)
+                .then(|| format!("{} from {} to {}", line.name(), line.gpus_today, line.gpus))
+        };
+        let changes = Vec::from_iter(purchase.lines.iter().filter_map(change));
+        let changes = (!changes.is_empty()).then(|| format!(": {}", list(&changes)));
+        let spare = order.with_spare.as_ref().map(|with_spare| {
+            format!(" With a spare for each model it takes {}.", count(with_spare.gpus))
+        });
         Purchase {
-            headline: match needed.saturating_sub(plan.gpus) {
+            headline: match purchase.buy {
                 0 => "GPUs to buy: none".into(),
                 more => format!("GPUs to buy: {}", count(more)),
             },
             reason: format!(
-                "The objective at this window's peak takes {}, and the fleet has {}.{}",
-                counted(needed, "GPU"),
-                count(plan.gpus),
-                changes.unwrap_or_default()
+                "The fleet has {}, and the objective at this window's peak takes {}{}.{}",
+                counted(plan.fleet.gpus, "GPU"),
+                count(purchase.gpus),
+                changes.unwrap_or_default(),
+                spare.unwrap_or_default()
             ),
         }
     }
 }
 
 /// The capacity section, of one model or of all.
+#[derive(Default)]
 pub struct Capacity {
     pub verdict: String,
     pub is_doubtful: bool,
-    pub table: Table,
+    /// Each has its heading.
+    pub tables: Vec<(&'static str, Table)>,
     pub notes: Vec<String>,
 }
 
@@ -80,55 +91,74 @@ fn measured_utilisation(document: &Document, model: &String) -> Option<f64> {
     mean(own.filter_map(|gpu| gpu.util_mean_pct))
 }
 
+fn fleet(plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {
+    let row = |(own, served): (&FleetModel, &ModelPlan)| {
+        let fellows = (!own.scales_with.is_empty()).then(|| list(&own.scales_with));
+        vec![
+            own.model.clone()
+                + &fellows.map(|it| format!(", in one pod with {it}")).unwrap_or_default(),
+            format!("{}, by {}", count(own.pods), own.pods_known_by.words()),
+            format!("{}, by {}", count(own.gpus), own.gpus_known_by.words()),
+            or_dash((!own.cards.is_empty()).then(|| list(&own.cards))),
+            served.serving.words().into(),
+            served.routing.name().replace('_', " ")
+                + if served.routing_known { "" } else { " (assumed)" },
+        ]
+    };
+    let models = plan.fleet.models.iter().zip(&plan.models).filter(|it| is_shown(&it.0.model));
+    let header = ["Model", "Pods", "GPUs", "Cards", "Serves", "Routing"];
+    Table::new(&header, header.len(), models.map(row))
+}
+
+fn orders(plan: &Plan) -> Table {
+    let mut rows = plan.orders_table().into_iter();
+    let header = rows.next().unwrap_or_default();
+    Table::new(&Vec::from_iter(header.iter().map(String::as_str)), 1, rows)
+}
+
+fn back_test(document: &Document, plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {
+    let row = |test: &ModelTest| {
+        vec![
+            test.model.clone(),
+            or_dash(measured_utilisation(document, &test.model).map(pct)),
+            millis(test.observed_wait_ms),
+            millis(test.replayed_wait_ms),
+            or_dash(test.observed_p95_ms.map(millis)),
+            or_dash(test.replayed_p95_ms.map(millis)),
+        ]
+    };
+    let header = [
+        "Model",
+        "Mean utilisation",
+        "Wait, observed",
+        "Wait, replayed",
+        "p95, observed",
+        "p95, replayed",
+    ];
+    Table::new(&header, 1, plan.back_test.models.iter().filter(|it| is_shown(&it.model)).map(row))
+}
+
 impl Capacity {
     pub fn of(document: &Document, model: Option<&str>) -> Capacity {
-        let header = [
-            "Model",
-            "Routing",
-            "Replicas",
-            "Needed",
-            "Mean utilisation",
-            "Budget breaks at",
-            "Wait, observed",
-            "Wait, replayed",
-        ];
         let Some(plan) = &document.capacity else {
-            return Capacity {
-                verdict: document.no_capacity.clone().unwrap_or_default(),
-                is_doubtful: false,
-                table: Table::default(),
-                notes: vec![],
-            };
+            let verdict = document.no_capacity.clone().unwrap_or_default();
+            return Capacity { verdict, ..Capacity::default() };
         };
-        let rows = plan
-            .models
-            .iter()
-            .zip(&plan.back_test.models)
-            .filter(|(own, _)| model.is_none_or(|model| own.model == model))
-            .map(|(own, test)| {
-                vec![
-                    own.model.clone(),
-                    own.routing.name().replace('_', " ")
-                        + if own.routing_known { "" } else { " (assumed)" },
-                    count(own.replicas),
-                    or_dash(replicas_needed(plan, &own.model).map(count)),
-                    or_dash(measured_utilisation(document, &own.model).map(pct)),
-                    or_dash(own.breaks_at_gpu_util_pct.map(pct)),
-                    millis(test.observed_wait_ms),
-                    millis(test.replayed_wait_ms),
-                ]
-            });
-        let notes = plan
-            .back_test
-            .holds
-            .then(|| plan.back_test.sentence())
+        let is_shown = |name: &str| model.is_none_or(|model| name == model);
+        let tables = [
+            ("The fleet, and how it is known", fleet(plan, is_shown)),
+            ("The GPUs that hold the objective", orders(plan)),
+            ("The window beside its replay", back_test(document, plan, is_shown)),
+        ];
+        let notes = [plan.back_test.sentence()]
             .into_iter()
-            .chain(plan.cost.map(|cost| cost.sentence()))
+            .chain(plan.limits.iter().map(|limit| limit.sentence.clone()))
             .chain(plan.warnings.iter().cloned());
+        let verdict = [&plan.verdict].into_iter().chain(&plan.culprit_differs);
         Capacity {
-            verdict: plan.verdict.clone(),
-            is_doubtful: !plan.back_test.holds,
-            table: Table::new(&header, 2, rows),
+            verdict: Vec::from_iter(verdict.map(String::as_str)).join(" "),
+            is_doubtful: !plan.back_test.holds || plan.fleet.is_guessed,
+            tables: tables.into_iter().filter(|(_, table)| !table.rows.is_empty()).collect(),
             notes: notes.collect(),
         }
     }

@@ -44,6 +44,9 @@ pub struct Day {
     pub peak_verifications_a_second: Option<f64>,
     /// The multiple of that peak which the cluster holds, if the back-test held.
     pub headroom: Option<f64>,
+    /// No number of GPUs would hold the objective, so there is no headroom to speak of.
+    #[serde(default)]
+    pub not_a_capacity_problem: bool,
     pub first_to_give_out: Option<String>,
     /// The first hour with data, and the fingerprint of the day's files, by which late data is noticed.
     pub first_hour: Option<i64>,
@@ -72,15 +75,28 @@ impl Day {
                 .filter(|model| model.breaches > 0)
                 .map(|model| model.model.clone()),
             peak_verifications_a_second: plan.map(|plan| plan.peak_verifications_a_second),
-            headroom: headroom.map(|headroom| headroom.load.unwrap_or(0.0)),
+            headroom: headroom.and_then(|headroom| headroom.load),
+            not_a_capacity_problem: headroom.is_some_and(|headroom| headroom.load.is_none()),
             first_to_give_out: headroom.and_then(|headroom| headroom.first_to_give_out.clone()),
             first_hour,
             inputs,
         }
     }
 
+    /// Earlier releases stored such a day with a headroom of 0.
+    fn is_beyond_gpus(&self) -> bool {
+        self.not_a_capacity_problem || self.headroom == Some(0.0)
+    }
+
     fn capacity(&self) -> Option<f64> {
-        Some(self.headroom? * self.peak_verifications_a_second?)
+        Some(self.headroom.filter(|_| !self.is_beyond_gpus())? * self.peak_verifications_a_second?)
+    }
+
+    fn headroom_in_words(&self) -> String {
+        match self.is_beyond_gpus() {
+            true => "not a capacity problem".into(),
+            false => or_dash(self.headroom.map(times)),
+        }
     }
 }
 
@@ -98,9 +114,14 @@ impl Outlook {
     /// through the highest of the last week, since the busiest weekday is the first to break.
     pub fn of(days: &[Day]) -> Outlook {
         let only = |sentence: &str| Outlook { sentence: sentence.into(), ..Outlook::default() };
-        let Some((known, capacity)) =
-            days.iter().rev().find_map(|day| Some((day, day.capacity()?)))
-        else {
+        let planned = days.iter().rfind(|day| day.is_beyond_gpus() || day.capacity().is_some());
+        if let Some(day) = planned.filter(|day| day.is_beyond_gpus()) {
+            return only(&format!(
+                "On {} the objective would have been missed at any load. That is not a capacity problem: a stage must get faster.",
+                day.date
+            ));
+        }
+        let Some((known, capacity)) = planned.and_then(|day| Some((day, day.capacity()?))) else {
             return only(
                 "No day has a capacity plan whose back-test holds, so there is no forecast.",
             );
@@ -225,21 +246,15 @@ pub fn write(days: &[Day], folder: &Path) -> Result<(PathBuf, Outlook), Error> {
     let grid = Grid { start, step: 86_400, buckets: all.len() };
     let chart_data = Data { zoom_key: "days", ..Data::new(grid, &charts) }.json();
     let row = |day: &Day| {
-        let figures = [
-            or_dash(day.breach_rate.map(percent)),
-            or_dash(day.p95_ms.map(millis)),
-            or_dash(day.headroom.map(times)),
-        ];
-        let [rate, p95, headroom] = figures;
         (
             day.date,
             [
                 or_dash(day.worst_model.clone()),
                 count(day.verifications),
                 count(day.breaches),
-                rate,
-                p95,
-                headroom,
+                or_dash(day.breach_rate.map(percent)),
+                or_dash(day.p95_ms.map(millis)),
+                day.headroom_in_words(),
             ],
         )
     };
@@ -282,5 +297,24 @@ mod tests {
         assert!(weekly.headroom_used_up_on.is_none() && weekly.sentence.contains("not growing"));
         assert!(outlook([10.0, 15.0].into_iter()).sentence.contains("needs 5 days"));
         assert!(outlook([25.0].into_iter()).sentence.contains("no headroom"));
+    }
+
+    #[test]
+    fn a_budget_that_no_load_holds_is_no_headroom_of_0() {
+        for stored in [r#""headroom": 0.0"#, r#""headroom": null, "not_a_capacity_problem": true"#]
+        {
+            let day = format!(
+                r#"{{"format": 1, "date": "2026-03-01", "verdict": "", "budget_ms": 8000.0, "verifications": 1,
+                "breaches": 1, "inputs": "", "peak_verifications_a_second": 2.0, {stored}}}"#
+            );
+            let day: Day = serde_json::from_str(&day).unwrap();
+            assert_eq!(
+                (day.capacity(), &*day.headroom_in_words()),
+                (None, "not a capacity problem")
+            );
+            let outlook = Outlook::of(&[day]);
+            assert!(outlook.sentence.contains("not a capacity problem"));
+            assert_eq!(outlook.headroom_used_up_on, None);
+        }
     }
 }

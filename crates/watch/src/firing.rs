@@ -1,6 +1,7 @@
 //! An alert from its firing to its end.
 
 use gpublame_telemetry::time::{MINUTE, Time};
+use gpublame_telemetry::xid;
 use serde::{Deserialize, Serialize};
 
 use crate::restart::Restored;
@@ -161,6 +162,7 @@ impl AlertState {
                     return;
                 }
                 finding.value = (finding.value * 100.0).round() / 100.0;
+                let (severity, action) = response(alert, severity, &finding);
                 let firing = Firing {
                     alert: alert.kind(),
                     name: alert,
@@ -168,7 +170,7 @@ impl AlertState {
                     start: Time(began),
                     fired: Time(now),
                     end: None,
-                    action: alert.action(),
+                    action,
                     finding,
                     command,
                     diagnosis: None,
@@ -197,5 +199,18 @@ impl AlertState {
         if let Some(since) = self.clear_since {
             self.end(alerter, since);
         }
+    }
+}
+
+/// The severity and the action of a finding. An XID that is an application's own pages nobody.
+pub(crate) fn response(
+    alert: Alert,
+    severity: Severity,
+    finding: &Finding,
+) -> (Severity, &'static str) {
+    match (alert == Kind::Xid.into() && !xid::is_gpu_fault(finding.value as u32), severity) {
+        (true, Severity::Critical) => (Severity::Warning, "check_application"),
+        (true, _) => (severity, "check_application"),
+        (false, _) => (severity, alert.action()),
     }
 }

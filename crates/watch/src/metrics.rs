@@ -183,10 +183,14 @@ impl Watch {
     }
 
     fn of_receiver(&self, page: &mut Page, health: &Health) {
-        let firing = Alert::all().map(|kind| {
-            let severity = self.alerter.rules.rule(kind).severity.name();
-            let count = self.firing().filter(|firing| firing.name == kind).count();
-            (labels([("alert", kind.name()), ("severity", severity)]), count as f64)
+        let mut counts = BTreeMap::from_iter(
+            Alert::all().map(|it| ((it.name(), self.alerter.rules.rule(it).severity.name()), 0.0)),
+        );
+        for firing in self.firing() {
+            *counts.entry((firing.name.name(), firing.severity.name())).or_default() += 1.0;
+        }
+        let firing = counts.into_iter().map(|((alert, severity), count)| {
+            (labels([("alert", alert), ("severity", severity)]), count)
         });
         page.gauge("alerts_firing", "The alerts that fire now", firing);
         let targets = self.targets.iter();

@@ -49,7 +49,7 @@ impl SavedFiring {
     fn firing(self) -> Option<Firing> {
         let SavedFiring { alert, severity, start, fired, end, finding, command, diagnosis } = self;
         let name = Alert::all().find(|known| known.name() == alert)?;
-        let (alert, action) = (name.kind(), name.action());
+        let (alert, action) = (name.kind(), crate::firing::response(name, severity, &finding).1);
         Some(Firing {
             alert,
             name,

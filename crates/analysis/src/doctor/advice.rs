@@ -178,36 +178,20 @@ fn of_samples(advice: &mut List, checkup: &Checkup) {
     let gpus = |test: &dyn Fn(&Sampling) -> bool| {
         some(checkup.gpus.iter().filter(|gpu| test(gpu)).map(|gpu| &gpu.label))
     };
-    let wanted: [(&[Field], &str, &str, &str); 4] = [
-        (
-            &[Field::Util],
-            "utilisation",
-            "DCGM_FI_DEV_GPU_UTIL, gauge, GPU utilisation",
-            "utilization.gpu",
-        ),
-        (&[Field::SmClock], "clock", "DCGM_FI_DEV_SM_CLOCK, gauge, SM clock", "clocks.sm"),
-        (
-            &[Field::VramUsed],
-            "memory",
-            "DCGM_FI_DEV_FB_USED, gauge, Memory used",
-            "memory.used,memory.total",
-        ),
+    let wanted: [(&[Field], &str, &str); 4] = [
+        (&[Field::Util], "utilisation", "utilization.gpu"),
+        (&[Field::SmClock], "clock", "clocks.sm"),
+        (&[Field::VramUsed], "memory", "memory.used,memory.total"),
         (
             &[Field::ThrottleReasons, Field::ThermalViolation],
             "throttle reasons",
-            "DCGM_FI_DEV_CLOCKS_EVENT_REASONS, gauge, Throttle reasons",
             "clocks_throttle_reasons.active",
         ),
     ];
-    for (fields, what, line, column) in wanted {
-        let older = if line.contains("EVENT") {
-            " (DCGM_FI_DEV_CLOCK_THROTTLE_REASONS for version 3)"
-        } else {
-            ""
-        };
+    for (fields, what, column) in wanted {
         advice.add(
             gpus(&|gpu| fields.iter().all(|field| !gpu.fields.contains(field.column()))).map(|gpus| format!("The samples of {gpus} have no {what}.")),
-            &format!("Add the line `{line}`{older} to dcgm-exporter's counters file (-f), or `{column}` to nvidia-smi's --query-gpu."),
+            &format!("Start dcgm-exporter with the counters file from `gpublame export dcgm --version VERSION`, or add `{column}` to nvidia-smi's --query-gpu."),
         );
     }
     advice.add(

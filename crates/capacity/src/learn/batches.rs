@@ -3,7 +3,7 @@
 use gpublame_attribution::replicas::ServedCall;
 use gpublame_telemetry::stats::{quantile, share};
 
-use super::typical;
+use super::{LEAST_CALLS, typical};
 
 const MAX_BATCH: usize = 256;
 /// Where no span shows the wait, calls that were sent together are still taken to be served together.
@@ -15,11 +15,13 @@ pub type Size = fn(&ServedCall) -> usize;
 pub fn size(calls: &[&ServedCall], is_sampled: bool) -> Size {
     let part =
         |test: fn(&ServedCall) -> bool| share(calls.iter().map(|call| test(call))).unwrap_or(0.0);
+    // Calls may end together by chance, but not also begin together.
+    let surely_batched = calls.iter().filter(|call| call.split && call.batch_members > 1).count();
     match () {
         _ if is_sampled && part(|call| call.batch == 1) > 0.02 => {
             |call| (call.batch as usize).clamp(1, MAX_BATCH)
         }
-        _ if part(|call| call.batch_members > 1) > 0.01 => {
+        _ if part(|call| call.batch_members > 1) > 0.01 || surely_batched >= LEAST_CALLS => {
             |call| usize::from(call.batch_members).min(MAX_BATCH)
         }
         _ => |_| 1,

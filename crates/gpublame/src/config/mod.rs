@@ -1,5 +1,6 @@
 //! The config file, and how it and the flags resolve into a query. A flag wins.
 
+mod fleet;
 mod mistakes;
 mod tables;
 
@@ -43,6 +44,7 @@ pub struct Config {
     pub diagnosis: tables::Diagnosis,
     pub store: tables::Store,
     pub alerts: gpublame_watch::Rules,
+    pub fleet: fleet::Fleet,
     pub prices: BTreeMap<String, f64>,
     pub report: tables::Report,
 }

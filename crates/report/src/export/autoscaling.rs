@@ -1,5 +1,6 @@
 //! Kubernetes manifests that scale workers on their GPUs' utilisation.
 
+use gpublame_analysis::plan::{METRIC_WINDOW_S, SCALE_DOWN_AFTER_S};
 use gpublame_telemetry::{Field, dcgm};
 use serde_json::{Value, json};
 
@@ -7,8 +8,6 @@ use super::{promql, series, yaml};
 
 /// The name under which the adapter serves the utilisation in percent, whatever the exporter calls it.
 const METRIC: &str = "DCGM_FI_DEV_GPU_UTIL";
-/// A new replica takes minutes to load its model, so one is given up only after a long quiet.
-const SCALE_DOWN_AFTER_S: u32 = 600;
 
 /// A Deployment, and the utilisation in percent to hold it at.
 #[derive(Debug, Clone)]
@@ -145,5 +144,5 @@ fn utilisation(matchers: &str) -> String {
 
 /// A series' mean over two minutes. Impossible readings are left out, since one would ruin it.
 fn mean(series: &str) -> String {
-    format!("avg_over_time(({series} >= 0 <= 100)[2m:5s])")
+    format!("avg_over_time(({series} >= 0 <= 100)[{}m:5s])", METRIC_WINDOW_S / 60)
 }

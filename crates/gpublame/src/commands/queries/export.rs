@@ -74,8 +74,7 @@ fn planned_targets(
     config: &Config,
     autoscaler: &Autoscaler,
 ) -> Result<BTreeMap<String, u32>> {
-    let plan =
-        session.plan_with(&Default::default(), &super::plan::facts(config), Some(autoscaler))?;
+    let plan = session.plan_with(&Default::default(), &config.fleet.facts(), Some(autoscaler))?;
     plan.fleet.doubt().iter().chain(&plan.warnings).for_each(warn);
     if !plan.back_test.holds {
         bail!("a plan whose back-test misses gives no target");

@@ -1,9 +1,7 @@
 //! `plan`.
 
 use anyhow::Result;
-use gpublame_analysis::plan::{
-    Autoscaler, Facts, Figures, ModelPlan, ModelTest, Plan, Question, times,
-};
+use gpublame_analysis::plan::{Autoscaler, Figures, ModelPlan, ModelTest, Plan, Question, times};
 use gpublame_analysis::{Error, Session};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, millis, percent};
@@ -13,10 +11,6 @@ use crate::output::{Page, cell, warn};
 use crate::{Exit, cli};
 
 const FIGURES: [&str; 5] = ["", "p50", "p95", "p99", "Breaches"];
-
-pub fn facts(_config: &Config) -> Facts {
-    Facts::default()
-}
 
 pub fn autoscaler(
     target_pct: Option<u32>,
@@ -58,7 +52,7 @@ pub fn run(store: &Store, config: &Config, flags: cli::Plan) -> Result<()> {
     let (policy, query) = (policy.transpose()?, config.query(flags.query)?);
     let session = Session::open(store, &query)?;
     super::tell_scope(session.scope()?);
-    let plan = match session.plan_with(&question, &facts(config), policy.as_ref()) {
+    let plan = match session.plan_with(&question, &config.fleet.facts(), policy.as_ref()) {
         Err(Error::Question(cause)) => return Err(Exit::Usage(cause).into()),
         plan => plan?,
     };

@@ -41,7 +41,8 @@ pub fn document(
     let (report, plan, alerts) = std::thread::scope(|scope| {
         let alerts = scope.spawn(|| alerts::firings(&session, query, &config.alerts));
         let report = session.complete(report);
-        let plan = session.plan(&Question { prices: config.prices.clone(), ..Question::default() });
+        let question = Question { prices: config.prices.clone(), ..Question::default() };
+        let plan = session.plan_with(&question, &config.fleet.facts(), None);
         (report, plan, alerts.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
     let report = report?;

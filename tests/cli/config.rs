@@ -31,7 +31,7 @@ fn the_printed_settings_are_all_that_there_are_and_each_can_be_set() {
         assert!(!known.is_empty(), "{refusal}");
         for key in known {
             assert!(
-                [format!("#{key} ="), format!("{key}]"), format!("[{key}.")]
+                [format!("#{key} ="), format!("{key}]"), format!("[{key}."), format!(".{key}.")]
                     .iter()
                     .any(|form| template.contains(form)),
                 "{key}"

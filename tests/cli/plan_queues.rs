@@ -252,7 +252,7 @@ fn a_quiet_stretch_predicts_the_busy_one_unless_load_changes_the_work() {
         plan["back_test"]["holds"].clone()
     };
     // The change is too small to be an incident, and a replay of the whole window would not notice it.
-    assert_eq!([held_out(200.0), held_out(236.0)], [true, false]);
+    assert_eq!([held_out(200.0), held_out(228.0)], [true, false]);
 }
 
 #[test]

@@ -34,7 +34,10 @@ pub fn test(basis: &Basis, elsewhere: Option<&Observed>) -> Option<HeldOut> {
     let (observed, whole) = (basis.observed, basis.observed.window);
     let busy = basis.traffic.busiest(PEAK_NS.min(whole.length() / 3), whole);
     let (replay, traffic) = (Replay::within(basis, busy), basis.traffic.within(busy));
-    let struck = replay.traces().filter(|(_, trace)| observed.met_incident(trace)).count();
+    let struck = replay
+        .traces()
+        .filter(|&(at, trace)| observed.met_incident(trace, &basis.templates[at]))
+        .count();
     let count = replay.verifications().len();
     let is_steady = |pool| matches!(replay.replicas(pool), [fewest, most] if fewest == most);
     if count < VERIFICATIONS.0

@@ -16,11 +16,12 @@ use gpublame_telemetry::{Field, Values};
 use gpublame_trace::{JoinedBy, Name, ReplicaId};
 
 use crate::Known;
+use crate::cluster::Template;
 use crate::graph::{self, Edge};
 
 /// A slowdown is left out of the service times from this ratio, over so many calls and so many standard
 /// errors. Less is the tail of everyday variation, and leaving that out would flatter the model.
-const FAULT_RATIO: f64 = 1.2;
+pub const FAULT_RATIO: f64 = 1.2;
 const FAULT_CALLS: usize = 5;
 const FAULT_STANDARD_ERRORS: f64 = 6.0;
 /// A minute is degraded when so many of its verifications, and such a share, breach for a fault outside the models.
@@ -29,7 +30,7 @@ const DEGRADED_SHARE: f64 = 0.1;
 /// The most dependencies that are told apart. Further ones keep their times.
 const MAX_DEPENDENCIES: usize = 32;
 /// So many of a GPU's samples of an hour are read. One that is less busy than this may be at its idle clock.
-const SAMPLES: usize = 200;
+const SAMPLES: usize = 400;
 const AT_WORK: f64 = 0.1;
 
 #[derive(Clone)]
@@ -339,10 +340,10 @@ impl Observed {
         at
     }
 
-    pub(crate) fn met_incident(&self, trace: &Trace) -> bool {
-        let was_struck = |call: &Call| call.slowed != [1.0; 2] || call.gave_up_ms.is_some();
+    pub(crate) fn met_incident(&self, trace: &Trace, template: &Template) -> bool {
         self.degraded_minutes.contains(&(trace.start_ns / MINUTE))
-            || self.calls[trace.calls.clone()].iter().any(was_struck)
+            || template.jobs.iter().any(|job| job.slowed != [1.0; 2])
+            || self.calls[trace.calls.clone()].iter().any(|call| call.gave_up_ms.is_some())
     }
 
     pub(crate) fn is_sampled(&self) -> bool {

@@ -159,7 +159,8 @@ impl Traffic {
                 members.push(Default::default());
                 members.len() - 1
             });
-            members[kind][usize::from(!with_incidents && observed.met_incident(trace))].push(at);
+            members[kind][usize::from(!with_incidents && observed.met_incident(trace, template))]
+                .push(at);
             arrivals.entry(stream).or_default().push((trace.start_ns, trace.weight * scale, kind));
         }
         // Two imports of different days have no quiet day between them.

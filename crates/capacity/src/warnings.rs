@@ -36,7 +36,12 @@ pub fn of(basis: &Basis, plan: &Answer) -> Vec<String> {
         models.map(|model| model.model.clone())
     };
     let had_incidents = !observed.degraded_minutes.is_empty()
-        || observed.replicas.iter().any(|replica| !replica.incidents.is_empty());
+        || basis
+            .cluster
+            .pools
+            .iter()
+            .flat_map(|pool| &pool.servers)
+            .any(|it| !it.incidents.is_empty());
     let (since, until) = (Time(observed.window.since), Time(observed.window.until));
     [
         (!back_test.holds).then(|| back_test.sentence()),

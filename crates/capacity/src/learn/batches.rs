@@ -9,19 +9,27 @@ const MAX_BATCH: usize = 256;
 /// Where no span shows the wait, calls that were sent together are still taken to be served together.
 const LEAST_DELAY_MS: f64 = 1.0;
 
+/// A model batches if this share of its calls ended with others, beyond the chance that two calls at work have of that.
+const LEAST_BATCHED: f64 = 0.01;
+const CHANCE_TO_END_TOGETHER: f64 = 0.02;
+
 pub type Size = fn(&ServedCall) -> usize;
 
 /// A stated size may count the frames of one request. It is a batch of calls where traces show such.
-pub fn size(calls: &[&ServedCall], is_sampled: bool) -> Size {
+/// A replica had at most `at_once` batches at work.
+pub fn size(calls: &[&ServedCall], at_once: usize, is_sampled: bool) -> Size {
     let part =
         |test: fn(&ServedCall) -> bool| share(calls.iter().map(|call| test(call))).unwrap_or(0.0);
     // Calls may end together by chance, but not also begin together.
+    let by_chance = CHANCE_TO_END_TOGETHER * at_once.saturating_sub(1) as f64;
     let surely_batched = calls.iter().filter(|call| call.split && call.batch_members > 1).count();
     match () {
         _ if is_sampled && part(|call| call.batch == 1) > 0.02 => {
             |call| (call.batch as usize).clamp(1, MAX_BATCH)
         }
-        _ if part(|call| call.batch_members > 1) > 0.01 || surely_batched >= LEAST_CALLS => {
+        _ if part(|call| call.batch_members > 1) > LEAST_BATCHED + by_chance
+            || surely_batched >= LEAST_CALLS =>
+        {
             |call| usize::from(call.batch_members).min(MAX_BATCH)
         }
         _ => |_| 1,

@@ -7,13 +7,13 @@ use gpublame_attribution::stats::Line;
 use gpublame_telemetry::stats::quantile;
 
 /// The times over which a card may average its load.
-pub const MEMORIES_MS: [f64; 3] = [1000.0, 3000.0, 10_000.0];
+pub const MEMORIES_MS: [f64; 5] = [1000.0, 1700.0, 3000.0, 5500.0, 10_000.0];
 const LEAST_SAMPLES: usize = 30;
 /// The clock must fall by so many standard errors, and at full load by this share.
 const SIGNIFICANCE: f64 = 5.0;
 const LEAST_FALL: f64 = 0.03;
-/// A card that was this busy has shown its lowest clock.
-const FULL: f64 = 0.85;
+/// A card that was this busy in so many samples has shown its lowest clock, however many others show it idle.
+const FULL: (f64, usize) = (0.85, 3);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct ClockCurve {
@@ -27,7 +27,7 @@ pub struct ClockCurve {
 /// A sample of a GPU at work.
 pub struct ClockPoint {
     /// How busy the traces show it over each of [`MEMORIES_MS`], unless they are sampled.
-    pub lately: Option<[f64; 3]>,
+    pub lately: Option<[f64; MEMORIES_MS.len()]>,
     /// Its own utilisation, from 0 to 1. It goes with the clock even where both are stale.
     pub busy: f64,
     pub clock_mhz: f64,
@@ -45,7 +45,10 @@ impl ClockCurve {
 
     pub fn fit(points: &[ClockPoint]) -> Option<ClockCurve> {
         let mut clocks = Vec::from_iter(points.iter().map(|point| point.clock_mhz));
-        let (lowest, highest) = (quantile(&mut clocks, 0.005)?, quantile(&mut clocks, 0.98)?);
+        let highest = quantile(&mut clocks, 0.98)?;
+        clocks.sort_by(f64::total_cmp);
+        // The very lowest may be a stray.
+        let lowest = *clocks.get(1 + clocks.len() / 1000)?;
         if points.len() < LEAST_SAMPLES || highest < lowest * (1.0 + LEAST_FALL) {
             return None;
         }
@@ -73,7 +76,7 @@ impl ClockCurve {
         let ((memory_ms, busy), knee, line) =
             fits.min_by(|a, b| a.2.residual.total_cmp(&b.2.residual))?;
         let slope = line.slope / line.at_zero;
-        let was_full = quantile(&mut busy.clone(), 0.99) >= Some(FULL);
+        let was_full = busy.iter().filter(|&&busy| busy >= FULL.0).count() >= FULL.1;
         let most = if was_full { highest / lowest / line.at_zero - 1.0 } else { f64::INFINITY };
         let curve = ClockCurve { memory_ms: *memory_ms, knee, slope, most };
         (line.slope >= SIGNIFICANCE * line.error && curve.slowness(1.0) >= 1.0 + LEAST_FALL)
@@ -88,7 +91,11 @@ mod tests {
     fn fitted(clock: fn(f64) -> f64) -> Option<ClockCurve> {
         let point = |n: i32| {
             let [busy, other] = [n, n * 37 % 70].map(|n| f64::from(n) / 100.0);
-            ClockPoint { lately: Some([other, other, busy]), busy: other, clock_mhz: clock(busy) }
+            ClockPoint {
+                lately: Some([other, other, other, other, busy]),
+                busy: other,
+                clock_mhz: clock(busy),
+            }
         };
         ClockCurve::fit(&Vec::from_iter((0..70).map(point)))
     }

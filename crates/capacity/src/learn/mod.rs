@@ -5,6 +5,7 @@ mod callers;
 mod clocks;
 mod crowding;
 mod dependencies;
+mod faults;
 mod fleet;
 mod model;
 
@@ -110,6 +111,22 @@ fn clock_curves(
         .collect()
 }
 
+/// Fits each model's crowding, and gives the cards' curves.
+fn fit_load(
+    observed: &Observed,
+    models: &mut [Model],
+    devices: &[Occupancy],
+    is_sampled: bool,
+) -> BTreeMap<Option<Name>, ClockCurve> {
+    // A lower clock in busy moments looks like crowding, and crowding says how busy a moment was.
+    models.par_iter_mut().for_each(|model| model.fit_crowding(devices, &BTreeMap::new()));
+    let curves = clock_curves(observed, models, devices, is_sampled);
+    if !curves.is_empty() {
+        models.par_iter_mut().for_each(|model| model.fit_crowding(devices, &curves));
+    }
+    curves
+}
+
 fn timeout(observed: &Observed, model: &Name, facts: &ModelFacts) -> Option<Timeout> {
     let calls = |trace: &Trace| &observed.calls[trace.calls.clone()];
     let is_own = |call: &&Call| observed.replicas[call.replica].model == *model;
@@ -136,10 +153,11 @@ fn assume_routing(pools: &mut [Pool]) {
 }
 
 /// Divides a pool that seemed to have fewer replicas among the stated ones.
-fn divide(pool: &mut Pool, servers: Vec<Server>, usually_at_once: f64) {
+fn divide(pool: &mut Pool, servers: Vec<Server>, model: &Model) {
     let parts = servers.len() as f64 / pool.servers.len() as f64;
-    pool.concurrency = match pool.concurrency {
-        NO_LIMIT if usually_at_once > 3.0 * parts => NO_LIMIT,
+    // A limit that was inferred from several replicas' calls is none of theirs.
+    pool.concurrency = match if model.shows_waits() { pool.concurrency } else { NO_LIMIT } {
+        NO_LIMIT if model.usually_at_once() > 3.0 * parts => NO_LIMIT,
         NO_LIMIT => 1,
         all => (all as f64 / parts).ceil() as usize,
     };
@@ -156,11 +174,11 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool) -> Learnt {
     models.iter().for_each(|model| model.occupy(&mut batches));
     let devices: Vec<Occupancy> =
         batches.par_iter().map(|batches| Occupancy::of(batches)).collect();
-    // A lower clock in busy moments looks like crowding, and crowding says how busy a moment was.
-    models.par_iter_mut().for_each(|model| model.fit_crowding(&devices, &BTreeMap::new()));
-    let curves = clock_curves(observed, &models, &devices, is_sampled);
-    if !curves.is_empty() {
-        models.par_iter_mut().for_each(|model| model.fit_crowding(&devices, &curves));
+    let mut curves = fit_load(observed, &mut models, &devices, is_sampled);
+    // What was no fault is the best evidence of how load slows a replica.
+    if models.par_iter_mut().map(|model| model.review_faults(&devices, &curves)).max() == Some(true)
+    {
+        curves = fit_load(observed, &mut models, &devices, is_sampled);
     }
 
     let (mut pools, mut blurred) = (Vec::new(), Vec::new());
@@ -179,13 +197,13 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool) -> Learnt {
             facts.replicas.filter(|&count| is_unnamed && count > pool.servers.len())
         {
             let servers = numbers.stated(model.name, count, &pool.servers[0], &facts);
-            divide(&mut pool, servers, model.usually_at_once());
+            divide(&mut pool, servers, model);
             blurred.push(pools.len());
         } else if is_sampled
             && (pool.concurrency > 1
                 || pool.max_batch() > 1
                 || !pool.clocks.is_empty()
-                || model.calls.iter().any(|call| !call.served.wait_measured))
+                || !model.shows_waits())
         {
             blurred.push(pools.len());
         }

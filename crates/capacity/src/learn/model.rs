@@ -12,6 +12,7 @@ use gpublame_telemetry::time::Window;
 use gpublame_trace::Name;
 
 use super::crowding::{self, Estimate, Law, Occupancy, Stay};
+use super::faults::{self, Fault, Work};
 use super::{ClockCurve, LEAST_CALLS, batches, typical};
 use crate::Routing;
 use crate::cluster::{Job, NO_LIMIT, Pool, Server};
@@ -40,6 +41,8 @@ pub struct Model<'a> {
     size: batches::Size,
     is_sampled: bool,
     pub crowding: Option<Estimate>,
+    /// The ratios that replace those with which slowdowns were found.
+    faults: BTreeMap<Fault, f64>,
 }
 
 impl<'a> Model<'a> {
@@ -60,7 +63,8 @@ impl<'a> Model<'a> {
         {
             true => |_: &ServedCall| 1,
             false => {
-                batches::size(&Vec::from_iter(calls.iter().map(|call| &call.served)), is_sampled)
+                let served = Vec::from_iter(calls.iter().map(|call| &call.served));
+                batches::size(&served, concurrency.most, is_sampled)
             }
         };
         let name = &observed.replicas[replicas[0]].model;
@@ -75,11 +79,45 @@ impl<'a> Model<'a> {
             size,
             is_sampled,
             crowding: None,
+            faults: BTreeMap::new(),
         }
     }
 
     fn each(&self) -> impl Iterator<Item = (&'a Call, usize)> + Clone {
         self.calls.iter().copied().zip(self.places.iter().copied())
+    }
+
+    /// How many times slower a fault made a call's host work and its GPU work.
+    fn slowed(&self, call: &Call, place: usize) -> [f64; 2] {
+        let [host, gpu] = call.slowed;
+        [host, self.faults.get(&(place, gpu.to_bits())).copied().unwrap_or(gpu)]
+    }
+
+    /// Takes from each slowdown what the load explains. It says whether one turned out to be no fault.
+    pub fn review_faults(
+        &mut self,
+        devices: &[Occupancy],
+        curves: &BTreeMap<Option<Name>, ClockCurve>,
+    ) -> bool {
+        let feels_load = self.crowding.is_some() || !curves.is_empty();
+        if !feels_load || self.calls.iter().all(|call| call.slowed[1] == 1.0) {
+            return false;
+        }
+        let calls =
+            self.each().zip(self.alone_ms(devices, curves).0).map(|((call, place), ms)| Work {
+                kind: self.kind(call, place),
+                fault: (call.slowed[1] != 1.0).then_some((place, call.slowed[1].to_bits())),
+                ms: ms * call.slowed[1],
+            });
+        self.faults = faults::ratios(&Vec::from_iter(calls));
+        for (place, server) in self.servers.iter_mut().enumerate() {
+            server.incidents.retain_mut(|(_, ratios)| {
+                ratios[1] =
+                    self.faults.get(&(place, ratios[1].to_bits())).copied().unwrap_or(ratios[1]);
+                *ratios != [1.0; 2]
+            });
+        }
+        self.faults.values().any(|&ratio| ratio == 1.0)
     }
 
     /// Adds each of its batches to the list of its GPU.
@@ -96,6 +134,11 @@ impl<'a> Model<'a> {
         batched
             .iter()
             .for_each(|&(place, call)| devices[self.servers[place].device].push(call.on_gpu));
+    }
+
+    /// Whether spans, and not an inference, show when its calls waited.
+    pub fn shows_waits(&self) -> bool {
+        self.calls.iter().all(|call| call.served.wait_measured)
     }
 
     /// How many calls were commonly at work at once on what seems one replica.
@@ -136,7 +179,9 @@ impl<'a> Model<'a> {
         curves: &BTreeMap<Option<Name>, ClockCurve>,
     ) {
         let calls = self.each().zip(self.clock_slowness(devices, curves));
-        let healthy = calls.filter(|((call, _), _)| call.slowed == [1.0; 2] && !call.served.error);
+        let healthy = calls.filter(|((call, place), _)| {
+            self.slowed(call, *place) == [1.0; 2] && !call.served.error
+        });
         let stays = Vec::from_iter(healthy.map(|((call, place), slowness)| Stay {
             device: self.servers[place].device,
             during: call.served.on_gpu,
@@ -175,7 +220,8 @@ impl<'a> Model<'a> {
         let sweep = |server: &Server| devices[server.device].progress(self.law());
         let sweeps = Vec::from_iter(self.servers.iter().map(sweep));
         let mut work = Vec::from_iter(self.each().map(|(call, place)| {
-            call.served.gpu_ms / call.slowed[1] * sweeps[place].speed(call.served.on_gpu)
+            call.served.gpu_ms / self.slowed(call, place)[1]
+                * sweeps[place].speed(call.served.on_gpu)
         }));
         if curves.is_empty() {
             return (work, 1.0);
@@ -266,7 +312,7 @@ impl<'a> Model<'a> {
                 pool: at,
                 server,
                 ms: ms.map(|ms| ms as f32),
-                slowed: call.slowed.map(|ratio| ratio as f32),
+                slowed: self.slowed(call, server).map(|ratio| ratio as f32),
                 beside_ms: (handover_ms - turnaround) as f32,
             }
         });

@@ -1,0 +1,59 @@
+//! Which slowdowns were faults, and by how much.
+//!
+//! A replica is also slower while it is crowded, or while its card meets its power limit. The plan
+//! plays those itself, so only what they leave unexplained is a fault's.
+
+use std::collections::BTreeMap;
+
+use gpublame_telemetry::stats::median;
+
+use super::typical;
+use crate::observe::FAULT_RATIO;
+
+/// A slowdown, by its server's place and the bits of the ratio that it was found with.
+pub type Fault = (usize, u64);
+
+/// A call's GPU work, freed of its neighbours and of the card's clock.
+pub struct Work {
+    /// Calls with one number are alike but for chance.
+    pub kind: usize,
+    pub fault: Option<Fault>,
+    pub ms: f64,
+}
+
+/// The ratio of each slowdown whose calls have healthy ones to be compared with. It is 1 for what was no fault.
+pub fn ratios(calls: &[Work]) -> BTreeMap<Fault, f64> {
+    let mut healthy = BTreeMap::<usize, Vec<f64>>::new();
+    for call in calls.iter().filter(|call| call.fault.is_none()) {
+        healthy.entry(call.kind).or_default().push(call.ms);
+    }
+    let usual =
+        BTreeMap::from_iter(healthy.into_iter().map(|(kind, times)| (kind, typical(times))));
+    let mut struck = BTreeMap::<Fault, Vec<f64>>::new();
+    for call in calls {
+        if let (Some(fault), Some(Some(usual))) = (call.fault, usual.get(&call.kind)) {
+            struck.entry(fault).or_default().push(call.ms / usual);
+        }
+    }
+    let ratio = |(fault, ratios): (Fault, Vec<f64>)| {
+        let ratio = median(ratios)?.min(f64::from_bits(fault.1));
+        Some((fault, if ratio < FAULT_RATIO { 1.0 } else { ratio }))
+    };
+    struck.into_iter().filter_map(ratio).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fault_keeps_only_the_slowness_that_load_does_not_explain() {
+        let fault = |place| (place, 2.0f64.to_bits());
+        let calls =
+            [(0, None, 100.0), (0, Some(0), 110.0), (0, Some(1), 150.0), (1, Some(2), 300.0)];
+        let calls = calls.iter().flat_map(|&(kind, place, ms)| {
+            (0..20).map(move |_| Work { kind, fault: place.map(fault), ms })
+        });
+        assert_eq!(ratios(&Vec::from_iter(calls)), [(fault(0), 1.0), (fault(1), 1.5)].into());
+    }
+}

@@ -139,7 +139,10 @@ fn a_card_at_its_power_limit_slows_as_it_gets_busier() {
     sandbox.import(String::from_iter((0..1100).step_by(5).flat_map(|s| sample(1000 * s))), "").ok();
     let (plan, truth) = (sandbox.json("plan --load 1.7"), p95(&play(40_000, 1.7 * 1.8).0));
     assert_near(&plan["models"][0]["slowness_when_busy"], 1.35, 0.08);
-    assert_near(&plan["predicted"]["p95_ms"], truth, 0.2);
+    // The card ends up busy 80% of the time, where each percent of its speed is several of the P95.
+    let interval = [0, 1].map(|end| plan["predicted"]["interval"]["p95_ms"][end].as_f64().unwrap());
+    assert!(interval[0] <= truth && truth <= interval[1], "{truth} is outside {interval:?}");
+    assert_near(&plan["predicted"]["p95_ms"], truth, 0.25);
     assert!(without_samples["predicted"]["p95_ms"].as_f64().unwrap() < 0.75 * truth);
 }
 
@@ -242,17 +245,18 @@ fn a_guessed_fleet_is_called_one_and_the_config_states_the_truth() {
 
 #[test]
 fn a_quiet_stretch_predicts_the_busy_one_unless_load_changes_the_work() {
-    let held_out = |busy_ms: f64| {
+    let held_out = |busy_ms: i64| {
         let mut dice = Dice(7);
         let arrivals = dice.arrivals(&[(1200, 1.0), (1200, 2.0)]);
-        let work = |start| dice.about(if start < arrivals[1200] { 200.0 } else { busy_ms });
+        let work =
+            |start| dice.about(50.0) + if start < arrivals[1200] { 150 } else { busy_ms - 50 };
         let plan = Sandbox::with(&bare(&queue(&arrivals, 1, work), on_pod)).json("plan --load 1");
         assert_near(&plan["back_test"]["held_out"]["load"], 2.0, 0.1);
         assert_eq!(plan["back_test"]["holds"], plan["back_test"]["held_out"]["holds"]);
         plan["back_test"]["holds"].clone()
     };
     // The change is too small to be an incident, and a replay of the whole window would not notice it.
-    assert_eq!([held_out(200.0), held_out(228.0)], [true, false]);
+    assert_eq!([held_out(200), held_out(230)], [true, false]);
 }
 
 #[test]

@@ -21,7 +21,7 @@ use crate::graph::{self, Edge};
 
 /// A slowdown is left out of the service times from this ratio, over so many calls and so many standard
 /// errors. Less is the tail of everyday variation, and leaving that out would flatter the model.
-pub const FAULT_RATIO: f64 = 1.2;
+const FAULT_RATIO: f64 = 1.2;
 const FAULT_CALLS: usize = 5;
 const FAULT_STANDARD_ERRORS: f64 = 6.0;
 /// A minute is degraded when so many of its verifications, and such a share, breach for a fault outside the models.
@@ -144,10 +144,13 @@ fn is_a_fault(context: &HourContext, slowdown: &Slowdown) -> bool {
         if slowdown.symptom == Symptom::Gpu { usual.alone.spread } else { usual.host.spread }
     });
     matches!(slowdown.symptom, Symptom::Gpu | Symptom::Host)
-        && slowdown.ratio >= FAULT_RATIO
         && slowdown.calls.len() >= FAULT_CALLS
-        && slowdown.ratio.ln() * (slowdown.calls.len() as f64).sqrt()
-            >= FAULT_STANDARD_ERRORS * spread
+        && stands_out(slowdown.ratio, slowdown.calls.len(), spread)
+}
+
+/// Whether calls that took `ratio` times the usual are past everyday variation, whose logarithm has this spread.
+pub fn stands_out(ratio: f64, calls: usize, spread: f64) -> bool {
+    ratio >= FAULT_RATIO && ratio.ln() * (calls as f64).sqrt() >= FAULT_STANDARD_ERRORS * spread
 }
 
 impl Observed {

@@ -8,7 +8,10 @@ use std::collections::BTreeMap;
 use gpublame_telemetry::stats::median;
 
 use super::typical;
-use crate::observe::FAULT_RATIO;
+use crate::observe::stands_out;
+
+/// The standard deviation of a normal distribution, for each unit of its median deviation.
+const MAD_TO_SIGMA: f64 = 1.4826;
 
 /// A slowdown, by its server's place and the bits of the ratio that it was found with.
 pub type Fault = (usize, u64);
@@ -27,19 +30,20 @@ pub fn ratios(calls: &[Work]) -> BTreeMap<Fault, f64> {
     for call in calls.iter().filter(|call| call.fault.is_none()) {
         healthy.entry(call.kind).or_default().push(call.ms);
     }
-    let usual =
-        BTreeMap::from_iter(healthy.into_iter().map(|(kind, times)| (kind, typical(times))));
-    let mut struck = BTreeMap::<Fault, Vec<f64>>::new();
+    let usual = healthy.into_iter().filter_map(|(kind, times)| Some((kind, typical(times)?)));
+    let usual = BTreeMap::from_iter(usual);
+    let mut ratios = BTreeMap::<Option<Fault>, Vec<f64>>::new();
     for call in calls {
-        if let (Some(fault), Some(Some(usual))) = (call.fault, usual.get(&call.kind)) {
-            struck.entry(fault).or_default().push(call.ms / usual);
-        }
+        ratios.entry(call.fault).or_default().extend(usual.get(&call.kind).map(|ms| call.ms / ms));
     }
-    let ratio = |(fault, ratios): (Fault, Vec<f64>)| {
+    let healthy = ratios.remove(&None).unwrap_or_default();
+    let spread = MAD_TO_SIGMA * median(healthy.iter().map(|ratio| ratio.ln().abs())).unwrap_or(0.0);
+    let ratio = |(fault, ratios): (Option<Fault>, Vec<f64>)| {
+        let (fault, calls) = (fault?, ratios.len());
         let ratio = median(ratios)?.min(f64::from_bits(fault.1));
-        Some((fault, if ratio < FAULT_RATIO { 1.0 } else { ratio }))
+        Some((fault, if stands_out(ratio, calls, spread) { ratio } else { 1.0 }))
     };
-    struck.into_iter().filter_map(ratio).collect()
+    ratios.into_iter().filter_map(ratio).collect()
 }
 
 #[cfg(test)]

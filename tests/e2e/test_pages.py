@@ -124,7 +124,9 @@ def test_the_tables_agree_on_utilisation_and_on_which_gpus_are_needed(visit, day
         cells = "(row) => Object.fromEntries([...row.cells].map((it) => [it.dataset.label, it.textContent]))"
         return [row.evaluate(cells) for row in page.locator(f"#{section} tbody tr").all()]
 
-    for model in rows("capacity"):
+    models = [row for row in rows("capacity") if "Mean utilisation" in row]
+    assert len(models) == 3
+    for model in models:
         own = [float(gpu["Mean utilisation"][:-1]) for gpu in rows("gpus") if gpu["Models"] == model["Model"]]
         assert float(model["Mean utilisation"][:-1]) == pytest.approx(sum(own) / len(own), abs=1)
     advice = {

@@ -4,8 +4,6 @@
 //! misleads. The calls that began just before one cannot depend on its own size. The right law is the
 //! one under which its work does not depend on their number.
 
-use std::collections::BTreeMap;
-
 use gpublame_telemetry::stats::{mean, median};
 use gpublame_telemetry::time::{Window, ms};
 
@@ -79,12 +77,24 @@ impl<F: Fn(f64, usize, f64) -> f64> Sweep<'_, F> {
 impl Occupancy {
     pub fn of(batches: &[Window]) -> Occupancy {
         let batches = || batches.iter().filter(|batch| batch.length() > 0);
-        let mut changes = Vec::from_iter(batches().flat_map(|it| [(it.since, 1), (it.until, -1)]));
+        Occupancy::after(batches().flat_map(|it| [(it.since, 1), (it.until, -1)]).collect())
+    }
+
+    /// As it would be if each batch had come so much later, and left when it did.
+    fn delayed(&self, delay_ns: i64) -> Occupancy {
+        let ends =
+            self.edges.windows(2).filter(|pair| pair[1].1 < pair[0].1).map(|pair| (pair[1].0, -1));
+        Occupancy::after(
+            self.starts.iter().map(|start| (start + delay_ns, 1)).chain(ends).collect(),
+        )
+    }
+
+    fn after(mut changes: Vec<(i64, isize)>) -> Occupancy {
         changes.sort();
         let starts = changes.iter().filter(|change| change.1 > 0).map(|change| change.0).collect();
-        let edges = Vec::from_iter(changes.iter().scan(0usize, |present, &(time, change)| {
-            *present = present.saturating_add_signed(change);
-            Some((time, *present))
+        let edges = Vec::from_iter(changes.iter().scan(0, |present, &(time, change)| {
+            *present += change;
+            Some((time, (*present).max(0) as usize))
         }));
         Occupancy { most: edges.iter().map(|edge| edge.1).max().unwrap_or(0), edges, starts }
     }
@@ -146,22 +156,35 @@ pub struct Estimate {
 
 struct Fit<'a> {
     devices: &'a [Occupancy],
-    /// By kind, each with the number that began just before it, less its kind's mean.
+    /// By GPU and kind, each with the number that began just before it, less its kind's mean.
     stays: Vec<(Stay, f64)>,
 }
 
 impl Fit<'_> {
-    /// How far, in standard errors, work under a law still rises with the number of calls before it.
-    fn misfit(&self, law: Law) -> f64 {
-        let (mut sweeps, mut residuals) = (BTreeMap::new(), Vec::with_capacity(self.stays.len()));
+    /// Each call's work, if its first `host_ms` ran beside all else and the rest was slowed by a law.
+    fn work(&self, law: Law, host_ms: f64) -> Vec<f64> {
+        let host_ns = (host_ms * 1e6) as i64;
+        let on_device = self.stays.chunk_by(|a, b| a.0.device == b.0.device).flat_map(|stays| {
+            let whole = &self.devices[stays[0].0.device];
+            let delayed = (host_ns > 0).then(|| whole.delayed(host_ns));
+            let progress = delayed.as_ref().unwrap_or(whole).progress(law);
+            Vec::from_iter(stays.iter().map(|(stay, _)| {
+                let rest = Window { since: stay.during.since + host_ns, ..stay.during };
+                let share = (rest.length() as f64 / stay.during.length().max(1) as f64).max(0.0);
+                stay.ms * (1.0 - share + share * progress.speed(rest))
+            }))
+        });
+        on_device.collect()
+    }
+
+    /// How far, in standard errors, the calls' work still rises with the number of calls before them.
+    fn misfit(&self, work: Vec<f64>) -> f64 {
+        let mut residuals = Vec::from_iter(work.into_iter().map(f64::ln));
+        let mut rest = &mut residuals[..];
         for alike in self.stays.chunk_by(|a, b| a.0.kind == b.0.kind) {
-            let device = alike[0].0.device;
-            let progress =
-                sweeps.entry(device).or_insert_with(|| self.devices[device].progress(law));
-            let logs = alike.iter().map(|(stay, _)| (stay.ms * progress.speed(stay.during)).ln());
-            let logs = Vec::from_iter(logs);
+            let logs = rest.split_off_mut(..alike.len()).unwrap_or_default();
             let middle = median(logs.iter().copied()).unwrap_or(0.0);
-            residuals.extend(logs.iter().map(|log| log - middle));
+            logs.iter_mut().for_each(|log| *log -= middle);
         }
         // Stray calls, as in a warm-up, count no more than ordinary ones.
         let bound = median(residuals.iter().map(|it| it.abs())).map_or(0.0, |it| 2.5 * it) + 1e-3;
@@ -171,18 +194,24 @@ impl Fit<'_> {
         sum / f64::sqrt(squares)
     }
 
-    /// The law's number, from 0 to 1, at which the misfit falls to a level. Small numbers are found more finely.
-    fn crossing(&self, family: fn(f64) -> Law, level: f64) -> f64 {
-        if self.misfit(family(1.0)) > level {
+    /// The number, from 0 to 1, for whose work the misfit falls to a level. Small numbers are found more finely.
+    fn crossing(&self, work: impl Fn(f64) -> Vec<f64>, level: f64) -> f64 {
+        if self.misfit(work(1.0)) > level {
             return 1.0;
         }
         let (mut low, mut high) = (0.0f64, 1.0);
         for _ in 0..8 {
             let middle = low.midpoint(high);
-            *if self.misfit(family(middle * middle)) > level { &mut low } else { &mut high } =
-                middle;
+            *if self.misfit(work(middle * middle)) > level { &mut low } else { &mut high } = middle;
         }
         low.midpoint(high).powi(2)
+    }
+
+    /// The share of a call that is GPU work, where the rest comes first. Under a balancer that spreads calls, a
+    /// newcomer's host work covers much of its overlap, so the mere number of calls would understate the share.
+    fn gpu_share(&self, interference: f64) -> f64 {
+        let usual_ms = mean(self.work(Law::Linear(interference), 0.0)).unwrap_or(0.0);
+        self.crossing(|share| self.work(Law::Linear(1.0), (1.0 - share) * usual_ms), 0.0)
     }
 }
 
@@ -199,7 +228,7 @@ pub fn estimate(
     // The calls of a few GPUs cost less to follow than a few calls of each.
     stays.sort_by_key(|stay| stay.device);
     stays.truncate(MAX_CALLS);
-    stays.sort_by_key(|stay| stay.kind);
+    stays.sort_by_key(|stay| (stay.device, stay.kind));
     let present = |stay: &Stay| {
         devices[stay.device].present(stay.during.since.midpoint(stay.during.until)) as f64
     };
@@ -219,17 +248,17 @@ pub fn estimate(
     let others = mean(stays.iter().map(present))? - 1.0;
     let unseen = hidden * others;
     let [low, share, high] = [2.0, 0.0, -2.0].map(|level| {
-        let share = fit.crossing(Law::Linear, level);
+        let share = fit.crossing(|share| fit.work(Law::Linear(share), 0.0), level);
         (share / (1.0 - share * unseen).max(1e-3)).min(1.0)
     });
-    let significance = fit.misfit(Law::Linear(0.0));
+    let significance = fit.misfit(fit.work(Law::Linear(0.0), 0.0));
     let is_crowded = 1.0 + others + unseen >= CROWDED;
     let (law, error) = match () {
         _ if high >= 0.95 && (share > 0.5 || !is_crowded) => (Law::Linear(1.0), (1.0 - low) / 4.0),
         _ if significance < 2.0 => (Law::Linear(0.0), high / 2.0),
         _ if share < RUNNING_BATCH || is_split => (Law::Linear(share), (high - low) / 3.0),
         _ if hidden > 0.0 => (Law::Threads(share.sqrt()), (high - low) / 6.0),
-        _ => (Law::Threads(fit.crossing(Law::Threads, 0.0)), (high - low) / 6.0),
+        _ => (Law::Threads(fit.gpu_share(share)), (high - low) / 6.0),
     };
     Some(Estimate { law, error, significance })
 }
@@ -241,16 +270,17 @@ mod tests {
 
     use super::*;
 
-    /// Calls of 0.5 to 1.5 s that come at random, played in steps of 10 ms.
-    fn learnt(law: Law, rate: f64) -> Law {
+    /// Calls of 0.5 to 1.5 s that come at random, played in steps of 10 ms. Each first spends
+    /// `host_steps` on the host.
+    fn learnt(law: Law, rate: f64, host_steps: i64) -> Law {
         let (mut random, table) = (Random::seed_from_u64(1), law.table(200));
         let (mut running, mut calls) = (Vec::<(i64, f64)>::new(), Vec::new());
         for step in 0..(400_000.0 / rate) as i64 {
             if random.random_bool(rate / 100.0) {
-                running.push((step, random.random_range(50.0..150.0)));
+                running.push((step, random.random_range(50.0..150.0) - host_steps as f64));
             }
-            let speed = table[running.len()].0.recip();
-            running.iter_mut().for_each(|call| call.1 -= speed);
+            let on_gpu = running.partition_point(|call| call.0 + host_steps <= step);
+            running[..on_gpu].iter_mut().for_each(|call| call.1 -= table[on_gpu].0.recip());
             let ended = running.extract_if(.., |call| call.1 <= 0.0);
             calls.extend(
                 ended.map(|call| Window {
@@ -266,11 +296,11 @@ mod tests {
 
     #[test]
     fn it_tells_turns_threads_a_running_batch_and_no_slowing_apart() {
-        assert_eq!(learnt(Law::Linear(1.0), 0.5), Law::Linear(1.0));
-        assert_eq!(learnt(Law::Linear(0.0), 5.0), Law::Linear(0.0));
-        let threads = learnt(Law::Threads(0.7), 0.7);
+        assert_eq!(learnt(Law::Linear(1.0), 0.5, 0), Law::Linear(1.0));
+        assert_eq!(learnt(Law::Linear(0.0), 5.0, 0), Law::Linear(0.0));
+        let threads = learnt(Law::Linear(1.0), 0.7, 30);
         assert!(matches!(threads, Law::Threads(0.64..0.76)), "{threads:?}");
-        let batch = learnt(Law::Linear(0.05), 6.0);
+        let batch = learnt(Law::Linear(0.05), 6.0, 0);
         assert!(matches!(batch, Law::Linear(0.04..0.06)), "{batch:?}");
     }
 }

@@ -130,9 +130,10 @@ sample-data: build
 	$(BIN) simulate --verifications 2700 --seed 1 --start 2026-03-10T09:00:00Z --duration 1h \
 		--out sample-data --truth sample-data/truth.json
 
+# The commands on the pages name the store that `make demo` leaves.
 reports: build
-	rm -rf $(TARGET)/sample-store
-	$(BIN) demo --store $(TARGET)/sample-store --out reports/sample
+	rm -rf $(TARGET)/gpublame-demo reports/sample
+	cd $(TARGET) && $(BIN) demo --store gpublame-demo/store --out $(CURDIR)/reports/sample
 
 # The chart library, which every page holds inline.
 uplot:

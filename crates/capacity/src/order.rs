@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpublame_attribution::stats::rounded;
 use gpublame_trace::Name;
 
-use crate::cluster::{Cluster, Deployment};
+use crate::cluster::{Cluster, Deployment, Pool};
 use crate::{Basis, Cost, Fleet, FleetModel, Known, Purchase, PurchaseLine, learn};
 
 /// The multiples of the peak that every plan has an order for.
@@ -16,6 +16,40 @@ pub fn with_spare(cluster: &Cluster) -> Cluster {
     let deployments = cluster.deployments();
     cluster
         .with_pods(&deployments, &Vec::from_iter(deployments.iter().map(|it| cluster.pods(it) + 1)))
+}
+
+/// Puts added pods on the GPUs that other deployments no longer need, where those were measured to be no slower.
+pub fn reuse_cards(today: &Cluster, needed: &mut Cluster) {
+    let first_added = today.servers().map(|server| server.pod + 1).max().unwrap_or(0);
+    let (owned, mut used) = (today.cards(), needed.cards());
+    for deployment in needed.deployments() {
+        for pod in needed.pools[deployment[0]].pods().into_iter().filter(|&pod| pod >= first_added)
+        {
+            let own = needed
+                .devices_of(deployment.iter().copied())
+                .into_values()
+                .filter(|it| it.pod == pod);
+            let own = Vec::from_iter(own);
+            let (card, gpus) = (own[0].card.clone(), own.iter().map(|it| it.gpus).sum::<usize>());
+            let in_use = |card| used.get(card).copied().unwrap_or(0);
+            let is_no_slower = |other| {
+                let mut speeds = deployment.iter().map(|&at| &needed.pools[at].cards);
+                speeds.all(|cards| cards.get(other).is_some_and(|it| Some(it) <= cards.get(&card)))
+            };
+            let free = owned
+                .iter()
+                .find(|&(other, &count)| in_use(other) + gpus <= count && is_no_slower(other));
+            let must_be_bought = in_use(&card) > owned.get(&card).copied().unwrap_or(0);
+            let Some((other, _)) = free.filter(|_| must_be_bought) else { break };
+            for &at in &deployment {
+                let Pool { servers, cards, .. } = &mut needed.pools[at];
+                for server in servers.iter_mut().filter(|server| server.pod == pod) {
+                    (server.card, server.slowness) = (other.clone(), cards[other]);
+                }
+            }
+            used = needed.cards();
+        }
+    }
 }
 
 pub fn card_names(cluster: &Cluster, at: usize) -> Vec<String> {
@@ -105,5 +139,26 @@ impl Basis<'_> {
             cost: self.cost(needed, load),
             lines,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::tests::{cluster, pool};
+
+    #[test]
+    fn a_card_that_is_given_up_is_used_before_one_is_bought_unless_it_is_slower() {
+        let after_moving = |slowness: f64| {
+            let mut today = cluster(vec![pool("face", 0..1), pool("read", 1..3)]);
+            for (pool, card) in today.pools.iter_mut().zip(["T4", "A10"]) {
+                pool.servers.iter_mut().for_each(|server| server.card = Some(card.into()));
+                pool.cards = [(Some("T4".into()), 1.0), (Some("A10".into()), slowness)].into();
+            }
+            let mut needed = today.with_pods(&today.deployments(), &[3, 1]);
+            reuse_cards(&today, &mut needed);
+            Vec::from_iter(needed.cards().into_values())
+        };
+        assert_eq!([after_moving(0.7), after_moving(1.3)], [[2, 2], [1, 3]]);
     }
 }

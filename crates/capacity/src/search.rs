@@ -3,11 +3,11 @@
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
-use crate::Routing;
 use crate::cluster::Cluster;
 use crate::engine::{self, Arrival, Outcome, Rules};
 use crate::simulation::Simulation;
 use crate::traffic::Traffic;
+use crate::{Routing, order};
 
 /// A trial has enough arrivals for about so many breaches at the target, within these bounds.
 const BREACHES: f64 = 150.0;
@@ -187,6 +187,8 @@ impl Search<'_> {
             }
         }
         let breach_rate = self.simulation.breach_rate(&best.durations);
-        Ok(Fewest { cluster: cluster.with_pods(&deployments, &pods), breach_rate })
+        let mut needed = cluster.with_pods(&deployments, &pods);
+        order::reuse_cards(cluster, &mut needed);
+        Ok(Fewest { cluster: needed, breach_rate })
     }
 }

@@ -1,6 +1,6 @@
 //! All that the pages say of the capacity plan.
 
-use gpublame_analysis::plan::{FleetModel, ModelPlan, ModelTest, Plan, PurchaseLine};
+use gpublame_analysis::plan::{FleetModel, ModelPlan, ModelTest, Order, Plan, PurchaseLine, times};
 use gpublame_telemetry::stats::mean;
 use gpublame_telemetry::text::{count, counted, list, millis};
 
@@ -111,9 +111,33 @@ fn fleet(plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {
 }
 
 fn orders(plan: &Plan) -> Table {
-    let mut rows = plan.orders_table().into_iter();
-    let header = rows.next().unwrap_or_default();
-    Table::new(&Vec::from_iter(header.iter().map(String::as_str)), 1, rows)
+    let row = |order: &Order| {
+        let load = format!("{} peak", times(order.load));
+        let Some(fewest) = &order.fewest else {
+            return vec![
+                load,
+                order.obstacle().unwrap_or_default(),
+                or_dash(None),
+                or_dash(None),
+                or_dash(None),
+            ];
+        };
+        let [gpus, with_spare] = [Some(fewest), order.with_spare.as_ref()].map(|purchase| {
+            purchase.map(|own| match own.cost {
+                Some(cost) => format!("{}, at {:.2} an hour", count(own.gpus), cost.an_hour),
+                None => count(own.gpus),
+            })
+        });
+        let with_spare = with_spare
+            .zip(order.with_spare.as_ref())
+            .map(|(gpus, own)| format!("{gpus}: {}", own.action()));
+        let lines = fewest.lines.iter().filter(|line| line.gpus > 0);
+        let lines =
+            Vec::from_iter(lines.map(|line| format!("{} for {}", count(line.gpus), line.name())));
+        vec![load, fewest.action(), or_dash(gpus), or_dash(with_spare), lines.join(", ")]
+    };
+    let header = ["Load", "To do", "GPUs", "With a spare for each", "By model and card"];
+    Table::new(&header, header.len(), plan.orders.iter().map(row))
 }
 
 fn back_test(document: &Document, plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {

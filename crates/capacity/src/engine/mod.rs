@@ -22,6 +22,9 @@ pub use outcome::{Durations, Outcome, PoolOutcome};
 use requests::Request;
 use servers::{Batch, Server, Waiting};
 
+/// A queue is not draining once it has held a call that waited too long for this share of the run.
+const MOST_OVERDUE: f64 = 1.0 / 3.0;
+
 #[derive(Debug, Clone, Copy)]
 pub struct Arrival {
     pub ms: f64,
@@ -42,7 +45,7 @@ pub struct Rules<'a> {
     /// Each call's duration is kept.
     pub with_calls: bool,
     pub budget_ms: f64,
-    /// The run is given up once a call has taken this long, or the breaches weigh this much.
+    /// The run is given up once calls keep waiting this long, or the breaches weigh this much.
     pub longest_wait_ms: f64,
     pub most_breaches: f64,
     pub autoscalers: &'a [Controller],
@@ -113,6 +116,13 @@ struct Pool {
     incidents: IntervalSet,
 }
 
+/// The weighted time in which some call had waited longer than the rules allow, and when that was last so.
+#[derive(Default, Clone)]
+struct Overdue {
+    ms: f64,
+    until: f64,
+}
+
 /// Reuses its items, with their buffers.
 #[derive(Default)]
 struct Slab<T> {
@@ -146,8 +156,16 @@ struct Engine<'a> {
     /// The gateway's free threads, and the verifications that wait for one.
     threads: usize,
     backlog: VecDeque<u32>,
+    /// One for each pool, and the last for the gateway.
+    overdue: Vec<Overdue>,
+    most_overdue_ms: f64,
     autoscalers: Vec<Controller>,
     outcome: Outcome,
+}
+
+/// The time that the arrivals stand for.
+fn length_ms(arrivals: &[Arrival]) -> f64 {
+    arrivals.windows(2).map(|pair| (pair[1].ms - pair[0].ms) * f64::from(pair[1].weight)).sum()
 }
 
 pub fn run(rules: &Rules, arrivals: &[Arrival], random: &mut Random) -> Outcome {
@@ -167,6 +185,19 @@ pub fn run(rules: &Rules, arrivals: &[Arrival], random: &mut Random) -> Outcome 
 }
 
 impl<'a> Engine<'a> {
+    /// A burst may make calls wait very long, and still drain. An overload goes on.
+    fn note_wait(&mut self, pool: usize, ms: f64) {
+        let (overdue, late_ms) = (&mut self.overdue[pool], ms - self.rules.longest_wait_ms);
+        if late_ms <= 0.0 {
+            return;
+        }
+        overdue.ms += self.weight * late_ms.min(self.now - overdue.until);
+        overdue.until = self.now;
+        if overdue.ms > self.most_overdue_ms {
+            self.outcome.overloaded.get_or_insert(pool);
+        }
+    }
+
     fn new(rules: &'a Rules, arrivals: &'a [Arrival], random: &'a mut Random) -> Self {
         let (cluster, mut servers, mut pools) = (rules.cluster, Vec::new(), Vec::new());
         let mut devices = Vec::from_iter((0..cluster.devices()).map(|_| Device::default()));
@@ -201,14 +232,15 @@ impl<'a> Engine<'a> {
             devices,
             threads: cluster.gateway.threads.unwrap_or(usize::MAX),
             backlog: VecDeque::new(),
+            overdue: vec![Overdue::default(); cluster.pools.len() + 1],
+            most_overdue_ms: MOST_OVERDUE * length_ms(arrivals),
             autoscalers: rules.autoscalers.to_vec(),
         }
     }
 
     fn finish_after(self, arrivals: usize) -> Outcome {
-        let gaps = self.arrivals[..arrivals].windows(2);
         Outcome {
-            length_ms: gaps.map(|pair| (pair[1].ms - pair[0].ms) * f64::from(pair[1].weight)).sum(),
+            length_ms: length_ms(&self.arrivals[..arrivals]),
             device_ms: self.devices.iter().map(|device| device.busy_ms).collect(),
             ..self.outcome
         }

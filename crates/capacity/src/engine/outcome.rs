@@ -30,7 +30,7 @@ pub struct Outcome {
     pub pools: Vec<PoolOutcome>,
     /// The weighted time in which each device was busy.
     pub device_ms: Vec<f64>,
-    /// The pool at which a wait passed the limit, and the run was given up.
+    /// The pool whose queue did not drain, and the run was given up.
     pub overloaded: Option<usize>,
     /// How many calls timed out and were made again.
     pub retries: usize,

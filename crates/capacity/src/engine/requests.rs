@@ -66,9 +66,7 @@ impl<'a> Engine<'a> {
         let Some(flight) = self.backlog.pop_front() else { return self.threads += 1 };
         let ((arrival, _), gateway) = (self.arrival(flight), self.pools.len());
         self.outcome.pools[gateway].lost_ms += f64::from(arrival.weight) * (self.now - arrival.ms);
-        if self.now - arrival.ms > self.rules.longest_wait_ms {
-            self.outcome.overloaded.get_or_insert(gateway);
-        }
+        self.note_wait(gateway, self.now - arrival.ms);
         self.go_on(flight, 0, self.now);
     }
 

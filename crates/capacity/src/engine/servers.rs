@@ -55,9 +55,6 @@ impl Engine<'_> {
             return;
         }
         while let Some(first) = self.queues[queue].front() {
-            if self.now - first.since > self.rules.longest_wait_ms {
-                self.outcome.overloaded.get_or_insert(at);
-            }
             if self.servers[server].working >= pool.concurrency {
                 return;
             }
@@ -143,17 +140,16 @@ impl Engine<'_> {
         if server.working == 0 {
             self.outcome.pools[pool].active_ms += self.weight * (self.now - server.active_since);
         }
-        // Calls that share a GPU without a limit wait in no queue, and only get slower.
-        if self.now - batch.began - batch.host_ms - batch.gpu_ms > self.rules.longest_wait_ms {
-            self.outcome.overloaded.get_or_insert(pool);
-        }
         for member in &batch.members {
+            // Calls that share a GPU without a limit wait in no queue, and only get slower.
+            let lost_ms = self.now - member.since - batch.host_ms - batch.gpu_ms;
+            self.note_wait(pool, lost_ms);
             let (arrival, template) = self.arrival(member.flight);
             let (job, weight) = (&template.jobs[member.job as usize], f64::from(arrival.weight));
             let (sums, end) = (&mut self.outcome.pools[pool], self.now + f64::from(job.beside_ms));
             sums.calls += weight;
             sums.wait_ms += weight * (batch.began - member.since);
-            sums.lost_ms += weight * (self.now - member.since - batch.host_ms - batch.gpu_ms);
+            sums.lost_ms += weight * lost_ms;
             sums.busy_ms += weight * (self.now - batch.began) / size as f64;
             sums.gpu_ms += weight * batch.gpu_ms / size as f64;
             if self.rules.with_calls {

@@ -9,6 +9,11 @@ use crate::graph::Edge;
 
 /// Plays calls that come at random, each with exponential work of 1 ms.
 fn play(rate: f64, cluster: &Cluster) -> Outcome {
+    play_at(|_| rate, cluster)
+}
+
+/// The rate of arrivals depends on how many came before.
+fn play_at(rate: impl Fn(usize) -> f64, cluster: &Cluster) -> Outcome {
     let mut random = Random::seed_from_u64(1);
     let mut draw = || -> f64 { Exp1.sample(&mut random) };
     let edges = vec![Edge { from: 0, to: 1, ms: 0.0 }, Edge { from: 1, to: 0, ms: 0.0 }];
@@ -19,7 +24,7 @@ fn play(rate: f64, cluster: &Cluster) -> Outcome {
     };
     let templates = Vec::from_iter((0..100_000).map(template));
     let arrivals = Vec::from_iter((0..templates.len()).scan(0.0, |ms, template| {
-        *ms += draw() / rate;
+        *ms += draw() / rate(template);
         Some(Arrival { ms: *ms, real_ns: 0, template, weight: 1.0 })
     }));
     let rules = Rules {
@@ -75,4 +80,13 @@ fn retries_turn_a_busy_replica_into_a_collapsed_one() {
     assert!((failed / (-3.0f64).exp() - 1.0).abs() < 0.2, "{failed}");
     let retrying = play(0.7, &impatient(2));
     assert!(retrying.overloaded == Some(0) && retrying.retries > 0);
+}
+
+#[test]
+fn a_burst_that_drains_is_no_overload() {
+    let burst = |calls| move |call| if call < calls { 3.0 } else { 0.3 };
+    let short = play_at(burst(5_000), &replicas(1, |_| ()));
+    assert_eq!(short.overloaded, None);
+    assert!(short.durations.iter().any(|&(ms, _)| ms > 3000.0));
+    assert_eq!(play_at(burst(70_000), &replicas(1, |_| ())).overloaded, Some(0));
 }

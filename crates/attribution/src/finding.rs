@@ -64,7 +64,7 @@ measurements! {
     calls_a_second,
     /// The calls that it usually gets.
     usual_calls_a_second,
-    /// The verifications a second that reached the model, and how many usually do.
+    /// The requests a second that reached the model, verifications or not, and how many usually do.
     verifications_a_second,
     /// See `verifications_a_second`.
     usual_verifications_a_second,

@@ -112,7 +112,7 @@ fn fleet(plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {
 
 fn orders(plan: &Plan) -> Table {
     let row = |order: &Order| {
-        let load = format!("{} peak", times(order.load));
+        let load = format!("{}\u{a0}peak", times(order.load));
         let Some(fewest) = &order.fewest else {
             return vec![
                 load,
@@ -134,7 +134,13 @@ fn orders(plan: &Plan) -> Table {
         let lines = fewest.lines.iter().filter(|line| line.gpus > 0);
         let lines =
             Vec::from_iter(lines.map(|line| format!("{} for {}", count(line.gpus), line.name())));
-        vec![load, fewest.action(), or_dash(gpus), or_dash(with_spare), lines.join(", ")]
+        vec![
+            load,
+            fewest.action().replace(' ', "\u{a0}").replace(",\u{a0}", ", "),
+            or_dash(gpus),
+            or_dash(with_spare),
+            lines.join(", "),
+        ]
     };
     let header = ["Load", "To do", "GPUs", "With a spare for each", "By model and card"];
     Table::new(&header, header.len(), plan.orders.iter().map(row))

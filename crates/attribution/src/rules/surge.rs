@@ -7,7 +7,7 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     let (wait, confidence) = Wait::mainly_from(evidence, Reason::Surge)?;
     let (model, rate) = (&wait.model, wait.demand.verifications);
     let why = format!(
-        "{:.2} verifications a second reached {model}, against the usual {:.2}.",
+        "{:.2} requests a second reached {model}, against the usual {:.2}.",
         rate.now, rate.usual
     );
     let next_step = match wait.more_replicas() {

@@ -49,10 +49,15 @@ where c.breach order by c.duration_ms
 
 @dataclass
 class Store:
-    """A store, and the binary that reads it."""
+    """A store with its config, and the binary that reads it."""
 
     binary: str
     folder: Path
+    config: str = ""
+
+    def __post_init__(self) -> None:
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / "config.toml").write_text(self.config)
 
     def run(self, *arguments: str) -> str:
         command = [self.binary, *arguments, f"--store={self.folder}/store", f"--config={self.folder}/config.toml"]
@@ -147,8 +152,7 @@ def main() -> None:
         mistakes: Counter[str] = Counter()
         for seed in range(options.first_seed, options.first_seed + options.seeds):
             with tempfile.TemporaryDirectory() as folder:
-                store, truth_file = Store(options.binary, Path(folder)), Path(folder, "truth.json")
-                Path(folder, "config.toml").write_text(CONFIG)
+                store, truth_file = Store(options.binary, Path(folder), CONFIG), Path(folder, "truth.json")
                 limit, shared = f"--budget={budget}", ["--shared-gpus"] if seed % 2 == 0 else []
                 store.run("simulate", *SCENARIO, *flags, *shared, limit, f"--seed={seed}", f"--truth={truth_file}")
                 truth = json.loads(truth_file.read_text())

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU32};
 
+#[cfg(feature = "analysis")]
 use gpublame_analysis::plan::{Facts, ModelFacts};
 use serde::Deserialize;
 
@@ -38,6 +39,7 @@ fn count<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<usize>, D::
     })
 }
 
+#[cfg(feature = "analysis")]
 impl Fleet {
     pub fn facts(&self) -> Facts {
         let model = |(name, stated): (&String, &Model)| {

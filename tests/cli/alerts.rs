@@ -90,6 +90,18 @@ fn each_threshold_fires_once_it_has_lasted_and_not_before() {
 }
 
 #[test]
+fn a_summary_gives_the_threshold_with_its_unit() {
+    for (name, value, expected) in [
+        ("GPU_UTIL", 95.0, "is 95% busy, above 90% for 5 min."),
+        ("FB_USED", 21600.0, "has 90% of its memory in use, above 85%."),
+        ("GPU_TEMP", 84.0, "is at 84 °C, above 83 °C."),
+    ] {
+        let alerts = during(10.0..30.0, name, value).list("alerts");
+        assert_eq!(alerts[0]["summary"], format!("n1/0 {expected}"));
+    }
+}
+
+#[test]
 fn a_value_that_hovers_at_its_threshold_is_one_firing() {
     let hovering = history(|minute| {
         vec![

@@ -117,12 +117,14 @@ impl GpuAlerts {
         let began = began.filter(|began| eval.now - began >= duration_ns);
         state.set(alerter, kind, eval.now, began, || {
             let level = match kind {
-                Kind::GpuUtilHigh => format!("is {value:.0}% busy"),
-                Kind::VramUsage => format!("has {value:.0}% of its memory in use"),
-                _ => format!("is at {value:.0} °C"),
+                Kind::GpuUtilHigh => format!("is {value:.0}% busy, above {threshold}%"),
+                Kind::VramUsage => {
+                    format!("has {value:.0}% of its memory in use, above {threshold}%")
+                }
+                _ => format!("is at {value:.0} °C, above {threshold} °C"),
             };
             let lasted = (duration_ns > 0).then(|| format!(" for {}", millis(ms(duration_ns))));
-            eval.finding(value, format!("{level}, above {threshold}{}", lasted.unwrap_or_default()))
+            eval.finding(value, level + &lasted.unwrap_or_default())
         });
     }
 

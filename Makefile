@@ -9,7 +9,7 @@ STACKS_VENV := $(TARGET)/stacks-venv
 NODE_BUILD := --locked --package gpublame --no-default-features
 export PATH := $(PATH):$(TARGET)/programs/bin:$(TARGET)/crates/bin
 
-.PHONY: demo build release test lint programs example stacks forecast notebooks wheel dist accuracy bench kills fuzz sample-data reports uplot
+.PHONY: demo build release test-tools test lint programs example stacks forecast notebooks wheel dist accuracy bench kills fuzz sample-data reports uplot
 
 demo: build
 	$(BIN) demo
@@ -20,8 +20,10 @@ build:
 release:
 	cargo build --workspace --locked --release
 
+test-tools: $(VENV)/ready $(STACKS_VENV)/ready programs
+
 # The tests that need a bucket are the ignored ones.
-test: build $(VENV)/ready $(STACKS_VENV)/ready programs
+test: build test-tools
 	GPUBLAME=$(BIN) tools/with-s3.sh sh -ec \
 		'cargo test --workspace --locked -- $${TEST_BUCKET:+--include-ignored}; $(PYTHON) -m pytest'
 

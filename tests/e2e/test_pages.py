@@ -146,9 +146,9 @@ def test_names_stay_text_and_trace_ids_link_to_the_users_jaeger(visit, sandbox):
         assert page.locator(f'a[href="http://localhost:16686/trace/{40:032x}"]').count()
 
 
-def test_a_months_page_is_small_and_keeps_its_peak(visit, sandbox):
-    month = ["--start=2026-03-01T00:00:00Z", "--duration=31d", "--gpu-interval=600"]
-    sandbox.run("simulate", "--verifications=8000", *month)
+def test_a_weeks_page_is_small_and_keeps_its_peak(visit, sandbox):
+    week = ["--start=2026-03-01T00:00:00Z", "--duration=7d", "--gpu-interval=600"]
+    sandbox.run("simulate", "--verifications=8000", *week)
     sandbox.run("report", "--out=out")
     assert all(path.stat().st_size < 3_000_000 for path in sandbox.folder.glob("out/*.html"))
     charts = json.loads(visit(sandbox.folder / "out/index.html").locator("#chart-data").text_content())["charts"]

@@ -16,7 +16,9 @@ from .record import record
 from .scenario import Replica, Setup
 
 # The sleeps are long and the customers few, so that the machine's cores are not what is measured.
-PACE, RATE, SECONDS = 3, 0.9, 300
+PACE, RATE = 3, 0.9
+# A busy queue's P95 hangs on a few bursts, so measuring it takes longer than learning from a quiet run.
+QUIET_SECONDS, BUSY_SECONDS = 300, 900
 TODAY = {"ocr": 2, "liveness": 2, "face_match": 1}
 # Each question is a multiple of the load, with the replicas of each model.
 QUESTIONS = [
@@ -30,10 +32,11 @@ def run(gpublame: str, stack: str, load: int, replicas: dict[str, int], folder: 
     """Records a healthy run, unless the folder has one."""
     if not (folder / "truth.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        print(f"Running {stack} at {load} times the load for {SECONDS} s.", file=sys.stderr)
+        seconds = QUIET_SECONDS if load == 1 else BUSY_SECONDS
+        print(f"Running {stack} at {load} times the load for {seconds} s.", file=sys.stderr)
         names = [(model, f"{model.replace('_', '-')}-{n}") for model, count in replicas.items() for n in range(count)]
         setup = Setup(tuple(Replica(*name) for name in names), load * RATE, PACE)
-        record(gpublame, stack, setup, [(SECONDS, None)], folder, seed)
+        record(gpublame, stack, setup, [(seconds, None)], folder, seed)
 
 
 def plan(gpublame: str, folder: Path, *flags: str) -> Any:

@@ -79,6 +79,28 @@ fn a_surge_says_how_many_replicas_would_have_served_it() {
 }
 
 #[test]
+fn curing_a_surge_cures_it_at_every_model_on_its_way() {
+    let mut arrivals = Vec::from_iter((0..600).map(|n| n * 3000));
+    arrivals.extend((0..200).map(|n| 1_200_050 + n * 100));
+    arrivals.sort_unstable();
+    let (mut spans, mut free_at) = (Vec::new(), [0; 2]);
+    for (n, start) in (1..).zip(arrivals) {
+        let mut now = start;
+        for (step, (model, ms)) in [("detect", 300), ("recognise", 500)].into_iter().enumerate() {
+            free_at[step] = now.max(free_at[step]) + ms + n % 7;
+            let call = span(n, 2 + step as i64, 1, model, now, free_at[step] - now);
+            spans.push(call.model(model).service(model));
+            now = free_at[step];
+        }
+        spans.push(span(n, 1, 0, "verify", start, now - start));
+    }
+    let incident = incidents(&Sandbox::with(&spans)).remove(0);
+    let [breaches, saved] = ["breaches", "saved"].map(|key| incident[key].as_u64().unwrap());
+    assert_eq!(incident["reason"], "surge");
+    assert!(breaches >= 180 && 10 * saved >= 9 * breaches, "{incident}");
+}
+
+#[test]
 fn more_calls_from_each_verification_are_no_surge() {
     the_incident("more_calls", "--style bare");
 }

@@ -31,8 +31,8 @@ use index_vec::{IndexVec, index_vec};
 pub use hops::NEAR_NS;
 
 use crate::context::HourContext;
-use crate::finding::Confidence;
 pub use crate::finding::Finding;
+use crate::finding::{Confidence, Reason};
 use crate::gpu::SampleJoin;
 use crate::replicas::group;
 use crate::rules::{self, Evidence, NoExcess};
@@ -114,6 +114,10 @@ impl Contribution {
         let service = |contribution: &Contribution| {
             contribution.operation.as_ref().map(|operation| operation.service.clone())
         };
+        // A surge reaches every model on its way, such as each step of an ensemble.
+        if [self, other].iter().all(|one| one.finding.reason == Some(Reason::Surge)) {
+            return true;
+        }
         let cause = self.finding.cause;
         let same_place = match self.finding.gpu.as_ref().filter(|_| cause.is_gpu_fault()) {
             Some(gpu) => other.finding.gpu.as_ref() == Some(gpu),

@@ -260,6 +260,22 @@ fn a_quiet_stretch_predicts_the_busy_one_unless_load_changes_the_work() {
 }
 
 #[test]
+fn a_quiet_stretch_in_which_no_calls_met_does_not_fail_the_plan_of_a_batching_server() {
+    let mut dice = Dice(9);
+    let mut arrivals = Vec::from_iter((0..1500).map(|n| n * 1000));
+    arrivals.extend(dice.arrivals(&[(3000, 3.5)]).iter().map(|ms| 1_500_000 + ms));
+    let (mut served, mut free) = (Vec::new(), 0);
+    while let waiting @ [first, ..] = &arrivals[served.len()..] {
+        let start = free.max(*first);
+        let batch = &waiting[..waiting.partition_point(|&arrival| arrival <= start).min(4)];
+        free = start + dice.about(280.0 + 20.0 * batch.len() as f64);
+        served.extend(batch.iter().map(|&arrival| [arrival, start, free]));
+    }
+    let plan = Sandbox::with(&bare(&served, on_pod)).json("plan --load 1");
+    assert_eq!(plan["back_test"]["held_out"]["holds"], true, "{}", plan["back_test"]);
+}
+
+#[test]
 fn an_autoscaler_saves_gpu_hours_and_one_that_starts_too_slowly_holds_no_target() {
     let mut dice = Dice(8);
     let arrivals = dice.arrivals(&[(1500, 0.5), (1800, 3.0), (1500, 0.5)]);

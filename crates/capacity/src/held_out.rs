@@ -65,6 +65,12 @@ pub fn test(basis: &Basis, elsewhere: Option<&Observed>) -> Option<HeldOut> {
     for deployment in cluster.deployments() {
         cluster.resize(&deployment, then.pods(&deployment), None);
     }
+    // Batching is a setting of the server, like the replicas, and calls that never meet cannot show it.
+    for (pool, seen) in cluster.pools.iter_mut().zip(then.models()) {
+        if pool.max_batch() == 1 && seen.max_batch() > 1 {
+            (pool.growth, pool.concurrency) = (seen.growth.clone(), seen.concurrency);
+        }
+    }
     let rounds = (ARRIVALS / traffic.arrivals()).round().max(LEAST_ROUNDS);
     let mut random = Random::seed_from_u64(0);
     let count = (rounds * traffic.arrivals()).ceil() as usize;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use bytes::Bytes;
 use gpublame_attribution::baseline::{BaselineRuns, HOURS_AFTER, HOURS_BEFORE};
-use gpublame_attribution::gpu::{Fleet, FleetBuilder, Placement};
+use gpublame_attribution::gpu::{Fleet, Placement};
 use gpublame_attribution::replicas::ReplicaCalls;
 use gpublame_attribution::traces::{HourSummary, HourTraces, MARGIN_NS};
 use gpublame_store::{Snapshot, Store, Table};
@@ -20,6 +20,7 @@ use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::extract::{self, Index, ReadRange};
+use crate::fleets::{HourGpus, read_fleet};
 use crate::{Query, Result, placement, tables};
 
 /// A checksum of the sources that shape what is cached, made by `build.rs`. Any change of method is a new key.
@@ -68,7 +69,7 @@ pub struct Cache<'a> {
     pub query: &'a Query,
     pub snapshot: Arc<Snapshot>,
     summaries: Memo<HourSummary>,
-    inventories: Memo<GpuInventory>,
+    gpus: Memo<HourGpus>,
     /// Each is locked while it is computed, because neighbouring hours ask for it at the same time.
     placements: Memo<Mutex<Option<Placement>>>,
     /// Why something could not be cached.
@@ -77,8 +78,8 @@ pub struct Cache<'a> {
 
 impl<'a> Cache<'a> {
     pub fn new(store: &'a Store, snapshot: Arc<Snapshot>, query: &'a Query) -> Self {
-        let (summaries, inventories, placements, write_error) = Default::default();
-        Cache { store, query, snapshot, summaries, inventories, placements, write_error }
+        let (summaries, gpus, placements, write_error) = Default::default();
+        Cache { store, query, snapshot, summaries, gpus, placements, write_error }
     }
 
     /// An hour that is not in the cache comes whole.
@@ -153,15 +154,13 @@ impl<'a> Cache<'a> {
     }
 
     pub fn fleet(&self, hour: i64) -> Result<Fleet> {
-        read_fleet(&self.snapshot, hour, true)
+        read_fleet(&self.snapshot, hour)
     }
 
-    pub fn inventory(&self, hour: i64) -> Result<Arc<GpuInventory>> {
+    pub fn gpus(&self, hour: i64) -> Result<Arc<HourGpus>> {
         let key = || self.key(hour, "inventory", &[(Table::GpuSamples, Window::hour(hour))], ());
-        self.inventories.get(hour, || {
-            self.get_or_compute(Table::GpuSamples, &key(), || {
-                Ok(read_fleet(&self.snapshot, hour, false)?.inventory())
-            })
+        self.gpus.get(hour, || {
+            self.get_or_compute(Table::GpuSamples, &key(), || HourGpus::read(&self.snapshot, hour))
         })
     }
 
@@ -173,7 +172,7 @@ impl<'a> Cache<'a> {
     pub fn inventory_near(&self, hour: i64) -> Result<GpuInventory> {
         let mut all = GpuInventory::default();
         for near in Cache::inventory_hours(hour, hour) {
-            all.extend(&*self.inventory(near)?);
+            all.extend(&self.gpus(near)?.inventory);
         }
         Ok(all)
     }
@@ -189,7 +188,8 @@ impl<'a> Cache<'a> {
             ];
             let key = self.key(hour, "placement", &inputs, mapping);
             *slot = Some(self.get_or_compute(Table::Spans, &key, || {
-                placement::of_hour(&self.snapshot, hour, &self.inventory_near(hour)?, mapping)
+                let (inventory, own) = (self.inventory_near(hour)?, self.gpus(hour)?);
+                placement::of_hour(&self.snapshot, hour, &inventory, &own.at_work, mapping)
             })?);
         }
         Ok(slot.clone().unwrap_or_default())
@@ -388,13 +388,6 @@ impl<'a> Cache<'a> {
         }
         self.cached(key).map_or_else(|| compute().inspect(|computed| self.put(key, computed)), Ok)
     }
-}
-
-/// Reads an hour's samples, or only who held which GPU.
-pub fn read_fleet(snapshot: &Snapshot, hour: i64, with_readings: bool) -> Result<Fleet> {
-    let mut builder = FleetBuilder::default();
-    snapshot.samples(Window::hour(hour), with_readings, |columns| builder.add(&columns))?;
-    Ok(builder.finish())
 }
 
 #[cfg(test)]

@@ -7,6 +7,9 @@ use rustc_hash::FxHashMap;
 use crate::Result;
 use crate::frame::Frame;
 
+/// So many rows stay in the processor's cache while one column after another is made of them.
+const BLOCK: usize = 4096;
+
 pub struct Columns<'a, T> {
     rows: &'a [T],
     /// None stands for all columns but the internal ones.
@@ -136,7 +139,12 @@ pub fn group_by_key<T: Clone>(
 ) -> Result<DataFrame> {
     let inputs =
         Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
-    let mut frame = table(rows, &Vec::from_iter(inputs.iter().map(|name| name.as_str())))?;
+    let inputs = Vec::from_iter(inputs.iter().map(|name| name.as_str()));
+    let mut frame = table(&[], &inputs)?;
+    for block in rows.chunks(BLOCK) {
+        frame.vstack_mut_owned(table(block, &inputs)?)?;
+    }
+    frame.rechunk_mut();
     let mut seen = rustc_hash::FxHashSet::default();
     let runs = keys
         .chunk_by(|a, b| a == b)

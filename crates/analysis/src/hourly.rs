@@ -1,6 +1,6 @@
 //! Gives each hour's rollups and tables, from the cache or from one pass over the hours that it lacks.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
 use gpublame_attribution::roles::Roots;
@@ -14,6 +14,10 @@ use crate::{Result, Session};
 
 /// No store has rows in this hour, so it gives the columns of each table.
 const EMPTY_HOUR: i64 = i64::MIN / gpublame_telemetry::time::HOUR / 2;
+
+/// The tables of hours with more stored spans than this are made one hour at a time, since they take as
+/// much memory as all else of the hour.
+const LARGE_HOUR_BYTES: u64 = 16 << 20;
 
 impl Session<'_> {
     /// The hours of a table that the window touches, or else an empty one.
@@ -84,6 +88,7 @@ impl Session<'_> {
         };
         let lacking = self.cache.map_hours(Table::Spans, hours, lacks)?;
         let lacking = std::collections::BTreeMap::from_iter(lacking.into_iter().flatten());
+        let large_tables = Mutex::new(());
         self.visit(
             &Vec::from_iter(lacking.keys().copied()),
             |context| {
@@ -94,6 +99,8 @@ impl Session<'_> {
                         .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
                     Ok(rollups)
                 })?;
+                let _alone = (self.bytes(hour) > LARGE_HOUR_BYTES && !lacking[&hour].is_empty())
+                    .then(|| large_tables.lock().unwrap_or_else(PoisonError::into_inner));
                 lacking[&hour].iter().try_for_each(|&table| {
                     let file = Bytes::from(to_parquet(
                         tables.table(table)?,

@@ -11,6 +11,7 @@ pub mod doctor;
 mod explain;
 mod extract;
 pub mod findings;
+mod fleets;
 mod frame;
 mod hourly;
 mod join;

@@ -15,7 +15,7 @@ use gpublame_trace::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Result;
-use crate::cache::read_fleet;
+use crate::fleets::read_fleet;
 use crate::scan::Spans;
 
 /// The most processes and the most GPUs that are compared in one hour. With more, none is.
@@ -34,6 +34,7 @@ pub fn of_hour(
     snapshot: &Snapshot,
     number: i64,
     inventory: &GpuInventory,
+    at_work: &BTreeSet<Name>,
     mapping: &Mapping,
 ) -> Result<Placement> {
     let (hour, mut interner) = (Window::hour(number), Interner::new(mapping));
@@ -56,25 +57,13 @@ pub fn of_hour(
         .iter()
         .filter(|(_, gpu)| gpu.seen.0 < around.until && gpu.seen.1 >= around.since);
     let sampled = Vec::from_iter(sampled.map(|(name, _)| name));
-    let left_over = Vec::from_iter(sampled.iter().copied().filter(|&gpu| !held.contains(gpu)));
+    let is_left_over = |&gpu: &&Name| at_work.contains(gpu) && !held.contains(gpu);
     if (1..=MAX_COMPARED).contains(&sampled.len())
-        && (has_loose_model || is_any_at_work(snapshot, number, &left_over)?)
+        && (has_loose_model || sampled.iter().any(is_left_over))
     {
         add_by_behaviour(&mut placement, snapshot, around, inventory, interner)?;
     }
     Ok(placement)
-}
-
-/// A spare GPU, whose utilisation never changes, can match no process.
-fn is_any_at_work(snapshot: &Snapshot, hour: i64, gpus: &[&Name]) -> Result<bool> {
-    if gpus.is_empty() {
-        return Ok(false);
-    }
-    let fleet = read_fleet(snapshot, hour, true)?;
-    Ok(gpus.iter().filter_map(|&gpu| fleet.gpus.get(gpu)).any(|series| {
-        let mut utils = (0..series.times.len()).filter_map(|row| series.get(row, Field::Util));
-        utils.next().is_some_and(|first| utils.any(|util| util != first))
-    }))
 }
 
 fn add_by_behaviour(
@@ -99,7 +88,7 @@ fn add_by_behaviour(
         .collect();
     let mut gpus = BTreeMap::<Name, Vec<Sample>>::new();
     for hour in window.hours() {
-        for (name, series) in read_fleet(snapshot, hour, true)?.gpus {
+        for (name, series) in read_fleet(snapshot, hour)?.gpus {
             let sample = |row| {
                 Some(Sample { time_ns: series.times[row], util: series.get(row, Field::Util)? })
             };

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpublame_attribution::context::HourContext;
 use gpublame_capacity::{self as capacity, Basis, MIN_CONTRAST, Observed};
 pub use gpublame_capacity::{
     Autoscaled, Autoscaler, BackTest, Colocation, Cost, Facts, Figures, Fleet, FleetModel,
@@ -233,13 +234,19 @@ impl Session<'_> {
         let (own, quiet_hour) = (&hours[read.clone()], quiet(&hours, &read));
         let mut numbers = Vec::from_iter(own.iter().map(|hour| hour.number).chain(quiet_hour));
         numbers.sort_unstable();
-        let (mut observed, mut quiet) = (Observed::default(), Observed::default());
+        let (mut observed, mut quiet) = (Observed::default(), None);
+        let is_quiet = |context: &HourContext| Some(context.number) == quiet_hour;
         self.visit(
             &numbers,
-            |_| Ok(()),
-            |context, ()| {
-                if Some(context.number) == quiet_hour { &mut quiet } else { &mut observed }
-                    .add(context, &PolarsJoin)
+            |context| {
+                is_quiet(context).then(|| Observed::of_quiet_hour(context, &PolarsJoin)).transpose()
+            },
+            |context, own| {
+                match own {
+                    Some(own) => quiet = own,
+                    None => observed.add(context, &PolarsJoin)?,
+                }
+                Ok(())
             },
         )?;
         let own_rate = verifications(own)
@@ -247,6 +254,6 @@ impl Session<'_> {
         let others =
             hours[..read.start].iter().chain(&hours[read.end..]).filter(|_| own_rate > 0.0);
         let others = others.map(|hour| (hour.window, hour.rate / own_rate)).collect();
-        Ok((observed.finish(others), quiet.finish(vec![])))
+        Ok((observed.finish(others), quiet))
     }
 }

@@ -99,8 +99,8 @@ impl<'a> Session<'a> {
         let hours: Vec<i64> =
             cache.snapshot.hours(Table::GpuSamples).filter(|hour| near.contains(hour)).collect();
         let mut inventory = GpuInventory::default();
-        for own in cache.map_hours(Table::GpuSamples, &hours, |hour| cache.inventory(hour))? {
-            inventory.extend(&own);
+        for own in cache.map_hours(Table::GpuSamples, &hours, |hour| cache.gpus(hour))? {
+            inventory.extend(&own.inventory);
         }
         Ok(Session {
             query,

@@ -85,7 +85,8 @@ impl Cache<'_> {
 }
 
 impl Session<'_> {
-    fn bytes(&self, hour: i64) -> u64 {
+    /// The size of an hour's stored spans.
+    pub(crate) fn bytes(&self, hour: i64) -> u64 {
         self.cache.snapshot.bytes(Table::Spans, Window::hour(hour))
     }
 

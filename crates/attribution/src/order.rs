@@ -6,6 +6,7 @@
 use gpublame_trace::tree::path::leeway_ns;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::traces::{HourTraces, Node};
 
@@ -25,9 +26,12 @@ pub struct Order {
     concurrent: Vec<(u32, u32)>,
 }
 
+/// The indexes of one node's children.
+pub type Children = SmallVec<[usize; 4]>;
+
 /// The children of each node, by start.
-pub fn children(nodes: &[Node]) -> Vec<Vec<usize>> {
-    let mut children = vec![Vec::new(); nodes.len()];
+pub fn children(nodes: &[Node]) -> Vec<Children> {
+    let mut children = Vec::from_iter(nodes.iter().map(|_| Children::new()));
     (1..nodes.len()).for_each(|at| children[nodes[at].parent()].push(at));
     children.iter_mut().for_each(|list| list.sort_by_key(|&child| nodes[child].start_ns()));
     children

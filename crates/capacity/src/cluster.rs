@@ -142,6 +142,13 @@ impl Pool {
         self.growth[1].len()
     }
 
+    /// Takes another pool's batches if it has shown none itself. Batching is a setting of the server, and calls that never meet cannot show it.
+    pub fn batch_like(&mut self, other: &Pool) {
+        if self.max_batch() == 1 && other.max_batch() > 1 {
+            (self.growth, self.concurrency) = (other.growth.clone(), other.concurrency);
+        }
+    }
+
     pub fn serving(&self) -> Serving {
         match self.interference {
             _ if self.max_batch() > 1 => Serving::DynamicBatches,

@@ -1,10 +1,11 @@
 //! A trace as its calls and the fixed delays between them.
 
-use gpublame_attribution::context::HourContext;
 use gpublame_attribution::order::{MAX_SIBLINGS, children};
+use gpublame_attribution::replicas::ServedCall;
 use gpublame_attribution::traces::{HourTraces, Node, Trace};
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::Name;
+use smallvec::{SmallVec, smallvec};
 
 /// The most calls that one instant depends on.
 const MAX_TERMS: usize = 64;
@@ -41,9 +42,13 @@ pub struct Graph<'a> {
 
 /// An instant: the latest of some calls' ends, each with a delay.
 #[derive(Clone, Default)]
-struct Instant(Vec<(u32, f64)>);
+struct Instant(SmallVec<[(u32, f64); 4]>);
 
 impl Instant {
+    fn after(call: u32, ms: f64) -> Instant {
+        Instant(smallvec![(call, ms)])
+    }
+
     fn plus(mut self, ms: f64) -> Instant {
         self.0.iter_mut().for_each(|term| term.1 += ms);
         self
@@ -56,7 +61,9 @@ impl Instant {
                 None => self.0.push((from, ms + later_ms)),
             }
         }
-        self.0.drain(..self.0.len().saturating_sub(MAX_TERMS));
+        if self.0.len() > MAX_TERMS {
+            self.0.drain(..self.0.len() - MAX_TERMS);
+        }
     }
 
     fn edges(&self, to: u32) -> impl Iterator<Item = Edge> {
@@ -94,17 +101,21 @@ fn holds_a_call(nodes: &[Node]) -> Vec<bool> {
     holds
 }
 
-pub fn compile<'a>(context: &HourContext<'a>, trace: &Trace) -> Graph<'a> {
-    let (hour, nodes) = (context.hour, context.hour.nodes_of(trace));
-    let served = |call: usize| context.work.id(call).map(|at| &context.work.served[at]);
+/// `served` has an entry for each of the hour's calls.
+pub fn compile<'a>(
+    hour: &'a HourTraces,
+    served: &[Option<&ServedCall>],
+    trace: &Trace,
+) -> Graph<'a> {
+    let (nodes, served) = (hour.nodes_of(trace), |call: usize| served[call]);
     let mut all_sent: Vec<Option<Sent>> = vec![None; trace.calls().len()];
     let (children, holds_a_call) = (children(nodes), holds_a_call(nodes));
-    let (mut edges, mut outside) = (Vec::new(), Vec::new());
+    let (mut edges, mut outside) = (Vec::with_capacity(nodes.len() / 2), Vec::new());
     let mut starts = vec![Instant::default(); nodes.len()];
     let mut ends = starts.clone();
-    starts[0] = Instant(vec![(0, 0.0)]);
+    starts[0] = Instant::after(0, 0.0);
     // Each node, with how many of its children have been gone through.
-    let mut pending = vec![(0, 0)];
+    let mut pending: SmallVec<[_; 16]> = smallvec![(0, 0)];
     while let Some((at, done)) = pending.pop() {
         let node = &nodes[at];
         if let Some((call, own)) = node
@@ -121,7 +132,7 @@ pub fn compile<'a>(context: &HourContext<'a>, trace: &Trace) -> Graph<'a> {
             ends[at] = if node.cut_short() && own.wait_ms < own.work_ms() {
                 starts[at].clone().plus(ms(node.duration_ns()))
             } else {
-                Instant(vec![(call as u32 + 1, -early)])
+                Instant::after(call as u32 + 1, -early)
             };
             continue;
         }
@@ -130,7 +141,7 @@ pub fn compile<'a>(context: &HourContext<'a>, trace: &Trace) -> Graph<'a> {
             outside.push((&hour.class(node).stage, trace.during(node)));
             let call = (all_sent.len() + outside.len()) as u32;
             edges.extend(starts[at].edges(call));
-            ends[at] = Instant(vec![(call, 0.0)]);
+            ends[at] = Instant::after(call, 0.0);
             continue;
         }
         let next = children[at].get(done).copied();
@@ -178,20 +189,21 @@ pub enum Outside {
 /// Turns the calls that are fixed delays into parts of the edges, and sorts those by `from`.
 pub fn contract(edges: &[Edge], model_calls: usize, outside: &[Outside]) -> Vec<Edge> {
     let place = |call: u32| (call as usize).checked_sub(model_calls + 1);
-    let (mut ends, mut kept) = (vec![Instant::default(); outside.len()], Vec::new());
+    let (mut ends, mut kept) =
+        (vec![Instant::default(); outside.len()], Vec::with_capacity(edges.len()));
     for into_one in edges.chunk_by(|a, b| a.to == b.to) {
         let mut start = Instant::default();
         for edge in into_one {
             match place(edge.from) {
                 Some(at) => start.at_least(&ends[at], edge.ms.into()),
-                None => start.at_least(&Instant(vec![(edge.from, 0.0)]), edge.ms.into()),
+                None => start.at_least(&Instant::after(edge.from, 0.0), edge.ms.into()),
             }
         }
         match place(into_one[0].to).map(|at| (at, outside[at])) {
             Some((at, Outside::Delay(ms))) => ends[at] = start.plus(ms),
             Some((at, Outside::Call(call))) => {
                 kept.extend(start.edges(call));
-                ends[at] = Instant(vec![(call, 0.0)]);
+                ends[at] = Instant::after(call, 0.0);
             }
             None => kept.extend(start.edges(into_one[0].to)),
         }

@@ -13,7 +13,7 @@ use crate::{Basis, HeldOut, Observed};
 /// The busy stretch has at least this many times the quiet one's traffic.
 pub const MIN_CONTRAST: f64 = 1.3;
 /// Each has at least so many verifications, and of the quiet one at most so many are learnt from.
-const VERIFICATIONS: (usize, usize) = (200, 8000);
+pub const VERIFICATIONS: (usize, usize) = (200, 8000);
 /// The busy stretch is played over until about so many have arrived, and at least so many times.
 const ARRIVALS: f64 = 20_000.0;
 const LEAST_ROUNDS: f64 = 3.0;
@@ -65,12 +65,7 @@ pub fn test(basis: &Basis, elsewhere: Option<&Observed>) -> Option<HeldOut> {
     for deployment in cluster.deployments() {
         cluster.resize(&deployment, then.pods(&deployment), None);
     }
-    // Batching is a setting of the server, like the replicas, and calls that never meet cannot show it.
-    for (pool, seen) in cluster.pools.iter_mut().zip(then.models()) {
-        if pool.max_batch() == 1 && seen.max_batch() > 1 {
-            (pool.growth, pool.concurrency) = (seen.growth.clone(), seen.concurrency);
-        }
-    }
+    cluster.pools.iter_mut().zip(then.models()).for_each(|(pool, seen)| pool.batch_like(seen));
     let rounds = (ARRIVALS / traffic.arrivals()).round().max(LEAST_ROUNDS);
     let mut random = Random::seed_from_u64(0);
     let count = (rounds * traffic.arrivals()).ceil() as usize;

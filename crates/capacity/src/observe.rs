@@ -14,10 +14,11 @@ use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use gpublame_telemetry::{Field, Values};
 use gpublame_trace::{JoinedBy, Name, ReplicaId};
+use rayon::prelude::*;
 
-use crate::Known;
 use crate::cluster::Template;
 use crate::graph::{self, Edge};
+use crate::{Known, held_out};
 
 /// A slowdown is left out of the service times from this ratio, over so many calls and so many standard
 /// errors. Less is the tail of everyday variation, and leaving that out would flatter the model.
@@ -153,12 +154,59 @@ pub fn stands_out(ratio: f64, calls: usize, spread: f64) -> bool {
     ratio >= FAULT_RATIO && ratio.ln() * (calls as f64).sqrt() >= FAULT_STANDARD_ERRORS * spread
 }
 
+/// The traces that start before `until` and put load on the cluster, each with whether it is among `verifications`.
+fn load<'a>(
+    context: &HourContext<'a>,
+    verifications: &[&traces::Trace],
+    until: i64,
+) -> Vec<(&'a traces::Trace, bool)> {
+    let (hour, query) = (context.hour, context.query);
+    let window = query.window.intersect(Window { until, ..Window::ALL });
+    let (role, mut verifications) =
+        (context.roots.roles(hour, query), verifications.iter().peekable());
+    // The verifications that were sampled already stand for the traces whose callers were not.
+    let is_weighted = hour.traces.iter().any(|trace| weight(hour, trace, query) > 1.0);
+    let is_load = |trace: &traces::Trace| {
+        !(trace.calls().is_empty() || (is_weighted && role(trace) == Role::Unsampled))
+    };
+    let traces =
+        hour.traces.iter().filter(|it| window.contains(it.start_ns) && !it.has_invalid_times);
+    traces
+        .map(|trace| (trace, verifications.next_if(|next| std::ptr::eq(**next, trace)).is_some()))
+        .filter(|&(trace, is_verification)| is_verification || is_load(trace))
+        .collect()
+}
+
 impl Observed {
     /// Adds the traces and GPUs of an hour.
     pub fn add<J: SampleJoin>(&mut self, context: &HourContext, join: &J) -> Result<(), J::Error> {
+        self.add_first(usize::MAX, context, join)
+    }
+
+    /// As much of a quiet hour as the back-test learns from.
+    pub fn of_quiet_hour<J: SampleJoin>(
+        context: &HourContext,
+        join: &J,
+    ) -> Result<Option<Observed>, J::Error> {
+        let mut observed = Observed::default();
+        observed.add_first(held_out::VERIFICATIONS.1, context, join)?;
+        Ok(observed.finish(vec![]))
+    }
+
+    /// Adds an hour up to about its `most`th verification.
+    fn add_first<J: SampleJoin>(
+        &mut self,
+        most: usize,
+        context: &HourContext,
+        join: &J,
+    ) -> Result<(), J::Error> {
         let verifications = context.selected().filter(|(_, role)| *role == Role::Verification);
-        let verifications = Vec::from_iter(verifications.map(|(trace, _)| trace));
-        self.add_traces(context, &verifications);
+        let mut verifications = Vec::from_iter(verifications.map(|(trace, _)| trace));
+        let last_ns =
+            verifications.get(..most).and_then(|first| first.iter().map(|it| it.start_ns).max());
+        let until = last_ns.map_or(i64::MAX, |last_ns| last_ns + 1);
+        verifications.retain(|trace| trace.start_ns < until);
+        self.add_traces(context, &verifications, until);
         self.add_gpus(context);
 
         let breaches = Vec::from_iter(
@@ -216,7 +264,7 @@ impl Observed {
         part.finish(vec![])
     }
 
-    fn add_traces(&mut self, context: &HourContext, verifications: &[&traces::Trace]) {
+    fn add_traces(&mut self, context: &HourContext, verifications: &[&traces::Trace], until: i64) {
         let (work, hour, query) = (&context.work, context.hour, context.query);
         let faults = Vec::from_iter(
             context.slowdowns.iter().filter(|slowdown| is_a_fault(context, slowdown)),
@@ -229,24 +277,16 @@ impl Observed {
             let calls = &work.replicas[fault.replica].calls[fault.calls.clone()];
             calls.iter().for_each(|call| slowed[call.index()][part(fault)] = fault.ratio);
         }
-        // The verifications that were sampled already stand for the traces whose callers were not.
-        let (role, mut verifications) =
-            (context.roots.roles(hour, query), verifications.iter().peekable());
-        let is_weighted = hour.traces.iter().any(|trace| weight(hour, trace, query) > 1.0);
-        for trace in hour
-            .traces
-            .iter()
-            .filter(|trace| query.window.contains(trace.start_ns) && !trace.has_invalid_times)
-        {
-            let is_verification =
-                verifications.next_if(|next| std::ptr::eq(**next, trace)).is_some();
-            if !is_verification
-                && (trace.calls().is_empty() || (is_weighted && role(trace) == Role::Unsampled))
-            {
-                continue;
-            }
-            let (graph, first, first_outside) =
-                (graph::compile(context, trace), self.calls.len(), self.outside.len());
+        let traces = load(context, verifications, until);
+        let served =
+            Vec::from_iter((0..hour.calls.len()).map(|at| Some(&work.served[work.id(at)?])));
+        let graphs: Vec<_> =
+            traces.par_iter().map(|(trace, _)| graph::compile(hour, &served, trace)).collect();
+        self.traces.reserve(traces.len());
+        self.calls.reserve(graphs.iter().map(|graph| graph.sent.len()).sum());
+        self.outside.reserve(graphs.iter().map(|graph| graph.outside.len()).sum());
+        for ((trace, is_verification), graph) in traces.into_iter().zip(graphs) {
+            let (first, first_outside) = (self.calls.len(), self.outside.len());
             for (id, sent) in trace.calls().filter_map(|call| work.id(call)).zip(graph.sent) {
                 let served = work.served[id].clone();
                 let replica = *indexes[served.replica.index()]

@@ -1,5 +1,8 @@
 //! How far a cluster goes, and how small it may be. Both are asked of the window's peak.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
@@ -29,6 +32,8 @@ struct Trials<'a> {
     load: f64,
     arrivals: Vec<Arrival>,
     allowed_breaches: f64,
+    /// Each pool's backlog, by its index, servers and concurrency. Trials differ in nothing else that it depends on.
+    backlogs: RefCell<BTreeMap<[usize; 3], Option<f64>>>,
 }
 
 /// The highest load that holds.
@@ -55,7 +60,12 @@ pub struct Fewest {
 impl Trials<'_> {
     fn play(&self, cluster: &Cluster, most_breaches: f64) -> Outcome {
         let simulation = self.search.simulation;
-        simulation.backlog(cluster, self.search.peak, self.load).unwrap_or_else(|| {
+        let backlog_ms = |at: usize| {
+            let key = [at, cluster.pools[at].servers.len(), cluster.pools[at].concurrency];
+            let compute = || simulation.backlog_ms(cluster, at, self.search.peak, self.load);
+            *self.backlogs.borrow_mut().entry(key).or_insert_with(compute)
+        };
+        Outcome::of_backlog(cluster, backlog_ms).unwrap_or_else(|| {
             let rules = Rules { most_breaches, ..simulation.rules(cluster) };
             engine::run(&rules, &self.arrivals, &mut Random::seed_from_u64(0))
         })
@@ -104,7 +114,13 @@ impl Search<'_> {
         let verifications =
             arrivals.iter().filter(|it| self.simulation.templates[it.template].is_verification);
         let weight: f64 = verifications.map(|arrival| f64::from(arrival.weight)).sum();
-        Trials { search: self, load, arrivals, allowed_breaches: self.target * weight }
+        Trials {
+            search: self,
+            load,
+            arrivals,
+            allowed_breaches: self.target * weight,
+            backlogs: RefCell::default(),
+        }
     }
 
     /// The share of a pool's capacity that the peak takes.

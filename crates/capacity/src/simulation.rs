@@ -6,7 +6,7 @@ use rand::rngs::Xoshiro256PlusPlus as Random;
 use rayon::prelude::*;
 
 use crate::cluster::{Cluster, Template};
-use crate::engine::{self, Durations, Outcome, PoolOutcome, Rules};
+use crate::engine::{self, Durations, Outcome, Rules};
 use crate::learn::RUNNING_BATCH;
 use crate::traffic::Traffic;
 use crate::{Figures, Interval, Predicted, Serving};
@@ -100,7 +100,8 @@ impl<'a> Simulation<'a> {
         count: usize,
         seed: u64,
     ) -> Outcome {
-        self.backlog(rules.cluster, traffic, load).unwrap_or_else(|| {
+        let backlog_ms = |at| self.backlog_ms(rules.cluster, at, traffic, load);
+        Outcome::of_backlog(rules.cluster, backlog_ms).unwrap_or_else(|| {
             let mut random = Random::seed_from_u64(seed);
             engine::run(rules, &traffic.draw(load, count, &mut random), &mut random)
         })
@@ -127,25 +128,22 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    /// The outcome if a pool's work would pile up even if it came smoothly. A shortened run may not show that.
-    pub fn backlog(&self, cluster: &Cluster, traffic: &Traffic, load: f64) -> Option<Outcome> {
-        let overloaded = (0..cluster.pools.len()).filter_map(|at| {
-            let profile = traffic.profile(self.demand_ms(cluster, at));
-            let growths = || profile.iter().map(|(length, busy)| length * (load * busy - 1.0));
-            let mut backlogs = growths().scan(0.0, |backlog: &mut f64, growth| {
-                *backlog = (*backlog + growth).max(0.0);
-                Some(*backlog)
-            });
-            let growth = growths().sum::<f64>();
-            (growth > 0.0 || backlogs.any(|ms| ms > self.longest_wait_ms())).then_some((growth, at))
+    /// By how much a pool's work would pile up even if it came smoothly, if it would. A shortened run may not show that.
+    pub fn backlog_ms(
+        &self,
+        cluster: &Cluster,
+        at: usize,
+        traffic: &Traffic,
+        load: f64,
+    ) -> Option<f64> {
+        let profile = traffic.profile(self.demand_ms(cluster, at));
+        let growths = || profile.iter().map(|(length, busy)| length * (load * busy - 1.0));
+        let mut backlogs = growths().scan(0.0, |backlog: &mut f64, growth| {
+            *backlog = (*backlog + growth).max(0.0);
+            Some(*backlog)
         });
-        let (_, worst) = overloaded.max_by(|a, b| a.0.total_cmp(&b.0))?;
-        Some(Outcome {
-            overloaded: Some(worst),
-            pools: vec![PoolOutcome::default(); cluster.pools.len() + 1],
-            device_ms: vec![0.0; cluster.devices()],
-            ..Outcome::default()
-        })
+        let growth = growths().sum::<f64>();
+        (growth > 0.0 || backlogs.any(|ms| ms > self.longest_wait_ms())).then_some(growth)
     }
 
     /// `reach` is each pool's load as a multiple of what it was seen at.

@@ -268,11 +268,20 @@ impl Snapshot {
         &self,
         window: Window,
         with_readings: bool,
+        visit: impl FnMut(SampleColumns),
+    ) -> Result<()> {
+        self.sample_columns(window, |name| with_readings && name != "gpu", visit)
+    }
+
+    /// Reads who held which GPU, and some other columns. Those that are not read are missing in every row.
+    #[doc(hidden)]
+    pub fn sample_columns(
+        &self,
+        window: Window,
+        is_read: impl Fn(&str) -> bool + Sync,
         mut visit: impl FnMut(SampleColumns),
     ) -> Result<()> {
-        let is_wanted = |name: &str| {
-            SampleColumns::IDENTITY.contains(&name) || (with_readings && name != "gpu")
-        };
+        let is_wanted = |name: &str| SampleColumns::IDENTITY.contains(&name) || is_read(name);
         self.read(
             Table::GpuSamples,
             Wanted { window, columns: Some(&is_wanted), ..Wanted::ALL },

@@ -46,6 +46,18 @@ impl Repeats {
     }
 }
 
+/// A quick test of a GPU's times and watts, in order. If it fails, [`Repeats`] would find nothing in them.
+#[doc(hidden)]
+#[inline]
+pub fn may_freeze(power: impl Iterator<Item = (i64, f64)>) -> bool {
+    let (mut run, mut longest_ns) = ((0, f64::NAN), 0);
+    power.for_each(|(time_ns, watts)| {
+        run = if watts == run.1 { run } else { (time_ns, watts) };
+        longest_ns = longest_ns.max(time_ns - run.0);
+    });
+    longest_ns >= MIN_FROZEN_NS
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -55,11 +67,14 @@ mod tests {
     /// The second at which samples 10 s apart are first found frozen.
     fn found(watts: impl Fn(i64) -> f64) -> Option<i64> {
         let mut repeats = Repeats::default();
-        (0..100).map(|n| 10 * n).find(|&second| {
+        let seconds = (0..100).map(|n| 10 * n);
+        let found = seconds.clone().find(|&second| {
             let mut sample = GpuSample::default();
             sample.record(Field::Power, watts(second));
             repeats.add(second * SECOND, &sample).is_some()
-        })
+        });
+        assert!(found.is_none() || may_freeze(seconds.map(|at| (at * SECOND, watts(at)))));
+        found
     }
 
     #[test]

@@ -19,8 +19,11 @@ macro_rules! fields {
 
             /// Whether a GPU can really report this. The ranges shut out DCGM's blank markers
             /// and the corrupt readings that drivers sometimes give.
+            #[inline]
             pub fn allows(self, value: f64) -> bool {
-                match self { $(Field::$variant => ($low..=$high).contains(&value),)* }
+                const BOUNDS: [(f64, f64); Field::ALL.len()] = [$(($low, $high)),*];
+                let (low, high) = BOUNDS[self as usize];
+                (low..=high).contains(&value)
             }
         }
     };
@@ -183,6 +186,7 @@ pub struct GpuSample {
 }
 
 impl Values for GpuSample {
+    #[inline]
     fn stated(&self, field: Field) -> Option<f64> {
         self.values[field as usize]
     }
@@ -203,6 +207,7 @@ impl GpuSample {
     ///
     /// Of two readings the larger stays. That is the same in any order, counts the copies made for
     /// time-sliced pods once, and lets a device's row win over the rows of its pods.
+    #[inline]
     pub fn record(&mut self, field: Field, value: f64) -> bool {
         if !field.allows(value) {
             self.rejected |= 1 << field as u32;

@@ -136,6 +136,7 @@ impl AlertState {
     }
 
     /// Updates the state. `began` is the time since which the condition has held, or None if it does not.
+    #[inline]
     pub fn set(
         &mut self,
         alerter: &mut Alerter,
@@ -144,7 +145,20 @@ impl AlertState {
         began: Option<i64>,
         finding: impl FnOnce() -> Finding,
     ) {
-        let alert = alert.into();
+        if began.is_some() || self.is_firing() {
+            self.change(alerter, alert.into(), now, began, finding);
+        }
+    }
+
+    #[inline(never)]
+    fn change(
+        &mut self,
+        alerter: &mut Alerter,
+        alert: Alert,
+        now: i64,
+        began: Option<i64>,
+        finding: impl FnOnce() -> Finding,
+    ) {
         let severity = alerter.rules.rule(alert).severity;
         match began.filter(|_| severity != Severity::Off) {
             Some(_) if self.is_firing() => self.clear_since = None,

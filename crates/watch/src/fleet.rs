@@ -1,12 +1,11 @@
 //! The live state of every GPU that has sent samples, each under one name.
 
-use std::collections::BTreeMap;
-
 use gpublame_telemetry::frozen::Repeats;
 use gpublame_telemetry::time::MINUTE;
 use gpublame_telemetry::{Field, GpuId, GpuSample, Values};
 use gpublame_trace::{GpuInventory, Identity, Name, PodAllocation};
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::firing::Alerter;
 use crate::gpu_alerts::GpuAlerts;
@@ -33,7 +32,8 @@ pub struct Watched {
 
 #[derive(Debug, Default)]
 pub struct Fleet {
-    pub gpus: BTreeMap<Name, Watched>,
+    /// They are in the order of their names.
+    pub gpus: IndexMap<Name, Watched, FxBuildHasher>,
     pub inventory: GpuInventory,
     names: FxHashMap<GpuId, Name>,
     /// The number of samples from GPUs past the limit.
@@ -70,13 +70,19 @@ impl Fleet {
     /// Moves a GPU's history and alerts to its new name. If that name has its own, the old alerts end.
     fn rename(&mut self, alerter: &mut Alerter, old: &str, new: &Name, now: i64) {
         let device = self.inventory.gpus.remove(old).unwrap_or_default();
-        let mut watched = self.gpus.remove(old).unwrap_or_default();
+        let mut watched = self.gpus.shift_remove(old).unwrap_or_default();
         if self.inventory.gpus.contains_key(new) {
             watched.alerts.states.iter_mut().for_each(|state| state.end(alerter, now));
         } else {
             self.inventory.gpus.insert(new.clone(), device);
-            self.gpus.insert(new.clone(), watched);
+            self.gpus.insert_sorted(new.clone(), watched);
         }
+    }
+
+    /// A GPU's index in `gpus`, which it joins if it is new.
+    fn index(&mut self, name: &Name) -> usize {
+        let known = self.gpus.get_index_of(name);
+        known.unwrap_or_else(|| self.gpus.insert_sorted(name.clone(), Watched::default()).0)
     }
 
     /// Adds a sample. If throttling began with it, gives the GPU and the reason.
@@ -87,8 +93,8 @@ impl Fleet {
         clock: i64,
     ) -> Option<(&Gpu, Throttle)> {
         let (name, now) = (self.name(alerter, sample)?, sample.time_ns);
-        let Watched { gpu, alerts, staleness, is_stale, repeats, frozen_at } =
-            self.gpus.entry(name.clone()).or_default();
+        let at = self.index(&name);
+        let Watched { gpu, alerts, staleness, is_stale, repeats, frozen_at } = &mut self.gpus[at];
         // Frozen samples are missing samples. An idle GPU may really stand still, so it must have had work.
         let had_work =
             |since: i64| sample.busy() > Some(0.0) || gpu.last_call_ns() > Some(since + MINUTE);
@@ -127,7 +133,8 @@ impl Fleet {
     /// The GPU that a call names, which may not have sent a sample yet. It is None past the limit on GPUs.
     pub fn named_by_call(&mut self, name: &Name, clock: i64) -> Option<&mut Gpu> {
         let has_room = self.gpus.len() < MAX_GPUS || self.gpus.contains_key(name);
-        let watched = has_room.then(|| self.gpus.entry(name.clone()).or_default())?;
+        let at = has_room.then(|| self.index(name))?;
+        let watched = &mut self.gpus[at];
         if watched.gpu.newest_ns.is_none() {
             watched.staleness.last_seen_ns = clock;
         }

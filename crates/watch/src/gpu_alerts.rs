@@ -25,7 +25,7 @@ pub struct GpuAlerts {
     first_ns: Option<i64>,
     /// For each field, the time of the newest sample that has been evaluated.
     judged: [i64; Field::ALL.len()],
-    above: BTreeMap<Kind, Above>,
+    above: [Above; Kind::ALL.len()],
     utilisation: SlidingWindow,
     throttled: SlidingWindow,
     memory: History,
@@ -113,7 +113,7 @@ impl GpuAlerts {
         } else {
             (rule.threshold, rule.duration_ns)
         };
-        let began = self.above.entry(kind).or_default().add(eval.now, value, threshold);
+        let began = self.above[kind as usize].add(eval.now, value, threshold);
         let began = began.filter(|began| eval.now - began >= duration_ns);
         state.set(alerter, kind, eval.now, began, || {
             let level = match kind {
@@ -151,7 +151,7 @@ impl GpuAlerts {
         let is_enough = self.throttled.weight() >= 2.0 || rule.duration_ns == 0;
         let pct = self.throttled.mean().filter(|_| is_enough).unwrap_or(0.0);
         let fires = pct > rule.threshold && self.throttled.covers(eval.now, rule.duration_ns);
-        let began = self.throttled.first_positive().filter(|_| fires);
+        let began = fires.then(|| self.throttled.first_positive()).flatten();
         let state = &mut self.states[Kind::SilentThrottling as usize];
         state.set(alerter, Kind::SilentThrottling, eval.now, began, || {
             let why = match gpu.throttle {
@@ -176,7 +176,9 @@ impl GpuAlerts {
                 self.pods.truncate(MAX_OWNERS);
             }
         }
-        self.by_process.retain(|_, history| history.last_seen() >= now - ENDED_NS);
+        if !self.by_process.is_empty() {
+            self.by_process.retain(|_, history| history.last_seen() >= now - ENDED_NS);
+        }
         for process in &sample.processes {
             has_newcomer |= !self.by_process.contains_key(&process.pid);
             if self.by_process.len() < MAX_OWNERS || self.by_process.contains_key(&process.pid) {

@@ -104,6 +104,7 @@ macro_rules! kinds {
 
         impl Rules {
             /// The rule for a kind.
+            #[inline]
             pub fn of(&self, kind: Kind) -> Rule {
                 match kind {
                     $(Kind::$kind => Rule {

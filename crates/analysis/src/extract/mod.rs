@@ -25,13 +25,13 @@ pub use slices::{Index, ReadRange};
 use crate::scan::Spans;
 use crate::{Query, Result};
 use peers::Peers;
-use shape::{Indexed, Kinds, Shape, SpanClassKey, index_of};
+use shape::{Indexed, Kinds, Shape, SpanClassKey, call_sets, index_of};
 
 /// An hour's models are told apart up to this many. More are nearly always names that hold a request's id.
 pub const MAX_MODELS: usize = 100;
 pub const OTHER_MODELS: &str = "(other models)";
 /// One in so many of an hour's traces shows how long its lists will be, which spares copying them.
-const SAMPLE: usize = 16;
+pub const SAMPLE: usize = 16;
 /// The most sites and batch sizes that are remembered for one call of one shape.
 const MAX_KNOWN: usize = 1024;
 /// If this share of an hour's traces lack a root or a part, a sampler left them out. A process that
@@ -45,8 +45,6 @@ struct Builder {
     sites: Indexed<ReplicaKey>,
     /// The site of each process's spans that are no part of a call.
     process_sites: Vec<Option<u32>>,
-    /// The sets of attributes of the call at hand.
-    call_sets: Vec<u32>,
     /// Traces that are a lone span, and a call only if its site serves others.
     doubtful: Vec<usize>,
     /// The counts for each of the kinds' roots.
@@ -216,13 +214,13 @@ impl Builder {
 
     fn add_calls(&mut self, tree: &Tree, shape: &mut Shape, interner: &Interner) {
         for call in &mut shape.calls {
-            self.call_sets.clear();
-            self.call_sets.extend(tree.call_sets(&call.spans, interner));
-            let (site, batch) = call.known.get(&self.call_sets[..]).copied().unwrap_or_else(|| {
+            let sets = call_sets(tree.call_sets(&call.spans, interner));
+            let known = sets.as_ref().and_then(|sets| call.known.get(sets)).copied();
+            let (site, batch) = known.unwrap_or_else(|| {
                 let (site, batch) = tree.call_site(&call.spans, interner);
                 let found = (index_of(&mut self.sites, site), batch.unwrap_or(0));
-                if call.known.len() < MAX_KNOWN {
-                    call.known.insert(self.call_sets[..].into(), found);
+                if let Some(sets) = sets.filter(|_| call.known.len() < MAX_KNOWN) {
+                    call.known.insert(sets, found);
                 }
                 found
             });

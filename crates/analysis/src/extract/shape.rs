@@ -55,13 +55,29 @@ pub struct NodeShape {
     pub remote: bool,
 }
 
+/// A call's [`Tree::call_sets`] without repeats, padded to a length that is quick to hash and to compare.
+pub type CallSets = [u32; 8];
+
+/// None if there are too many.
+#[inline]
+pub fn call_sets(sets: impl Iterator<Item = u32>) -> Option<CallSets> {
+    let (mut padded, mut count): (CallSets, _) = ([u32::MAX; _], 0);
+    for set in sets {
+        if count == 0 || padded[count - 1] != set {
+            *padded.get_mut(count)? = set;
+            count += 1;
+        }
+    }
+    Some(padded)
+}
+
 pub struct CallShape {
     pub at: usize,
     pub class: u32,
     pub spans: CallSpans,
     pub ignores_sampling: bool,
-    /// The site and the batch's size, for each [`Tree::call_sets`] so far.
-    pub known: FxHashMap<Box<[u32]>, (u32, u32)>,
+    /// The site and the batch's size, for each list of sets so far.
+    pub known: FxHashMap<CallSets, (u32, u32)>,
 }
 
 #[derive(Default)]

@@ -1,5 +1,6 @@
 //! The tables of `sql` as streams. Each is read a slice of time at a time, and only in the columns that are needed.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::{Mutex, PoisonError};
 
@@ -9,15 +10,18 @@ use gpublame_trace::Interner;
 use polars::prelude::*;
 
 use super::planner::Scan;
-use crate::cache::read_fleet;
 use crate::columns::Columns;
 use crate::findings::{breaches_table, failures_table, incidents_table};
+use crate::fleets::read_fleet;
 use crate::frame::from_parquet;
 use crate::tables::{self, Derived};
 use crate::{Error, Result, Session};
 
 /// A slice of spans has about this many stored bytes, which are some 100,000 rows.
 const SLICE_BYTES: u64 = 2 << 20;
+/// A row group at a slice's edge is decoded twice, so where only a few columns are read, slices are longer.
+const FEW_COLUMNS: usize = 4;
+const LONG_SLICE_BYTES: u64 = 8 << 20;
 /// The files of a derived table wait for the query in memory up to this size, and beyond it in a temporary file.
 const SPOOL_BYTES: usize = 64 << 20;
 
@@ -108,7 +112,7 @@ impl Session<'_> {
                 })
             }
             Source::GpuSamples => Box::new(move |at, columns| {
-                let fleet = read_fleet(&snapshot, hour_of(slices[at].since), true)?;
+                let fleet = read_fleet(&snapshot, hour_of(slices[at].since))?;
                 tables::samples(&tables::sample_rows(&fleet, slices[at]), Some(columns))
             }),
             Source::Hourly(table) => {
@@ -129,10 +133,12 @@ impl Session<'_> {
     /// The slices of time in which the query may keep a row.
     fn slices(&self, source: Source, scans: &[&Scan]) -> Result<Vec<Window>> {
         let table = if source == Source::GpuSamples { Table::GpuSamples } else { Table::Spans };
+        let columns = BTreeSet::from_iter(scans.iter().flat_map(|scan| &scan.columns));
+        let slice_bytes = if columns.len() <= FEW_COLUMNS { LONG_SLICE_BYTES } else { SLICE_BYTES };
         let mut slices = Vec::new();
         for hour in self.hours(table).into_iter().map(Window::hour) {
             let parts = if source == Source::Spans {
-                (self.cache.snapshot.bytes(table, hour) / SLICE_BYTES).min(3600) as i64 + 1
+                (self.cache.snapshot.bytes(table, hour) / slice_bytes).min(3600) as i64 + 1
             } else {
                 1
             };
@@ -164,10 +170,7 @@ impl Session<'_> {
                 std::env::temp_dir().display()
             ))
         };
-        let spool = Mutex::new((
-            tempfile::spooled_tempfile(SPOOL_BYTES),
-            std::collections::BTreeMap::new(),
-        ));
+        let spool = Mutex::new((tempfile::spooled_tempfile(SPOOL_BYTES), BTreeMap::new()));
         self.for_each_table(&hours, &[table], |hour, _, bytes| {
             let (file, places) = &mut *spool.lock().unwrap_or_else(PoisonError::into_inner);
             places.insert(hour, (file.stream_position().map_err(failed)?, bytes.len()));

@@ -1,12 +1,13 @@
 //! The table `spans`: a row a stored span, with repeats counted once.
 
 use gpublame_store::Snapshot;
+use gpublame_telemetry::columns::SpanColumns;
 use gpublame_telemetry::conventions::{Attribute, Mapping};
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_telemetry::{Text, TraceId};
 use gpublame_trace::tree::distinct;
 use gpublame_trace::{Interner, SpanRow};
-use polars::prelude::{DataFrame, IntoLazy};
+use polars::prelude::{Column, DataFrame, IdxCa, IntoLazy, PolarsResult};
 
 use super::Wanted;
 use crate::Result;
@@ -42,24 +43,19 @@ pub fn spans(
     wanted: &[&str],
     may_repeat: bool,
 ) -> Result<DataFrame> {
-    let (mut interner, mut rows) = (Interner::new(mapping), Vec::new());
+    let mut interner = Interner::new(mapping);
     let stored: Option<Vec<_>> =
         wanted.iter().map(|&column| Some([&[column], sources(column)?].concat())).collect();
     let all = match stored.filter(|_| !may_repeat) {
         Some(stored) => {
             let mut frames = vec![table(&[], &interner, Some(wanted))];
             snapshot.span_columns(window, &stored.concat(), |columns| {
-                let symbols = symbols(&columns, &mut interner);
-                let all = columns.run(0..columns.starts().len(), TraceId(0), |text, key| {
-                    symbols[text as usize][key]
-                });
-                rows.clear();
-                rows.extend(all.filter(|row| window.contains(row.start_ns)));
-                frames.push(table(&rows, &interner, Some(wanted)));
+                frames.push(without_ids(&columns, window, &mut interner, wanted));
             })?;
             stacked(frames.into_iter().collect::<Result<Vec<_>>>()?)?
         }
         None => {
+            let mut rows = Vec::new();
             let add = |own: &[SpanRow], interner: &Interner| {
                 rows.extend(distinct(own, interner).0.into_iter().map(|(_, row)| row.clone()))
             };
@@ -69,6 +65,32 @@ pub fn spans(
     };
     let in_order = polars::prelude::SortMultipleOptions::default().with_maintain_order(true);
     Ok(if wanted.contains(&"start") { all.sort(["start"], in_order) } else { all }.collect()?)
+}
+
+/// The rows of a row group that start in a window. Most differ only in their times, so the other columns
+/// are worked out for one row of each kind.
+fn without_ids(
+    stored: &SpanColumns,
+    window: Window,
+    interner: &mut Interner,
+    wanted: &[&str],
+) -> Result<DataFrame> {
+    let (symbols, (numbers, firsts)) = (symbols(stored, interner), stored.alike());
+    let example =
+        |&row: &usize| stored.span(row, TraceId(0), |text, key| symbols[text as usize][key]);
+    let (starts, durations) = (stored.starts(), stored.durations());
+    let rows = Vec::from_iter((0..starts.len()).filter(|&row| window.contains(starts[row])));
+    let times = Columns::some(&rows, Some(wanted))
+        .time("start", |&row| starts[row])
+        .real("duration_ms", |&row| ms(durations[row]))
+        .build()?;
+    let kinds = table(&Vec::from_iter(firsts.iter().map(example)), interner, Some(wanted))?;
+    let numbers = IdxCa::from_vec("".into(), rows.iter().map(|&row| numbers[row]).collect());
+    let column = |own: &Column| times.column(own.name()).cloned().or_else(|_| own.take(&numbers));
+    Ok(DataFrame::new(
+        rows.len(),
+        kinds.columns().iter().map(column).collect::<PolarsResult<_>>()?,
+    )?)
 }
 
 pub fn table(rows: &[SpanRow], interner: &Interner, wanted: Wanted) -> Result<DataFrame> {

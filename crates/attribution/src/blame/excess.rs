@@ -87,7 +87,7 @@ pub struct Excesses<'a, 's> {
     nodes: Cow<'a, [Node]>,
     group: &'a Option<Name>,
     /// The children of each node, by start.
-    children: Vec<Vec<usize>>,
+    children: Vec<order::Children>,
     list: Vec<Excess>,
 }
 
@@ -122,7 +122,7 @@ impl<'a, 's> Excesses<'a, 's> {
                 }
             }
         }
-        children.iter_mut().for_each(|list| list.retain(|&child| !passed_over[child]));
+        children.iter_mut().for_each(|list| list.retain(|child| !passed_over[*child]));
 
         let (nodes, tries) = retries::find(context.hour, nodes, &children);
         let mut excesses =

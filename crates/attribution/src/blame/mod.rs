@@ -114,13 +114,13 @@ impl Contribution {
         let service = |contribution: &Contribution| {
             contribution.operation.as_ref().map(|operation| operation.service.clone())
         };
-        // A surge reaches every model on its way, such as each step of an ensemble.
-        if [self, other].iter().all(|one| one.finding.reason == Some(Reason::Surge)) {
-            return true;
-        }
         let cause = self.finding.cause;
         let same_place = match self.finding.gpu.as_ref().filter(|_| cause.is_gpu_fault()) {
             Some(gpu) => other.finding.gpu.as_ref() == Some(gpu),
+            // A surge reaches every model on its way, such as each step of an ensemble.
+            None if [self, other].iter().all(|one| one.finding.reason == Some(Reason::Surge)) => {
+                true
+            }
             None => self.model == other.model && service(self) == service(other),
         };
         let same_reason = self.finding.reason.zip(other.finding.reason).is_none_or(|(a, b)| a == b);

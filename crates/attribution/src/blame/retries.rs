@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use gpublame_telemetry::stats::IntervalSet;
 
+use crate::order::Children;
 use crate::order::done_by;
 use crate::traces::{HourTraces, Node};
 
@@ -25,7 +26,7 @@ pub enum Try {
 pub fn find<'a>(
     hour: &HourTraces,
     nodes: &'a [Node],
-    children: &[Vec<usize>],
+    children: &[Children],
 ) -> (Cow<'a, [Node]>, Vec<Try>) {
     let (mut stretched, mut tries) = (Cow::Borrowed(nodes), vec![Try::Only; nodes.len()]);
     // A message's sender never learns that its consumer failed.

@@ -1,6 +1,6 @@
 //! One GPU's samples over a few hours, lined up on demand so that its fields can be compared.
 
-use gpublame_telemetry::frozen::Repeats;
+use gpublame_telemetry::frozen::{Repeats, may_freeze};
 use gpublame_telemetry::stats::{IntervalSet, median};
 use gpublame_telemetry::throttle::Reason;
 use gpublame_telemetry::time::{SECOND, Window};
@@ -61,11 +61,9 @@ impl<'a> Readings<'a> {
             every_ns: NEAR_NS,
             frozen: IntervalSet::default(),
         };
-        let mut repeats = Repeats::default();
-        let frozen = readings.all_rows(Field::Power).filter_map(|(series, row)| {
-            Some((repeats.add(series.times[row], &series.row(row))? + 1, series.times[row] + 1))
-        });
-        readings.frozen = frozen.collect();
+        if may_freeze(readings.with(Field::Power).flat_map(|series| series.stated(Field::Power))) {
+            readings.frozen = readings.find_frozen();
+        }
         let mut gaps = Vec::new();
         for (series, _) in &readings.hours {
             let times: Vec<i64> = (0..series.times.len())
@@ -84,11 +82,19 @@ impl<'a> Readings<'a> {
             && !self.frozen.contains(series.times[row])
     }
 
-    /// Every row of the hours that have a field.
-    fn all_rows(&self, field: Field) -> impl Iterator<Item = (&'a Series, usize)> {
-        let hours =
-            self.hours.iter().map(|(series, _)| *series).filter(move |series| series.has(field));
-        hours.flat_map(|series| (0..series.times.len()).map(move |row| (series, row)))
+    /// The hours that have a field.
+    fn with(&self, field: Field) -> impl Iterator<Item = &'a Series> {
+        self.hours.iter().map(|(series, _)| *series).filter(move |series| series.has(field))
+    }
+
+    fn find_frozen(&self) -> IntervalSet {
+        let (mut repeats, mut frozen) = (Repeats::default(), Vec::new());
+        for series in self.with(Field::Power) {
+            frozen.extend(series.times.iter().enumerate().filter_map(|(row, &time_ns)| {
+                Some((repeats.add(time_ns, &series.row(row))? + 1, time_ns + 1))
+            }));
+        }
+        frozen.into_iter().collect()
     }
 
     /// Each XID code with the time at which it first showed. A failed GPU may report nothing else. One that is
@@ -96,12 +102,13 @@ impl<'a> Readings<'a> {
     pub(super) fn xids(&self) -> Vec<(i64, u32)> {
         let first_ns = self.hours.iter().find_map(|(series, _)| series.times.first());
         let mut earlier = None;
-        let change = |(series, row): (&Series, usize)| {
-            let (time_ns, code) = (series.times[row], series.get(row, Field::Xid)?);
+        let change = |(time_ns, code)| {
             let new = xid::new_code(Some(earlier.replace(code)), Some(code))?;
             Some((if Some(&time_ns) == first_ns { i64::MIN } else { time_ns }, new))
         };
-        self.all_rows(Field::Xid).filter_map(change).collect()
+        let codes =
+            |series: &'a Series| series.stated(Field::Xid).take(series.telling_rows(Field::Xid));
+        self.with(Field::Xid).flat_map(codes).filter_map(change).collect()
     }
 
     fn reading((series, fields): &(&Series, Vec<Field>), row: usize) -> Reading {

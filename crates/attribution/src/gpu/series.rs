@@ -87,6 +87,22 @@ impl Series {
         Row(self, row)
     }
 
+    /// Each time at which a field is stated, with its value.
+    pub(super) fn stated(&self, field: Field) -> impl Iterator<Item = (i64, f64)> {
+        let column = &self.columns[field as usize];
+        let values =
+            self.times.iter().enumerate().map(|(row, &time_ns)| (time_ns, column.get(row)));
+        values.filter(|(_, value)| !value.is_nan())
+    }
+
+    /// How many rows from the first on it takes to see every value of a field.
+    pub(super) fn telling_rows(&self, field: Field) -> usize {
+        match self.columns[field as usize] {
+            Column::Steady(_) => 1,
+            Column::Varying(_) => self.times.len(),
+        }
+    }
+
     pub fn has(&self, field: Field) -> bool {
         let stored = |field: Field| !self.columns[field as usize].is_empty();
         stored(field) || (field == Field::Util && stored(Field::EngineActive))

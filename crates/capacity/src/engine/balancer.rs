@@ -13,7 +13,8 @@ impl Engine<'_> {
         let state = &self.pools[job.pool];
         let (first, count) = (state.first, state.ready);
         let serving_from = |start: usize| {
-            let places = (start % count..count).chain(0..start % count);
+            let start = if start < count { start } else { start % count };
+            let places = (start..count).chain(0..start);
             places.filter(|&place| pool.servers[place].serves_at(real_ns))
         };
         let has_own_queues = pool.routing != Routing::SharedQueue;
@@ -37,7 +38,7 @@ impl Engine<'_> {
                 serving_from(any(None).unwrap_or(0)).min_by_key(|&place| load(place))
             }
         };
-        let turn = place.unwrap_or(state.turn % count);
+        let turn = place.unwrap_or_else(|| state.turn % count);
         self.pools[job.pool].turn = turn;
         first + turn
     }

@@ -41,6 +41,21 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// What needs no run to tell: that the pool with the largest backlog is overloaded, if some pool has one.
+    pub fn of_backlog(
+        cluster: &Cluster,
+        mut backlog_ms: impl FnMut(usize) -> Option<f64>,
+    ) -> Option<Outcome> {
+        let backlogs = (0..cluster.pools.len()).filter_map(|at| Some((backlog_ms(at)?, at)));
+        let (_, worst) = backlogs.max_by(|a, b| a.0.total_cmp(&b.0))?;
+        Some(Outcome {
+            overloaded: Some(worst),
+            pools: vec![PoolOutcome::default(); cluster.pools.len() + 1],
+            device_ms: vec![0.0; cluster.devices()],
+            ..Outcome::default()
+        })
+    }
+
     pub fn wait_ms(&self, pool: usize) -> f64 {
         self.pools[pool].wait_ms / self.pools[pool].calls.max(1e-9)
     }

@@ -195,6 +195,35 @@ impl SpanColumns {
         self.starts.values()
     }
 
+    /// Each row's duration.
+    #[doc(hidden)]
+    pub fn durations(&self) -> &[i64] {
+        self.durations.values()
+    }
+
+    /// Numbers the sets of rows that agree in their texts, kind, flags and weight. Gives each row's
+    /// number, and the first row with each number.
+    #[doc(hidden)]
+    pub fn alike(&self) -> (Vec<u32>, Vec<usize>) {
+        let mut numbers = vec![0; self.starts.len()];
+        for texts in self.texts.iter().chain([&self.kinds.0]).filter(|it| it.values.len() > 1) {
+            subdivide(&mut numbers, texts.keys().iter().copied());
+        }
+        for flags in self.flags.iter().flatten() {
+            subdivide(&mut numbers, flags.values().iter());
+        }
+        if let Some(weights) = &self.weights {
+            subdivide(&mut numbers, weights.iter().map(|weight| weight.map(f64::to_bits)));
+        }
+        let mut firsts = Vec::new();
+        for (row, &number) in numbers.iter().enumerate() {
+            if number as usize == firsts.len() {
+                firsts.push(row);
+            }
+        }
+        (numbers, firsts)
+    }
+
     /// The distinct values of a text column.
     pub fn dictionary(&self, text: Text) -> &[Arc<str>] {
         &self.texts[text as usize].values
@@ -335,6 +364,19 @@ impl SpanLabels {
         pairs
             .into_iter()
             .map(|(set, resource)| [&attributes.values[set], &resources.values[resource]])
+    }
+}
+
+/// Gives rows with one number different ones where their values differ. New numbers rise from 0 with the rows.
+fn subdivide<V: Eq + std::hash::Hash>(numbers: &mut [u32], values: impl Iterator<Item = V>) {
+    let mut known = rustc_hash::FxHashMap::default();
+    for (number, value) in numbers.iter_mut().zip(values) {
+        let key = (*number, value);
+        *number = known.get(&key).copied().unwrap_or_else(|| {
+            let new = known.len() as u32;
+            known.insert(key, new);
+            new
+        });
     }
 }
 

@@ -7,6 +7,7 @@ use gpublame_telemetry::time::SECOND;
 use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::{Kind, PhaseEvent, SpanId};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::{Indexes, SpanNode, Tree, models};
 use crate::Interner;
@@ -249,7 +250,7 @@ fn attach<'a>(
     under: Option<usize>,
     interner: &Interner,
 ) {
-    let mut pending = Vec::with_capacity(16);
+    let mut pending = SmallVec::<[_; 16]>::new();
     pending.push((top as u32, under.map_or(NONE, |under| under as u32)));
     while let Some((at, parent)) = pending.pop() {
         let Linked { row, last_child, ref mut placed, .. } = rows[at as usize];

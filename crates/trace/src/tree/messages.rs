@@ -16,16 +16,16 @@ use crate::{End, Interner};
 /// The most ancestors that are searched for one that waited. If none did, the request counts as waiting.
 const MAX_ANCESTORS: usize = 64;
 
-/// A quick test of whether a tree may have detached work. Most trees have none.
-#[inline]
-pub fn may_apply(tree: &Tree, interner: &Interner) -> bool {
+/// A quick test of whether a tree may have detached work that somebody waits for. Most trees have none.
+fn may_apply(tree: &Tree, end: &End, interner: &Interner) -> bool {
     let root = tree.root();
+    let outlives = |node: &SpanNode| node.end_ns > root.end_ns;
+    let may_be_awaited = |node: &SpanNode| is_carrier(node) || (node.is_call && outlives(node));
+    let spans = || tree.branches.iter();
     tree.is_session()
         || interner.shape(root.row).is_accepted
-        || tree
-            .branches
-            .iter()
-            .any(|node| node.row.kind == Kind::Consumer || node.end_ns > root.end_ns)
+        || spans().any(|node| node.row.kind == Kind::Consumer)
+        || (spans().any(outlives) && (end.is_past_the_root() || spans().any(may_be_awaited)))
 }
 
 fn is_carrier(node: &SpanNode) -> bool {
@@ -94,7 +94,7 @@ fn classify(tree: &Tree, interner: &Interner) -> (Vec<Span>, Vec<Calls>) {
 
 /// Moves detached work to the spans that wait for it, and marks the spans that are surely waited for.
 pub fn lift(tree: &mut Tree, end: &End, interner: &Interner) -> Vec<bool> {
-    if !may_apply(tree, interner) {
+    if !may_apply(tree, end, interner) {
         return vec![];
     }
     let (mut spans, calls) = classify(tree, interner);

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::time::MILLISECOND;
+use smallvec::SmallVec;
 
 use super::{SpanNode, Tree};
 
@@ -28,11 +29,13 @@ struct Child {
     end_ns: i64,
 }
 
+type Children = SmallVec<[Child; 16]>;
+
 pub(super) fn walk(tree: &mut Tree) {
     // Until its turn comes, a span's `path_ns` is all of its time on the path, its children's
     // included. That may be cut short by the sibling after it.
     tree.branches[0].path_ns = tree.root().duration_ns();
-    let mut children = Vec::with_capacity(16);
+    let mut children = Children::new();
     for at in 0..tree.branches.len() {
         let node = &tree.branches[at];
         if !node.waited {
@@ -71,7 +74,7 @@ pub(super) fn walk(tree: &mut Tree) {
 }
 
 /// Puts some of a span's children on the path, going back from `limit`, and gives their time on it.
-fn choose(tree: &mut Tree, children: &mut Vec<Child>, limit: i64) -> i64 {
+fn choose(tree: &mut Tree, children: &mut Children, limit: i64) -> i64 {
     sort_nearly_sorted(children, |child| (child.end_ns.min(limit), Reverse(child.start_ns)));
     let (mut cursor, mut after, mut taken_ns) = (limit, None, 0);
     while let Some(child) = take_before(tree, children, (cursor, limit), after) {
@@ -91,7 +94,7 @@ fn choose(tree: &mut Tree, children: &mut Vec<Child>, limit: i64) -> i64 {
 /// `children` are sorted by their ends, which are cut at `limit`.
 fn take_before(
     tree: &Tree,
-    children: &mut Vec<Child>,
+    children: &mut Children,
     (cursor, limit): (i64, i64),
     after: Option<usize>,
 ) -> Option<Child> {

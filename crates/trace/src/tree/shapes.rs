@@ -1,66 +1,77 @@
 //! Builds many trees, and memoises what depends only on a trace's shape.
 //!
-//! A pipeline's traces have few shapes: the same spans under the same parents, with other times and
-//! on other pods. Calls and stages follow from the shape, and so does much of what callers derive.
+//! A pipeline's traces have few layouts: the same spans under the same parents, with other times and
+//! on other pods. The calls follow from the layout. A shape is a layout with the same spans waited
+//! for, and the stages follow from that, as does much of what callers derive.
 
 use gpublame_telemetry::Kind;
 use rustc_hash::FxHashMap;
 
-use super::{SpanNode, Tree, link, messages, models, path, stages, timing};
+use super::{SpanNode, Tree, link, models, path, stages, timing};
 use crate::assembly::SESSION;
 use crate::{End, Interner, SpanRow, Symbol};
 
 /// The most spans that the remembered shapes have together. Past it, all are forgotten.
 const MAX_SPANS: usize = 1 << 16;
-/// The most shapes that differ only in which of their spans fan out.
-const MAX_VARIANTS: usize = 64;
+/// The most shapes of one layout.
+const MAX_SHAPES: usize = 64;
 
-/// Everything about a span that calls and stages depend on.
-type Features = [u32; 8];
+/// Everything about a span that calls and stages depend on, but for its times.
+type Features = [u32; 7];
 
-/// The fields of a [`SpanNode`] that follow from the shape.
+/// The fields of a [`SpanNode`] that follow from the layout.
 #[derive(Clone, Copy)]
-struct Derived {
+struct Role {
     model: Option<Symbol>,
-    stage: Symbol,
-    operation: Symbol,
     model_is_inferred: bool,
     is_call: bool,
     holds_call: bool,
 }
 
+/// A span's [`timing_of`], and the fields that follow from the shape.
+#[derive(Clone, Copy)]
+struct Derived {
+    timing: usize,
+    stage: Symbol,
+    operation: Symbol,
+}
+
 struct Shape<T> {
+    answered_early: bool,
     /// The result of [`stages::fans_out`] for each span on which the stages depend.
     fan_outs: Vec<(usize, bool)>,
     branches: Vec<Derived>,
     note: Option<T>,
 }
 
+struct Layout<T> {
+    roles: Vec<Role>,
+    shapes: Vec<Shape<T>>,
+}
+
 /// The shapes seen so far, each with a value that the caller memoises. It is tied to one [`Interner`].
 pub struct Shapes<T> {
     places: FxHashMap<Box<[Features]>, usize>,
-    variants: Vec<Vec<Shape<T>>>,
+    layouts: Vec<Layout<T>>,
     spans: usize,
     features: Vec<Features>,
 }
 
 impl<T> Default for Shapes<T> {
     fn default() -> Self {
-        Shapes { places: FxHashMap::default(), variants: vec![], spans: 0, features: vec![] }
+        Shapes { places: FxHashMap::default(), layouts: vec![], spans: 0, features: vec![] }
     }
 }
 
 #[inline]
-fn features(node: &SpanNode, interner: &Interner) -> Features {
-    let SpanNode { row, adopted, remote, lifted, waited, is_call, holds_call, .. } = *node;
-    let is_unanswered = row.kind == Kind::Client && node.children.is_empty();
+fn features(tree: &Tree, node: &SpanNode, interner: &Interner) -> Features {
+    let SpanNode { row, adopted, remote, .. } = *node;
+    // A message may yet be moved away from its parent.
+    let is_message = |&child: &usize| timing::is_message(&tree.branches[child]);
+    let is_unanswered = row.kind == Kind::Client && node.children.iter().all(is_message);
     let flags = [
         adopted,
         remote,
-        lifted,
-        waited,
-        is_call,
-        holds_call,
         row.odd,
         row.parent.is_some(),
         row.span_id == SESSION,
@@ -77,8 +88,14 @@ fn features(node: &SpanNode, interner: &Interner) -> Features {
         interner.shape_id(row.resource),
         // A peer's address differs from replica to replica, and matters only where no server span came.
         if is_unanswered { peer.or(route) } else { route }.unwrap_or(Symbol::MAX),
-        node.model.unwrap_or(Symbol::MAX),
     ]
+}
+
+/// What [`timing::find_waits`] has decided of a span, as one number.
+#[inline]
+fn timing_of(&SpanNode { parent, remote, lifted, waited, .. }: &SpanNode) -> usize {
+    let flags = [remote, lifted, waited].into_iter();
+    flags.fold(parent.unwrap_or(0), |bits, flag| 2 * bits + usize::from(flag))
 }
 
 impl<T> Shapes<T> {
@@ -92,42 +109,43 @@ impl<T> Shapes<T> {
     ) -> (Tree<'a>, &mut Option<T>) {
         let mut tree = link::link(rows, interner);
         timing::correct_clocks(&mut tree, interner);
-        // Whether detached work is waited for depends on the calls beneath it.
-        let needs_calls = messages::may_apply(&tree, interner);
-        if needs_calls {
-            models::find_calls(&mut tree, interner);
-        }
+        let layout = self.find_calls(&mut tree, interner);
         timing::find_waits(&mut tree, end, interner);
         path::walk(&mut tree);
 
-        let place = self.place(&tree, interner);
-        let variants = &mut self.variants[place];
-        let known = variants.iter().position(|shape| shape.fits(&mut tree));
+        let shapes = &mut self.layouts[layout].shapes;
+        let known = shapes.iter().position(|shape| shape.fits(&mut tree));
         let known = known.unwrap_or_else(|| {
-            if !needs_calls && variants.is_empty() {
-                models::find_calls(&mut tree, interner);
-            }
             self.spans += tree.branches.len();
-            variants.truncate(MAX_VARIANTS - 1);
-            variants.push(Shape::of(&mut tree, interner));
-            variants.len() - 1
+            shapes.truncate(MAX_SHAPES - 1);
+            shapes.push(Shape::of(&mut tree, interner));
+            shapes.len() - 1
         });
-        (tree, &mut variants[known].note)
+        (tree, &mut shapes[known].note)
     }
 
-    fn place(&mut self, tree: &Tree, interner: &Interner) -> usize {
+    /// Marks a tree's calls, and gives the index of its layout.
+    fn find_calls(&mut self, tree: &mut Tree, interner: &Interner) -> usize {
         if self.spans > MAX_SPANS {
             *self = Shapes::default();
         }
         self.features.clear();
-        self.features.extend(tree.branches.iter().map(|node| features(node, interner)));
-        // The root has no parent, so its slot holds a flag of the whole tree.
-        self.features[0][0] = u32::from(tree.answered_early);
-        self.places.get(&self.features[..]).copied().unwrap_or_else(|| {
-            self.places.insert(self.features[..].into(), self.variants.len());
-            self.variants.push(vec![]);
-            self.variants.len() - 1
-        })
+        self.features.extend(tree.branches.iter().map(|node| features(tree, node, interner)));
+        if let Some(&layout) = self.places.get(&self.features[..]) {
+            for (node, role) in tree.branches.iter_mut().zip(&self.layouts[layout].roles) {
+                (node.model, node.model_is_inferred) = (role.model, role.model_is_inferred);
+                (node.is_call, node.holds_call) = (role.is_call, role.holds_call);
+            }
+            return layout;
+        }
+        models::find_calls(tree, interner);
+        let role = |&SpanNode { model, model_is_inferred, is_call, holds_call, .. }: &SpanNode| {
+            Role { model, model_is_inferred, is_call, holds_call }
+        };
+        self.places.insert(self.features[..].into(), self.layouts.len());
+        self.layouts
+            .push(Layout { roles: tree.branches.iter().map(role).collect(), shapes: vec![] });
+        self.layouts.len() - 1
     }
 }
 
@@ -138,28 +156,23 @@ impl<T> Shape<T> {
             .iter_mut()
             .for_each(|node| (node.stage, node.operation) = (node.row.name, node.row.name));
         let fan_outs = stages::name(tree, interner);
-        let branches = tree.branches.iter().map(
-            |&SpanNode {
-                 model, stage, operation, model_is_inferred, is_call, holds_call, ..
-             }| Derived {
-                model,
-                stage,
-                operation,
-                model_is_inferred,
-                is_call,
-                holds_call,
-            },
-        );
-        Shape { fan_outs, branches: branches.collect(), note: None }
+        let derived = |node: &SpanNode| Derived {
+            timing: timing_of(node),
+            stage: node.stage,
+            operation: node.operation,
+        };
+        let branches = tree.branches.iter().map(derived).collect();
+        Shape { answered_early: tree.answered_early, fan_outs, branches, note: None }
     }
 
-    /// Copies this shape's calls and stages to a tree, and says whether the tree's times agree with them.
+    /// Says whether a tree of the same layout has this shape, and copies the stages to it on the way.
     fn fits(&self, tree: &mut Tree) -> bool {
-        for (node, &known) in tree.branches.iter_mut().zip(&self.branches) {
-            (node.model, node.stage, node.operation) = (known.model, known.stage, known.operation);
-            (node.model_is_inferred, node.is_call, node.holds_call) =
-                (known.model_is_inferred, known.is_call, known.holds_call);
-        }
-        self.fan_outs.iter().all(|&(at, answer)| stages::fans_out(tree, at) == answer)
+        let agrees = |(node, known): (&mut SpanNode, &Derived)| {
+            (node.stage, node.operation) = (known.stage, known.operation);
+            timing_of(node) == known.timing
+        };
+        tree.answered_early == self.answered_early
+            && tree.branches.iter_mut().zip(&self.branches).all(agrees)
+            && self.fan_outs.iter().all(|&(at, answer)| stages::fans_out(tree, at) == answer)
     }
 }

@@ -96,7 +96,8 @@ pub fn find_waits(tree: &mut Tree, end: &End, interner: &Interner) {
     }
 }
 
-fn is_message(node: &SpanNode) -> bool {
+#[inline]
+pub(super) fn is_message(node: &SpanNode) -> bool {
     matches!(node.row.kind, Kind::Producer | Kind::Consumer)
 }
 

@@ -128,11 +128,10 @@ impl<'a, T> Columns<'a, T> {
     }
 }
 
-/// Aggregates a table by `labels`, which are the same in all rows with one key. Grouping by a number is far
+/// Aggregates each group of a table's rows, within which `labels` are the same. Grouping by a number is far
 /// quicker than by texts, which are then built for one row of each group. `table` builds some columns of some rows.
-pub fn group_by_key<T: Clone>(
-    rows: &[T],
-    keys: Vec<u32>,
+pub fn aggregate<'a, T: Clone + 'a>(
+    groups: impl Iterator<Item = &'a [T]>,
     table: impl Fn(&[T], &[&str]) -> Result<DataFrame>,
     labels: &[&str],
     figures: Vec<Expr>,
@@ -140,21 +139,22 @@ pub fn group_by_key<T: Clone>(
     let inputs =
         Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
     let inputs = Vec::from_iter(inputs.iter().map(|name| name.as_str()));
-    let mut frame = table(&[], &inputs)?;
-    for block in rows.chunks(BLOCK) {
-        frame.vstack_mut_owned(table(block, &inputs)?)?;
+    let (mut frame, mut firsts, mut keys) = (table(&[], &inputs)?, Vec::new(), Vec::new());
+    let mut block = Vec::with_capacity(BLOCK);
+    for rows in groups.filter(|rows| !rows.is_empty()) {
+        keys.resize(keys.len() + rows.len(), firsts.len() as u32);
+        firsts.push(rows[0].clone());
+        for some in rows.chunks(BLOCK) {
+            block.extend_from_slice(some);
+            if block.len() >= BLOCK {
+                frame.vstack_mut_owned(table(&block, &inputs)?)?;
+                block.clear();
+            }
+        }
     }
-    frame.rechunk_mut();
-    let mut seen = rustc_hash::FxHashSet::default();
-    let runs = keys
-        .chunk_by(|a, b| a == b)
-        .scan(0, |next, run| Some(std::mem::replace(next, *next + run.len())));
-    let firsts =
-        Vec::from_iter(runs.filter(|&row| seen.insert(keys[row])).map(|row| rows[row].clone()));
-    let order = if keys.is_sorted() { IsSorted::Ascending } else { IsSorted::Not };
-    frame.with_column(
-        UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(order).into_column(),
-    )?;
+    frame.vstack_mut_owned(table(&block, &inputs)?)?.rechunk_mut();
+    let keys = UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
+    frame.with_column(keys.into_column())?;
     let groups = frame.lazy().group_by_stable(["key"]).agg(figures).collect()?.drop("key")?;
     Ok(groups.hstack(table(&firsts, labels)?.columns())?)
 }

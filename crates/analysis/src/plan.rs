@@ -1,6 +1,7 @@
 //! Capacity plans. This reads the hours that a plan rests on, and `gpublame-capacity` makes it.
 
 use std::collections::BTreeMap;
+use std::panic::resume_unwind;
 
 use gpublame_attribution::context::HourContext;
 use gpublame_capacity::{self as capacity, Basis, MIN_CONTRAST, Observed};
@@ -169,19 +170,26 @@ impl Session<'_> {
         let (Some(observed), quiet) = self.observe()? else {
             return Err(Error::NoPlan(self.scope()?.nothing_found("verifications")));
         };
-        let answers = Basis::of(&observed, self.query, question, facts).and_then(|basis| {
+        let answer = || {
+            let basis = Basis::of(&observed, self.query, question, facts)?;
             let autoscaling = autoscaler.map(|policy| basis.autoscale(policy)).transpose()?;
             Ok((capacity::plan(&basis, quiet.as_ref())?, autoscaling))
+        };
+        // Only an open question's answer says what gives out first, which is then held against the incidents.
+        let (answers, findings) = std::thread::scope(|scope| {
+            let findings = question.is_open().then(|| scope.spawn(|| self.findings()));
+            let answers = answer();
+            (answers, findings.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic))))
         });
         let (answer, autoscaling) = answers.map_err(|error| match error {
             capacity::Error::NoPlan(why) => Error::NoPlan(why),
             capacity::Error::Question(why) => Error::Question(why),
         })?;
-        let culprit_differs =
-            match answer.headroom.as_ref().and_then(|it| it.first_to_give_out.as_ref()) {
-                Some(first) => culprit_differs(&self.findings()?.incidents, first),
-                None => None,
-            };
+        let first = answer.headroom.as_ref().and_then(|it| it.first_to_give_out.as_ref());
+        let culprit_differs = match first.zip(findings) {
+            Some((first, findings)) => culprit_differs(&findings?.incidents, first),
+            None => None,
+        };
         Ok(Plan {
             verdict: answer.verdict,
             warnings: [

@@ -121,8 +121,9 @@ impl IntervalSet {
     }
 
     /// Whether an instant lies in one of the intervals.
+    #[inline]
     pub fn contains(&self, time: i64) -> bool {
-        self.within(time, time + 1) > 0
+        !self.0.is_empty() && self.within(time, time + 1) > 0
     }
 
     /// The share of the time from `start` to `end` that the intervals cover, from 0 to 1.

@@ -115,6 +115,7 @@ impl Window {
     }
 
     /// Its length, or 0 if it is empty.
+    #[inline]
     pub fn length(self) -> i64 {
         self.until.saturating_sub(self.since).max(0)
     }

@@ -8,6 +8,7 @@ use gpublame_telemetry::time::{HOUR, Time, Window, hour_of, plausible};
 use gpublame_telemetry::{GpuSample, Span};
 use gpublame_trace::Query;
 use gpublame_trace::activity::{Activity, Event, STEP_NS};
+use indexmap::IndexSet;
 
 use crate::{Alert, Firing, Kind, Rules, SETTLE_NS, Watch, leak, spans_to_learn_from};
 
@@ -65,10 +66,18 @@ impl Arrival for Activity {
 #[derive(Default)]
 struct SampleQueue {
     batches: Vec<SampleColumns>,
-    /// For each run of rows with the same GPU and pods: a sample to fill, and the run's batch.
-    runs: Vec<(GpuSample, usize)>,
+    runs: Vec<Run>,
     /// Each row's time, run and index in the batch.
     rows: VecDeque<(i64, u32, u32)>,
+}
+
+/// Rows with the same GPU and pods.
+struct Run {
+    /// It is filled with one row after another.
+    sample: GpuSample,
+    batch: usize,
+    /// It is the same for all sources of one GPU.
+    gpu: usize,
 }
 
 impl SampleQueue {
@@ -79,23 +88,33 @@ impl SampleQueue {
                 let rows =
                     rows.map(|row| (batch.times()[row], queue.runs.len() as u32, row as u32));
                 queue.rows.extend(rows.filter(|row| window.contains(row.0)));
-                queue.runs.push((sample, queue.batches.len()));
+                queue.runs.push(Run { sample, batch: queue.batches.len(), gpu: 0 });
             }
             queue.batches.push(batch);
         })?;
         queue.rows.make_contiguous().sort_by_key(|row| row.0);
+        let ids = BTreeSet::from_iter(queue.runs.iter().map(|run| run.sample.id.clone()));
+        let names = BTreeMap::from_iter(ids.iter().map(|id| (id, id.name_among(&ids))));
+        let mut gpus = IndexSet::new();
+        queue.runs.iter_mut().for_each(|run| run.gpu = gpus.insert_full(&names[&run.sample.id]).0);
         Ok(queue)
     }
 
     fn last_before(&self, until: i64) -> Option<i64> {
-        self.rows.iter().map(|row| row.0).take_while(|&time| time < until).last()
+        let count = self.rows.partition_point(|row| row.0 < until);
+        Some(self.rows[count.checked_sub(1)?].0)
     }
 
-    fn pop_before(&mut self, until: i64) -> Option<&GpuSample> {
-        let (_, run, row) = self.rows.pop_front_if(|row| row.0 < until)?;
-        let (sample, batch) = &mut self.runs[run as usize];
-        self.batches[*batch].refill(row as usize, sample);
-        Some(sample)
+    /// Takes the samples up to a time. They come GPU by GPU, which keeps a GPU's state in the processor's cache.
+    fn take_before(&mut self, until: i64, mut take: impl FnMut(&GpuSample)) {
+        let count = self.rows.partition_point(|row| row.0 < until);
+        let mut rows = Vec::from_iter(self.rows.drain(..count));
+        rows.sort_by_key(|row| self.runs[row.1 as usize].gpu);
+        for (_, run, row) in rows {
+            let Run { sample, batch, .. } = &mut self.runs[run as usize];
+            self.batches[*batch].refill(row as usize, sample);
+            take(sample);
+        }
     }
 }
 
@@ -165,9 +184,7 @@ impl Watch {
                 );
                 let lasts = [samples.last_before(until), arriving.last().map(T::time_ns), clock];
                 let now = lasts.into_iter().flatten().fold(next, i64::max);
-                while let Some(sample) = samples.pop_before(until) {
-                    self.add_sample(sample, now);
-                }
+                samples.take_before(until, |sample| self.add_sample(sample, now));
                 T::deliver(arriving, self, now);
                 clock = Some(now);
                 let events = self.tick(now);

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::Field;
 use gpublame_telemetry::throttle::{BUSY_UTIL, Reason};
-use gpublame_telemetry::time::{HOUR, MINUTE, Window};
+use gpublame_telemetry::time::{MINUTE, Window};
 use gpublame_trace::Name;
 use polars::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::columns::group_by_key;
+use crate::columns::aggregate;
 use crate::frame::Packed;
-use crate::tables::{larger, sample_rows, samples, throttle_columns};
+use crate::tables::{SampleRow, larger, sample_rows, samples, throttle_columns};
 use crate::{Result, Session};
 
 #[derive(Serialize, Deserialize)]
@@ -54,16 +54,9 @@ impl Session<'_> {
         let (fleet, window) =
             (self.cache.fleet(hour)?, Window::hour(hour).intersect(self.query.window));
         let rows = sample_rows(&fleet, window);
-        let keys = rows
-            .iter()
-            .map(|row| {
-                row.gpu_number * (HOUR / step_ns) as u32
-                    + (row.time_ns().rem_euclid(HOUR) / step_ns) as u32
-            })
-            .collect();
-        let buckets = group_by_key(
-            &rows,
-            keys,
+        let bucket = |row: &SampleRow| (row.gpu_number, row.time_ns().div_euclid(step_ns));
+        let buckets = aggregate(
+            rows.chunk_by(|a, b| bucket(a) == bucket(b)),
             |rows, wanted| samples(rows, Some(wanted)),
             &["gpu"],
             figures(),

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 use gpublame_attribution::roles::Role;
 use gpublame_trace::activity::Activity;
-use indexmap::IndexSet;
+use indexmap::IndexMap;
 use polars::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ pub use gpus::{GpuRollups, mean_of, throttled_pct};
 pub use window::{DataQuality, WindowRollups};
 
 use crate::Result;
-use crate::columns::group_by_key;
+use crate::columns::aggregate;
 use crate::findings::Breach;
 use crate::frame::Packed;
 use crate::tables::{HourTables, TraceRow};
@@ -67,10 +67,11 @@ fn traces(tables: &HourTables) -> Result<DataFrame> {
     let kind = |row: &TraceRow| {
         (row.role as u8, row.role == Role::Unsampled && row.trace.ignores_sampling)
     };
-    let mut keys = IndexSet::<_, rustc_hash::FxBuildHasher>::default();
-    let keys = Vec::from_iter(
-        tables.traces.iter().map(|row| keys.insert_full((kind(row), row.group)).0 as u32),
-    );
+    let mut groups = IndexMap::<_, Vec<_>, rustc_hash::FxBuildHasher>::default();
+    tables
+        .traces
+        .iter()
+        .for_each(|row| groups.entry((kind(row), row.group)).or_default().push(*row));
     let weight_of = |flag: &str| {
         (col("weight") * col(flag).cast(DataType::Float64)).sum().alias(format!("{flag}_weight"))
     };
@@ -91,9 +92,8 @@ fn traces(tables: &HourTables) -> Result<DataFrame> {
         col("weight").min().alias("min_weight"),
         col("weight").max().alias("max_weight"),
     ];
-    group_by_key(
-        &tables.traces,
-        keys,
+    aggregate(
+        groups.values().map(Vec::as_slice),
         |rows, wanted| tables.traces_table(rows, Some(wanted)),
         &["role", "group"],
         figures,
@@ -115,10 +115,8 @@ fn calls(tables: &HourTables) -> Result<DataFrame> {
     ];
     let figures = [len().alias("calls"), col("durations"), col("weight").max()];
     let sums = ["in_verification", "has_samples", "error", "wait_ms", "work_ms", "batch"].map(sum);
-    let keys = tables.calls.iter().map(|row| row.kind).collect();
-    group_by_key(
-        &tables.calls,
-        keys,
+    aggregate(
+        tables.calls.chunk_by(|a, b| a.kind == b.kind),
         |rows, wanted| tables.calls_table(rows, Some(wanted)),
         &labels,
         [&figures[..], &sums].concat(),
@@ -127,10 +125,8 @@ fn calls(tables: &HourTables) -> Result<DataFrame> {
 
 fn stages(tables: &HourTables) -> Result<DataFrame> {
     let (rows, figures) = (tables.stage_rows(), [len().alias("verifications"), sum("offset_ms")]);
-    let keys = rows.iter().map(|row| row.key).collect();
-    group_by_key(
-        &rows,
-        keys,
+    aggregate(
+        rows.iter().map(Vec::as_slice),
         |rows, wanted| tables.stage_times_table(rows, Some(wanted)),
         &["stage", "over_budget"],
         [&figures[..], &PHASES.map(sum)].concat(),

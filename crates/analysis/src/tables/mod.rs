@@ -16,7 +16,7 @@ use gpublame_telemetry::time::{Time, ms};
 use gpublame_trace::values;
 use polars::prelude::DataFrame;
 
-pub use samples::{larger, sample_rows, samples, throttle_columns};
+pub use samples::{SampleRow, larger, sample_rows, samples, throttle_columns};
 pub use spans::{has_repeats, spans, table as spans_table};
 
 use crate::Result;
@@ -180,7 +180,7 @@ impl<'a, 'c> HourTables<'a, 'c> {
                 self.traces_table(&Vec::from_iter(rows), None)
             }
             Derived::Calls => self.calls_with_samples(),
-            Derived::StageTimes => self.stage_times_table(&self.stage_rows(), None),
+            Derived::StageTimes => self.stage_times_table(&self.stage_rows().concat(), None),
             Derived::Slowdowns => slowdowns::slowdowns(self.context),
             Derived::GpuEvidence => slowdowns::gpu_evidence(self.context),
             Derived::Breaches => breaches_table(&self.breaches),

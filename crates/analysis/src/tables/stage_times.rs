@@ -12,8 +12,6 @@ use crate::rollups::PHASES;
 
 #[derive(Clone, Copy)]
 pub struct StageRow {
-    /// It is the same for the rows of one stage on one side of the budget.
-    pub key: u32,
     /// These are the indexes of its trace's row, and of a span class in the stage.
     trace: u32,
     class: u32,
@@ -22,8 +20,8 @@ pub struct StageRow {
 }
 
 impl HourTables<'_, '_> {
-    /// The rows, by key.
-    pub fn stage_rows(&self) -> Vec<StageRow> {
+    /// The rows of each stage on each side of the budget.
+    pub fn stage_rows(&self) -> Vec<Vec<StageRow>> {
         let (hour, mut stages) = (self.context.hour, IndexSet::new());
         let stage_of = Vec::from_iter(
             hour.classes.iter().map(|class| stages.insert_full(&class.stage).0 as u32),
@@ -59,17 +57,13 @@ impl HourTables<'_, '_> {
                         last.offset_ms = last.offset_ms.min(offset_ms);
                         last.phases_ms.iter_mut().zip(phases_ms).for_each(|(sum, ms)| *sum += ms);
                     }
-                    None => by_key[key as usize].push(StageRow {
-                        key,
-                        trace,
-                        class,
-                        offset_ms,
-                        phases_ms,
-                    }),
+                    None => {
+                        by_key[key as usize].push(StageRow { trace, class, offset_ms, phases_ms })
+                    }
                 }
             }
         }
-        by_key.concat()
+        by_key
     }
 
     pub fn stage_times_table(&self, rows: &[StageRow], wanted: Wanted) -> Result<DataFrame> {

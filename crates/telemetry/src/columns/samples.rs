@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use arrow_array::{Array, Float64Array, Int64Array, RecordBatch, TimestampNanosecondArray};
-use prefetch_index::prefetch_index;
 
 use super::{BadColumn, Texts, integer, optional, required};
 use crate::schema::POD_SEPARATOR;
@@ -136,8 +135,6 @@ impl SampleColumns {
     pub fn refill(&self, row: usize, sample: &mut GpuSample) {
         sample.clear(self.times.value(row));
         for (field, readings) in Field::ALL.into_iter().zip(&self.readings) {
-            // The rows of many GPUs are read by turns, which the processor's own prefetcher cannot follow.
-            prefetch_index(readings.values(), row + 8);
             if let Some(&value) = readings.values().get(row).filter(|value| !value.is_nan()) {
                 sample.record(field, value);
             }

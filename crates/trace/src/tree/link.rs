@@ -68,12 +68,15 @@ pub fn distinct<'a>(
     (sorted, conflicts.len())
 }
 
-/// The rows sorted by start and id, each with its parent's index. It is None if an id repeats.
+/// The rows sorted by start, each with its parent's index. It is None if an id repeats. Ties are broken by
+/// duration before the random id, so that traces of one kind have one order.
 fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Linked<'a>>> {
     let linked =
         |row| Linked { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
     let mut rows: Vec<Linked> = rows.map(linked).collect();
-    sort_nearly_sorted(&mut rows, |linked| (linked.row.start_ns, linked.row.span_id));
+    sort_nearly_sorted(&mut rows, |Linked { row, .. }| {
+        (row.start_ns, row.duration_ns, row.span_id)
+    });
     if rows.len() <= FEW {
         // A hint is 1 plus the index of the last id with the same low bits, which is nearly always unique.
         let (mut ids, mut hints) = ([SpanId(0); FEW], [0u8; HINTS]);

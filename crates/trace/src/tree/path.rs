@@ -7,7 +7,6 @@ use std::cmp::Reverse;
 
 use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::time::MILLISECOND;
-use smallvec::SmallVec;
 
 use super::{SpanNode, Tree};
 
@@ -29,13 +28,30 @@ struct Child {
     end_ns: i64,
 }
 
-type Children = SmallVec<[Child; 16]>;
+impl Child {
+    fn of(tree: &Tree, at: usize) -> Option<Child> {
+        let SpanNode { waited, start_ns, end_ns, .. } = tree.branches[at];
+        (waited && start_ns < end_ns).then_some(Child { at, start_ns, end_ns })
+    }
+}
+
+/// The time that some children cover, and whether one begins before an earlier one has ended. The time
+/// is right if none does, or if they are sorted by start.
+fn cover(children: impl Iterator<Item = Child>) -> (i64, bool) {
+    let (mut covered_ns, mut covered_to, mut overlap) = (0, i64::MIN, false);
+    for child in children {
+        covered_ns += (child.end_ns - child.start_ns.max(covered_to)).max(0);
+        overlap |= child.start_ns < covered_to;
+        covered_to = covered_to.max(child.end_ns);
+    }
+    (covered_ns, overlap)
+}
 
 pub(super) fn walk(tree: &mut Tree) {
     // Until its turn comes, a span's `path_ns` is all of its time on the path, its children's
     // included. That may be cut short by the sibling after it.
     tree.branches[0].path_ns = tree.root().duration_ns();
-    let mut children = Children::new();
+    let mut sorted = Vec::new();
     for at in 0..tree.branches.len() {
         let node = &tree.branches[at];
         if !node.waited {
@@ -46,35 +62,32 @@ pub(super) fn walk(tree: &mut Tree) {
             tree.branches[at].own_ns = length_ns;
             continue;
         }
-        children.clear();
-        for &at in node.children.iter() {
-            let SpanNode { waited, start_ns, end_ns, .. } = tree.branches[at];
-            if waited && start_ns < end_ns {
-                children.push(Child { at, start_ns, end_ns });
-            }
+        let children = || node.children.iter().filter_map(|&child| Child::of(tree, child));
+        let (mut covered_ns, mut overlap) = cover(children());
+        if overlap || on_path_ns != length_ns {
+            sorted.clear();
+            sorted.reserve(node.children.len());
+            sorted.extend(children());
+            sort_nearly_sorted(&mut sorted, |child| child.start_ns);
+            (covered_ns, overlap) = cover(sorted.iter().copied());
         }
-        sort_nearly_sorted(&mut children, |child| child.start_ns);
         // They lie within their parent, so what they leave of it is its own time.
-        let (mut own_ns, mut covered_to, mut overlap) = (length_ns, start_ns, false);
-        for child in &children {
-            own_ns -= (child.end_ns - child.start_ns.max(covered_to)).max(0);
-            overlap |= child.start_ns < covered_to;
-            covered_to = covered_to.max(child.end_ns);
-        }
-        tree.branches[at].own_ns = own_ns;
+        tree.branches[at].own_ns = length_ns - covered_ns;
         if on_path_ns == length_ns && !overlap {
-            for child in &children {
-                tree.branches[child.at].path_ns = child.end_ns - child.start_ns;
+            for turn in 0..tree.branches[at].children.len() {
+                if let Some(child) = Child::of(tree, tree.branches[at].children[turn]) {
+                    tree.branches[child.at].path_ns = child.end_ns - child.start_ns;
+                }
             }
-            tree.branches[at].path_ns = own_ns;
+            tree.branches[at].path_ns = length_ns - covered_ns;
         } else if on_path_ns > 0 {
-            tree.branches[at].path_ns -= choose(tree, &mut children, start_ns + on_path_ns);
+            tree.branches[at].path_ns -= choose(tree, &mut sorted, start_ns + on_path_ns);
         }
     }
 }
 
 /// Puts some of a span's children on the path, going back from `limit`, and gives their time on it.
-fn choose(tree: &mut Tree, children: &mut Children, limit: i64) -> i64 {
+fn choose(tree: &mut Tree, children: &mut Vec<Child>, limit: i64) -> i64 {
     sort_nearly_sorted(children, |child| (child.end_ns.min(limit), Reverse(child.start_ns)));
     let (mut cursor, mut after, mut taken_ns) = (limit, None, 0);
     while let Some(child) = take_before(tree, children, (cursor, limit), after) {
@@ -94,7 +107,7 @@ fn choose(tree: &mut Tree, children: &mut Children, limit: i64) -> i64 {
 /// `children` are sorted by their ends, which are cut at `limit`.
 fn take_before(
     tree: &Tree,
-    children: &mut Children,
+    children: &mut Vec<Child>,
     (cursor, limit): (i64, i64),
     after: Option<usize>,
 ) -> Option<Child> {

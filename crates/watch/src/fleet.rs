@@ -3,7 +3,7 @@
 use gpublame_telemetry::frozen::Repeats;
 use gpublame_telemetry::time::MINUTE;
 use gpublame_telemetry::{Field, GpuId, GpuSample, Values};
-use gpublame_trace::{GpuInventory, Identity, Name, PodAllocation};
+use gpublame_trace::{Device, GpuInventory, Identity, Name, PodAllocation};
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -38,6 +38,51 @@ pub struct Fleet {
     names: FxHashMap<GpuId, Name>,
     /// The number of samples from GPUs past the limit.
     pub unwatched: u64,
+}
+
+/// A GPU that has been looked up once for several samples.
+pub struct Source<'a> {
+    name: Name,
+    watched: &'a mut Watched,
+    device: &'a mut Device,
+}
+
+impl Source<'_> {
+    /// Adds a sample. If throttling began with it, gives the GPU and the reason.
+    pub fn add(
+        &mut self,
+        alerter: &mut Alerter,
+        sample: &GpuSample,
+        clock: i64,
+    ) -> Option<(&Gpu, Throttle)> {
+        let Watched { gpu, alerts, staleness, is_stale, repeats, frozen_at } = self.watched;
+        let (device, now) = (&mut *self.device, sample.time_ns);
+        // Frozen samples are missing samples. An idle GPU may really stand still, so it must have had work.
+        let had_work =
+            |since: i64| sample.busy() > Some(0.0) || gpu.last_call_ns() > Some(since + MINUTE);
+        let frozen_since = repeats.add(now, sample).filter(|&since| had_work(since));
+        if let Some(since) = frozen_since {
+            staleness.last_seen_ns = staleness.last_seen_ns.min(clock - (now - since));
+        }
+        let is_frozen = frozen_since.is_some()
+            || (frozen_at.is_some() && sample.stated(Field::Power).is_none());
+        *frozen_at = is_frozen.then_some(clock);
+        if is_frozen {
+            return None;
+        }
+        if gpu.newest_ns.is_none_or(|newest| now > newest) {
+            device.seen = (gpu.newest_ns.map_or(now, |_| device.seen.0), now);
+            sample.pods.iter().for_each(|pod| {
+                device.add(PodAllocation { pod: pod.as_str().into(), start_ns: now, end_ns: now })
+            });
+            device.holds.drain(..device.holds.len().saturating_sub(MAX_ALLOCATIONS));
+        }
+        staleness.observe(clock);
+        *is_stale = false;
+        let throttle = gpu.add(sample);
+        alerts.add(alerter, &self.name, gpu, sample);
+        throttle.map(|throttle| (&*gpu, throttle))
+    }
 }
 
 impl Fleet {
@@ -85,49 +130,21 @@ impl Fleet {
         known.unwrap_or_else(|| self.gpus.insert_sorted(name.clone(), Watched::default()).0)
     }
 
-    /// Adds a sample. If throttling began with it, gives the GPU and the reason.
-    pub fn add(
-        &mut self,
-        alerter: &mut Alerter,
-        sample: &GpuSample,
-        clock: i64,
-    ) -> Option<(&Gpu, Throttle)> {
-        let (name, now) = (self.name(alerter, sample)?, sample.time_ns);
+    /// Where the samples go that name their GPU as this one does. It is None past the limit on GPUs.
+    pub fn source(&mut self, alerter: &mut Alerter, sample: &GpuSample) -> Option<Source<'_>> {
+        let name = self.name(alerter, sample)?;
         let at = self.index(&name);
-        let Watched { gpu, alerts, staleness, is_stale, repeats, frozen_at } = &mut self.gpus[at];
-        // Frozen samples are missing samples. An idle GPU may really stand still, so it must have had work.
-        let had_work =
-            |since: i64| sample.busy() > Some(0.0) || gpu.last_call_ns() > Some(since + MINUTE);
-        let frozen_since = repeats.add(now, sample).filter(|&since| had_work(since));
-        if let Some(since) = frozen_since {
-            staleness.last_seen_ns = staleness.last_seen_ns.min(clock - (now - since));
-        }
-        let is_frozen = frozen_since.is_some()
-            || (frozen_at.is_some() && sample.stated(Field::Power).is_none());
-        *frozen_at = is_frozen.then_some(clock);
-        if is_frozen {
-            return None;
-        }
-        let device = self.inventory.gpus.entry(name.clone()).or_default();
-        if gpu.identity.id != sample.id || gpu.identity.card.as_deref() != sample.card.as_deref() {
-            gpu.identity.merge(&Identity {
+        let (watched, device) =
+            (&mut self.gpus[at], self.inventory.gpus.entry(name.clone()).or_default());
+        let identity = &mut watched.gpu.identity;
+        if identity.id != sample.id || identity.card.as_deref() != sample.card.as_deref() {
+            identity.merge(&Identity {
                 id: sample.id.clone(),
                 card: sample.card.as_deref().map(Name::from),
             });
-            device.identity = gpu.identity.clone();
+            device.identity = identity.clone();
         }
-        if gpu.newest_ns.is_none_or(|newest| now > newest) {
-            device.seen = (gpu.newest_ns.map_or(now, |_| device.seen.0), now);
-            sample.pods.iter().for_each(|pod| {
-                device.add(PodAllocation { pod: pod.as_str().into(), start_ns: now, end_ns: now })
-            });
-            device.holds.drain(..device.holds.len().saturating_sub(MAX_ALLOCATIONS));
-        }
-        staleness.observe(clock);
-        *is_stale = false;
-        let throttle = gpu.add(sample);
-        alerts.add(alerter, &name, gpu, sample);
-        throttle.map(|throttle| (&*gpu, throttle))
+        Some(Source { name, watched, device })
     }
 
     /// The GPU that a call names, which may not have sent a sample yet. It is None past the limit on GPUs.

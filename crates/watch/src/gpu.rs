@@ -116,8 +116,11 @@ impl Gpu {
             self.newest_ns = Some(now);
         }
         for (field, slot) in Field::ALL.into_iter().zip(&mut self.readings) {
-            let new = sample.stated(field).map(|value| (now, value));
-            *slot = if new > *slot { new } else { *slot };
+            if let Some(value) = sample.stated(field)
+                && slot.is_none_or(|(then, old)| now > then || (now == then && value > old))
+            {
+                *slot = Some((now, value));
+            }
         }
         if let Some(util) = sample
             .get(Field::Util)

@@ -113,12 +113,22 @@ impl Watch {
             arrived.time_ns = clock;
             return self.add_sample(&arrived, clock);
         }
-        if let Some((gpu, throttle)) = self.fleet.add(&mut self.alerter, sample, clock) {
+        if let Some(mut add) = self.adder(sample, clock) {
+            add(sample);
+        }
+    }
+
+    /// Gives a function that adds samples which name their GPU as `like` does, unless that GPU is not watched.
+    fn adder(&mut self, like: &GpuSample, clock: i64) -> Option<impl FnMut(&GpuSample) + use<'_>> {
+        let Watch { fleet, alerter, traffic, .. } = self;
+        let mut source = fleet.source(alerter, like)?;
+        Some(move |sample: &GpuSample| {
+            let Some((gpu, throttle)) = source.add(alerter, sample, clock) else { return };
             for name in gpu.models() {
-                let model = self.traffic.models.get_mut(name).into_iter();
+                let model = traffic.models.get_mut(name).into_iter();
                 model.for_each(|model| model.throttle_events[throttle as usize] += 1);
             }
-        }
+        })
     }
 
     /// Records whether a scrape target answered, and says whether that is a change.

@@ -105,15 +105,19 @@ impl SampleQueue {
         Some(self.rows[count.checked_sub(1)?].0)
     }
 
-    /// Takes the samples up to a time. They come GPU by GPU, which keeps a GPU's state in the processor's cache.
-    fn take_before(&mut self, until: i64, mut take: impl FnMut(&GpuSample)) {
+    /// Gives a watch the samples up to a time. They go GPU by GPU, so that each is looked up only once.
+    fn deliver_before(&mut self, until: i64, watch: &mut Watch, clock: i64) {
         let count = self.rows.partition_point(|row| row.0 < until);
         let mut rows = Vec::from_iter(self.rows.drain(..count));
         rows.sort_by_key(|row| self.runs[row.1 as usize].gpu);
-        for (_, run, row) in rows {
-            let Run { sample, batch, .. } = &mut self.runs[run as usize];
-            self.batches[*batch].refill(row as usize, sample);
-            take(sample);
+        for own in rows.chunk_by(|a, b| a.1 == b.1) {
+            let Run { sample, batch, .. } = &mut self.runs[own[0].1 as usize];
+            sample.time_ns = own[0].0;
+            let Some(mut add) = watch.adder(sample, clock) else { continue };
+            for &(.., row) in own {
+                self.batches[*batch].refill(row as usize, sample);
+                add(sample);
+            }
         }
     }
 }
@@ -184,7 +188,7 @@ impl Watch {
                 );
                 let lasts = [samples.last_before(until), arriving.last().map(T::time_ns), clock];
                 let now = lasts.into_iter().flatten().fold(next, i64::max);
-                samples.take_before(until, |sample| self.add_sample(sample, now));
+                samples.deliver_before(until, self, now);
                 T::deliver(arriving, self, now);
                 clock = Some(now);
                 let events = self.tick(now);

@@ -82,6 +82,7 @@ pub fn hour(
                 label_sets.reserve_exact(label_sets.len() * SAMPLE);
             }
         }
+        shapes.recycle(tree);
     });
     let mut traces = builder.finish(interner);
     limit_models(&mut traces);

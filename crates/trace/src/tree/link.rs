@@ -1,6 +1,7 @@
 //! Links spans to their parents, and finds a parent for each orphan.
 
 use std::cmp::Reverse;
+use std::mem::take;
 
 use gpublame_telemetry::time::SECOND;
 
@@ -70,10 +71,13 @@ pub fn distinct<'a>(
 
 /// The rows sorted by start, each with its parent's index. It is None if an id repeats. Ties are broken by
 /// duration before the random id, so that traces of one kind have one order.
-fn index<'a>(rows: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Linked<'a>>> {
+fn index<'a>(
+    given: impl Iterator<Item = &'a SpanRow>,
+    mut rows: Vec<Linked<'a>>,
+) -> Option<Vec<Linked<'a>>> {
     let linked =
         |row| Linked { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
-    let mut rows: Vec<Linked> = rows.map(linked).collect();
+    rows.extend(given.map(linked));
     sort_nearly_sorted(&mut rows, |Linked { row, .. }| {
         (row.start_ns, row.duration_ns, row.span_id)
     });
@@ -112,14 +116,34 @@ fn tie(rows: &mut [Linked], place: impl Fn(SpanId) -> Option<usize>) {
     }
 }
 
-pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
+/// Empty lists whose memory was used for the last tree, and so is still in the processor's cache.
+#[derive(Default)]
+pub struct Buffers {
+    rows: Vec<Linked<'static>>,
+    branches: Vec<SpanNode<'static>>,
+}
+
+impl Buffers {
+    pub fn take_back(&mut self, tree: Tree) {
+        self.branches = emptied(tree.branches);
+    }
+}
+
+/// Empties a list and gives it another lifetime. Items of one size are collected in place, so it keeps its memory.
+fn emptied<T, U>(mut list: Vec<T>) -> Vec<U> {
+    list.clear();
+    list.into_iter().filter_map(|_| None).collect()
+}
+
+pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner, buffers: &mut Buffers) -> Tree<'a> {
     let mut conflicts = 0;
     let without_repeats = || {
         let different;
         (different, conflicts) = distinct(rows, interner);
-        index(different.into_iter().map(|(_, row)| row))
+        index(different.into_iter().map(|(_, row)| row), vec![])
     };
-    let mut rows = index(rows.iter()).or_else(without_repeats).unwrap_or_default();
+    let mut rows =
+        index(rows.iter(), take(&mut buffers.rows)).or_else(without_repeats).unwrap_or_default();
     let rank = |&at: &usize| {
         let row = rows[at].row;
         (row.parent.is_none(), !row.odd, row.duration_ns, Reverse(row.start_ns), row.span_id)
@@ -129,7 +153,7 @@ pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
     let root = tops().max_by_key(rank).or_else(|| (0..rows.len()).max_by_key(rank)).unwrap_or(0);
 
     let mut tree = Tree {
-        branches: Vec::with_capacity(rows.len()),
+        branches: take(&mut buffers.branches),
         strays: vec![],
         finished: true,
         conflicts,
@@ -137,11 +161,13 @@ pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
         answered_early: false,
         failed: false,
     };
+    tree.branches.reserve(rows.len());
     attach(&mut tree, &mut rows, root, None, interner);
     if tree.branches.len() + tree.left_out < rows.len() {
         adopt_orphans(&mut tree, &mut rows, interner);
         tree.strays.extend(rows.iter().filter(|linked| !linked.placed).map(|linked| linked.row));
     }
+    buffers.rows = emptied(rows);
     nest_within_compute(&mut tree);
     stretch_routers(&mut tree, interner);
     tree

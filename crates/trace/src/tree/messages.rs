@@ -19,13 +19,18 @@ const MAX_ANCESTORS: usize = 64;
 /// A quick test of whether a tree may have detached work that somebody waits for. Most trees have none.
 fn may_apply(tree: &Tree, end: &End, interner: &Interner) -> bool {
     let root = tree.root();
-    let outlives = |node: &SpanNode| node.end_ns > root.end_ns;
-    let may_be_awaited = |node: &SpanNode| is_carrier(node) || (node.is_call && outlives(node));
-    let spans = || tree.branches.iter();
+    let (mut some_outlive, mut some_may_be_awaited) = (false, end.is_past_the_root());
+    for node in &tree.branches {
+        if node.row.kind == Kind::Consumer {
+            return true;
+        }
+        let outlives = node.end_ns > root.end_ns;
+        some_outlive |= outlives;
+        some_may_be_awaited |= is_carrier(node) || (node.is_call && outlives);
+    }
     tree.is_session()
         || interner.shape(root.row).is_accepted
-        || spans().any(|node| node.row.kind == Kind::Consumer)
-        || (spans().any(outlives) && (end.is_past_the_root() || spans().any(may_be_awaited)))
+        || (some_outlive && some_may_be_awaited)
 }
 
 fn is_carrier(node: &SpanNode) -> bool {

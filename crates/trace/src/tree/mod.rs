@@ -95,7 +95,7 @@ pub struct Tree<'a> {
 impl<'a> Tree<'a> {
     /// Builds the tree of one trace. `rows` must not be empty, and may be in any order and have repeats.
     pub fn grow(rows: &'a [SpanRow], interner: &Interner, end: &End) -> Tree<'a> {
-        let mut tree = link::link(rows, interner);
+        let mut tree = link::link(rows, interner, &mut link::Buffers::default());
         timing::correct_clocks(&mut tree, interner);
         models::find_calls(&mut tree, interner);
         timing::find_waits(&mut tree, end, interner);

@@ -55,11 +55,13 @@ pub struct Shapes<T> {
     layouts: Vec<Layout<T>>,
     spans: usize,
     features: Vec<Features>,
+    buffers: link::Buffers,
 }
 
 impl<T> Default for Shapes<T> {
     fn default() -> Self {
-        Shapes { places: FxHashMap::default(), layouts: vec![], spans: 0, features: vec![] }
+        let (places, layouts, spans, features, buffers) = Default::default();
+        Shapes { places, layouts, spans, features, buffers }
     }
 }
 
@@ -107,7 +109,7 @@ impl<T> Shapes<T> {
         interner: &Interner,
         end: &End,
     ) -> (Tree<'a>, &mut Option<T>) {
-        let mut tree = link::link(rows, interner);
+        let mut tree = link::link(rows, interner, &mut self.buffers);
         timing::correct_clocks(&mut tree, interner);
         let layout = self.find_calls(&mut tree, interner);
         timing::find_waits(&mut tree, end, interner);
@@ -122,6 +124,11 @@ impl<T> Shapes<T> {
             shapes.len() - 1
         });
         (tree, &mut shapes[known].note)
+    }
+
+    /// Uses a tree's memory for the next one.
+    pub fn recycle(&mut self, tree: Tree) {
+        self.buffers.take_back(tree);
     }
 
     /// Marks a tree's calls, and gives the index of its layout.

@@ -87,6 +87,12 @@ fn sql_gives_the_same_rows_before_and_after_the_hours_are_reduced() {
         let mut rows =
             Vec::from_iter(tables.flat_map(|table| sandbox.sql(&format!("select * from {table}"))));
         rows.extend(sandbox.sql("select service, name, count(*), max(duration_ms) from spans group by service, name order by name"));
+        // Without the ids, these are made from the stored columns alone once no span is known to repeat.
+        for columns in
+            ["start, kind, error, weight", "name, model, gpu, stage, pod, host, odd, duration_ms"]
+        {
+            rows.extend(sandbox.sql(&format!("select {columns} from spans order by {columns}")));
+        }
         rows
     };
     let before = each();

@@ -176,18 +176,18 @@ impl Session<'_> {
             Ok((capacity::plan(&basis, quiet.as_ref())?, autoscaling))
         };
         // Only an open question's answer says what gives out first, which is then held against the incidents.
-        let (answers, findings) = std::thread::scope(|scope| {
-            let findings = question.is_open().then(|| scope.spawn(|| self.findings()));
+        let (answers, incidents) = std::thread::scope(|scope| {
+            let incidents = question.is_open().then(|| scope.spawn(|| self.incidents()));
             let answers = answer();
-            (answers, findings.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic))))
+            (answers, incidents.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic))))
         });
         let (answer, autoscaling) = answers.map_err(|error| match error {
             capacity::Error::NoPlan(why) => Error::NoPlan(why),
             capacity::Error::Question(why) => Error::Question(why),
         })?;
         let first = answer.headroom.as_ref().and_then(|it| it.first_to_give_out.as_ref());
-        let culprit_differs = match first.zip(findings) {
-            Some((first, findings)) => culprit_differs(&findings?.incidents, first),
+        let culprit_differs = match first.zip(incidents) {
+            Some((first, incidents)) => culprit_differs(&incidents?, first),
             None => None,
         };
         Ok(Plan {

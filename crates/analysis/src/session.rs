@@ -14,6 +14,7 @@ use serde::Serialize;
 
 use crate::cache::{Cache, Memo};
 use crate::extract::{MAX_MODELS, OTHER_MODELS};
+use crate::findings::Incident;
 use crate::rollups::HourRollups;
 use crate::{Query, Result};
 
@@ -69,6 +70,8 @@ pub struct Session<'a> {
     /// When it was opened, which is the present for all its answers.
     pub(crate) opened: Time,
     pub(crate) rollups: Memo<HourRollups>,
+    /// Those of the findings, once they have been asked for.
+    pub(crate) incidents: OnceLock<Vec<Incident>>,
     /// The entry for the lowest number is the choice from all hours.
     roots: Memo<Roots>,
     overview: OnceLock<Overview>,
@@ -108,6 +111,7 @@ impl<'a> Session<'a> {
             inventory,
             opened: Time::now(),
             rollups: Memo::default(),
+            incidents: OnceLock::new(),
             roots: Memo::default(),
             overview: OnceLock::new(),
         })

@@ -82,7 +82,13 @@ impl Session<'_> {
         findings.verdict_incidents = named;
         findings.warnings = words::warnings(&findings, self, overview, &quality);
         findings.warnings.extend(strays);
+        self.incidents.get_or_init(|| findings.incidents.clone());
         Ok(findings)
+    }
+
+    /// The incidents of the findings, which are worked out only if they have not been yet.
+    pub(crate) fn incidents(&self) -> Result<Vec<Incident>> {
+        self.incidents.get().cloned().map_or_else(|| Ok(self.findings()?.incidents), Ok)
     }
 
     fn models(&self, rollups: &WindowRollups) -> Result<Vec<Model>> {

@@ -7,12 +7,11 @@ use gpublame_telemetry::time::{Window, ms};
 use gpublame_telemetry::{Text, TraceId};
 use gpublame_trace::tree::distinct;
 use gpublame_trace::{Interner, SpanRow};
-use polars::prelude::{Column, DataFrame, IdxCa, IntoLazy, PolarsResult};
+use polars::prelude::{Column, DataFrame, IdxCa, PolarsResult};
 
 use super::Wanted;
 use crate::Result;
 use crate::columns::Columns;
-use crate::frame::stacked;
 use crate::scan::{Spans, symbols};
 
 /// Whether some span in a window is stored more than once.
@@ -48,11 +47,10 @@ pub fn spans(
         wanted.iter().map(|&column| Some([&[column], sources(column)?].concat())).collect();
     let all = match stored.filter(|_| !may_repeat) {
         Some(stored) => {
-            let mut frames = vec![table(&[], &interner, Some(wanted))];
-            snapshot.span_columns(window, &stored.concat(), |columns| {
-                frames.push(without_ids(&columns, window, &mut interner, wanted));
-            })?;
-            stacked(frames.into_iter().collect::<Result<Vec<_>>>()?)?
+            let mut rows = RowsWithoutIds::default();
+            let add = |columns| rows.add(&columns, window, &mut interner);
+            snapshot.span_columns(window, &stored.concat(), add)?;
+            rows.table(&interner, wanted)?
         }
         None => {
             let mut rows = Vec::new();
@@ -60,37 +58,50 @@ pub fn spans(
                 rows.extend(distinct(own, interner).0.into_iter().map(|(_, row)| row.clone()))
             };
             let interner = Spans::read(snapshot, interner, window)?.for_each(add);
-            table(&rows, &interner, Some(wanted))?.lazy()
+            table(&rows, &interner, Some(wanted))?
         }
     };
     let in_order = polars::prelude::SortMultipleOptions::default().with_maintain_order(true);
-    Ok(if wanted.contains(&"start") { all.sort(["start"], in_order) } else { all }.collect()?)
+    Ok(if wanted.contains(&"start") { all.sort(["start"], in_order)? } else { all })
 }
 
-/// The rows of a row group that start in a window. Most differ only in their times, so the other columns
-/// are worked out for one row of each kind.
-fn without_ids(
-    stored: &SpanColumns,
-    window: Window,
-    interner: &mut Interner,
-    wanted: &[&str],
-) -> Result<DataFrame> {
-    let (symbols, (numbers, firsts)) = (symbols(stored, interner), stored.alike());
-    let example =
-        |&row: &usize| stored.span(row, TraceId(0), |text, key| symbols[text as usize][key]);
-    let (starts, durations) = (stored.starts(), stored.durations());
-    let rows = Vec::from_iter((0..starts.len()).filter(|&row| window.contains(starts[row])));
-    let times = Columns::some(&rows, Some(wanted))
-        .time("start", |&row| starts[row])
-        .real("duration_ms", |&row| ms(durations[row]))
-        .build()?;
-    let kinds = table(&Vec::from_iter(firsts.iter().map(example)), interner, Some(wanted))?;
-    let numbers = IdxCa::from_vec("".into(), rows.iter().map(|&row| numbers[row]).collect());
-    let column = |own: &Column| times.column(own.name()).cloned().or_else(|_| own.take(&numbers));
-    Ok(DataFrame::new(
-        rows.len(),
-        kinds.columns().iter().map(column).collect::<PolarsResult<_>>()?,
-    )?)
+/// Most spans differ only in their ids and times, so the other columns are worked out for one example of each kind.
+#[derive(Default)]
+struct RowsWithoutIds {
+    examples: Vec<SpanRow>,
+    /// Each row's index among the examples, its start and its duration.
+    numbers: Vec<u32>,
+    times: Vec<(i64, i64)>,
+}
+
+impl RowsWithoutIds {
+    /// Adds the rows of a row group that start in a window.
+    fn add(&mut self, stored: &SpanColumns, window: Window, interner: &mut Interner) {
+        let (symbols, (numbers, firsts)) = (symbols(stored, interner), stored.alike());
+        let known = self.examples.len() as u32;
+        let example = |row| stored.span(row, TraceId(0), |text, key| symbols[text as usize][key]);
+        self.examples.extend(firsts.into_iter().map(example));
+        let times = stored.starts().iter().copied().zip(stored.durations().iter().copied());
+        for (number, times) in
+            numbers.into_iter().zip(times).filter(|(_, times)| window.contains(times.0))
+        {
+            self.numbers.push(known + number);
+            self.times.push(times);
+        }
+    }
+
+    fn table(self, interner: &Interner, wanted: &[&str]) -> Result<DataFrame> {
+        let times = Columns::some(&self.times, Some(wanted))
+            .time("start", |&(start_ns, _)| start_ns)
+            .real("duration_ms", |&(_, duration_ns)| ms(duration_ns))
+            .build()?;
+        let numbers = IdxCa::from_vec("".into(), self.numbers);
+        let column =
+            |own: &Column| times.column(own.name()).cloned().or_else(|_| own.take(&numbers));
+        let examples = table(&self.examples, interner, Some(wanted))?;
+        let columns = examples.columns().iter().map(column).collect::<PolarsResult<_>>()?;
+        Ok(DataFrame::new(numbers.len(), columns)?)
+    }
 }
 
 pub fn table(rows: &[SpanRow], interner: &Interner, wanted: Wanted) -> Result<DataFrame> {

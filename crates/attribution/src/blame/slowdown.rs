@@ -19,7 +19,10 @@ const MAX_SAMPLED: usize = 64;
 impl HourContext<'_> {
     /// Joins every slowdown to the samples of each GPU that it may have been on.
     pub fn join_slowdowns<J: SampleJoin>(&self, join: &J) -> Result<(), J::Error> {
-        self.slowdowns.iter().flat_map(|slowdown| self.gpu_evidence(slowdown)).for_each(drop);
+        for slowdown in &self.slowdowns {
+            let gpus = &self.work.replicas[slowdown.replica].join.gpus;
+            gpus.iter().for_each(|gpu| self.gpus.ask_about(gpu, slowdown));
+        }
         self.gpus.join_asked(join)
     }
 

@@ -144,6 +144,13 @@ impl GpuUsage<'_> {
         ]
     }
 
+    /// Asks for the samples that [`GpuUsage::evidence_for`] will need.
+    pub(crate) fn ask_about(&self, gpu: &Name, slowdown: &Slowdown) {
+        for window in self.windows_of(gpu, slowdown) {
+            self.stats(gpu, window);
+        }
+    }
+
     /// A GPU's evidence for a slowdown.
     pub fn evidence_for(&self, gpu: &Name, slowdown: &Slowdown) -> GpuEvidence {
         let [whole, early, late, before, after] =

@@ -22,6 +22,8 @@ pub struct SampleColumns {
     rejected: Option<Int64Array>,
     /// The readings of each [`Field`]. A missing value is NaN, and a column with no value is empty.
     readings: Vec<Float64Array>,
+    /// The fields that have a value in some row.
+    fields: Vec<Field>,
 }
 
 impl SampleColumns {
@@ -44,6 +46,8 @@ impl SampleColumns {
                 }
             })
         };
+        let readings: Vec<Float64Array> =
+            Field::ALL.into_iter().map(read).collect::<Result<_, _>>()?;
         Ok(SampleColumns {
             times: required(batch, "time")?,
             uuids: Texts::optional(batch, "uuid")?,
@@ -55,7 +59,11 @@ impl SampleColumns {
             processes: Texts::optional(batch, "processes")?,
             rejected: optional::<Int64Array>(batch, "rejected")?
                 .filter(|bits| bits.values().iter().any(|&bits| bits != 0)),
-            readings: Field::ALL.into_iter().map(read).collect::<Result<_, _>>()?,
+            fields: Field::ALL
+                .into_iter()
+                .filter(|&field| !readings[field as usize].is_empty())
+                .collect(),
+            readings,
         })
     }
 
@@ -134,8 +142,9 @@ impl SampleColumns {
     /// Turns a sample of the same run into this row, which saves copying the names.
     pub fn refill(&self, row: usize, sample: &mut GpuSample) {
         sample.clear(self.times.value(row));
-        for (field, readings) in Field::ALL.into_iter().zip(&self.readings) {
-            if let Some(&value) = readings.values().get(row).filter(|value| !value.is_nan()) {
+        for &field in &self.fields {
+            let value = self.readings(field)[row];
+            if !value.is_nan() {
                 sample.record(field, value);
             }
         }

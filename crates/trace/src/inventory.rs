@@ -138,22 +138,22 @@ fn same_host(a: &str, b: &str) -> bool {
 impl Device {
     /// Adds an allocation, in time order. It extends the pod's last one, unless a sample between them lacked the pod.
     pub fn add(&mut self, allocation: PodAllocation) {
-        let latest = self
-            .holds
-            .iter()
-            .rev()
-            .take(64)
-            .map(|held| held.end_ns)
-            .filter(|&end| end < allocation.start_ns)
-            .max();
+        self.hold(&allocation.pod, allocation.start_ns, allocation.end_ns);
+    }
+
+    /// The same, but the pod's name is copied only for a new allocation.
+    #[doc(hidden)]
+    pub fn hold(&mut self, pod: &str, start_ns: i64, end_ns: i64) {
+        let ends = self.holds.iter().rev().take(64).map(|held| held.end_ns);
+        let latest = ends.filter(|&end| end < start_ns).max();
         let goes_on = |held: &&mut PodAllocation| {
-            held.pod == allocation.pod
-                && Some(held.end_ns) == latest
-                && allocation.start_ns - held.end_ns <= PodAllocation::LONGEST_GAP_NS
+            Some(held.end_ns) == latest
+                && *held.pod == *pod
+                && start_ns - held.end_ns <= PodAllocation::LONGEST_GAP_NS
         };
         match self.holds.iter_mut().rev().take(64).find(goes_on) {
-            Some(held) => held.end_ns = allocation.end_ns,
-            None => self.holds.push(allocation),
+            Some(held) => held.end_ns = end_ns,
+            None => self.holds.push(PodAllocation { pod: pod.into(), start_ns, end_ns }),
         }
     }
 }
@@ -168,7 +168,7 @@ impl GpuInventory {
                 .or_insert_with(|| Device { seen: theirs.seen, ..Default::default() });
             ours.identity.merge(&theirs.identity);
             ours.seen.1 = theirs.seen.1;
-            theirs.holds.iter().for_each(|allocation| ours.add(allocation.clone()));
+            theirs.holds.iter().for_each(|held| ours.hold(&held.pod, held.start_ns, held.end_ns));
         }
     }
 

@@ -3,7 +3,7 @@
 use gpublame_telemetry::frozen::Repeats;
 use gpublame_telemetry::time::MINUTE;
 use gpublame_telemetry::{Field, GpuId, GpuSample, Values};
-use gpublame_trace::{Device, GpuInventory, Identity, Name, PodAllocation};
+use gpublame_trace::{Device, GpuInventory, Identity, Name};
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -72,9 +72,7 @@ impl Source<'_> {
         }
         if gpu.newest_ns.is_none_or(|newest| now > newest) {
             device.seen = (gpu.newest_ns.map_or(now, |_| device.seen.0), now);
-            sample.pods.iter().for_each(|pod| {
-                device.add(PodAllocation { pod: pod.as_str().into(), start_ns: now, end_ns: now })
-            });
+            sample.pods.iter().for_each(|pod| device.hold(pod, now, now));
             device.holds.drain(..device.holds.len().saturating_sub(MAX_ALLOCATIONS));
         }
         staleness.observe(clock);

@@ -19,6 +19,7 @@ use gpublame_trace::tree::Shapes;
 use gpublame_trace::{Interner, Name, ReplicaKey, SpanRow, Symbol, Tree, UsualParts};
 use prefetch_index::prefetch_index;
 use rustc_hash::{FxHashMap, FxHashSet};
+use xxhash_rust::xxh3::xxh3_64;
 
 pub use slices::{Index, ReadRange};
 
@@ -34,6 +35,8 @@ pub const OTHER_MODELS: &str = "(other models)";
 pub const SAMPLE: usize = 16;
 /// The most sites and batch sizes that are remembered for one call of one shape.
 const MAX_KNOWN: usize = 1024;
+/// Clock skews are measured on about so many of an hour's traces.
+const SKEW_TRACES: usize = 8192;
 /// If this share of an hour's traces lack a root or a part, a sampler left them out. A process that
 /// is killed loses only its last few seconds.
 const SAMPLED_OUT: f64 = 0.2;
@@ -52,7 +55,9 @@ struct Builder {
     /// Each set of attributes has its number of spans here, and the last trace that had it.
     sets: Vec<(usize, usize)>,
     spans_by_dropped: FxHashMap<Symbol, usize>,
+    /// They are measured on one in `skew_stride` traces.
     skews: FxHashMap<Symbol, Vec<f32>>,
+    skew_stride: u64,
     peers: Peers,
     /// The traces of several parts, each with the index of its progress among the kinds'.
     in_parts: Vec<(usize, u32)>,
@@ -71,6 +76,7 @@ pub fn hour(
     builder.hour.nodes.reserve_exact(spans.len());
     let trace_count = spans.trace_count();
     builder.hour.traces.reserve_exact(trace_count);
+    builder.skew_stride = (trace_count / SKEW_TRACES).max(1) as u64;
     let interner = spans.for_each(|rows, interner| {
         let (tree, shape) = shapes.grow(rows, interner, &query.end);
         if hour.contains(tree.root().row.start_ns) {
@@ -141,8 +147,11 @@ impl Builder {
         self.add_labels(tree, shape);
         self.add_calls(tree, shape, interner);
         self.add_nodes(tree, shape, first_call, interner);
-        for &(caller, callee) in &shape.hops {
-            self.note_skew(tree.branches[caller].row, tree.branches[callee].row, interner);
+        // A fixed stride would fall in with a balancer that takes turns.
+        if xxh3_64(&tree.root().row.trace_id.to_bytes()).is_multiple_of(self.skew_stride) {
+            for &(caller, callee) in &shape.hops {
+                self.note_skew(tree.branches[caller].row, tree.branches[callee].row, interner);
+            }
         }
         self.peers.add(tree, &shape.clients, first_node, interner);
         self.in_parts.extend(shape.progress.map(|progress| (self.hour.traces.len(), progress)));

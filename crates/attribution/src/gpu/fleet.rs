@@ -79,13 +79,7 @@ impl Fleet {
                 for times in
                     series.times[rows].chunk_by(|a, b| b - a <= PodAllocation::LONGEST_GAP_NS)
                 {
-                    pods.iter().for_each(|pod| {
-                        entry.add(PodAllocation {
-                            pod: pod.clone(),
-                            start_ns: times[0],
-                            end_ns: times[times.len() - 1],
-                        })
-                    });
+                    pods.iter().for_each(|pod| entry.hold(pod, times[0], times[times.len() - 1]));
                 }
             }
             entry

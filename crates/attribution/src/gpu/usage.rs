@@ -92,6 +92,7 @@ struct Gpu<'a> {
     readings: OnceCell<Readings<'a>>,
     baseline: OnceCell<GpuBaseline>,
     best: OnceCell<BestGpu>,
+    peers_clock: OnceCell<Option<f64>>,
     regression: OnceCell<Regression>,
     xids: OnceCell<Vec<(i64, u32)>>,
 }
@@ -319,13 +320,14 @@ impl<'a> GpuUsage<'a> {
         let card = |name: &str| {
             self.inventory.gpus.get(name).and_then(|entry| entry.identity.card.as_ref())
         };
-        let mut peers: Vec<&Name> = self
-            .gpus
-            .keys()
-            .filter(|name| ***name != *gpu && card(name).is_some() && card(name) == card(gpu))
-            .collect();
-        peers.sort_unstable();
-        median(peers.into_iter().take(MAX_PEERS).filter_map(|name| self.baseline(name).clock_mhz))
+        let compute = || {
+            let own = card(gpu)?;
+            let is_peer = |name: &&Name| ***name != *gpu && card(name) == Some(own);
+            let mut peers = Vec::from_iter(self.gpus.keys().filter(is_peer));
+            peers.sort_unstable();
+            median(peers.into_iter().take(MAX_PEERS).filter_map(|it| self.baseline(it).clock_mhz))
+        };
+        self.gpus.get(gpu).map_or_else(compute, |own| *own.peers_clock.get_or_init(compute))
     }
 
     /// How its utilisation follows traced work while nothing is wrong with it.

@@ -186,14 +186,9 @@ impl ReplicaCalls {
                     } else {
                         weight
                     };
-                    found[alike.replica].push(Found {
-                        call,
-                        weight,
-                        kind,
-                        own,
-                        trace: index,
-                        hour: slot as u8,
-                    });
+                    let list = &mut found[alike.replica];
+                    prefetch_index(&*list, list.len() + 4);
+                    list.push(Found { call, weight, kind, own, trace: index, hour: slot as u8 });
                 }
             }
         }

@@ -351,19 +351,19 @@ impl SpanLabels {
     /// Each pair of attributes and resource that some row has.
     pub fn distinct(&self) -> impl Iterator<Item = [&Arc<str>; 2]> {
         let [attributes, resources] = &self.0;
-        // A set of attributes mostly keeps to a few resources, so most rows need no hashing.
-        let mut recent = vec![[-1; 8]; attributes.values.len()];
+        // Most pairs repeat, and are found in a small table of the recent ones without hashing.
+        const RECENT: usize = 8191;
+        let (width, mut recent) = (resources.values.len(), vec![usize::MAX; RECENT]);
         let mut pairs = rustc_hash::FxHashSet::default();
         for (&set, &resource) in attributes.keys().iter().zip(resources.keys()) {
-            if std::mem::replace(&mut recent[set as usize][resource as usize % 8], resource)
-                != resource
-            {
-                pairs.insert((set as usize, resource as usize));
+            let pair = set as usize * width + resource as usize;
+            if std::mem::replace(&mut recent[pair % RECENT], pair) != pair {
+                pairs.insert(pair);
             }
         }
         pairs
             .into_iter()
-            .map(|(set, resource)| [&attributes.values[set], &resources.values[resource]])
+            .map(move |pair| [&attributes.values[pair / width], &resources.values[pair % width]])
     }
 }
 

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::time::MILLISECOND;
+use smallvec::SmallVec;
 
 use super::{SpanNode, Tree};
 
@@ -27,6 +28,8 @@ struct Child {
     start_ns: i64,
     end_ns: i64,
 }
+
+type Children = SmallVec<[Child; 8]>;
 
 impl Child {
     fn of(tree: &Tree, at: usize) -> Option<Child> {
@@ -51,7 +54,7 @@ pub(super) fn walk(tree: &mut Tree) {
     // Until its turn comes, a span's `path_ns` is all of its time on the path, its children's
     // included. That may be cut short by the sibling after it.
     tree.branches[0].path_ns = tree.root().duration_ns();
-    let mut sorted = Vec::new();
+    let mut sorted = Children::new();
     for at in 0..tree.branches.len() {
         let node = &tree.branches[at];
         if !node.waited {
@@ -66,7 +69,6 @@ pub(super) fn walk(tree: &mut Tree) {
         let (mut covered_ns, mut overlap) = cover(children());
         if overlap || on_path_ns != length_ns {
             sorted.clear();
-            sorted.reserve(node.children.len());
             sorted.extend(children());
             sort_nearly_sorted(&mut sorted, |child| child.start_ns);
             (covered_ns, overlap) = cover(sorted.iter().copied());
@@ -87,7 +89,7 @@ pub(super) fn walk(tree: &mut Tree) {
 }
 
 /// Puts some of a span's children on the path, going back from `limit`, and gives their time on it.
-fn choose(tree: &mut Tree, children: &mut Vec<Child>, limit: i64) -> i64 {
+fn choose(tree: &mut Tree, children: &mut Children, limit: i64) -> i64 {
     sort_nearly_sorted(children, |child| (child.end_ns.min(limit), Reverse(child.start_ns)));
     let (mut cursor, mut after, mut taken_ns) = (limit, None, 0);
     while let Some(child) = take_before(tree, children, (cursor, limit), after) {
@@ -107,7 +109,7 @@ fn choose(tree: &mut Tree, children: &mut Vec<Child>, limit: i64) -> i64 {
 /// `children` are sorted by their ends, which are cut at `limit`.
 fn take_before(
     tree: &Tree,
-    children: &mut Vec<Child>,
+    children: &mut Children,
     (cursor, limit): (i64, i64),
     after: Option<usize>,
 ) -> Option<Child> {

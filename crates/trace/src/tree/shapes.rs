@@ -51,7 +51,8 @@ struct Layout<T> {
 
 /// The shapes seen so far, each with a value that the caller memoises. It is tied to one [`Interner`].
 pub struct Shapes<T> {
-    places: FxHashMap<Box<[Features]>, usize>,
+    /// A key is its spans' features in one list, which is hashed at one go.
+    places: FxHashMap<Box<[u32]>, usize>,
     layouts: Vec<Layout<T>>,
     spans: usize,
     features: Vec<Features>,
@@ -138,7 +139,7 @@ impl<T> Shapes<T> {
         }
         self.features.clear();
         self.features.extend(tree.branches.iter().map(|node| features(tree, node, interner)));
-        if let Some(&layout) = self.places.get(&self.features[..]) {
+        if let Some(&layout) = self.places.get(self.features.as_flattened()) {
             for (node, role) in tree.branches.iter_mut().zip(&self.layouts[layout].roles) {
                 (node.model, node.model_is_inferred) = (role.model, role.model_is_inferred);
                 (node.is_call, node.holds_call) = (role.is_call, role.holds_call);
@@ -149,7 +150,7 @@ impl<T> Shapes<T> {
         let role = |&SpanNode { model, model_is_inferred, is_call, holds_call, .. }: &SpanNode| {
             Role { model, model_is_inferred, is_call, holds_call }
         };
-        self.places.insert(self.features[..].into(), self.layouts.len());
+        self.places.insert(self.features.as_flattened().into(), self.layouts.len());
         self.layouts
             .push(Layout { roles: tree.branches.iter().map(role).collect(), shapes: vec![] });
         self.layouts.len() - 1

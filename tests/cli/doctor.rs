@@ -68,3 +68,17 @@ fn a_span_that_is_named_like_gpu_work_and_holds_none_of_it_is_not_suggested() {
     assert_eq!(suggestion(2), None);
     assert!(suggestion(900).unwrap().contains("[spans.\"forward\"]\nphase = \"inference\""));
 }
+
+#[test]
+fn a_busy_hour_shows_the_clock_of_each_host_that_takes_its_turn() {
+    let call = |n: i64| {
+        let (host, ahead_ms) = [("even", 0), ("odd", 700)][n as usize % 2];
+        let served = span(n, 2, 1, "read", n * 100 + 5 + ahead_ms, 90).kind(SERVER).model("ocr");
+        [
+            span(n, 1, 0, "verify", n * 100, 100).kind(CLIENT),
+            served.service("worker").resource("host.name", host),
+        ]
+    };
+    let sandbox = Sandbox::with(&(1..=17_000).flat_map(call).collect::<Vec<_>>());
+    assert_eq!(sandbox.json("doctor")["skew_ms"], serde_json::json!({"even": 0.0, "odd": 700.0}));
+}

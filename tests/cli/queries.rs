@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::blame::{is_sick, steady};
 use crate::support::*;
 
 fn verification(n: i64, ms: i64) -> [Span; 2] {
@@ -123,4 +124,15 @@ fn exit_codes_tell_a_missed_gate_from_wrong_usage() {
     sandbox.run("analyze --since soon").says(2, &["--since", "is not a time"]);
     sandbox.run("analyze --budget 8").says(2, &["with its unit"]);
     sandbox.run("sql 'select * from nowhere'").says(1, &["the tables are spans"]);
+}
+
+#[test]
+fn the_command_that_analyze_suggests_gives_its_answer_when_pasted() {
+    let sandbox = Sandbox::new();
+    let spans = lines(&steady(|n| if is_sick(n) { 4000 } else { 1000 }));
+    sandbox.import(spans, "--store 'other store'").ok();
+    let said = sandbox.run("analyze --store 'other store' --budget 2s").ok();
+    let suggested = said.lines().find_map(|line| line.split_once("): gpublame ")).unwrap().1;
+    assert!(suggested.ends_with(" --store 'other store' --budget 2s"), "{suggested}");
+    assert_eq!(sandbox.json(suggested)["budget_ms"], 2000.0);
 }

@@ -148,7 +148,7 @@ fn culprit_differs(incidents: &[Incident], first_to_give_out: &str) -> Option<St
     };
     (culprit != first_to_give_out).then(|| {
         format!(
-            "{culprit} caused most breaches ({}), but {why}: as all traffic grows, {first_to_give_out} gives out first.",
+            "{culprit} caused the most breaches ({}), but {why}: as all traffic grows, {first_to_give_out} gives out first.",
             worst.summary
         )
     })

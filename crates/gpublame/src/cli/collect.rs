@@ -13,7 +13,7 @@ pub struct Serve {
     /// The address for OTLP over gRPC
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4317")]
     pub grpc: String,
-    /// The address for OTLP over HTTP, /metrics and /healthz
+    /// The address for OTLP over HTTP, /metrics, /healthz and /readyz
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4318")]
     pub http: String,
     /// The log's folder, which a store in a bucket needs [default: log/ in the store]
@@ -64,7 +64,7 @@ pub struct Serve {
     /// Its PEM key
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Security")]
     pub tls_key: Option<PathBuf>,
-    /// Require the bearer token in this file, or else in GPUBLAME_TOKEN, on every route but /healthz
+    /// Require the bearer token in this file, or else in GPUBLAME_TOKEN, on every route but /healthz and /readyz
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub token_file: Option<PathBuf>,
 }

@@ -21,13 +21,17 @@ pub use query::*;
 pub use simulate::*;
 use values::trace_id;
 
+/// The help of the build for GPU nodes leaves out the commands that it lacks.
+const IS_FOR_NODES: bool = !cfg!(feature = "analysis");
+const FOR_NODES: &str = "This is the build for GPU nodes. Queries and reports need the full build.";
+
 /// Which model, on which GPU, made this verification slow, and what to do about it
 #[derive(Debug, Parser)]
 #[command(
     name = "gpublame",
     version,
     max_term_width = 110,
-    after_help = "Start with:\n  gpublame demo"
+    after_help = if IS_FOR_NODES { FOR_NODES } else { "Start with:\n  gpublame demo" }
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -72,7 +76,7 @@ pub enum LogFormat {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Send the bundled, simulated sample through a real OTLP connection, and report on it
-    #[command(after_help = "Example:\n  gpublame demo --out demo")]
+    #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame demo --out demo")]
     Demo {
         /// Where the report goes, and the store unless --store names one
         #[arg(long, value_name = "DIR", default_value = "gpublame-demo")]
@@ -97,6 +101,7 @@ pub enum Command {
     Status(Status),
     /// Give the verdict, the ranking of models, and the incidents
     #[command(
+        hide = IS_FOR_NODES,
         after_help = "Example:\n  gpublame analyze --since yesterday --until today --max-breach-rate 1%"
     )]
     Analyze {
@@ -109,6 +114,7 @@ pub enum Command {
     },
     /// List each breach with its blame
     #[command(
+        hide = IS_FOR_NODES,
         after_help = "Example:\n  gpublame breaches --since -2h --model paddleocr --format csv"
     )]
     Breaches {
@@ -122,8 +128,8 @@ pub enum Command {
         #[command(flatten)]
         gate: Gate,
     },
-    /// Show one trace: its waterfall, its critical path, and the evidence
-    #[command(after_help = "Example:\n  gpublame explain 4bf92f3577b34da6a3ce929d0e0e4736")]
+    /// Show the verification that holds a trace: its waterfall, its critical path, and the evidence
+    #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame explain 4bf92f3577b34da6a3ce929d0e0e4736")]
     Explain {
         /// The trace's id, in hex
         #[arg(value_parser = trace_id)]
@@ -134,7 +140,7 @@ pub enum Command {
         output: Output,
     },
     /// List each GPU over the window
-    #[command(after_help = "Example:\n  gpublame gpus --since -1d")]
+    #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame gpus --since -1d")]
     Gpus {
         #[command(flatten)]
         query: QueryFlags,
@@ -149,13 +155,15 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Predict latency at another load or with other replicas; with no flag, give the headroom
+    /// Give the headroom and the GPUs to order, or predict latency at another load or with other replicas
     #[command(
+        hide = IS_FOR_NODES,
         after_help = "Examples:\n  gpublame plan --since -1d\n  gpublame plan --load 3 --replicas paddleocr=6\n  gpublame plan --load 3 --target-breach-rate 1% --spare"
     )]
     Plan(Plan),
-    /// Write the window's report: index.html, a page for each model, and report.json
+    /// Write the window's report: index.html, a page for each incident and model, and report.json
     #[command(
+        hide = IS_FOR_NODES,
         after_help = "Example:\n  gpublame report --since yesterday --until today --out report"
     )]
     Report {
@@ -172,19 +180,21 @@ pub enum Command {
     },
     /// Report yesterday and any missed day, keep the trend page, compact, and apply retention
     #[command(
+        hide = IS_FOR_NODES,
         after_help = "Example:\n  gpublame nightly --out reports --tz Europe/Berlin --max-breach-rate 1%"
     )]
     Nightly(Nightly),
     /// Say what the telemetry lacks, and how to add it
-    #[command(after_help = "Example:\n  gpublame doctor --since -1h")]
+    #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame doctor --since -1h")]
     Doctor {
         #[command(flatten)]
         query: QueryFlags,
         #[command(flatten)]
         output: Output,
     },
-    /// Run SQL over spans, gpu_samples, gpu_owners, verifications, calls and breaches
+    /// Run SQL over spans, gpu_samples, gpu_owners, verifications, calls, stage_times, slowdowns, gpu_evidence, breaches, failures and incidents
     #[command(
+        hide = IS_FOR_NODES,
         after_help = "Example:\n  gpublame sql \"select model, avg(wait_ms) from calls group by model\""
     )]
     Sql {
@@ -197,10 +207,10 @@ pub enum Command {
         output: Output,
     },
     /// Fill a store with a day of simulated traffic and faults
-    #[command(after_help = "Example:\n  gpublame simulate --verifications 50000 --seed 7")]
+    #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame simulate --verifications 50000 --seed 7")]
     Simulate(Simulate),
     /// Compute the window's hours ahead of a query
-    #[command(after_help = "Example:\n  gpublame reduce --since -7d --shard 0/4")]
+    #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame reduce --since -7d --shard 0/4")]
     Reduce {
         /// Only the Ith of N shares of the hours, counted from 0
         #[arg(long, value_name = "I/N")]
@@ -217,7 +227,7 @@ pub enum Command {
     )]
     Purge(Purge),
     /// Write dashboards, Prometheus rules, autoscaling manifests, or dcgm-exporter's counters
-    #[command(subcommand, after_help = "Example:\n  gpublame export rules")]
+    #[command(hide = IS_FOR_NODES, subcommand, after_help = "Example:\n  gpublame export rules")]
     Export(Export),
     /// Print every setting with its default and its reason, and check the one that --config names
     #[command(after_help = "Example:\n  gpublame config > gpublame.toml")]

@@ -20,7 +20,8 @@ pub fn cause_in_words(cause: RootCause, reason: Option<Reason>) -> String {
     reason.map_or(cause.name().into(), |reason| format!("{} ({})", cause.name(), reason.name()))
 }
 
-pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
+/// `flags` are those that a suggested command needs in order to give the same answer.
+pub fn page(findings: &Findings, zone: &TimeZone, flags: &str) -> Page {
     let mut page = Page::default();
     page.line(&findings.verdict);
     if findings.counts.verifications == 0 {
@@ -102,7 +103,7 @@ pub fn page(findings: &Findings, zone: &TimeZone) -> Page {
             page.line(format!("  {label}: {text}"));
         }
         page.line(format!(
-            "  Worst ({}): gpublame explain {}",
+            "  Worst ({}): gpublame explain {}{flags}",
             millis(incident.worst_ms),
             incident.worst_trace_id
         ));

@@ -51,12 +51,13 @@ pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
 
     let query = config.default_query();
     let mut document = super::report::document(&store, config, &query, |_| None)?;
-    let store = super::report::shell_word(&store.root().to_string_lossy());
+    let store = super::command_line::shell_word(&store.root().to_string_lossy());
     if !named {
         document.report.query_flags += &format!(" --store {store}");
     }
+    let flags = document.report.query_flags.clone();
     let findings = super::report::write(document, config, &query, out, "gpublame demo")?;
-    super::analyze::page(&findings, &query.zone).print()?;
+    super::analyze::page(&findings, &query.zone, &flags).print()?;
     note("");
     note(format!(
         "The data is simulated. Open {}, or go on with: gpublame breaches --store {store}",

@@ -1,6 +1,7 @@
 //! The commands that need polars.
 
 mod analyze;
+mod command_line;
 pub mod demo;
 mod doctor;
 mod explain;
@@ -52,7 +53,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
             gate.after(
                 [findings.counts.breach_rate, findings.counts.failure_rate],
                 output.object(&findings, findings.incidents_table()?, || {
-                    analyze::page(&findings, &query.zone)
+                    analyze::page(&findings, &query.zone, &command_line::query_flags())
                 }),
             )
         }
@@ -88,7 +89,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 &config.query(query)?,
                 compare,
                 &out,
-                &report::command_line(),
+                &command_line::as_typed(),
             )?;
             gate.after(
                 [findings.counts.breach_rate, findings.counts.failure_rate],

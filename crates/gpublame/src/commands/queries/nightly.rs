@@ -44,7 +44,7 @@ fn build(
     let document = super::report::document(store, config, &query, |_| Some(before))?;
     let context = Context {
         zone: &query.zone,
-        command: &super::report::command_line(),
+        command: &super::command_line::as_typed(),
         trace_url: config.report.trace_url.as_deref(),
         has_trend: true,
     };

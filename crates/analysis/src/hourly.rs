@@ -92,15 +92,16 @@ impl Session<'_> {
         self.visit(
             &Vec::from_iter(lacking.keys().copied()),
             |context| {
-                let (hour, tables) = (context.number, HourTables::of(context)?);
+                let hour = context.number;
+                let _alone = (self.bytes(hour) > LARGE_HOUR_BYTES && !lacking[&hour].is_empty())
+                    .then(|| large_tables.lock().unwrap_or_else(PoisonError::into_inner));
+                let tables = HourTables::of(context)?;
                 self.rollups.get(hour, || {
                     let rollups = HourRollups::of(&tables)?;
                     key(hour, "rollups")
                         .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
                     Ok(rollups)
                 })?;
-                let _alone = (self.bytes(hour) > LARGE_HOUR_BYTES && !lacking[&hour].is_empty())
-                    .then(|| large_tables.lock().unwrap_or_else(PoisonError::into_inner));
                 lacking[&hour].iter().try_for_each(|&table| {
                     let file = Bytes::from(to_parquet(
                         tables.table(table)?,

@@ -11,6 +11,7 @@ use gpublame_attribution::traces::{
     Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, narrow,
 };
 use gpublame_store::Snapshot;
+use gpublame_telemetry::TraceId;
 use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::stats::{quantile, share};
 use gpublame_telemetry::time::{Window, ms};
@@ -95,6 +96,11 @@ pub fn hour(
     Ok(HourTraces { order: Order::learn(&traces), ..traces })
 }
 
+/// Picks about one trace in `count` by its id. A fixed stride would fall in with a balancer that takes turns.
+pub fn is_one_in(count: u64, id: TraceId) -> bool {
+    xxh3_64(&id.to_bytes()).is_multiple_of(count)
+}
+
 /// Gives one name to all models but those with most calls.
 fn limit_models(hour: &mut HourTraces) {
     let mut calls: BTreeMap<Name, usize> =
@@ -147,8 +153,7 @@ impl Builder {
         self.add_labels(tree, shape);
         self.add_calls(tree, shape, interner);
         self.add_nodes(tree, shape, first_call, interner);
-        // A fixed stride would fall in with a balancer that takes turns.
-        if xxh3_64(&tree.root().row.trace_id.to_bytes()).is_multiple_of(self.skew_stride) {
+        if is_one_in(self.skew_stride, tree.root().row.trace_id) {
             for &(caller, callee) in &shape.hops {
                 self.note_skew(tree.branches[caller].row, tree.branches[callee].row, interner);
             }

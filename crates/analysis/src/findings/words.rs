@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
+use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent, shell_word};
 use gpublame_telemetry::time::{MINUTE, stretch};
 
 use super::{Breach, Findings, Incident, RootsChosen};
@@ -62,12 +62,6 @@ impl Breach {
             self.evidence = evidence;
         }
     }
-}
-
-/// One argument of a command, quoted if a shell would change it.
-fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=+%,@".contains(c));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 /// `named` gets the number of each incident that the verdict names.

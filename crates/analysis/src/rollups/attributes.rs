@@ -9,6 +9,7 @@ use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::extract::is_one_in;
 use crate::tables::HourTables;
 
 /// Healthy verifications are counted in bins of this length, from about so many in each.
@@ -100,11 +101,8 @@ impl AttributeCounts {
             let traces = Vec::from_iter(hour.traces.iter().filter(is_healthy));
             for alike in traces.chunk_by(|a, b| a.start_ns / BIN_NS == b.start_ns / BIN_NS) {
                 let bin = healthy.entry((alike[0].start_ns / BIN_NS + 1) * BIN_NS).or_default();
-                // A fixed stride would fall in with a balancer that takes turns.
                 let stride = alike.len().div_ceil(MAX_IN_BIN) as u64;
-                for trace in alike.iter().filter(|trace| {
-                    xxhash_rust::xxh3::xxh3_64(&trace.id.to_bytes()).is_multiple_of(stride)
-                }) {
+                for trace in alike.iter().filter(|trace| is_one_in(stride, trace.id)) {
                     bin.verifications += 1;
                     indexes
                         .of((slot, hour), trace)

@@ -1,5 +1,7 @@
 //! This run's command line, for the commands that its output suggests.
 
+use gpublame_telemetry::text::shell_word;
+
 /// The flags that choose the store and shape a query, but for its window.
 const REPEATED_FLAGS: [&str; 10] = [
     "--store",
@@ -46,10 +48,4 @@ pub fn as_typed() -> String {
         }
     }
     words.join(" ")
-}
-
-pub fn shell_word(text: &str) -> String {
-    let is_plain = !text.is_empty()
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=+%,@".contains(c));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use flate2::read::GzDecoder;
+use gpublame_telemetry::text::shell_word;
 
 use crate::cli::Serve;
 use crate::commands::serve::Terms;
@@ -51,7 +52,7 @@ pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
 
     let query = config.default_query();
     let mut document = super::report::document(&store, config, &query, |_| None)?;
-    let store = super::command_line::shell_word(&store.root().to_string_lossy());
+    let store = shell_word(&store.root().to_string_lossy());
     if !named {
         document.report.query_flags += &format!(" --store {store}");
     }

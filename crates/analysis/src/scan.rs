@@ -236,13 +236,10 @@ impl Group {
     fn read(&self, run: &Run, id: TraceId, rows: &mut Vec<SpanRow>) {
         let Some((columns, places)) = &self.columns else { return };
         let places = places.each_ref().map(Vec::as_slice);
-        let all = columns.run(run.rows.start as usize..run.rows.end as usize, id, |text, key| {
-            places[text as usize][key]
-        });
+        let (own, first) = (run.rows.start as usize..run.rows.end as usize, rows.len());
+        columns.append(own, id, |text, key| places[text as usize][key], rows);
         if run.is_cut {
-            rows.extend(all.filter(|row| self.window.contains(row.start_ns)));
-        } else {
-            rows.extend(all);
+            rows.extract_if(first.., |row| !self.window.contains(row.start_ns)).for_each(drop);
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::release::Release;
 use crate::replicas::{CallIndex, ReplicaCalls, ServedCall, group};
 use crate::stats::weighted_quantile;
 use crate::thresholds::*;
-use crate::traces::{HourTraces, SpanClass};
+use crate::traces::{HourTraces, SpanClass, is_one_in};
 
 /// The baseline of an hour comes from this many hours before and after it, whatever the window.
 pub const HOURS_BEFORE: i64 = 6;
@@ -22,6 +22,9 @@ pub const HOURS_AFTER: i64 = 2;
 /// An hour's times are cut into about so many runs, of a length within these bounds.
 const RUNS_AN_HOUR: usize = 40;
 const RUN_LENGTH: std::ops::RangeInclusive<usize> = 15..=500;
+/// The usual times of spans are taken from at least this many of an hour's traces, and from about twice as
+/// many at the most. Those of model calls are taken from all.
+const ENOUGH_TRACES: usize = 8192;
 
 /// Calls that should take the same time: a healthy T4 is slower than an A10.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -178,8 +181,14 @@ impl BaselineRuns {
         // These are the self times and the durations of each span class, for each set of traces.
         let mut times: HashMap<Option<Name>, Vec<[Vec<f32>; 2]>> = HashMap::default();
         let is_leaf: Vec<bool> = hour.classes.iter().map(|class| class.is_leaf).collect();
+        let stride = (hour.traces.len() / ENOUGH_TRACES).max(1) as u64;
         for trace in hour.traces.iter().filter(|trace| !trace.has_invalid_times) {
-            for set in sets(&group(hour, trace, query)) {
+            // A group may be small however large the hour is, so where there are groups all traces count.
+            let group = group(hour, trace, query);
+            if group.is_none() && !is_one_in(stride, trace.id) {
+                continue;
+            }
+            for set in sets(&group) {
                 let classes = times
                     .entry(set)
                     .or_insert_with(|| vec![Default::default(); hour.classes.len()]);

@@ -9,8 +9,8 @@ use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{Window, ms};
 use index_vec::IndexVec;
 
-use crate::baseline::CallBaselines;
-use crate::replicas::{CallIndex, ReplicaCalls, ReplicaIndex};
+use crate::baseline::{CallBaseline, CallBaselines};
+use crate::replicas::{ReplicaCalls, ReplicaIndex, ServedCall};
 use crate::thresholds::*;
 
 index_vec::define_index_type! {
@@ -65,7 +65,7 @@ impl Comparison {
 
 /// The slowdowns of every replica.
 pub fn find(work: &ReplicaCalls, usual: &CallBaselines) -> IndexVec<SlowdownIndex, Slowdown> {
-    let mut slowdowns = IndexVec::new();
+    let (mut slowdowns, mut comparisons) = (IndexVec::new(), Vec::new());
     for (id, replica) in work.replicas.iter_enumerated() {
         let pauses = work.pauses_in(replica, Window::ALL);
         slowdowns.extend(pauses.iter().filter_map(|&pause| of_pause(work, usual, id, pause)));
@@ -77,8 +77,7 @@ pub fn find(work: &ReplicaCalls, usual: &CallBaselines) -> IndexVec<SlowdownInde
             .into_iter()
             .chain(has_slower_version.then_some(Symptom::Version))
         {
-            let compare = |(turn, &call): (usize, &CallIndex)| {
-                let (call, usual) = (&work.served[call], usual[call].as_ref()?);
+            let compare = |turn: usize, call: &ServedCall, usual: &CallBaseline| {
                 let (actual, usual, rest, spread) = match symptom {
                     Symptom::Gpu => (call.alone_ms, usual.alone.ms, 0.0, usual.alone.spread),
                     // Host work that triples from 1 ms is nothing, so it is weighed within the call.
@@ -109,19 +108,31 @@ pub fn find(work: &ReplicaCalls, usual: &CallBaselines) -> IndexVec<SlowdownInde
                     ratio: ratio as f32,
                 })
             };
-            let mut comparisons = Vec::with_capacity(replica.calls.len());
-            comparisons.extend(replica.calls.iter().enumerate().filter_map(compare));
-            // A batch is one observation, however many calls it holds.
-            let left_gpu =
-                |comparison: &Comparison| work.served[replica.calls[comparison.turn]].on_gpu.until;
-            comparisons.dedup_by(|next, kept| left_gpu(next) == left_gpu(kept));
-            let start =
-                |comparison: &Comparison| work.served[replica.calls[comparison.turn]].start_ns;
-            for near in comparisons.chunk_by(|a, b| start(b) - start(a) <= LONGEST_CALL_GAP_NS) {
-                slowdowns.extend(
-                    cusum(near).into_iter().map(|slow| describe(work, usual, id, symptom, slow)),
-                );
+            let mut search = |comparisons: &mut Vec<Comparison>| {
+                let found = cusum(comparisons).into_iter();
+                slowdowns.extend(found.map(|slow| describe(work, usual, id, symptom, slow)));
+                comparisons.clear();
+            };
+            let mut last: Option<&ServedCall> = None;
+            for (turn, &id) in replica.calls.iter().enumerate() {
+                let call = &work.served[id];
+                // A batch is one observation, however many calls it holds.
+                if last.is_some_and(|last| last.on_gpu.until == call.on_gpu.until) {
+                    continue;
+                }
+                let Some(comparison) = usual[id].as_ref().and_then(|it| compare(turn, call, it))
+                else {
+                    continue;
+                };
+                if last
+                    .replace(call)
+                    .is_some_and(|last| call.start_ns - last.start_ns > LONGEST_CALL_GAP_NS)
+                {
+                    search(&mut comparisons);
+                }
+                comparisons.push(comparison);
             }
+            search(&mut comparisons);
         }
     }
     slowdowns

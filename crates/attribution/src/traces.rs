@@ -11,6 +11,7 @@ use gpublame_trace::roots::RootCounts;
 use gpublame_trace::{Labels, Name, Operation, ReplicaId};
 use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::order::Order;
 
@@ -206,6 +207,12 @@ pub fn is_an_outcome(key: &str) -> bool {
     ["status", "error", "exception", "batch", "celery.state", "retr"]
         .iter()
         .any(|word| key.contains(word))
+}
+
+/// Picks about one trace in `count` by its id. A fixed stride would fall in with a balancer that takes turns.
+#[inline]
+pub fn is_one_in(count: u64, id: TraceId) -> bool {
+    xxh3_64(&id.to_bytes()).is_multiple_of(count)
 }
 
 pub fn wide(range: &Range<u32>) -> Range<usize> {

@@ -8,19 +8,16 @@ use std::collections::BTreeMap;
 
 use gpublame_attribution::order::Order;
 use gpublame_attribution::traces::{
-    Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, narrow,
+    Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, is_one_in, narrow,
 };
 use gpublame_store::Snapshot;
-use gpublame_telemetry::TraceId;
 use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::stats::{quantile, share};
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::roots::{RootCounts, RootRole};
-use gpublame_trace::tree::Shapes;
+use gpublame_trace::tree::{Shapes, SpanNode};
 use gpublame_trace::{Interner, Name, ReplicaKey, SpanRow, Symbol, Tree, UsualParts};
-use prefetch_index::prefetch_index;
 use rustc_hash::{FxHashMap, FxHashSet};
-use xxhash_rust::xxh3::xxh3_64;
 
 pub use slices::{Index, ReadRange};
 
@@ -79,26 +76,22 @@ pub fn hour(
     builder.hour.traces.reserve_exact(trace_count);
     builder.skew_stride = (trace_count / SKEW_TRACES).max(1) as u64;
     let interner = spans.for_each(|rows, interner| {
-        let (tree, shape) = shapes.grow(rows, interner, &query.end);
-        if hour.contains(tree.root().row.start_ns) {
-            let shape = shape.get_or_insert_with(|| Shape::of(&tree, interner, &mut builder.kinds));
-            builder.add(&tree, shape, interner);
+        shapes.visit(rows, interner, &query.end, |tree, shape| {
+            if !hour.contains(tree.root().row.start_ns) {
+                return;
+            }
+            let shape = shape.get_or_insert_with(|| Shape::of(tree, interner, &mut builder.kinds));
+            builder.add(tree, shape, interner);
             if builder.hour.traces.len() == trace_count / SAMPLE {
                 let HourTraces { calls, label_sets, .. } = &mut builder.hour;
                 calls.reserve_exact(calls.len() * SAMPLE);
                 label_sets.reserve_exact(label_sets.len() * SAMPLE);
             }
-        }
-        shapes.recycle(tree);
+        });
     });
     let mut traces = builder.finish(interner);
     limit_models(&mut traces);
     Ok(HourTraces { order: Order::learn(&traces), ..traces })
-}
-
-/// Picks about one trace in `count` by its id. A fixed stride would fall in with a balancer that takes turns.
-pub fn is_one_in(count: u64, id: TraceId) -> bool {
-    xxh3_64(&id.to_bytes()).is_multiple_of(count)
 }
 
 /// Gives one name to all models but those with most calls.
@@ -136,12 +129,6 @@ fn span_counts(tree: &Tree, shape: &Shape) -> SpanCounts {
         span_counts.odd += tree.strays.iter().filter(|row| row.odd).count() as u32;
     }
     span_counts
-}
-
-/// Starts to fetch the memory that the next trace will be written to.
-fn prefetch_room<T>(list: &[T], count: usize) {
-    let step = (64 / size_of::<T>()).max(1);
-    (0..=count).step_by(step).for_each(|ahead| prefetch_index(list, list.len() + ahead));
 }
 
 impl Builder {
@@ -197,9 +184,6 @@ impl Builder {
         self.roots.resize(self.kinds.roots.len(), RootCounts::default());
         self.roots[shape.root as usize].count(tree, shape.role);
         self.hour.traces.push(trace);
-        prefetch_room(&self.hour.nodes, shape.nodes.len());
-        prefetch_room(&self.hour.calls, shape.calls.len());
-        prefetch_room(&self.hour.traces, 1);
     }
 
     fn add_labels(&mut self, tree: &Tree, shape: &Shape) {
@@ -216,15 +200,19 @@ impl Builder {
                 label_sets.push(set);
             }
         };
-        for (branch, &spans) in tree.branches.iter().zip(&shape.process_spans) {
-            add(branch.row.attributes, 1);
+        let mut alike = (root.dropped_keys, 0);
+        for (SpanNode { row, .. }, &spans) in tree.branches.iter().zip(&shape.process_spans) {
+            add(row.attributes, 1);
             if spans > 0 {
-                add(branch.row.resource, spans);
+                add(row.resource, spans);
             }
+            if row.dropped_keys != alike.0 {
+                *self.spans_by_dropped.entry(alike.0).or_default() += alike.1;
+                alike = (row.dropped_keys, 0);
+            }
+            alike.1 += 1;
         }
-        for alike in tree.branches.chunk_by(|a, b| a.row.dropped_keys == b.row.dropped_keys) {
-            *self.spans_by_dropped.entry(alike[0].row.dropped_keys).or_default() += alike.len();
-        }
+        *self.spans_by_dropped.entry(alike.0).or_default() += alike.1;
     }
 
     fn add_calls(&mut self, tree: &Tree, shape: &mut Shape, interner: &Interner) {

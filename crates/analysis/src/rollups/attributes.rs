@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use gpublame_attribution::traces::{HourTraces, MARGIN_NS, Trace, in_order, is_an_outcome};
+use gpublame_attribution::traces::{
+    HourTraces, MARGIN_NS, Trace, in_order, is_an_outcome, is_one_in,
+};
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{MINUTE, Window};
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::extract::is_one_in;
 use crate::tables::HourTables;
 
 /// Healthy verifications are counted in bins of this length, from about so many in each.

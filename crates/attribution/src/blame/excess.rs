@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 
 use gpublame_telemetry::time::ms;
 use gpublame_trace::{Name, Operation};
+use smallvec::SmallVec;
 
 use super::retries::{self, Try};
 use crate::baseline::BaselineTime;
@@ -232,9 +233,9 @@ impl<'a, 's> Excesses<'a, 's> {
             ready.would_ms
                 + ms(time_ns - ready.was_ns) * if time_ns > ready.was_ns { pace } else { 1.0 }
         };
-        let (mut running, mut ends) = (BinaryHeap::new(), Vec::<End>::new());
+        let (mut running, mut ends) = (BinaryHeap::new(), SmallVec::<[End; 16]>::new());
         // Of each kind of sibling, this has the last that has ended, and the latest end of them all.
-        let mut ended: Vec<(&Node, End)> = Vec::new();
+        let mut ended = SmallVec::<[(&Node, End); 16]>::new();
         for (turn, &child) in children.iter().enumerate() {
             let span = &self.nodes[child];
             while let Some(&Reverse((done_by, earlier))) = running.peek()
@@ -250,7 +251,8 @@ impl<'a, 's> Excesses<'a, 's> {
             }
             let awaited = ended.iter().filter(|(sibling, _)| order.waits(span, sibling));
             let ready = awaited.fold(start, |ready, (_, end)| ready.max(*end));
-            running.push(Reverse((order::done_by(span), turn)));
+            running
+                .extend((turn + 1 < children.len()).then(|| Reverse((order::done_by(span), turn))));
             ends.push(End {
                 was_ns: span.end_ns(),
                 would_ms: after(ready, span.start_ns()).max(0.0) + lengths[child],

@@ -39,9 +39,8 @@ impl Traffic {
                         .is_some_and(|usual| work.served[id].work_ms() >= usual.work() / 2.0)
             };
             let calls = replica.calls.iter().filter(is_served).map(|&id| &work.served[id]);
-            let mut all = Vec::from_iter(
-                calls.map(|call| Arrival { time_ns: call.sent_ns, calls: call.weight }),
-            );
+            let mut all = Vec::with_capacity(replica.calls.len());
+            all.extend(calls.map(|call| Arrival { time_ns: call.sent_ns, calls: call.weight }));
             sort_nearly_sorted(&mut all, |arrival| arrival.time_ns);
             (1..all.len()).for_each(|at| all[at].calls += all[at - 1].calls);
             // Runs of equal numbers of calls, each weighted by its length, give the rate that held most

@@ -58,6 +58,11 @@ pub struct Replica {
     pub(crate) overlaps: bool,
     /// Some of its calls were served together.
     pub(crate) has_batches: bool,
+    /// The longest gap before one of its calls' spans, and the longest work on one.
+    longest_gap_ns: i64,
+    longest_work_ns: i64,
+    /// Some gap is long enough to be a wait.
+    has_long_gaps: bool,
 }
 
 /// What many calls to one replica have in common.
@@ -298,7 +303,7 @@ impl ServedCall {
             host_ms: ms(call.duration_ns - gpu_ns),
             gpu_ms: ms(gpu_ns),
             alone_ms: ms(gpu_ns),
-            batch: call.batch,
+            batch: call.batch.max(1),
             batch_members: 1,
             wait_measured: call.wait_measured,
             split: call.split,

@@ -35,13 +35,12 @@ pub fn find(work: &ReplicaCalls) -> BTreeMap<ReplicaIndex, Vec<Window>> {
         };
         let usual_ms = replicas.iter().filter_map(usual).reduce(f64::max)?;
         let shortest_ns = MIN_PAUSE_NS.max((PAUSE_IN_CALLS * usual_ms) as i64 * MILLISECOND);
-        let may_be_held = |call: &ServedCall| {
-            call.arrival_ns - call.sent_ns >= shortest_ns / 2
-                || call.working().length() >= shortest_ns
+        let may_have_held = |replica: &&super::Replica| {
+            replica.longest_gap_ns >= shortest_ns / 2 || replica.longest_work_ns >= shortest_ns
         };
-        let found = calls
-            .clone()
-            .any(may_be_held)
+        let found = replicas
+            .iter()
+            .any(may_have_held)
             .then(|| pauses(calls.collect(), usual_ms, shortest_ns))?;
         (!found.is_empty()).then_some((process, found))
     };

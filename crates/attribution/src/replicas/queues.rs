@@ -43,7 +43,7 @@ pub fn reconstruct(replica: &mut Replica, served: &mut Served) {
     let mut calls = replica.calls.clone();
     let mut batches = batches(&mut calls, served);
     replica.has_batches = batches.len() < replica.calls.len();
-    for batch in &batches {
+    for batch in batches.iter().filter(|batch| batch.len() > 1) {
         for &call in *batch {
             served[call].batch = served[call].batch.max(batch.len() as u32);
             served[call].batch_members = batch.len().try_into().unwrap_or(u16::MAX);
@@ -69,15 +69,24 @@ pub fn reconstruct(replica: &mut Replica, served: &mut Served) {
                 }
             }
         }
+        batches.sort_by_key(|batch| served[batch[0]].on_gpu.until);
     }
-    batches.sort_by_key(|batch| served[batch[0]].on_gpu.until);
     replica.overlaps = batches
         .windows(2)
         .any(|pair| served[pair[1][0]].on_gpu.since < served[pair[0][0]].on_gpu.until);
     sort_by(&mut calls, |call| {
         (served[call].start_ns, served[call].arrival_ns, served[call].end_ns)
     });
+    for call in calls.iter().map(|&call| &served[call]) {
+        replica.longest_gap_ns = replica.longest_gap_ns.max(call.arrival_ns - call.sent_ns);
+        replica.longest_work_ns = replica.longest_work_ns.max(call.end_ns - call.start_ns);
+        replica.has_long_gaps |= has_a_long_gap(call);
+    }
     replica.calls = calls;
+}
+
+fn has_a_long_gap(call: &ServedCall) -> bool {
+    ms((call.arrival_ns - call.sent_ns).max(0)) > QUEUED * call.work_ms()
 }
 
 /// A server that takes one request at a time leaves the others in its socket's backlog, in a broker,
@@ -86,7 +95,7 @@ pub fn find_unseen_waits(work: &mut ReplicaCalls) {
     let processes: IndexVec<ReplicaIndex, OnceCell<Process>> =
         work.replicas.iter().map(|_| OnceCell::new()).collect();
     let mut found = Vec::new();
-    for replica in &work.replicas {
+    for replica in work.replicas.iter().filter(|replica| replica.has_long_gaps) {
         let gap = |turn: usize| {
             let call = &work.served[replica.calls[turn]];
             Window { since: call.sent_ns, until: call.arrival_ns }
@@ -100,7 +109,7 @@ pub fn find_unseen_waits(work: &mut ReplicaCalls) {
                     other.sent_ns > gap.since + gap.length() / 10 && other.arrival_ns < gap.until
                 })
             };
-            (ms(gap.length()) > QUEUED * call.work_ms()).then(|| {
+            has_a_long_gap(call).then(|| {
                 !work.pauses_in(replica, gap).is_empty()
                     || processes[replica.process]
                         .get_or_init(|| Process::of(work, replica.process))

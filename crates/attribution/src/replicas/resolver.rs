@@ -118,6 +118,9 @@ impl<'a> ReplicaResolver<'a> {
                     busy: OnceCell::new(),
                     overlaps: false,
                     has_batches: false,
+                    longest_gap_ns: 0,
+                    longest_work_ns: 0,
+                    has_long_gaps: false,
                 })
             })
         });

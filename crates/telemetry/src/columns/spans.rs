@@ -55,6 +55,27 @@ impl<const BYTES: usize> RepeatedIds<BYTES> {
     }
 }
 
+/// The column `parent_span_id`. The key of a row with no parent lies past the ids.
+#[derive(Debug)]
+struct Parents {
+    keys: Vec<i32>,
+    ids: FixedSizeBinaryArray,
+}
+
+impl Parents {
+    fn of(batch: &RecordBatch) -> Result<Parents, BadColumn> {
+        let Some(column) = RepeatedIds::<8>::optional(batch, "parent_span_id")? else {
+            let ids = FixedSizeBinaryArray::new_null(8, 0);
+            return Ok(Parents { keys: vec![i32::MAX; batch.num_rows()], ids });
+        };
+        let mut keys = column.keys.values().to_vec();
+        if let Some(nulls) = column.keys.nulls() {
+            (!nulls.inner()).set_indices().for_each(|row| keys[row] = i32::MAX);
+        }
+        Ok(Parents { keys, ids: column.values })
+    }
+}
+
 /// The column `trace_id`.
 #[derive(Debug)]
 pub struct TraceIds(RepeatedIds<16>);
@@ -103,7 +124,7 @@ impl SpanHeads {
 #[derive(Debug)]
 pub struct SpanColumns {
     span_ids: FixedSizeBinaryArray,
-    parents: Option<RepeatedIds<8>>,
+    parents: Parents,
     /// The text columns, in the order of [`Text`].
     texts: [Texts; 5],
     kinds: (Texts, Vec<Kind>),
@@ -111,6 +132,8 @@ pub struct SpanColumns {
     durations: Int64Array,
     /// The columns `follows`, `odd` and `error`. Each is None if no row has it set.
     flags: [Option<BooleanArray>; 3],
+    /// The rows that have one of them set, in order.
+    flagged: Vec<usize>,
     weights: Option<Float64Array>,
     marks: Option<[Option<Int64Array>; 5]>,
     links: Option<Texts>,
@@ -128,11 +151,15 @@ impl SpanColumns {
         let flag = |name| {
             required::<BooleanArray>(batch, name).map(|set| (set.true_count() > 0).then_some(set))
         };
+        let flags = [flag("follows")?, flag("odd")?, flag("error")?];
+        let mut flagged =
+            Vec::from_iter(flags.iter().flatten().flat_map(|set| set.values().set_indices()));
+        flagged.sort();
         let kinds = texts("kind")?;
         let known = kinds.values.iter().map(|name| Kind::from_name(name)).collect();
         Ok(SpanColumns {
             span_ids: ids(required(batch, "span_id")?, "span_id", 8)?,
-            parents: RepeatedIds::optional(batch, "parent_span_id")?,
+            parents: Parents::of(batch)?,
             texts: [
                 texts("name")?,
                 texts("service")?,
@@ -143,7 +170,8 @@ impl SpanColumns {
             kinds: (kinds, known),
             starts: required(batch, "start")?,
             durations: required(batch, "duration_ns")?,
-            flags: [flag("follows")?, flag("odd")?, flag("error")?],
+            flags,
+            flagged,
             weights: optional(batch, "weight")?,
             marks: marks.iter().any(Option::is_some).then_some(marks),
             links: Texts::optional(batch, "links")?,
@@ -236,42 +264,62 @@ impl SpanColumns {
         trace_id: TraceId,
         convert: impl FnMut(Text, usize) -> T,
     ) -> Span<T> {
-        self.reader(row..row + 1, trace_id, convert)(0)
+        let mut span = self.reader(row..row + 1, trace_id, convert)(0);
+        self.add_the_rare(row, &mut span);
+        span
     }
 
     /// Reads several rows of one trace, which is faster than calling [`SpanColumns::span`] for each.
-    #[inline]
     pub fn run<T>(
         &self,
         rows: Range<usize>,
         trace_id: TraceId,
         convert: impl FnMut(Text, usize) -> T,
     ) -> impl Iterator<Item = Span<T>> {
+        let mut spans = Vec::new();
+        self.append(rows, trace_id, convert, &mut spans);
+        spans.into_iter()
+    }
+
+    /// The same, to the end of a list.
+    #[doc(hidden)]
+    #[inline]
+    pub fn append<T>(
+        &self,
+        rows: Range<usize>,
+        trace_id: TraceId,
+        convert: impl FnMut(Text, usize) -> T,
+        spans: &mut Vec<Span<T>>,
+    ) {
         self.prefetch(rows.start + AHEAD..rows.end + AHEAD);
-        (0..rows.len()).map(self.reader(rows, trace_id, convert))
+        let first = spans.len();
+        spans.extend((0..rows.len()).map(self.reader(rows.clone(), trace_id, convert)));
+        let next_flagged = self.flagged.get(self.flagged.partition_point(|&row| row < rows.start));
+        if self.weights.is_some()
+            || self.marks.is_some()
+            || next_flagged.is_some_and(|row| rows.contains(row))
+        {
+            rows.zip(&mut spans[first..]).for_each(|(row, span)| self.add_the_rare(row, span));
+        }
     }
 
     /// The processor's own prefetcher cannot follow so many columns at once.
     #[inline]
     fn prefetch(&self, rows: Range<usize>) {
         let ids = self.span_ids.value_data().as_chunks::<8>().0;
-        for row in rows.clone().step_by(8) {
+        for row in [0, 8, 16].map(|step| rows.start + step) {
             prefetch_index(ids, row);
             prefetch_index(self.starts.values(), row);
             prefetch_index(self.durations.values(), row);
         }
-        for row in rows.step_by(16) {
+        for row in [rows.start, rows.end] {
             self.texts.iter().for_each(|texts| prefetch_index(texts.keys(), row));
             prefetch_index(self.kinds.0.keys(), row);
-            if let Some(RepeatedIds { keys, values }) = &self.parents {
-                prefetch_index(keys.values(), row + AHEAD);
-                let key = keys.values().get(row).map_or(0, |&key| key as usize);
-                prefetch_index(values.value_data().as_chunks::<8>().0, key);
-            }
+            prefetch_index(&self.parents.keys, row);
         }
     }
 
-    /// Gives a reader of rows by their index within `rows`. The columns are sliced only once.
+    /// Gives a reader of rows by their index within `rows`. It leaves out what few spans have.
     #[inline]
     fn reader<T>(
         &self,
@@ -280,44 +328,43 @@ impl SpanColumns {
         mut convert: impl FnMut(Text, usize) -> T,
     ) -> impl FnMut(usize) -> Span<T> {
         let ids = &self.span_ids.value_data().as_chunks().0[rows.clone()];
-        let parents = self.parents.as_ref().map(|parents| (&parents.keys, parents.values()));
+        let parents =
+            (&self.parents.keys[rows.clone()], self.parents.ids.value_data().as_chunks().0);
         let keys = self.texts.each_ref().map(|texts| &texts.keys()[rows.clone()]);
-        let kinds = &self.kinds.0.keys()[rows.clone()];
-        let (starts, durations) =
-            (&self.starts.values()[rows.clone()], &self.durations.values()[rows.clone()]);
-        let [follows, odd, error] = self.flags.each_ref().map(Option::as_ref);
-        let id = |bytes| SpanId(u64::from_be_bytes(bytes));
+        let kinds = (&self.kinds.0.keys()[rows.clone()], &self.kinds.1[..]);
+        let (starts, durations) = (&self.starts()[rows.clone()], &self.durations()[rows]);
+        let id = |&bytes: &[u8; 8]| SpanId(u64::from_be_bytes(bytes));
         #[inline(always)]
         move |at| {
-            let row = rows.start + at;
-            let flag =
-                |column: Option<&BooleanArray>| column.is_some_and(|set| set.values().value(row));
             let mut text = |text: Text| convert(text, keys[text as usize][at] as usize);
             Span {
                 trace_id,
-                span_id: id(ids[at]),
-                parent: parents
-                    .filter(|(keys, _)| keys.is_valid(row))
-                    .map(|(keys, ids)| id(ids[keys.value(row) as usize])),
-                follows: flag(follows),
+                span_id: id(&ids[at]),
+                parent: parents.1.get(parents.0[at] as usize).map(id),
+                follows: false,
                 name: text(Text::Name),
                 service: text(Text::Service),
-                kind: self.kinds.1[kinds[at] as usize],
+                kind: kinds.1[kinds.0[at] as usize],
                 start_ns: starts[at],
                 duration_ns: durations[at],
-                odd: flag(odd),
-                error: flag(error),
-                weight: self
-                    .weights
-                    .as_ref()
-                    .filter(|column| column.is_valid(row))
-                    .map(|column| column.value(row)),
+                odd: false,
+                error: false,
+                weight: None,
                 attributes: text(Text::Attributes),
                 resource: text(Text::Resource),
                 dropped_keys: text(Text::DroppedKeys),
-                marks: self.marks.as_ref().and_then(|columns| marks(columns, row)),
+                marks: None,
             }
         }
+    }
+
+    /// Adds what [`SpanColumns::reader`] leaves out.
+    fn add_the_rare<T>(&self, row: usize, span: &mut Span<T>) {
+        [span.follows, span.odd, span.error] =
+            self.flags.each_ref().map(|set| set.as_ref().is_some_and(|set| set.value(row)));
+        let weights = self.weights.as_ref().filter(|column| column.is_valid(row));
+        span.weight = weights.map(|column| column.value(row));
+        span.marks = self.marks.as_ref().and_then(|columns| marks(columns, row));
     }
 
     /// Every row, with its correlation among its attributes.

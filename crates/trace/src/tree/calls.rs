@@ -39,14 +39,21 @@ pub struct CallFacts {
 pub struct CallSpans {
     /// The call, its descendants in the same process, and then its ancestors there.
     all: Vec<usize>,
-    /// The call and its descendants, except those with invalid timestamps.
-    timed: Vec<usize>,
+    /// These three are among the call and its descendants, and have valid timestamps.
+    with_events: Vec<usize>,
     queue: Vec<usize>,
     inference: Vec<usize>,
     /// The outermost span of its process.
     top: usize,
     /// The `compute` span of a model that has a queue of its own and calls this one before any other.
     outer_compute: Option<usize>,
+}
+
+/// The first start and the last end of some intervals, and the time that they cover.
+#[inline(never)]
+fn covered(times: impl Iterator<Item = (i64, i64)> + Clone) -> Option<(i64, i64, i64)> {
+    let (from, to) = times.clone().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
+    Some((from, to, times.collect::<IntervalSet>().within(from, to)))
 }
 
 impl Tree<'_> {
@@ -77,7 +84,10 @@ impl Tree<'_> {
         });
         CallSpans {
             all,
-            timed,
+            with_events: timed
+                .into_iter()
+                .filter(|&at| self.branches[at].row.marks.is_some())
+                .collect(),
             queue,
             inference,
             top: self.branches[at].process_top,
@@ -194,7 +204,7 @@ impl Tree<'_> {
 
         let mark =
             |mark: PhaseEvent| {
-                spans.timed.iter().map(row).find_map(|row| {
+                spans.with_events.iter().map(row).find_map(|row| {
                     Some(offset(row.start_ns.saturating_add(row.mark(mark as usize)?)))
                 })
             };
@@ -208,16 +218,16 @@ impl Tree<'_> {
             return Phases { wait_ns: Some(wait_ns), gpu: Some((from, to, to - from)) };
         }
 
-        let times = |at| (offset(row(at).start_ns), offset(row(at).start_ns + row(at).duration_ns));
-        let [wait, gpu] = [&spans.queue, &spans.inference].map(|named| match &named[..] {
+        let times =
+            |at: &usize| (offset(row(at).start_ns), offset(row(at).start_ns + row(at).duration_ns));
+        let covered = |named: &[usize]| match named {
             [only] => Some(times(only)).map(|(from, to)| (from, to, to - from)),
-            several => {
-                let times = several.iter().map(times);
-                let (from, to) = times.clone().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
-                Some((from, to, times.collect::<IntervalSet>().within(from, to)))
-            }
-        });
-        Phases { wait_ns: wait.map(|(_, _, ns)| ns), gpu }
+            several => covered(several.iter().map(times)),
+        };
+        Phases {
+            wait_ns: covered(&spans.queue).map(|(_, _, ns)| ns),
+            gpu: covered(&spans.inference),
+        }
     }
 
     /// See [`CallFacts::gap_ns`].

@@ -1,7 +1,6 @@
 //! Links spans to their parents, and finds a parent for each orphan.
 
 use std::cmp::Reverse;
-use std::mem::take;
 
 use gpublame_telemetry::time::SECOND;
 
@@ -19,9 +18,8 @@ use crate::assembly::SESSION;
 const ADOPTION_SKEW_NS: i64 = SECOND;
 /// The most orphans of one trace for which a parent is searched. The others go under the root.
 const MAX_SEARCHES: usize = 64;
-/// Among so few spans, it is quicker to look through their ids than to hash them.
-const FEW: usize = 64;
-const HINTS: usize = 512;
+/// The most siblings among which a model call's `compute` span is searched for.
+const MAX_SIBLINGS: usize = 64;
 /// The index that stands for no span.
 const NONE: u32 = u32::MAX;
 
@@ -69,81 +67,39 @@ pub fn distinct<'a>(
     (sorted, conflicts.len())
 }
 
-/// The rows sorted by start, each with its parent's index. It is None if an id repeats. Ties are broken by
-/// duration before the random id, so that traces of one kind have one order.
-fn index<'a>(
-    given: impl Iterator<Item = &'a SpanRow>,
-    mut rows: Vec<Linked<'a>>,
-) -> Option<Vec<Linked<'a>>> {
+/// Siblings are ordered by start. Ties are broken by duration before the random id, so that traces of one
+/// kind have one order.
+#[inline]
+pub fn order(row: &SpanRow) -> (i64, i64, SpanId) {
+    (row.start_ns, row.duration_ns, row.span_id)
+}
+
+/// The rows in order, each with its parent's index. It is None if an id repeats.
+fn index<'a>(given: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Linked<'a>>> {
     let linked =
         |row| Linked { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
-    rows.extend(given.map(linked));
-    sort_nearly_sorted(&mut rows, |Linked { row, .. }| {
-        (row.start_ns, row.duration_ns, row.span_id)
-    });
-    if rows.len() <= FEW {
-        // A hint is 1 plus the index of the last id with the same low bits, which is nearly always unique.
-        let (mut ids, mut hints) = ([SpanId(0); FEW], [0u8; HINTS]);
-        for (at, Linked { row, .. }) in rows.iter().enumerate() {
-            let hint = &mut hints[row.span_id.0 as usize % HINTS];
-            if *hint > 0 && ids[..at].contains(&row.span_id) {
-                return None;
-            }
-            (*hint, ids[at]) = (at as u8 + 1, row.span_id);
-        }
-        let ids = &ids[..rows.len()];
-        tie(&mut rows, |parent| {
-            let hint = usize::from(hints[parent.0 as usize % HINTS]).checked_sub(1)?;
-            if ids[hint] == parent { Some(hint) } else { ids.iter().position(|&id| id == parent) }
-        });
-    } else {
-        let places: FxHashMap<SpanId, usize> =
-            rows.iter().map(|linked| linked.row.span_id).zip(0..).collect();
-        if places.len() < rows.len() {
-            return None;
-        }
-        tie(&mut rows, |parent| places.get(&parent).copied());
-    }
-    Some(rows)
-}
-
-fn tie(rows: &mut [Linked], place: impl Fn(SpanId) -> Option<usize>) {
+    let mut rows = Vec::from_iter(given.map(linked));
+    sort_nearly_sorted(&mut rows, |linked| order(linked.row));
+    let places: FxHashMap<SpanId, u32> =
+        rows.iter().map(|linked| linked.row.span_id).zip(0..).collect();
     for at in 0..rows.len() {
-        if let Some(parent) = rows[at].row.parent.and_then(&place).filter(|&parent| parent != at) {
-            let before = std::mem::replace(&mut rows[parent].last_child, at as u32);
-            (rows[at].parent, rows[at].sibling_before) = (parent as u32, before);
+        let parent = rows[at].row.parent.and_then(|parent| places.get(&parent).copied());
+        if let Some(parent) = parent.filter(|&parent| parent != at as u32) {
+            let before = std::mem::replace(&mut rows[parent as usize].last_child, at as u32);
+            (rows[at].parent, rows[at].sibling_before) = (parent, before);
         }
     }
+    (places.len() == rows.len()).then_some(rows)
 }
 
-/// Empty lists whose memory was used for the last tree, and so is still in the processor's cache.
-#[derive(Default)]
-pub struct Buffers {
-    rows: Vec<Linked<'static>>,
-    branches: Vec<SpanNode<'static>>,
-}
-
-impl Buffers {
-    pub fn take_back(&mut self, tree: Tree) {
-        self.branches = emptied(tree.branches);
-    }
-}
-
-/// Empties a list and gives it another lifetime. Items of one size are collected in place, so it keeps its memory.
-fn emptied<T, U>(mut list: Vec<T>) -> Vec<U> {
-    list.clear();
-    list.into_iter().filter_map(|_| None).collect()
-}
-
-pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner, buffers: &mut Buffers) -> Tree<'a> {
+pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
     let mut conflicts = 0;
     let without_repeats = || {
         let different;
         (different, conflicts) = distinct(rows, interner);
-        index(different.into_iter().map(|(_, row)| row), vec![])
+        index(different.into_iter().map(|(_, row)| row))
     };
-    let mut rows =
-        index(rows.iter(), take(&mut buffers.rows)).or_else(without_repeats).unwrap_or_default();
+    let mut rows = index(rows.iter()).or_else(without_repeats).unwrap_or_default();
     let rank = |&at: &usize| {
         let row = rows[at].row;
         (row.parent.is_none(), !row.odd, row.duration_ns, Reverse(row.start_ns), row.span_id)
@@ -152,29 +108,19 @@ pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner, buffers: &mut Buffers)
     // With no top at all, the spans form a cycle, and the longest stands in for the root.
     let root = tops().max_by_key(rank).or_else(|| (0..rows.len()).max_by_key(rank)).unwrap_or(0);
 
-    let mut tree = Tree {
-        branches: take(&mut buffers.branches),
-        strays: vec![],
-        finished: true,
-        conflicts,
-        left_out: 0,
-        answered_early: false,
-        failed: false,
-    };
-    tree.branches.reserve(rows.len());
+    let mut tree = Tree { conflicts, ..Tree::of(Vec::with_capacity(rows.len())) };
     attach(&mut tree, &mut rows, root, None, interner);
     if tree.branches.len() + tree.left_out < rows.len() {
         adopt_orphans(&mut tree, &mut rows, interner);
         tree.strays.extend(rows.iter().filter(|linked| !linked.placed).map(|linked| linked.row));
     }
-    buffers.rows = emptied(rows);
     nest_within_compute(&mut tree);
     stretch_routers(&mut tree, interner);
     tree
 }
 
 /// Ray Serve's router ends its span once a replica has the request, though its caller goes on waiting.
-fn stretch_routers(tree: &mut Tree, interner: &Interner) {
+pub fn stretch_routers(tree: &mut Tree, interner: &Interner) {
     for at in (1..tree.branches.len()).rev() {
         let SpanNode { row, parent: Some(parent), end_ns, .. } = tree.branches[at] else {
             continue;
@@ -205,7 +151,7 @@ fn nest_within_compute(tree: &mut Tree) {
                 && node.start_ns < compute.end_ns
         };
         if let Some(compute) =
-            tree.branches[parent].children.iter().copied().take(FEW).find(encloses)
+            tree.branches[parent].children.iter().copied().take(MAX_SIBLINGS).find(encloses)
         {
             tree.move_under(at, compute);
         }
@@ -271,6 +217,13 @@ fn enters_a_process(row: &SpanRow, parent: &SpanRow, interner: &Interner) -> boo
     }
 }
 
+/// A span's start and end before any correction, within bounds that leave room for one.
+#[inline]
+pub fn times(row: &SpanRow, start_ns: i64) -> (i64, i64) {
+    let start_ns = start_ns.clamp(0, i64::MAX / 8 * 7);
+    (start_ns, start_ns + if row.odd { 0 } else { row.duration_ns })
+}
+
 /// Adds a span and all beneath it, depth first.
 fn attach<'a>(
     tree: &mut Tree<'a>,
@@ -299,7 +252,7 @@ fn attach<'a>(
             // A span with invalid timestamps has no length, and sits at its parent's start.
             start_ns = if row.odd { parent.start_ns } else { start_ns };
         }
-        let start_ns = start_ns.clamp(0, i64::MAX / 8 * 7);
+        let (start_ns, end_ns) = times(row, start_ns);
         tree.branches.push(SpanNode {
             row,
             parent,
@@ -311,7 +264,7 @@ fn attach<'a>(
             lifted: false,
             shift_ns: 0,
             start_ns,
-            end_ns: start_ns + if row.odd { 0 } else { row.duration_ns },
+            end_ns,
             waited: parent.is_none(),
             model: None,
             model_is_inferred: false,

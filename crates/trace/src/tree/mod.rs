@@ -7,6 +7,7 @@ mod calls;
 mod link;
 mod messages;
 mod models;
+mod outlines;
 pub mod path;
 mod sessions;
 mod shapes;
@@ -90,18 +91,36 @@ pub struct Tree<'a> {
     pub answered_early: bool,
     /// The root ended in an error, or the last of the work that it set off did.
     pub failed: bool,
+    /// Some span has been moved to another parent.
+    is_rearranged: bool,
 }
 
 impl<'a> Tree<'a> {
     /// Builds the tree of one trace. `rows` must not be empty, and may be in any order and have repeats.
     pub fn grow(rows: &'a [SpanRow], interner: &Interner, end: &End) -> Tree<'a> {
-        let mut tree = link::link(rows, interner, &mut link::Buffers::default());
+        let mut tree = link::link(rows, interner);
         timing::correct_clocks(&mut tree, interner);
         models::find_calls(&mut tree, interner);
         timing::find_waits(&mut tree, end, interner);
         stages::name(&mut tree, interner);
-        path::walk(&mut tree);
+        path::walk(&mut tree.branches, &mut vec![]);
         tree
+    }
+
+    #[inline]
+    fn of(branches: Vec<SpanNode<'a>>) -> Tree<'a> {
+        let (strays, conflicts, left_out, answered_early, failed, is_rearranged) =
+            Default::default();
+        Tree {
+            branches,
+            strays,
+            finished: true,
+            conflicts,
+            left_out,
+            answered_early,
+            failed,
+            is_rearranged,
+        }
     }
 
     /// The top span.
@@ -131,8 +150,15 @@ impl<'a> Tree<'a> {
         }
     }
 
+    /// Whether it is a client's span to which no server's came. A message beneath it may yet be moved away.
+    fn is_unanswered(&self, node: &SpanNode) -> bool {
+        let is_message = |&child: &usize| timing::is_message(self.branches[child].row);
+        node.row.kind == Kind::Client && node.children.iter().all(is_message)
+    }
+
     /// Makes a span the child of an earlier one. [`Tree::finish_moves`] must follow the last move.
     fn move_under(&mut self, at: usize, parent: usize) {
+        self.is_rearranged = true;
         if self.branches[at].parent.replace(parent).is_some_and(|old| old != parent) {
             self.branches[parent].children.push(at);
             self.branches[parent].gained_children = true;
@@ -143,7 +169,7 @@ impl<'a> Tree<'a> {
 
     /// Takes the moved spans from their old parents, and sorts the children of their new ones.
     fn finish_moves(&mut self) {
-        if !self.branches.iter().any(|node| node.gained_children) {
+        if !self.is_rearranged {
             return;
         }
         for at in 0..self.branches.len() {

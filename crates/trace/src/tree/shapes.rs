@@ -4,11 +4,12 @@
 //! on other pods. The calls follow from the layout. A shape is a layout with the same spans waited
 //! for, and the stages follow from that, as does much of what callers derive.
 
-use gpublame_telemetry::Kind;
+use std::sync::LazyLock;
+
 use rustc_hash::FxHashMap;
 
+use super::outlines::{self, Outlines};
 use super::{SpanNode, Tree, link, models, path, stages, timing};
-use crate::assembly::SESSION;
 use crate::{End, Interner, SpanRow, Symbol};
 
 /// The most spans that the remembered shapes have together. Past it, all are forgotten.
@@ -17,7 +18,10 @@ const MAX_SPANS: usize = 1 << 16;
 const MAX_SHAPES: usize = 64;
 
 /// Everything about a span that calls and stages depend on, but for its times.
-type Features = [u32; 7];
+type Features = (outlines::Features, Option<usize>, [bool; 2], Option<(Option<Symbol>, bool)>);
+
+/// The row of the spans that wait to be used again.
+static NO_ROW: LazyLock<SpanRow> = LazyLock::new(SpanRow::default);
 
 /// The fields of a [`SpanNode`] that follow from the layout.
 #[derive(Clone, Copy)]
@@ -47,51 +51,30 @@ struct Shape<T> {
 struct Layout<T> {
     roles: Vec<Role>,
     shapes: Vec<Shape<T>>,
+    /// The spans of an earlier tree, or none.
+    spare: Vec<SpanNode<'static>>,
 }
 
 /// The shapes seen so far, each with a value that the caller memoises. It is tied to one [`Interner`].
 pub struct Shapes<T> {
-    /// A key is its spans' features in one list, which is hashed at one go.
-    places: FxHashMap<Box<[u32]>, usize>,
+    indexes: FxHashMap<Vec<Features>, usize>,
     layouts: Vec<Layout<T>>,
     spans: usize,
-    features: Vec<Features>,
-    buffers: link::Buffers,
+    outlines: Outlines,
+    children: Vec<path::Child>,
 }
 
 impl<T> Default for Shapes<T> {
     fn default() -> Self {
-        let (places, layouts, spans, features, buffers) = Default::default();
-        Shapes { places, layouts, spans, features, buffers }
+        let (indexes, layouts, spans, outlines, children) = Default::default();
+        Shapes { indexes, layouts, spans, outlines, children }
     }
 }
 
-#[inline]
 fn features(tree: &Tree, node: &SpanNode, interner: &Interner) -> Features {
-    let SpanNode { row, adopted, remote, .. } = *node;
-    // A message may yet be moved away from its parent.
-    let is_message = |&child: &usize| timing::is_message(&tree.branches[child]);
-    let is_unanswered = row.kind == Kind::Client && node.children.iter().all(is_message);
-    let flags = [
-        adopted,
-        remote,
-        row.odd,
-        row.parent.is_some(),
-        row.span_id == SESSION,
-        is_unanswered && row.error,
-        row.marks.is_some(),
-    ];
-    let (peer, route) = if row.kind == Kind::Client { interner.peer(row) } else { (None, None) };
-    [
-        node.parent.unwrap_or(0) as u32,
-        flags.into_iter().fold(row.kind as u32, |bits, flag| 2 * bits + u32::from(flag)),
-        row.name,
-        row.service,
-        interner.shape_id(row.attributes),
-        interner.shape_id(row.resource),
-        // A peer's address differs from replica to replica, and matters only where no server span came.
-        if is_unanswered { peer.or(route) } else { route }.unwrap_or(Symbol::MAX),
-    ]
+    // A peer's address differs from replica to replica, and matters only where no server span came.
+    let unanswered = tree.is_unanswered(node).then(|| (interner.peer(node.row).0, node.row.error));
+    (outlines::features(node.row, interner), node.parent, [node.adopted, node.remote], unanswered)
 }
 
 /// What [`timing::find_waits`] has decided of a span, as one number.
@@ -110,11 +93,57 @@ impl<T> Shapes<T> {
         interner: &Interner,
         end: &End,
     ) -> (Tree<'a>, &mut Option<T>) {
-        let mut tree = link::link(rows, interner, &mut self.buffers);
+        let (tree, layout, shape) = self.grow_in_layout(rows, interner, end);
+        (tree, &mut self.layouts[layout].shapes[shape].note)
+    }
+
+    /// The same, in less time, since the tree is used again for a later trace.
+    #[inline]
+    pub fn visit(
+        &mut self,
+        rows: &[SpanRow],
+        interner: &Interner,
+        end: &End,
+        visit: impl FnOnce(&Tree, &mut Option<T>),
+    ) {
+        let (tree, layout, shape) = self.grow_in_layout(rows, interner, end);
+        let layout = &mut self.layouts[layout];
+        visit(&tree, &mut layout.shapes[shape].note);
+        if !tree.is_rearranged {
+            let row = &*NO_ROW;
+            layout.spare = tree.branches.into_iter().map(|node| SpanNode { row, ..node }).collect();
+        }
+    }
+
+    /// Gives a tree with the indexes of its layout and of its shape.
+    fn grow_in_layout<'a>(
+        &mut self,
+        rows: &'a [SpanRow],
+        interner: &Interner,
+        end: &End,
+    ) -> (Tree<'a>, usize, usize) {
+        if self.spans > MAX_SPANS {
+            *self = Shapes::default();
+        }
+        let outline = self.outlines.find(rows, interner);
+        let is_new = outline.is_none();
+        let (mut tree, layout) = match outline {
+            Some(outline) if !self.layouts[outline.layout].spare.is_empty() => {
+                let spare = std::mem::take(&mut self.layouts[outline.layout].spare);
+                (outline.refill(spare, rows, interner), outline.layout)
+            }
+            _ => {
+                let mut tree = link::link(rows, interner);
+                let layout = self.find_calls(&mut tree, interner);
+                (tree, layout)
+            }
+        };
         timing::correct_clocks(&mut tree, interner);
-        let layout = self.find_calls(&mut tree, interner);
         timing::find_waits(&mut tree, end, interner);
-        path::walk(&mut tree);
+        path::walk(&mut tree.branches, &mut self.children);
+        if is_new {
+            self.outlines.learn(rows, &tree, layout, interner);
+        }
 
         let shapes = &mut self.layouts[layout].shapes;
         let known = shapes.iter().position(|shape| shape.fits(&mut tree));
@@ -124,22 +153,13 @@ impl<T> Shapes<T> {
             shapes.push(Shape::of(&mut tree, interner));
             shapes.len() - 1
         });
-        (tree, &mut shapes[known].note)
-    }
-
-    /// Uses a tree's memory for the next one.
-    pub fn recycle(&mut self, tree: Tree) {
-        self.buffers.take_back(tree);
+        (tree, layout, known)
     }
 
     /// Marks a tree's calls, and gives the index of its layout.
     fn find_calls(&mut self, tree: &mut Tree, interner: &Interner) -> usize {
-        if self.spans > MAX_SPANS {
-            *self = Shapes::default();
-        }
-        self.features.clear();
-        self.features.extend(tree.branches.iter().map(|node| features(tree, node, interner)));
-        if let Some(&layout) = self.places.get(self.features.as_flattened()) {
+        let key = Vec::from_iter(tree.branches.iter().map(|node| features(tree, node, interner)));
+        if let Some(&layout) = self.indexes.get(&key) {
             for (node, role) in tree.branches.iter_mut().zip(&self.layouts[layout].roles) {
                 (node.model, node.model_is_inferred) = (role.model, role.model_is_inferred);
                 (node.is_call, node.holds_call) = (role.is_call, role.holds_call);
@@ -150,9 +170,12 @@ impl<T> Shapes<T> {
         let role = |&SpanNode { model, model_is_inferred, is_call, holds_call, .. }: &SpanNode| {
             Role { model, model_is_inferred, is_call, holds_call }
         };
-        self.places.insert(self.features.as_flattened().into(), self.layouts.len());
-        self.layouts
-            .push(Layout { roles: tree.branches.iter().map(role).collect(), shapes: vec![] });
+        self.indexes.insert(key, self.layouts.len());
+        self.layouts.push(Layout {
+            roles: tree.branches.iter().map(role).collect(),
+            shapes: vec![],
+            spare: vec![],
+        });
         self.layouts.len() - 1
     }
 }

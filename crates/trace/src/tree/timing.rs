@@ -7,8 +7,7 @@ use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::time::MILLISECOND;
 
 use super::{SpanNode, Tree, messages, sessions};
-use crate::End;
-use crate::Interner;
+use crate::{End, Interner, SpanRow};
 use gpublame_telemetry::stats::IntervalSet;
 
 fn is_detached(node: &SpanNode) -> bool {
@@ -26,7 +25,7 @@ pub fn correct_clocks(tree: &mut Tree, interner: &Interner) {
             continue;
         }
         let host = |node: &SpanNode| interner.stated(node.row, Attribute::Host);
-        let same_clock = !node.remote || (host(parent).is_some() && host(parent) == host(node));
+        let same_clock = !node.remote || host(parent).is_some_and(|it| Some(it) == host(node));
         let shift_ns = match () {
             _ if node.row.odd => parent.start_ns - node.start_ns,
             _ if same_clock => parent.shift_ns,
@@ -71,46 +70,53 @@ pub fn find_waits(tree: &mut Tree, end: &End, interner: &Interner) {
     if end.is_past_the_root() {
         needed = extend_to_end(tree, end, interner);
     }
-    let mut filled = BTreeMap::new();
-    for at in 1..tree.branches.len() {
-        let child = &tree.branches[at];
-        let Some(above) = child.parent.filter(|&above| tree.branches[above].waited) else {
-            continue;
-        };
-        let parent = &tree.branches[above];
-        tree.branches[at].waited = match () {
+    let (mut filled, mut some_stick_out) = (BTreeMap::new(), false);
+    let spans = &mut tree.branches[..];
+    for at in 1..spans.len() {
+        let child = &spans[at];
+        let Some(above) = child.parent.filter(|&above| spans[above].waited) else { continue };
+        let parent = &spans[above];
+        let lies_within = parent.start_ns <= child.start_ns && child.end_ns <= parent.end_ns;
+        let waited = match () {
             _ if needed.get(at) == Some(&true) => true,
-            _ if is_message(child) => fills_a_hole(tree, parent, child, filled.entry(above)),
+            _ if is_message(child.row) => fills_a_hole(spans, parent, child, filled.entry(above)),
             _ => waits_for(parent, child),
         };
+        if waited && !lies_within {
+            some_stick_out = true;
+        }
+        spans[at].waited = waited;
     }
     // Times are clamped last, since what a span waited for does not change when its caller gives up.
-    for at in 1..tree.branches.len() {
-        let Some(parent) = tree.branches[at].parent.filter(|_| tree.branches[at].waited) else {
-            continue;
-        };
-        let (start, end) = (tree.branches[parent].start_ns, tree.branches[parent].end_ns);
-        let node = &mut tree.branches[at];
+    if some_stick_out {
+        clamp_to_parents(spans);
+    }
+}
+
+fn clamp_to_parents(spans: &mut [SpanNode]) {
+    for at in 1..spans.len() {
+        let Some(parent) = spans[at].parent.filter(|_| spans[at].waited) else { continue };
+        let (start, end, node) = (spans[parent].start_ns, spans[parent].end_ns, &mut spans[at]);
         (node.start_ns, node.end_ns) =
             (node.start_ns.clamp(start, end), node.end_ns.clamp(start, end));
     }
 }
 
 #[inline]
-pub(super) fn is_message(node: &SpanNode) -> bool {
-    matches!(node.row.kind, Kind::Producer | Kind::Consumer)
+pub(super) fn is_message(row: &SpanRow) -> bool {
+    matches!(row.kind, Kind::Producer | Kind::Consumer)
 }
 
 /// Whether a parent waited for a message. It did only if no other child fills that time.
 fn fills_a_hole(
-    tree: &Tree,
+    spans: &[SpanNode],
     parent: &SpanNode,
     message: &SpanNode,
     filled: Entry<usize, IntervalSet>,
 ) -> bool {
     let by_the_others = || {
-        let children = parent.children.iter().map(|&child| &tree.branches[child]);
-        let plain = children.filter(|child| !is_message(child) && waits_for(parent, child));
+        let children = parent.children.iter().map(|&child| &spans[child]);
+        let plain = children.filter(|child| !is_message(child.row) && waits_for(parent, child));
         plain.map(|child| (child.start_ns, child.end_ns)).collect()
     };
     (message.row.kind == Kind::Producer || message.holds_call)
@@ -127,8 +133,11 @@ pub(super) fn waits_for(parent: &SpanNode, child: &SpanNode) -> bool {
         return false;
     }
     let overshoot = child.end_ns - parent.end_ns;
-    let is_hop = parent.row.kind == Kind::Client && parent.children.len() == 1;
-    overshoot <= MILLISECOND || overshoot <= child.duration_ns() / 10 || parent.row.error || is_hop
+    let is_hop = || parent.row.kind == Kind::Client && parent.children.len() == 1;
+    overshoot <= MILLISECOND
+        || overshoot <= child.duration_ns() / 10
+        || parent.row.error
+        || is_hop()
 }
 
 /// Whether a span is one with which the user's setting lets a verification end.

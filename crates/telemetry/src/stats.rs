@@ -120,6 +120,17 @@ impl IntervalSet {
         (before(first + begun(near, end), end) - before(first, start)).max(0)
     }
 
+    /// Gives [`IntervalSet::share_of`] for ranges that come by their starts, in less time.
+    pub fn shares_in_order(&self) -> impl FnMut(i64, i64) -> f64 {
+        let mut rest = &self.0[..];
+        move |start, end| {
+            rest = &rest[rest.iter().take_while(|stretch| stretch.1 <= start).count()..];
+            let begun = rest.iter().take_while(|stretch| stretch.0 < end);
+            let ns: i64 = begun.map(|stretch| stretch.1.min(end) - stretch.0.max(start)).sum();
+            ns.max(0) as f64 / (end - start).max(1) as f64
+        }
+    }
+
     /// Whether an instant lies in one of the intervals.
     #[inline]
     pub fn contains(&self, time: i64) -> bool {

@@ -18,6 +18,7 @@ mod replay;
 mod restart;
 mod root_chooser;
 mod rules;
+mod sample_queue;
 mod sliding_window;
 mod staleness;
 mod traffic;

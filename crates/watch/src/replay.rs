@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use gpublame_store::{Result, Snapshot, Table};
-use gpublame_telemetry::columns::SampleColumns;
+use gpublame_telemetry::Span;
 use gpublame_telemetry::time::{HOUR, Time, Window, hour_of, plausible};
-use gpublame_telemetry::{GpuSample, Span};
 use gpublame_trace::Query;
 use gpublame_trace::activity::{Activity, Event, STEP_NS};
-use indexmap::IndexSet;
 
+use crate::sample_queue::SampleQueue;
 use crate::{Alert, Firing, Kind, Rules, SETTLE_NS, Watch, leak, spans_to_learn_from};
 
 /// Through a gap in the data the clock takes this many ever longer steps.
@@ -57,66 +56,6 @@ impl Arrival for Activity {
                     }
                 }
                 _ => {}
-            }
-        }
-    }
-}
-
-/// An hour's samples in the order of their times. They stay in their columns until their turn.
-#[derive(Default)]
-struct SampleQueue {
-    batches: Vec<SampleColumns>,
-    runs: Vec<Run>,
-    /// Each row's time, run and index in the batch.
-    rows: VecDeque<(i64, u32, u32)>,
-}
-
-/// Rows with the same GPU and pods.
-struct Run {
-    /// It is filled with one row after another.
-    sample: GpuSample,
-    batch: usize,
-    /// It is the same for all sources of one GPU.
-    gpu: usize,
-}
-
-impl SampleQueue {
-    fn read(snapshot: &Snapshot, window: Window) -> Result<SampleQueue> {
-        let mut queue = SampleQueue::default();
-        snapshot.samples(window, true, |batch| {
-            for (sample, rows) in batch.runs() {
-                let rows =
-                    rows.map(|row| (batch.times()[row], queue.runs.len() as u32, row as u32));
-                queue.rows.extend(rows.filter(|row| window.contains(row.0)));
-                queue.runs.push(Run { sample, batch: queue.batches.len(), gpu: 0 });
-            }
-            queue.batches.push(batch);
-        })?;
-        queue.rows.make_contiguous().sort_by_key(|row| row.0);
-        let ids = BTreeSet::from_iter(queue.runs.iter().map(|run| run.sample.id.clone()));
-        let names = BTreeMap::from_iter(ids.iter().map(|id| (id, id.name_among(&ids))));
-        let mut gpus = IndexSet::new();
-        queue.runs.iter_mut().for_each(|run| run.gpu = gpus.insert_full(&names[&run.sample.id]).0);
-        Ok(queue)
-    }
-
-    fn last_before(&self, until: i64) -> Option<i64> {
-        let count = self.rows.partition_point(|row| row.0 < until);
-        Some(self.rows[count.checked_sub(1)?].0)
-    }
-
-    /// Gives a watch the samples up to a time. They go GPU by GPU, so that each is looked up only once.
-    fn deliver_before(&mut self, until: i64, watch: &mut Watch, clock: i64) {
-        let count = self.rows.partition_point(|row| row.0 < until);
-        let mut rows = Vec::from_iter(self.rows.drain(..count));
-        rows.sort_by_key(|row| self.runs[row.1 as usize].gpu);
-        for own in rows.chunk_by(|a, b| a.1 == b.1) {
-            let Run { sample, batch, .. } = &mut self.runs[own[0].1 as usize];
-            sample.time_ns = own[0].0;
-            let Some(mut add) = watch.adder(sample, clock) else { continue };
-            for &(.., row) in own {
-                self.batches[*batch].refill(row as usize, sample);
-                add(sample);
             }
         }
     }
@@ -173,8 +112,7 @@ impl Watch {
             traffic.make_contiguous().sort_by_cached_key(T::time_ns);
             let end = if hours.contains(&(number + 1)) { hour.until } else { i64::MAX };
             loop {
-                let firsts =
-                    [samples.rows.front().map(|row| row.0), traffic.front().map(T::time_ns)];
+                let firsts = [samples.first(), traffic.front().map(T::time_ns)];
                 let Some(next) = firsts.into_iter().flatten().min().filter(|&next| next < end)
                 else {
                     break;

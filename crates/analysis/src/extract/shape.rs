@@ -55,20 +55,21 @@ pub struct NodeShape {
     pub remote: bool,
 }
 
-/// A call's [`Tree::call_sets`] without repeats, padded to a length that is quick to hash and to compare.
-pub type CallSets = [u32; 8];
+/// A call's [`Tree::call_sets`] without repeats, as one number that is quick to hash and to compare.
+pub type CallSets = u128;
 
-/// None if there are too many.
+/// None if they are too many, or their indexes too high.
 #[inline]
 pub fn call_sets(sets: impl Iterator<Item = u32>) -> Option<CallSets> {
-    let (mut padded, mut count): (CallSets, _) = ([u32::MAX; _], 0);
+    const BITS: u32 = 18;
+    let (mut packed, mut last): (CallSets, _) = (1, u32::MAX);
     for set in sets {
-        if count == 0 || padded[count - 1] != set {
-            *padded.get_mut(count)? = set;
-            count += 1;
+        if std::mem::replace(&mut last, set) != set {
+            (set >> BITS == 0 && packed >> (CallSets::BITS - BITS) == 0).then_some(())?;
+            packed = packed << BITS | CallSets::from(set);
         }
     }
-    Some(padded)
+    Some(packed)
 }
 
 pub struct CallShape {

@@ -9,7 +9,7 @@ use polars::prelude::*;
 use super::panels::{MAX_SUBJECTS, Panel, Period, Source, mean, named};
 use super::{Findings, Incident};
 use crate::frame::stacked;
-use crate::tables::{larger, sample_rows, samples, throttle_columns};
+use crate::tables::{larger, sample_rows_of, samples, throttle_columns};
 use crate::{Result, Session};
 
 fn gpu_figures() -> Vec<(&'static str, Expr)> {
@@ -83,12 +83,8 @@ impl Session<'_> {
             self.cache.map_hours(Table::GpuSamples, &hours, |hour| {
                 let fleet = self.cache.fleet(hour)?;
                 let frame = |choice: &Choice| {
-                    let is_wanted =
-                        fleet.gpus.keys().map(|gpu| choice.wanted.iter().any(|own| **own == **gpu));
-                    let is_wanted = Vec::from_iter(is_wanted);
-                    let mut rows = sample_rows(&fleet, choice.period.drawn);
-                    rows.retain(|row| is_wanted[row.gpu_number as usize]);
-                    samples(&rows, Some(&columns))
+                    let is_wanted = |gpu: &str| choice.wanted.iter().any(|own| own == gpu);
+                    samples(&sample_rows_of(&fleet, choice.period.drawn, is_wanted), Some(&columns))
                 };
                 choices
                     .iter()

@@ -83,10 +83,13 @@ impl HourTables<'_, '_> {
             (|r: &CallRow| &work.served[r.id], |r: &CallRow| &self.traces[r.trace as usize]);
         let kind = |r: &CallRow| &work.kinds[r.kind as usize];
         let replica = |r: &CallRow| &work.replicas[kind(r).replica];
-        let sampled =
-            Vec::from_iter(work.replicas.iter().map(|replica| {
-                Vec::from_iter(replica.join.gpus.iter().map(|gpu| gpus.sampled(gpu)))
-            }));
+        // These say whether a replica's GPUs have samples at the starts of all its calls, and when they have any.
+        let sampled = Vec::from_iter(work.replicas.iter().map(|replica| {
+            let times = Vec::from_iter(replica.join.gpus.iter().map(|gpu| gpus.sampled(gpu)));
+            let [first, last] = [replica.calls.first(), replica.calls.last()]
+                .map(|call| call.map_or(0, |&call| work.served[call].start_ns));
+            (times.iter().any(|times| times.within(first, last + 1) > last - first), times)
+        }));
         Columns::some(rows, wanted)
             .text("trace_id", |r| trace(r).trace.id.to_string())
             .time("trace_start", |r| trace(r).trace.start_ns)
@@ -117,9 +120,8 @@ impl HourTables<'_, '_> {
             .internal()
             .real32("durations", |r| ms(call(r).end_ns - call(r).arrival_ns) as f32)
             .flag("has_samples", |r| {
-                sampled[kind(r).replica.index()]
-                    .iter()
-                    .any(|times| times.contains(call(r).start_ns))
+                let (is_throughout, times) = &sampled[kind(r).replica.index()];
+                *is_throughout || times.iter().any(|times| times.contains(call(r).start_ns))
             })
             .text("process", |r| replica(r).site.process())
             .text("gpus", |r| replica(r).join.gpus.join("\n"))

@@ -16,7 +16,7 @@ use gpublame_telemetry::time::{Time, ms};
 use gpublame_trace::values;
 use polars::prelude::DataFrame;
 
-pub use samples::{SampleRow, larger, sample_rows, samples, throttle_columns};
+pub use samples::{SampleRow, larger, sample_rows, sample_rows_of, samples, throttle_columns};
 pub use spans::{has_repeats, spans, table as spans_table};
 
 use crate::Result;

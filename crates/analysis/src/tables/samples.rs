@@ -32,7 +32,16 @@ impl SampleRow<'_> {
 
 /// The rows in a window, by GPU and then by time.
 pub fn sample_rows(fleet: &Fleet, window: Window) -> Vec<SampleRow<'_>> {
-    let gpus = (0..).zip(&fleet.gpus);
+    sample_rows_of(fleet, window, |_| true)
+}
+
+/// The same for some of the GPUs.
+pub fn sample_rows_of(
+    fleet: &Fleet,
+    window: Window,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Vec<SampleRow<'_>> {
+    let gpus = (0..).zip(&fleet.gpus).filter(|(_, (gpu, _))| is_wanted(gpu));
     gpus.flat_map(|(gpu_number, (gpu, series))| {
         series.between(window).map(move |row| SampleRow { gpu, series, row, gpu_number })
     })

@@ -289,9 +289,11 @@ impl<'a> GpuUsage<'a> {
                 return Regression::default();
             }
             // Samples from before the first traced call, or after the last, show nothing about calls.
+            let (mut share_of, mut last_call_ns) = (own.traced.shares_in_order(), i64::MIN);
             let point = |&(time_ns, busy): &(i64, Option<f64>)| {
-                let share = own.traced.share_of(time_ns - SECOND, time_ns);
-                let is_traced = share > 0.0
+                let share = share_of(time_ns - SECOND, time_ns);
+                last_call_ns = if share > 0.0 { time_ns - SECOND } else { last_call_ns };
+                let is_traced = last_call_ns >= time_ns - 300 * SECOND
                     || own.traced.within(time_ns - 300 * SECOND, time_ns + 300 * SECOND) > 0;
                 busy.filter(|_| is_traced).map(|busy| (busy, share))
             };

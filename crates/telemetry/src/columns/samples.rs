@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use arrow_array::{Array, Float64Array, Int64Array, RecordBatch, TimestampNanosecondArray};
+use prefetch_index::prefetch_index;
 
 use super::{BadColumn, Texts, integer, optional, required};
 use crate::schema::POD_SEPARATOR;
@@ -139,6 +140,13 @@ impl SampleColumns {
         })
     }
 
+    /// Starts to fetch a row into the processor's cache, for a caller that goes through many GPUs side by side.
+    #[doc(hidden)]
+    pub fn prefetch(&self, row: usize) {
+        prefetch_index(self.times(), row);
+        self.fields.iter().for_each(|&field| prefetch_index(self.readings(field), row));
+    }
+
     /// Turns a sample of the same run into this row, which saves copying the names.
     pub fn refill(&self, row: usize, sample: &mut GpuSample) {
         sample.clear(self.times.value(row));
@@ -149,8 +157,9 @@ impl SampleColumns {
             }
         }
         sample.rejected |= self.rejected(row);
-        sample.processes = Texts::get(&self.processes, row)
-            .and_then(|json| serde_json::from_str(json).ok())
-            .unwrap_or_default();
+        sample.processes.clear();
+        if let Some(json) = Texts::get(&self.processes, row) {
+            sample.processes = serde_json::from_str(json).unwrap_or_default();
+        }
     }
 }

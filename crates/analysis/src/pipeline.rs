@@ -199,6 +199,14 @@ pub fn map<I: Copy + Sync, T: Send, E: Send>(
     Ok(results.into_inner().unwrap_or_else(PoisonError::into_inner).into_values().collect())
 }
 
+/// Runs two tasks that need nothing of one another. They may call polars, as those of [`map`] may.
+pub fn side_by_side<A: Send, B>(a: impl FnOnce() -> A + Send, b: impl FnOnce() -> B) -> (A, B) {
+    std::thread::scope(|scope| {
+        let (a, b) = (scope.spawn(a), b());
+        (a.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), b)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicU64;

@@ -1,7 +1,6 @@
 //! Capacity plans. This reads the hours that a plan rests on, and `gpublame-capacity` makes it.
 
 use std::collections::BTreeMap;
-use std::panic::resume_unwind;
 
 use gpublame_attribution::context::HourContext;
 use gpublame_capacity::{self as capacity, Basis, MIN_CONTRAST, Observed};
@@ -19,6 +18,7 @@ use crate::columns::Columns;
 use crate::findings::Incident;
 use crate::frame::Frame;
 use crate::join::PolarsJoin;
+use crate::pipeline::side_by_side;
 use crate::{Error, Result, Session};
 
 /// Hours are read call by call while they hold no more traces than this. Of the others only the counts are read.
@@ -176,11 +176,8 @@ impl Session<'_> {
             Ok((capacity::plan(&basis, quiet.as_ref())?, autoscaling))
         };
         // Only an open question's answer says what gives out first, which is then held against the incidents.
-        let (answers, incidents) = std::thread::scope(|scope| {
-            let incidents = question.is_open().then(|| scope.spawn(|| self.incidents()));
-            let answers = answer();
-            (answers, incidents.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic))))
-        });
+        let (incidents, answers) =
+            side_by_side(|| question.is_open().then(|| self.incidents()), answer);
         let (answer, autoscaling) = answers.map_err(|error| match error {
             capacity::Error::NoPlan(why) => Error::NoPlan(why),
             capacity::Error::Question(why) => Error::Question(why),

@@ -1,6 +1,7 @@
 //! Stored spans, gathered trace by trace. A row group is decoded when its first trace is reached and
 //! freed after its last, so it is mostly still in the processor's cache.
 
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use gpublame_store::{PackedSpans, Snapshot};
@@ -123,13 +124,13 @@ impl<'a> Spans<'a> {
             if count == 0 {
                 continue;
             }
-            let trace = match self.places.get(&id) {
-                Some(&trace) => trace,
-                None if with_new_traces => {
+            let trace = match self.places.entry(id) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) if with_new_traces => {
                     self.traces.push((first, id));
-                    *self.places.entry(id).or_insert(self.traces.len() as u32 - 1)
+                    *new.insert(self.traces.len() as u32 - 1)
                 }
-                None => continue,
+                Entry::Vacant(_) => continue,
             };
             let earliest = &mut self.traces[trace as usize].0;
             *earliest = first.min(*earliest);
@@ -246,9 +247,11 @@ impl Group {
 
 /// How many starts lie in a window, and the earliest of those.
 fn count_and_first(starts: &[i64], window: Window) -> (usize, i64) {
-    let edges = |(first, last): (i64, i64), &start: &i64| (first.min(start), last.max(start));
-    let (first, last) = starts.iter().fold((i64::MAX, i64::MIN), edges);
-    if window.contains(first) && window.contains(last) {
+    if let [first, .., last] = *starts
+        && starts.is_sorted()
+        && window.contains(first)
+        && window.contains(last)
+    {
         return (starts.len(), first);
     }
     let inside = starts.iter().filter(|&&start| window.contains(start));

@@ -132,7 +132,7 @@ impl Session<'_> {
                 number: now,
                 work: ReplicaCalls::of(
                     &held,
-                    Window::hour(now).widened(MARGIN_NS),
+                    held[0].reach(now),
                     &inventory,
                     &self.cache.placement_near(now)?,
                     query,

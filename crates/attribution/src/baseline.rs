@@ -14,7 +14,7 @@ use crate::release::Release;
 use crate::replicas::{CallIndex, ReplicaCalls, ServedCall, group};
 use crate::stats::weighted_quantile;
 use crate::thresholds::*;
-use crate::traces::{HourTraces, SpanClass, is_one_in};
+use crate::traces::{ENOUGH_TRACES, HourTraces, SpanClass, is_one_in};
 
 /// The baseline of an hour comes from this many hours before and after it, whatever the window.
 pub const HOURS_BEFORE: i64 = 6;
@@ -22,9 +22,6 @@ pub const HOURS_AFTER: i64 = 2;
 /// An hour's times are cut into about so many runs, of a length within these bounds.
 const RUNS_AN_HOUR: usize = 40;
 const RUN_LENGTH: std::ops::RangeInclusive<usize> = 15..=500;
-/// The usual times of spans are taken from at least this many of an hour's traces, and from about twice as
-/// many at the most. Those of model calls are taken from all.
-const ENOUGH_TRACES: usize = 8192;
 
 /// Calls that should take the same time: a healthy T4 is slower than an A10.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]

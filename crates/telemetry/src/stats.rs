@@ -176,6 +176,20 @@ mod tests {
     }
 
     #[test]
+    fn shares_in_order_are_those_taken_one_by_one() {
+        let stretches: IntervalSet = [(0, 6), (8, 9), (20, 30), (31, 32)].into_iter().collect();
+        for length in [1, 3, 25] {
+            let mut share_of = stretches.shares_in_order();
+            for start in -5..40 {
+                assert_eq!(
+                    share_of(start, start + length),
+                    stretches.share_of(start, start + length)
+                );
+            }
+        }
+    }
+
+    #[test]
     fn a_list_far_from_sorted_is_sorted_too() {
         let mut list = Vec::from_iter((0..100).rev());
         sort_nearly_sorted(&mut list, |&value| value);

@@ -9,6 +9,7 @@ use gpublame_telemetry::time::ms;
 use polars::prelude::IntoLazy;
 
 use super::*;
+use crate::pipeline::side_by_side;
 use crate::rollups::WindowRollups;
 use crate::{Result, Session};
 
@@ -40,7 +41,10 @@ impl Session<'_> {
             comparer,
             budget_ms: ms(query.budget_ns),
         };
-        let (overview, counts, quality) = (self.overview()?, rollups.counts()?, rollups.quality()?);
+        let figures = || Ok((rollups.counts()?, rollups.quality()?, self.models(&rollups)?));
+        let (incidents, figures): (_, Result<_>) =
+            side_by_side(|| describer.incidents(&rollups.breaches, &rollups.failures), figures);
+        let (overview, (counts, quality, models)) = (self.overview()?, figures?);
         let by_stage = count_by(rollups.breaches.iter().map(|breach| &breach.stage));
         let stages = rollups.stages()?.into_iter().map(|(stage, own)| Stage {
             breaches: by_stage.get(&stage).copied().unwrap_or(0),
@@ -69,9 +73,9 @@ impl Session<'_> {
             },
             counts,
             warnings: vec![],
-            models: self.models(&rollups)?,
+            models,
             stages: stages.collect(),
-            incidents: describer.incidents(&rollups.breaches, &rollups.failures),
+            incidents,
             by: query.by.clone(),
             groups: if query.by.is_some() { rollups.groups()? } else { vec![] },
             breach_list: rollups.breaches,

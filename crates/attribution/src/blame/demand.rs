@@ -9,7 +9,7 @@ use super::traffic::seconds;
 use crate::context::HourContext;
 use crate::rules::{Demand, Rate};
 use crate::stats::weighted_quantile;
-use crate::traces::{Call, HourTraces, MARGIN_NS};
+use crate::traces::{Call, HourTraces};
 
 /// The usual demand is the median of about so many runs with equal numbers of verifications, each with at least the second number.
 const RUNS: f64 = 40.0;
@@ -58,7 +58,7 @@ pub struct ModelDemand {
 
 /// Each model's demand, by the time at which its calls were sent.
 pub fn of(context: &HourContext) -> BTreeMap<Name, ModelDemand> {
-    let reach = Window::hour(context.number).widened(MARGIN_NS);
+    let reach = context.hour.reach(context.number);
     let mut models = Vec::from_iter(context.work.replicas.iter().map(|replica| &replica.model));
     models.sort();
     models.dedup();

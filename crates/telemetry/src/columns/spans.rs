@@ -399,12 +399,13 @@ impl SpanLabels {
     pub fn distinct(&self) -> impl Iterator<Item = [&Arc<str>; 2]> {
         let [attributes, resources] = &self.0;
         // Most pairs repeat, and are found in a small table of the recent ones without hashing.
-        const RECENT: usize = 8191;
-        let (width, mut recent) = (resources.values.len(), vec![usize::MAX; RECENT]);
+        const RECENT: usize = 4096;
+        let (width, mut recent) = (resources.values.len(), [usize::MAX; RECENT]);
         let mut pairs = rustc_hash::FxHashSet::default();
         for (&set, &resource) in attributes.keys().iter().zip(resources.keys()) {
             let pair = set as usize * width + resource as usize;
-            if std::mem::replace(&mut recent[pair % RECENT], pair) != pair {
+            if recent[pair % RECENT] != pair {
+                recent[pair % RECENT] = pair;
                 pairs.insert(pair);
             }
         }

@@ -74,7 +74,7 @@ proptest! {
     #[test]
     fn a_remembered_shape_gives_the_tree_that_grows_afresh(
         mut trace in proptest::collection::vec(any_span(), 2..9),
-        changes in proptest::collection::vec((0..8usize, 0..12, any_span()), 20),
+        changes in proptest::collection::vec((0..8usize, 0..14, any_span()), 20),
     ) {
         let mut spans = Vec::new();
         for (at, field, other) in changes {
@@ -85,6 +85,8 @@ proptest! {
                 1 => span.resource = other.resource,
                 2 => span.kind = other.kind,
                 3 => *span = other,
+                4 => span.parent = other.parent,
+                5 => (span.error, span.follows) = (other.error, other.follows),
                 _ => (span.start_ns, span.duration_ns, span.odd) = (other.start_ns, other.duration_ns, other.odd),
             }
             for (id, span) in (1..).zip(&trace) {
@@ -96,10 +98,11 @@ proptest! {
         }
         let (rows, interner) = placed(&spans);
         for end in [End::Root, End::LastSpan] {
-            let mut shapes = Shapes::<HashMap<_, _>>::default();
+            let (mut shapes, mut again) = (Shapes::<HashMap<_, _>>::default(), Shapes::<()>::default());
             for rows in rows.chunks(trace.len()) {
                 let ((remembered, sites), fresh) = (shapes.grow(rows, &interner, &end), Tree::grow(rows, &interner, &end));
                 prop_assert_eq!(derived(&remembered), derived(&fresh));
+                again.visit(rows, &interner, &end, |tree, _| assert_eq!(derived(tree), derived(&fresh)));
                 // Within a shape, calls with the same sets of attributes have the same replica.
                 for at in (0..fresh.branches.len()).filter(|&at| fresh.branches[at].is_call) {
                     let spans = fresh.call_spans(at, &interner);
@@ -112,19 +115,57 @@ proptest! {
     }
 }
 
-fn derived(tree: &Tree) -> Vec<impl PartialEq + std::fmt::Debug + use<>> {
-    let of = |b: &super::SpanNode| {
-        let times = [b.start_ns, b.end_ns, b.own_ns, b.path_ns];
-        (
-            b.row.span_id,
-            b.parent,
-            b.model,
-            [b.stage, b.operation],
-            [b.waited, b.is_call, b.holds_call],
-            times,
-        )
+/// All that a tree holds.
+fn derived(tree: &Tree) -> String {
+    format!("{tree:?}")
+}
+
+#[test]
+fn a_trace_that_only_looks_like_the_one_before_it_gets_its_own_tree() {
+    let span = |id: u64, parent: u64, name, start_ms: i64, kind| Span {
+        span_id: SpanId(id),
+        parent: (parent > 0).then_some(SpanId(parent)),
+        start_ns: START + start_ms * MILLISECOND,
+        duration_ns: (100 - 2 * start_ms) * MILLISECOND,
+        name,
+        kind,
+        attributes: "{}",
+        resource: "{}",
+        ..Default::default()
     };
-    tree.branches.iter().map(of).collect()
+    let usual = [
+        span(1, 0, "verify", 0, Kind::Server),
+        span(2, 1, "check", 5, Kind::Internal),
+        span(3, 1, "check", 10, Kind::Internal),
+        Span {
+            attributes: r#"{"http.method":"GET","server.address":"a"}"#,
+            ..span(4, 2, "GET", 20, Kind::Client)
+        },
+        span(5, 1, "verify http send", 40, Kind::Internal),
+    ];
+    let changes: [fn(&mut [Span<&str>; 5]); 8] = [
+        |spans| spans[3].parent = Some(SpanId(3)),
+        |spans| spans[3].parent = Some(SpanId(5)),
+        |spans| spans[3].parent = Some(SpanId(9)),
+        |spans| spans[3].attributes = r#"{"http.method":"GET","server.address":"b"}"#,
+        |spans| spans[3].error = true,
+        |spans| spans[3].resource = r#"{"host.name":"x"}"#,
+        |spans| spans[2].start_ns = START,
+        |spans| spans[2].span_id = SpanId(2),
+    ];
+    for (number, change) in changes.into_iter().enumerate() {
+        let mut other = usual.clone();
+        change(&mut other);
+        let (rows, interner) =
+            placed(&[usual.clone(), other.clone(), usual.clone(), other].concat());
+        let mut shapes = Shapes::<()>::default();
+        for rows in rows.chunks(usual.len()) {
+            let fresh = derived(&Tree::grow(rows, &interner, &End::Root));
+            shapes.visit(rows, &interner, &End::Root, |tree, _| {
+                assert_eq!(derived(tree), fresh, "{number}")
+            });
+        }
+    }
 }
 
 #[test]

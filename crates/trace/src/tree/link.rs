@@ -20,6 +20,9 @@ const ADOPTION_SKEW_NS: i64 = SECOND;
 const MAX_SEARCHES: usize = 64;
 /// The most siblings among which a model call's `compute` span is searched for.
 const MAX_SIBLINGS: usize = 64;
+/// Among so few spans, it is quicker to look through their ids than to hash them.
+const FEW: usize = 64;
+const HINTS: usize = 512;
 /// The index that stands for no span.
 const NONE: u32 = u32::MAX;
 
@@ -80,16 +83,39 @@ fn index<'a>(given: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Linked<'a>>
         |row| Linked { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
     let mut rows = Vec::from_iter(given.map(linked));
     sort_nearly_sorted(&mut rows, |linked| order(linked.row));
-    let places: FxHashMap<SpanId, u32> =
-        rows.iter().map(|linked| linked.row.span_id).zip(0..).collect();
+    if rows.len() <= FEW {
+        // A hint is 1 plus the index of the last id with the same low bits, which is nearly always unique.
+        let (mut ids, mut hints) = ([SpanId(0); FEW], [0u8; HINTS]);
+        for (at, Linked { row, .. }) in rows.iter().enumerate() {
+            let hint = &mut hints[row.span_id.0 as usize % HINTS];
+            if *hint > 0 && ids[..at].contains(&row.span_id) {
+                return None;
+            }
+            (*hint, ids[at]) = (at as u8 + 1, row.span_id);
+        }
+        let ids = &ids[..rows.len()];
+        tie(&mut rows, |parent| {
+            let hint = usize::from(hints[parent.0 as usize % HINTS]).checked_sub(1)?;
+            if ids[hint] == parent { Some(hint) } else { ids.iter().position(|&id| id == parent) }
+        });
+    } else {
+        let places: FxHashMap<SpanId, usize> =
+            rows.iter().map(|linked| linked.row.span_id).zip(0..).collect();
+        if places.len() < rows.len() {
+            return None;
+        }
+        tie(&mut rows, |parent| places.get(&parent).copied());
+    }
+    Some(rows)
+}
+
+fn tie(rows: &mut [Linked], place: impl Fn(SpanId) -> Option<usize>) {
     for at in 0..rows.len() {
-        let parent = rows[at].row.parent.and_then(|parent| places.get(&parent).copied());
-        if let Some(parent) = parent.filter(|&parent| parent != at as u32) {
-            let before = std::mem::replace(&mut rows[parent as usize].last_child, at as u32);
-            (rows[at].parent, rows[at].sibling_before) = (parent, before);
+        if let Some(parent) = rows[at].row.parent.and_then(&place).filter(|&parent| parent != at) {
+            let before = std::mem::replace(&mut rows[parent].last_child, at as u32);
+            (rows[at].parent, rows[at].sibling_before) = (parent as u32, before);
         }
     }
-    (places.len() == rows.len()).then_some(rows)
 }
 
 pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
@@ -114,13 +140,23 @@ pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
         adopt_orphans(&mut tree, &mut rows, interner);
         tree.strays.extend(rows.iter().filter(|linked| !linked.placed).map(|linked| linked.row));
     }
-    nest_within_compute(&mut tree);
-    stretch_routers(&mut tree, interner);
+    adjust_for_frameworks(&mut tree, interner);
     tree
 }
 
+/// Mends what model servers' spans say wrongly of one another.
+pub fn adjust_for_frameworks(tree: &mut Tree, interner: &Interner) {
+    nest_within_compute(tree);
+    stretch_routers(tree, interner);
+}
+
+/// Whether [`adjust_for_frameworks`] has anything to do with a span.
+pub fn may_be_adjusted(row: &SpanRow, interner: &Interner) -> bool {
+    row.marks.is_some() || interner.is_of_a_replica(row)
+}
+
 /// Ray Serve's router ends its span once a replica has the request, though its caller goes on waiting.
-pub fn stretch_routers(tree: &mut Tree, interner: &Interner) {
+fn stretch_routers(tree: &mut Tree, interner: &Interner) {
     for at in (1..tree.branches.len()).rev() {
         let SpanNode { row, parent: Some(parent), end_ns, .. } = tree.branches[at] else {
             continue;

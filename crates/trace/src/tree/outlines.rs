@@ -3,8 +3,10 @@
 //! An outline is a layout with its rows in one order. A pipeline's traces have some hundreds. The tree of
 //! a trace with a known outline is that of the last trace of its layout, with other rows and times.
 
+use std::hash::BuildHasher;
+
 use gpublame_telemetry::{Kind, SpanId};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{SpanNode, Tree, link};
 use crate::assembly::SESSION;
@@ -17,7 +19,7 @@ const MAX_ROWS_IN_ONE: usize = 256;
 /// The most outlines whose rows agree in their [`features`], and differ only in their parents or peers.
 const MAX_ALIKE: usize = 8;
 
-/// What a row must have in common with the row in its place in an outline, and what it need not compare with another.
+/// What links, calls and stages depend on in a row by itself, but for its times.
 pub type Features = [u32; 6];
 
 #[inline(always)]
@@ -51,7 +53,7 @@ pub struct Outline {
     siblings: Vec<[u8; 2]>,
     /// The peer and the error of each client's span to which no server's came.
     unanswered: Vec<(u8, (Option<Symbol>, bool))>,
-    has_routers: bool,
+    may_be_adjusted: bool,
 }
 
 #[derive(Default)]
@@ -59,7 +61,9 @@ pub struct Outlines {
     /// A key is its rows' features in one list, which is hashed at one go.
     known: FxHashMap<Box<[u32]>, Vec<Outline>>,
     rows: usize,
-    /// Those of the last trace that was looked for.
+    /// The hashes of other keys. Where many spans run side by side, most orders never come again.
+    seen_once: FxHashSet<u64>,
+    /// Those of the last trace that was looked for, or none if it was too long.
     features: Vec<Features>,
 }
 
@@ -72,13 +76,17 @@ impl Outlines {
         alike.iter().find(|outline| outline.fits(rows, interner))
     }
 
-    /// Remembers the outline of the trace that was last looked for in vain.
+    /// Remembers the outline of the trace that was last looked for in vain, unless it is the first of its kind.
     pub fn learn(&mut self, rows: &[SpanRow], tree: &Tree, layout: usize, interner: &Interner) {
-        let Some(outline) = Outline::of(rows, tree, layout, interner) else { return };
-        if self.rows > MAX_ROWS {
-            (self.known, self.rows) = Default::default();
+        if self.rows + self.seen_once.len() > MAX_ROWS {
+            (self.known, self.seen_once, self.rows) = Default::default();
         }
-        let alike = self.known.entry(self.features.as_flattened().into()).or_default();
+        let key = self.features.as_flattened();
+        if key.is_empty() || self.seen_once.insert(FxBuildHasher.hash_one(key)) {
+            return;
+        }
+        let Some(outline) = Outline::of(rows, tree, layout, interner) else { return };
+        let alike = self.known.entry(key.into()).or_default();
         if alike.len() < MAX_ALIKE {
             self.rows += rows.len();
             alike.push(outline);
@@ -96,17 +104,12 @@ fn has_repeats(rows: &[SpanRow]) -> bool {
 }
 
 impl Outline {
-    /// None if times have a say in the tree's links, as with orphans, messages and Triton's events, or are invalid.
+    /// None if times had a say in the tree's links, as with orphans and messages, or are invalid.
     fn of(rows: &[SpanRow], tree: &Tree, layout: usize, interner: &Interner) -> Option<Outline> {
-        let is_plain = |row: &SpanRow| !row.odd && row.marks.is_none();
         let is_whole = tree.root().row.parent.is_none()
             && tree.branches.len() + tree.left_out == rows.len()
             && tree.strays.is_empty();
-        if rows.len() > MAX_ROWS_IN_ONE
-            || !is_whole
-            || tree.is_rearranged
-            || !rows.iter().all(is_plain)
-        {
+        if !is_whole || tree.is_rearranged || rows.iter().any(|row| row.odd) {
             return None;
         }
         let indexes: FxHashMap<SpanId, u8> =
@@ -131,7 +134,7 @@ impl Outline {
             unanswered: unanswered
                 .map(|node| (index(node), (interner.peer(node.row).0, node.row.error)))
                 .collect(),
-            has_routers: rows.iter().any(|row| interner.is_of_a_replica(row)),
+            may_be_adjusted: rows.iter().any(|row| link::may_be_adjusted(row, interner)),
         })
     }
 
@@ -153,23 +156,24 @@ impl Outline {
     }
 
     /// Gives what [`link::link`] would for rows that fit. `spans` are those of an earlier tree of the layout.
+    /// None if there are none, or if times give this tree another layout.
     pub fn refill<'a>(
         &self,
         mut spans: Vec<SpanNode<'a>>,
         rows: &'a [SpanRow],
         interner: &Interner,
-    ) -> Tree<'a> {
+    ) -> Option<Tree<'a>> {
         for (node, &at) in spans.iter_mut().zip(&self.rows) {
             node.row = &rows[at as usize];
             (node.start_ns, node.end_ns) = link::times(node.row, node.row.start_ns);
             (node.shift_ns, node.own_ns, node.path_ns, node.waited, node.inferred) =
                 Default::default();
         }
-        spans[0].waited = true;
+        spans.first_mut()?.waited = true;
         let mut tree = Tree { left_out: rows.len() - spans.len(), ..Tree::of(spans) };
-        if self.has_routers {
-            link::stretch_routers(&mut tree, interner);
+        if self.may_be_adjusted {
+            link::adjust_for_frameworks(&mut tree, interner);
         }
-        tree
+        (!tree.is_rearranged).then_some(tree)
     }
 }

@@ -18,7 +18,7 @@ const MAX_SPANS: usize = 1 << 16;
 const MAX_SHAPES: usize = 64;
 
 /// Everything about a span that calls and stages depend on, but for its times.
-type Features = (outlines::Features, Option<usize>, [bool; 2], Option<(Option<Symbol>, bool)>);
+type Features = [u32; 9];
 
 /// The row of the spans that wait to be used again.
 static NO_ROW: LazyLock<SpanRow> = LazyLock::new(SpanRow::default);
@@ -57,7 +57,8 @@ struct Layout<T> {
 
 /// The shapes seen so far, each with a value that the caller memoises. It is tied to one [`Interner`].
 pub struct Shapes<T> {
-    indexes: FxHashMap<Vec<Features>, usize>,
+    /// A key is its spans' features in one list, which is hashed at one go.
+    indexes: FxHashMap<Vec<u32>, usize>,
     layouts: Vec<Layout<T>>,
     spans: usize,
     outlines: Outlines,
@@ -73,8 +74,17 @@ impl<T> Default for Shapes<T> {
 
 fn features(tree: &Tree, node: &SpanNode, interner: &Interner) -> Features {
     // A peer's address differs from replica to replica, and matters only where no server span came.
-    let unanswered = tree.is_unanswered(node).then(|| (interner.peer(node.row).0, node.row.error));
-    (outlines::features(node.row, interner), node.parent, [node.adopted, node.remote], unanswered)
+    let is_unanswered = tree.is_unanswered(node);
+    let peer = if is_unanswered { interner.peer(node.row).0 } else { None };
+    let flags = [node.adopted, node.remote, is_unanswered && node.row.error];
+    let mut all = [0; _];
+    all[..3].copy_from_slice(&[
+        node.parent.unwrap_or(0) as u32,
+        flags.into_iter().fold(0, |bits, flag| 2 * bits + u32::from(flag)),
+        peer.unwrap_or(Symbol::MAX),
+    ]);
+    all[3..].copy_from_slice(&outlines::features(node.row, interner));
+    all
 }
 
 /// What [`timing::find_waits`] has decided of a span, as one number.
@@ -127,17 +137,15 @@ impl<T> Shapes<T> {
         }
         let outline = self.outlines.find(rows, interner);
         let is_new = outline.is_none();
-        let (mut tree, layout) = match outline {
-            Some(outline) if !self.layouts[outline.layout].spare.is_empty() => {
-                let spare = std::mem::take(&mut self.layouts[outline.layout].spare);
-                (outline.refill(spare, rows, interner), outline.layout)
-            }
-            _ => {
-                let mut tree = link::link(rows, interner);
-                let layout = self.find_calls(&mut tree, interner);
-                (tree, layout)
-            }
-        };
+        let refilled = outline.and_then(|outline| {
+            let spare = std::mem::take(&mut self.layouts[outline.layout].spare);
+            Some((outline.refill(spare, rows, interner)?, outline.layout))
+        });
+        let (mut tree, layout) = refilled.unwrap_or_else(|| {
+            let mut tree = link::link(rows, interner);
+            let layout = self.find_calls(&mut tree, interner);
+            (tree, layout)
+        });
         timing::correct_clocks(&mut tree, interner);
         timing::find_waits(&mut tree, end, interner);
         path::walk(&mut tree.branches, &mut self.children);
@@ -159,6 +167,7 @@ impl<T> Shapes<T> {
     /// Marks a tree's calls, and gives the index of its layout.
     fn find_calls(&mut self, tree: &mut Tree, interner: &Interner) -> usize {
         let key = Vec::from_iter(tree.branches.iter().map(|node| features(tree, node, interner)));
+        let key = key.into_flattened();
         if let Some(&layout) = self.indexes.get(&key) {
             for (node, role) in tree.branches.iter_mut().zip(&self.layouts[layout].roles) {
                 (node.model, node.model_is_inferred) = (role.model, role.model_is_inferred);

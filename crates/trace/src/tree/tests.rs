@@ -157,7 +157,7 @@ fn a_trace_that_only_looks_like_the_one_before_it_gets_its_own_tree() {
         let mut other = usual.clone();
         change(&mut other);
         let (rows, interner) =
-            placed(&[usual.clone(), other.clone(), usual.clone(), other].concat());
+            placed(&[&usual, &usual, &other, &other, &usual, &other].map(Clone::clone).concat());
         let mut shapes = Shapes::<()>::default();
         for rows in rows.chunks(usual.len()) {
             let fresh = derived(&Tree::grow(rows, &interner, &End::Root));

@@ -372,3 +372,48 @@ impl Baseline {
         CallBaselines { indexes: work.served.iter().map(index).collect(), different }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gpublame_telemetry::TraceId;
+    use gpublame_trace::Operation;
+
+    use super::*;
+    use crate::traces::{Node, Trace};
+
+    /// The baseline of an hour of lone spans, which take 100 to 199 ms in turn.
+    fn usual(traces: u32, query: &Query) -> BaselineTime {
+        let class = SpanClass {
+            stage: "verify".into(),
+            operation: Operation { service: "api".into(), name: "verify".into() },
+            is_leaf: true,
+            is_hop: false,
+            is_outgoing: false,
+        };
+        let node = |at: u32| {
+            let ns = (100 + at % 100) as f32 * 1e6;
+            Node { parent_and_flags: 0, class: 0, site: 0, times_ns: [0.0, ns, ns, ns], call: 0 }
+        };
+        let trace =
+            |at: u32| Trace { id: TraceId(at.into()), nodes: at..at + 1, ..Trace::default() };
+        let hour = HourTraces {
+            classes: vec![class.clone()],
+            nodes: (0..traces).map(node).collect(),
+            traces: (0..traces).map(trace).collect(),
+            ..HourTraces::default()
+        };
+        let runs = BaselineRuns::of(&hour, &ReplicaCalls::default(), query);
+        Baseline::of([&runs].into_iter()).self_time(&class, &None).unwrap()
+    }
+
+    #[test]
+    fn a_busy_hours_spans_are_sampled_unless_the_query_divides_them() {
+        let (plain, divided) =
+            (Query::default(), Query { by: Some("tenant".into()), ..Query::default() });
+        assert_eq!(usual(16_000, &plain).count, 16_000);
+        let (sampled, all) = (usual(40_000, &plain), usual(40_000, &divided));
+        assert_eq!(all.count, 40_000);
+        assert!((9_500..10_500).contains(&sampled.count), "{sampled:?}");
+        assert!((sampled.ms / all.ms - 1.0).abs() < 0.01, "{sampled:?} {all:?}");
+    }
+}

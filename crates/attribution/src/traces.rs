@@ -100,7 +100,7 @@ pub struct SpanClass {
     pub is_outgoing: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Trace {
     pub id: TraceId,
     pub start_ns: i64,

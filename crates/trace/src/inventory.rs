@@ -130,7 +130,9 @@ fn distance((start, end): (i64, i64), time_ns: i64) -> i64 {
 /// `node-1` and `NODE-1.example.com` are one host.
 fn same_host(a: &str, b: &str) -> bool {
     let is_short_for = |short: &str, long: &str| {
-        long.split_once('.').is_some_and(|(first, _)| first.eq_ignore_ascii_case(short))
+        long.as_bytes().get(short.len()) == Some(&b'.')
+            && long[..short.len()].eq_ignore_ascii_case(short)
+            && !short.contains('.')
     };
     a.eq_ignore_ascii_case(b) || is_short_for(a, b) || is_short_for(b, a)
 }

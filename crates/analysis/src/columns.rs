@@ -5,10 +5,12 @@ use polars::series::IsSorted;
 use rustc_hash::FxHashMap;
 
 use crate::Result;
-use crate::frame::Frame;
+use crate::frame::{Frame, stacked};
 
 /// So many rows stay in the processor's cache while one column after another is made of them.
 const BLOCK: usize = 4096;
+/// Groups are aggregated a few at a time, with about this many rows, so that their columns reuse one piece of memory.
+const ROWS_IN_A_QUERY: usize = 1 << 15;
 
 pub struct Columns<'a, T> {
     rows: &'a [T],
@@ -139,22 +141,27 @@ pub fn aggregate<'a, T: Clone + 'a>(
     let inputs =
         Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
     let inputs = Vec::from_iter(inputs.iter().map(|name| name.as_str()));
-    let (mut frame, mut firsts, mut keys) = (table(&[], &inputs)?, Vec::new(), Vec::new());
-    let mut block = Vec::with_capacity(BLOCK);
-    for rows in groups.filter(|rows| !rows.is_empty()) {
-        keys.resize(keys.len() + rows.len(), firsts.len() as u32);
-        firsts.push(rows[0].clone());
-        for some in rows.chunks(BLOCK) {
-            block.extend_from_slice(some);
-            if block.len() >= BLOCK {
-                frame.vstack_mut_owned(table(&block, &inputs)?)?;
-                block.clear();
+    let (mut groups, mut all) = (groups.filter(|rows| !rows.is_empty()).peekable(), Vec::new());
+    let (mut firsts, mut block) = (Vec::new(), Vec::with_capacity(BLOCK));
+    while all.is_empty() || groups.peek().is_some() {
+        let (mut frame, mut keys) = (table(&[], &inputs)?, Vec::new());
+        while let Some(rows) = groups.next_if(|_| keys.len() < ROWS_IN_A_QUERY) {
+            keys.resize(keys.len() + rows.len(), firsts.len() as u32);
+            firsts.push(rows[0].clone());
+            for some in rows.chunks(BLOCK) {
+                block.extend_from_slice(some);
+                if block.len() >= BLOCK {
+                    frame.vstack_mut_owned(table(&block, &inputs)?)?;
+                    block.clear();
+                }
             }
         }
+        frame.vstack_mut_owned(table(&block, &inputs)?)?.rechunk_mut();
+        block.clear();
+        let keys =
+            UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
+        frame.with_column(keys.into_column())?;
+        all.push(frame.lazy().group_by_stable(["key"]).agg(&figures).collect()?.drop("key")?);
     }
-    frame.vstack_mut_owned(table(&block, &inputs)?)?.rechunk_mut();
-    let keys = UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
-    frame.with_column(keys.into_column())?;
-    let groups = frame.lazy().group_by_stable(["key"]).agg(figures).collect()?.drop("key")?;
-    Ok(groups.hstack(table(&firsts, labels)?.columns())?)
+    Ok(stacked(all)?.collect()?.hstack(table(&firsts, labels)?.columns())?)
 }

@@ -141,27 +141,37 @@ pub fn aggregate<'a, T: Clone + 'a>(
     let inputs =
         Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
     let inputs = Vec::from_iter(inputs.iter().map(|name| name.as_str()));
-    let (mut groups, mut all) = (groups.filter(|rows| !rows.is_empty()).peekable(), Vec::new());
-    let (mut firsts, mut block) = (Vec::new(), Vec::with_capacity(BLOCK));
+    let mut groups = groups.filter(|rows| !rows.is_empty()).peekable();
+    let (mut all, mut firsts) = (Vec::new(), Vec::new());
     while all.is_empty() || groups.peek().is_some() {
-        let (mut frame, mut keys) = (table(&[], &inputs)?, Vec::new());
+        let (mut some, mut keys) = (Vec::new(), Vec::new());
         while let Some(rows) = groups.next_if(|_| keys.len() < ROWS_IN_A_QUERY) {
             keys.resize(keys.len() + rows.len(), firsts.len() as u32);
             firsts.push(rows[0].clone());
-            for some in rows.chunks(BLOCK) {
-                block.extend_from_slice(some);
-                if block.len() >= BLOCK {
-                    frame.vstack_mut_owned(table(&block, &inputs)?)?;
-                    block.clear();
-                }
-            }
+            some.push(rows);
         }
-        frame.vstack_mut_owned(table(&block, &inputs)?)?.rechunk_mut();
-        block.clear();
+        let mut frame = in_blocks(&some, |rows| table(rows, &inputs))?;
         let keys =
             UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
         frame.with_column(keys.into_column())?;
         all.push(frame.lazy().group_by_stable(["key"]).agg(&figures).collect()?.drop("key")?);
     }
     Ok(stacked(all)?.collect()?.hstack(table(&firsts, labels)?.columns())?)
+}
+
+/// The table of some groups' rows, made a block at a time.
+fn in_blocks<T: Clone>(
+    groups: &[&[T]],
+    table: impl Fn(&[T]) -> Result<DataFrame>,
+) -> Result<DataFrame> {
+    let (mut frame, mut block) = (table(&[])?, Vec::with_capacity(BLOCK));
+    for some in groups.iter().flat_map(|rows| rows.chunks(BLOCK)) {
+        block.extend_from_slice(some);
+        if block.len() >= BLOCK {
+            frame.vstack_mut_owned(table(&block)?)?;
+            block.clear();
+        }
+    }
+    frame.vstack_mut_owned(table(&block)?)?.rechunk_mut();
+    Ok(frame)
 }

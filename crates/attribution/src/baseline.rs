@@ -14,7 +14,7 @@ use crate::release::Release;
 use crate::replicas::{CallIndex, ReplicaCalls, ServedCall, group};
 use crate::stats::weighted_quantile;
 use crate::thresholds::*;
-use crate::traces::{ENOUGH_TRACES, HourTraces, SpanClass, is_one_in};
+use crate::traces::{HourTraces, SpanClass, is_one_in, sampling_stride};
 
 /// The baseline of an hour comes from this many hours before and after it, whatever the window.
 pub const HOURS_BEFORE: i64 = 6;
@@ -178,7 +178,7 @@ impl BaselineRuns {
         // These are the self times and the durations of each span class, for each set of traces.
         let mut times: HashMap<Option<Name>, Vec<[Vec<f32>; 2]>> = HashMap::default();
         let is_leaf: Vec<bool> = hour.classes.iter().map(|class| class.is_leaf).collect();
-        let stride = (hour.traces.len() / ENOUGH_TRACES).max(1) as u64;
+        let stride = sampling_stride(hour.traces.len());
         for trace in hour.traces.iter().filter(|trace| !trace.has_invalid_times) {
             // A group may be small however large the hour is, so where there are groups all traces count.
             let group = group(hour, trace, query);

@@ -19,7 +19,7 @@ use crate::order::Order;
 /// root, but its later spans are not seen beneath it.
 pub const MARGIN_NS: i64 = 20 * MINUTE;
 /// So many traces show what is usual about as well as any more do.
-pub const ENOUGH_TRACES: usize = 8192;
+const ENOUGH_TRACES: usize = 8192;
 /// After the last trace of an hour with that many, this long shows how its queues and slowdowns went on.
 const SHORT_MARGIN_NS: i64 = 4 * MINUTE;
 
@@ -211,6 +211,11 @@ pub fn is_an_outcome(key: &str) -> bool {
     ["status", "error", "exception", "batch", "celery.state", "retr"]
         .iter()
         .any(|word| key.contains(word))
+}
+
+/// One in how many of an hour's traces is enough to show what is usual.
+pub fn sampling_stride(traces: usize) -> u64 {
+    (traces / ENOUGH_TRACES).max(1) as u64
 }
 
 /// Picks about one trace in `count` by its id. A fixed stride would fall in with a balancer that takes turns.

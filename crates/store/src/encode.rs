@@ -78,7 +78,7 @@ fn in_order(spans: &[Span]) -> Vec<&Span> {
     }
     let mut order: Vec<(i64, &Span)> = spans.iter().map(|span| (began[&key(span)], span)).collect();
     order.sort_unstable_by(|(a_began, a), (b_began, b)| {
-        let place = |span: &Span| (span.trace_id, span.start_ns, span.duration_ns, span.span_id);
+        let place = |span: &Span| (span.trace_id, span.order());
         a_began
             .cmp(b_began)
             .then_with(|| place(a).cmp(&place(b)))

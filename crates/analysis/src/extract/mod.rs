@@ -9,13 +9,14 @@ use std::collections::BTreeMap;
 use gpublame_attribution::order::Order;
 use gpublame_attribution::traces::{
     Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, is_one_in, narrow,
+    sampling_stride,
 };
 use gpublame_store::Snapshot;
 use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::stats::{quantile, share};
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::roots::{RootCounts, RootRole};
-use gpublame_trace::tree::{Shapes, SpanNode};
+use gpublame_trace::tree::Shapes;
 use gpublame_trace::{Interner, Name, ReplicaKey, SpanRow, Symbol, Tree, UsualParts};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -33,8 +34,6 @@ pub const OTHER_MODELS: &str = "(other models)";
 pub const SAMPLE: usize = 16;
 /// The most sites and batch sizes that are remembered for one call of one shape.
 const MAX_KNOWN: usize = 1024;
-/// Clock skews are measured on about so many of an hour's traces.
-const SKEW_TRACES: usize = 8192;
 /// If this share of an hour's traces lack a root or a part, a sampler left them out. A process that
 /// is killed loses only its last few seconds.
 const SAMPLED_OUT: f64 = 0.2;
@@ -74,7 +73,7 @@ pub fn hour(
     builder.hour.nodes.reserve_exact(spans.len());
     let trace_count = spans.trace_count();
     builder.hour.traces.reserve_exact(trace_count);
-    builder.skew_stride = (trace_count / SKEW_TRACES).max(1) as u64;
+    builder.skew_stride = sampling_stride(trace_count);
     let interner = spans.for_each(|rows, interner| {
         shapes.visit(rows, interner, &query.end, |tree, shape| {
             if !hour.contains(tree.root().row.start_ns) {
@@ -200,19 +199,15 @@ impl Builder {
                 label_sets.push(set);
             }
         };
-        let mut alike = (root.dropped_keys, 0);
-        for (SpanNode { row, .. }, &spans) in tree.branches.iter().zip(&shape.process_spans) {
-            add(row.attributes, 1);
+        for (branch, &spans) in tree.branches.iter().zip(&shape.process_spans) {
+            add(branch.row.attributes, 1);
             if spans > 0 {
-                add(row.resource, spans);
+                add(branch.row.resource, spans);
             }
-            if row.dropped_keys != alike.0 {
-                *self.spans_by_dropped.entry(alike.0).or_default() += alike.1;
-                alike = (row.dropped_keys, 0);
-            }
-            alike.1 += 1;
         }
-        *self.spans_by_dropped.entry(alike.0).or_default() += alike.1;
+        for alike in tree.branches.chunk_by(|a, b| a.row.dropped_keys == b.row.dropped_keys) {
+            *self.spans_by_dropped.entry(alike[0].row.dropped_keys).or_default() += alike.len();
+        }
     }
 
     fn add_calls(&mut self, tree: &Tree, shape: &mut Shape, interner: &Interner) {

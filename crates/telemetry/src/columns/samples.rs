@@ -157,9 +157,8 @@ impl SampleColumns {
             }
         }
         sample.rejected |= self.rejected(row);
-        sample.processes.clear();
-        if let Some(json) = Texts::get(&self.processes, row) {
-            sample.processes = serde_json::from_str(json).unwrap_or_default();
-        }
+        sample.processes = Texts::get(&self.processes, row)
+            .and_then(|json| serde_json::from_str(json).ok())
+            .unwrap_or_default();
     }
 }

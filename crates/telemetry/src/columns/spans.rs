@@ -276,12 +276,15 @@ impl SpanColumns {
         trace_id: TraceId,
         convert: impl FnMut(Text, usize) -> T,
     ) -> impl Iterator<Item = Span<T>> {
-        let mut spans = Vec::new();
-        self.append(rows, trace_id, convert, &mut spans);
-        spans.into_iter()
+        let mut read = self.reader(rows.clone(), trace_id, convert);
+        rows.enumerate().map(move |(at, row)| {
+            let mut span = read(at);
+            self.add_the_rare(row, &mut span);
+            span
+        })
     }
 
-    /// The same, to the end of a list.
+    /// The same, to the end of a list, and faster still.
     #[doc(hidden)]
     #[inline]
     pub fn append<T>(

@@ -220,14 +220,11 @@ impl Tree<'_> {
 
         let times =
             |at: &usize| (offset(row(at).start_ns), offset(row(at).start_ns + row(at).duration_ns));
-        let covered = |named: &[usize]| match named {
+        let phase = |named: &[usize]| match named {
             [only] => Some(times(only)).map(|(from, to)| (from, to, to - from)),
             several => covered(several.iter().map(times)),
         };
-        Phases {
-            wait_ns: covered(&spans.queue).map(|(_, _, ns)| ns),
-            gpu: covered(&spans.inference),
-        }
+        Phases { wait_ns: phase(&spans.queue).map(|(_, _, ns)| ns), gpu: phase(&spans.inference) }
     }
 
     /// See [`CallFacts::gap_ns`].

@@ -70,19 +70,12 @@ pub fn distinct<'a>(
     (sorted, conflicts.len())
 }
 
-/// Siblings are ordered by start. Ties are broken by duration before the random id, so that traces of one
-/// kind have one order.
-#[inline]
-pub fn order(row: &SpanRow) -> (i64, i64, SpanId) {
-    (row.start_ns, row.duration_ns, row.span_id)
-}
-
 /// The rows in order, each with its parent's index. It is None if an id repeats.
 fn index<'a>(given: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Linked<'a>>> {
     let linked =
         |row| Linked { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
     let mut rows = Vec::from_iter(given.map(linked));
-    sort_nearly_sorted(&mut rows, |linked| order(linked.row));
+    sort_nearly_sorted(&mut rows, |linked| linked.row.order());
     if rows.len() <= FEW {
         // A hint is 1 plus the index of the last id with the same low bits, which is nearly always unique.
         let (mut ids, mut hints) = ([SpanId(0); FEW], [0u8; HINTS]);

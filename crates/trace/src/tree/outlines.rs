@@ -85,11 +85,11 @@ impl Outlines {
         if key.is_empty() || self.seen_once.insert(FxBuildHasher.hash_one(key)) {
             return;
         }
-        let Some(outline) = Outline::of(rows, tree, layout, interner) else { return };
-        let alike = self.known.entry(key.into()).or_default();
-        if alike.len() < MAX_ALIKE {
+        if self.known.get(key).is_none_or(|alike| alike.len() < MAX_ALIKE)
+            && let Some(outline) = Outline::of(rows, tree, layout, interner)
+        {
             self.rows += rows.len();
-            alike.push(outline);
+            self.known.entry(key.into()).or_default().push(outline);
         }
     }
 }
@@ -147,7 +147,7 @@ impl Outline {
                 && (own.resource != parent.resource) == link.changes_resource
         };
         self.links.iter().all(is_linked)
-            && self.siblings.iter().all(|&[a, b]| link::order(row(a)) < link::order(row(b)))
+            && self.siblings.iter().all(|&[a, b]| row(a).order() < row(b).order())
             && self
                 .unanswered
                 .iter()

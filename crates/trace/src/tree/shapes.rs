@@ -108,6 +108,7 @@ impl<T> Shapes<T> {
     }
 
     /// The same, in less time, since the tree is used again for a later trace.
+    #[doc(hidden)]
     #[inline]
     pub fn visit(
         &mut self,

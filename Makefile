@@ -24,8 +24,10 @@ test-tools: $(VENV)/ready $(STACKS_VENV)/ready programs
 
 # The tests that need a bucket are the ignored ones.
 test: build test-tools
-	GPUBLAME=$(BIN) tools/with-s3.sh sh -ec \
+	GPUBLAME=$(BIN) tools/with-s3.sh weed sh -ec \
 		'cargo test --workspace --locked -- $${TEST_BUCKET:+--include-ignored}; $(PYTHON) -m pytest'
+	GPUBLAME=$(BIN) tools/with-s3.sh minio sh -ec \
+		'cargo test --workspace --locked --lib -- $${TEST_BUCKET:+--include-ignored} bucket::; $(PYTHON) -m pytest tests/e2e/test_bucket_lock.py'
 
 lint: $(VENV)/ready
 	cargo fmt --all --check
@@ -129,6 +131,7 @@ fuzz: $(TARGET)/crates/bin/cargo-fuzz
 	done
 
 sample-data: build
+	rm -f sample-data/*.jsonl.gz
 	$(BIN) simulate --verifications 2700 --seed 1 --start 2026-03-10T09:00:00Z --duration 1h \
 		--out sample-data --truth sample-data/truth.json
 
@@ -136,6 +139,7 @@ sample-data: build
 reports: build
 	rm -rf $(TARGET)/gpublame-demo reports/sample
 	cd $(TARGET) && $(BIN) demo --store gpublame-demo/store --out $(CURDIR)/reports/sample
+	sed -i 's|$(TARGET)/||g' reports/sample/*
 
 # The chart library, which every page holds inline.
 uplot:

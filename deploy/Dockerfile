@@ -18,4 +18,5 @@ WORKDIR /data
 ENV GPUBLAME_STORE=/data/store
 EXPOSE 4317 4318
 ENTRYPOINT ["gpublame"]
+# It does not start without a token: docker run --env GPUBLAME_TOKEN ...
 CMD ["serve", "--grpc", "0.0.0.0:4317", "--http", "0.0.0.0:4318"]

@@ -13,7 +13,8 @@ exporters:
   otlp_grpc/gpublame:
     endpoint: gpublame:4317
     tls: {insecure: true}
-    # headers: {authorization: "Bearer ${env:GPUBLAME_TOKEN}"}
+    # The receiver's token must be in the Collector's environment.
+    headers: {authorization: "Bearer ${env:GPUBLAME_TOKEN}"}
 
 service:
   pipelines:

@@ -18,7 +18,7 @@ if ((${#debian[@]})); then
   fi
 fi
 
-conda=(jaeger seaweedfs etcd kubernetes-server kubernetes-client docker-compose redis-server)
+conda=(jaeger seaweedfs minio-server etcd kubernetes-server kubernetes-client docker-compose redis-server)
 # The marker lists what was installed, so that a folder gains the packages that were added since.
 if [[ $(cat "$folder/ready" 2>/dev/null) != "${conda[*]}" ]]; then
   if command -v micromamba >/dev/null; then

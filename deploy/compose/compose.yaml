@@ -1,5 +1,6 @@
-# One GPU host, with the NVIDIA Container Toolkit: NODE_NAME=$(hostname) docker compose up --build
-# Every port is published on loopback alone. Grafana is on port 3000.
+# One GPU host, with the NVIDIA Container Toolkit:
+#   export GPUBLAME_TOKEN=$(openssl rand -hex 32); NODE_NAME=$(hostname) docker compose up --build
+# Whatever sends traces needs that token. Every port is published on loopback alone. Grafana is on port 3000.
 name: gpublame
 
 x-after-exports: &after-exports
@@ -11,7 +12,8 @@ services:
     <<: *after-exports
     image: gpublame
     pull_policy: never
-    command: [serve, --grpc=0.0.0.0:4317, --http=0.0.0.0:4318, "--scrape=http://dcgm-exporter:9400/metrics"]
+    command: [serve, --grpc=0.0.0.0:4317, --http=0.0.0.0:4318, --token-file=/run/secrets/token, "--scrape=http://dcgm-exporter:9400/metrics"]
+    secrets: [token]
     stop_grace_period: 1m
     ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
     volumes: ["data:/data"]
@@ -25,7 +27,7 @@ services:
       - |
         gpublame export dcgm --version 3.3.5 --out counters.csv
         gpublame export rules --out rules.yml
-        gpublame export grafana --out dashboards
+        env -u GPUBLAME_STORE gpublame export grafana --out dashboards
     volumes: ["exports:/data"]
 
   dcgm-exporter:
@@ -42,6 +44,7 @@ services:
     <<: *after-exports
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
+    secrets: [token]
     volumes: ["./prometheus.yml:/etc/prometheus/prometheus.yml:ro", "exports:/exports:ro", "prometheus:/prometheus"]
 
   grafana:
@@ -53,4 +56,5 @@ services:
       - ./grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/gpublame.yml:ro
       - exports:/exports:ro
 
+secrets: {token: {environment: GPUBLAME_TOKEN}}
 volumes: {data: {}, exports: {}, prometheus: {}}

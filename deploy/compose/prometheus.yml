@@ -4,5 +4,6 @@ rule_files: [/exports/rules.yml]
 scrape_configs:
   - job_name: gpublame
     static_configs: [{targets: ["gpublame:4318"]}]
+    authorization: {credentials_file: /run/secrets/token}
   - job_name: dcgm-exporter
     static_configs: [{targets: ["dcgm-exporter:9400"]}]

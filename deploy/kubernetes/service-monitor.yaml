@@ -8,6 +8,6 @@ spec:
   endpoints:
     - port: http
       interval: 15s
-      # authorization: {credentials: {name: gpublame, key: GPUBLAME_TOKEN}}
+      authorization: {credentials: {name: gpublame, key: GPUBLAME_TOKEN}}
       # scheme: https
       # tlsConfig: {serverName: gpublame, ca: {secret: {name: gpublame-tls, key: ca.crt}}}

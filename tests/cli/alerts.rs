@@ -182,7 +182,7 @@ fn a_leak_names_its_process_while_another_comes_and_goes() {
 }
 
 #[test]
-fn a_gap_is_telemetry_gone_and_the_breach_rate_names_the_model_that_grew() {
+fn a_gap_is_telemetry_gone_and_the_breach_rate_names_the_model_that_is_blamed() {
     let gap = history(|minute| {
         if (30.0..45.0).contains(&minute) {
             ["GPU_UTIL", "FB_USED", "FB_TOTAL", "GPU_TEMP"].map(|name| (name, f64::NAN)).into()
@@ -323,10 +323,11 @@ fn alerts_from_reduced_hours_agree_with_a_replay_of_every_span() {
         .run("simulate --verifications 9000 --duration 2h --start 2026-03-10T08:00:00Z --seed 11")
         .ok();
     let snapshot = gpublame_store::Store::open(sandbox.path("store")).unwrap().snapshot().unwrap();
-    let replayed =
-        gpublame_watch::alerts(&snapshot, &Default::default(), &Default::default()).unwrap();
+    let mut rules = gpublame_watch::Rules::default();
+    rules.command_flags = format!(" --store {}", sandbox.path("store").display());
+    let replayed = gpublame_watch::alerts(&snapshot, &Default::default(), &rules).unwrap();
     let mut reduced = sandbox.list("alerts");
-    assert!(replayed.iter().any(|firing| firing.alert == gpublame_watch::Kind::BreachRate));
+    assert!(replayed.iter().any(|firing| firing.alert == gpublame_watch::Alert::BreachRate));
     let second =
         |time: &Value| time.as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second();
     for firing in replayed {

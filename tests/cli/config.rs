@@ -5,6 +5,8 @@ use crate::support::*;
 #[test]
 fn the_printed_settings_are_all_that_there_are_and_each_can_be_set() {
     let sandbox = crate::blame::with_a_slow_quarter_hour();
+    // The commands that alerts suggest name the config's file.
+    sandbox.configure("");
     let (template, before) =
         (sandbox.run("config").ok(), [sandbox.json("analyze"), sandbox.json("alerts")]);
     let is_setting = |line: &&str| {

@@ -146,13 +146,18 @@ fn message_to(path: &str, settings: &str) -> Value {
 #[test]
 fn each_chat_gets_its_own_format_in_which_a_name_stays_text() {
     let keys = |message: &Value| Vec::from_iter(message.as_object().unwrap().keys().cloned());
-    for (path, settings, name) in [
-        ("/hook", "[alerts]\nwebhook_format = \"slack\"", "&lt;users/all&gt;"),
-        ("/v1/spaces/AAQA/messages?key=k&token=t", "", "‹users/all›"),
+    for (path, settings, name, fields) in [
+        (
+            "/hook",
+            "[alerts]\nwebhook_format = \"slack\"",
+            "&lt;users/all&gt;",
+            "text mrkdwn parse unfurl_links unfurl_media",
+        ),
+        ("/v1/spaces/AAQA/messages?key=k&token=t", "", "‹users/all›", "text"),
     ] {
         let message = message_to(path, settings);
         assert!(
-            keys(&message) == ["text"] && message["text"].as_str().unwrap().contains(name),
+            keys(&message).join(" ") == fields && message["text"].as_str().unwrap().contains(name),
             "{message}"
         );
     }

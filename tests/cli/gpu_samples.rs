@@ -146,7 +146,7 @@ fn an_nvidia_smi_log_reads_the_same_however_it_was_saved() {
         clean.replace(", ", ";").replace("69.51", "69,51").into(),
         clean.replace(", ", "\t").replace("2026/03/10", "10.03.2026").into(),
         format!("\u{feff}Rack 4\n\n{HEADER}{ROWS}{HEADER}\n,,,,\n").replace('\n', "\r\n").into(),
-        clean.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_be_bytes).collect(),
         format!("{clean}2026/03/10 10:00:02.000, 1, 9").into(),
     ];
     for (at, file) in files.into_iter().enumerate() {

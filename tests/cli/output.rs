@@ -59,12 +59,8 @@ fn a_name_is_text_in_a_page_and_in_its_file_name() {
 
 #[test]
 fn a_closed_pipe_is_no_error() {
-    let mut child = hostile()
-        .command("sql 'select 1'")
-        .current_dir("/")
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
+    let sandbox = hostile();
+    let mut child = sandbox.command("sql 'select 1'").stdout(Stdio::piped()).spawn().unwrap();
     drop(child.stdout.take());
     assert_eq!(child.wait().unwrap().code(), Some(0));
 }

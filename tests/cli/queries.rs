@@ -22,7 +22,8 @@ fn an_empty_store_an_empty_window_and_a_quiet_one_each_get_a_sentence() {
     for command in
         ["analyze", "breaches", "gpus", "doctor", "report --out out", "sql 'select * from calls'"]
     {
-        Sandbox::new().run(command).says(0, &["The store is empty"]);
+        Run::of(Sandbox::new().command(command).env_remove("GPUBLAME_STORE"))
+            .says(0, &["The store is empty"]);
     }
     let sandbox = Sandbox::with(&verification(1, 900));
     sandbox
@@ -133,6 +134,6 @@ fn the_command_that_analyze_suggests_gives_its_answer_when_pasted() {
     sandbox.import(spans, "--store 'other store'").ok();
     let said = sandbox.run("analyze --store 'other store' --budget 2s").ok();
     let suggested = said.lines().find_map(|line| line.split_once("): gpublame ")).unwrap().1;
-    assert!(suggested.ends_with(" --store 'other store' --budget 2s"), "{suggested}");
+    assert!(suggested.ends_with("/other store' --budget 2s"), "{suggested}");
     assert_eq!(sandbox.json(suggested)["budget_ms"], 2000.0);
 }

@@ -198,7 +198,7 @@ fn following_prometheus_gets_samples_that_reach_it_minutes_late_and_each_once() 
         false => (200, samples(request, "DCGM_FI_DEV_GPU_TEMP").to_string()),
     });
     let (mut follower, (sender, given)) =
-        (Follower::new(Server::new(&url, &[]).unwrap()), std::sync::mpsc::channel());
+        (Follower::new(Server::new(&url, &[], drop).unwrap()), std::sync::mpsc::channel());
     for minute in 0..10 {
         is_late.store(minute < 5, SeqCst);
         let store = |rows: gpublame_telemetry::Batch| {

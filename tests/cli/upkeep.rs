@@ -14,7 +14,7 @@ fn compaction_changes_no_answer_and_retention_is_off_unless_set() {
     sandbox.run("compact").says(0, &["Merged 4 files into 2"]);
     assert_eq!((sandbox.json("analyze"), sandbox.files("store/spans").len()), (before, 2));
     sandbox.run("compact --retention 36500d").says(0, &["Deleted 0 files"]);
-    sandbox.run("compact --retention 1h").says(0, &["Deleted 2 files"]);
+    sandbox.run("compact --retention 1d").says(0, &["Deleted 2 files"]);
     assert_eq!((sandbox.count("spans"), sandbox.files("store/reduced").len()), (0, 0));
 }
 

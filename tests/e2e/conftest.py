@@ -9,6 +9,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+import uuid
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,14 @@ class Sandbox:
 def sandbox(tmp_path):
     with Sandbox(tmp_path) as made:
         yield made
+
+
+@pytest.fixture
+def bucket(sandbox):
+    if "TEST_BUCKET" not in os.environ:
+        missing("an S3 server")
+    sandbox.env["GPUBLAME_STORE"] = f"{os.environ['TEST_BUCKET']}/{uuid.uuid4().hex}"
+    return sandbox
 
 
 @pytest.fixture(scope="session")

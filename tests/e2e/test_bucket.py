@@ -2,9 +2,8 @@
 
 import contextlib
 import gzip
-import http.client
-import http.server
 import os
+import re
 import shlex
 import signal
 import socket
@@ -15,18 +14,10 @@ import threading
 import uuid
 from urllib.parse import urlsplit
 
-import pytest
-from conftest import BINARY, ROOT, eventually, fetch, free_port, missing
+from conftest import BINARY, ROOT, eventually, fetch, free_port
+from s3_proxy import Proxy, through
 
 SIMULATE = ["simulate", "--verifications=6000", "--start=2026-03-10T06:00:00Z", "--duration=8h"]
-
-
-@pytest.fixture
-def bucket(sandbox):
-    if "TEST_BUCKET" not in os.environ:
-        missing("an S3 server")
-    sandbox.env["GPUBLAME_STORE"] = f"{os.environ['TEST_BUCKET']}/{uuid.uuid4().hex}"
-    return sandbox
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -68,7 +59,9 @@ def test_two_receivers_and_two_compactions_give_a_folders_answers(bucket, sample
     eventually(lambda: all(bucket.count(table) == sample.count(table) for table in ("spans", "gpu_samples")))
     compactions = [bucket.start(BINARY, "compact") for _ in range(2)]
     for command in ("analyze", "gpus", "alerts", "plan", "doctor"):
-        assert bucket.json(command) == sample.json(command), command
+        # A suggested command names its own store and config.
+        answers = {re.sub(r' --(store|config) [^ `"]+', "", box.run(command, "--format=json")) for box in (bucket, sample)}
+        assert len(answers) == 1, command
     assert [compaction.wait() for compaction in compactions] == [0, 0]
     assert bucket.json("breaches", "--no-cache") == sample.json("breaches")
 
@@ -98,38 +91,19 @@ def test_an_outage_and_a_kill_within_it_lose_nothing(bucket, sample, monkeypatch
         relay.shutdown()
 
 
-class NoBulkDelete(http.server.BaseHTTPRequestHandler):
-    """Passes every request on to the S3 server, but for the bulk delete."""
-
-    def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if self.command == "POST" and "?delete" in self.path:
-            return self.send_error(400, "NotImplemented")
-        server = http.client.HTTPConnection(urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc)
-        with contextlib.closing(server):
-            server.request(self.command, self.path, body, dict(self.headers))
-            answer = server.getresponse()
-            self.send_response_only(answer.status)
-            for name, value in answer.getheaders():
-                if name.lower() not in ("transfer-encoding", "connection"):
-                    self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(answer.read())
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+class NoBulkDelete(Proxy):
+    def refusal(self):
+        return 400 if self.command == "POST" and "?delete" in self.path else None
 
 
 def test_purge_and_retention_work_on_a_server_with_no_bulk_delete(bucket):
     bucket.run("import", *ROOT.glob("sample-data/*.gz"))
     breaches = bucket.json("breaches")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), NoBulkDelete) as relay:
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
-        bucket.env["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{relay.server_address[1]}"
+    with through(NoBulkDelete, bucket):
         bucket.run("purge", "--trace", breaches[0]["trace_id"])
         assert "<Key>" not in listing(bucket, "reduced") + listing(bucket, "LOCK")
         assert len(bucket.json("breaches")) == len(breaches) - 1
         bucket.run("compact", "--retention=1d")
-        relay.shutdown()
     assert "<Key>" not in listing(bucket, "spans")
 
 

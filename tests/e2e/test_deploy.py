@@ -1,8 +1,10 @@
 """The files in deploy/ and the exported manifests, each checked by the program that would read it."""
 
 import json
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -72,12 +74,38 @@ def test_kubernetes_accepts_the_deployment_and_gpublame_its_flags(kubectl, sandb
     scheme = "https" if components else "http"
     assert containers["serve"]["readinessProbe"]["httpGet"]["scheme"] == scheme.upper()
     assert f"--endpoint={scheme}://gpublame:4318" in containers["agent"]["args"]
+    token = {"name": "GPUBLAME_TOKEN", "valueFrom": {"secretKeyRef": {"name": "gpublame", "key": "GPUBLAME_TOKEN"}}}
+    assert token in containers["serve"]["env"] and token in containers["agent"]["env"]
     sandbox.run("config", "--config", DEPLOY / "kubernetes/base/gpublame.toml")
 
     monitor = yaml.safe_load((DEPLOY / "kubernetes/service-monitor.yaml").read_text())["spec"]
     service = named["Service", "gpublame"]
     assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     assert monitor["endpoints"][0]["port"] in [port["name"] for port in service["spec"]["ports"]]
+
+
+def test_the_agent_leaves_a_node_whose_driver_or_mig_layout_is_being_changed():
+    agent = yaml.safe_load((DEPLOY / "kubernetes/base/agent.yaml").read_text())
+    required = pod(agent)["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+
+    def runs(**deploy):
+        labels = {"nvidia.com/gpu.present": "true", "feature.node.kubernetes.io/pci-10de.present": "true"}
+        labels |= {f"nvidia.com/gpu.deploy.{name.replace('_', '-')}": value for name, value in deploy.items()}
+        tests = {"In": lambda it: labels.get(it["key"]) in it["values"], "DoesNotExist": lambda it: it["key"] not in labels}
+        terms = (term["matchExpressions"] for term in required["nodeSelectorTerms"])
+        return any(all(tests[it["operator"]](it) for it in term) for term in terms)
+
+    assert runs() and runs(device_plugin="true") and runs(client="true", device_plugin="false")
+    assert not runs(client="paused-for-driver-upgrade", device_plugin="true")
+    assert not runs(device_plugin="paused-for-mig-change")
+
+
+@pytest.mark.parametrize("name", ["no", "on", "y", "null", "012", "1e3", "0x1f", "0b1", "2026-03-10", "1.10"])
+def test_a_name_that_yaml_would_take_for_something_else_stays_text(kubectl, sandbox, name):
+    manifests = sandbox.run("export", "hpa", "--deployment", name, "--namespace", name)
+    read = json.loads(kubectl("create", "--dry-run=client", "--output=json", "-f-", input=manifests.split("---")[0]))
+    for hpa in (read, next(yaml.safe_load_all(manifests))):
+        assert (hpa["metadata"]["namespace"], hpa["spec"]["scaleTargetRef"]["name"]) == (name, name)
 
 
 def test_a_new_image_and_config_can_be_applied_over_the_old(kubectl, tmp_path):
@@ -118,9 +146,12 @@ def test_compose_is_valid_and_its_exports_feed_prometheus(sandbox):
     assert {"gpublame", "dcgm-exporter", "prometheus", "grafana"} <= services.keys()
     assert [name for name, service in services.items() if "build" in service] == ["exports"]
     sandbox.run(*services["gpublame"]["command"], "--help")
-    for line in services["exports"]["command"][0].splitlines():
-        sandbox.run(*line.split()[1:])
-    config = (DEPLOY / "compose/prometheus.yml").read_text().replace("/exports", str(sandbox.folder))
+    assert "--token-file=/run/secrets/token" in services["gpublame"]["command"]
+    assert all(services[name]["secrets"][0]["source"] == "token" for name in ("gpublame", "prometheus"))
+    env = sandbox.env | {"PATH": f"{Path(BINARY).parent}:{sandbox.env['PATH']}"}
+    check("sh", "-ec", services["exports"]["command"][0], cwd=sandbox.folder, env=env)
+    (sandbox.folder / "token").write_text("not-a-secret")
+    config = re.sub("/exports|/run/secrets", str(sandbox.folder), (DEPLOY / "compose/prometheus.yml").read_text())
     (sandbox.folder / "prometheus.yml").write_text(config)
     assert "12 rules found" in check(program("promtool"), "check", "config", sandbox.folder / "prometheus.yml")
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import re
 import threading
 import time
 import urllib.parse
@@ -78,7 +79,10 @@ def test_every_panel_gets_data_from_a_prometheus_that_scrapes_serve(sandbox, exp
     server = sandbox.serve("--scrape", f"http://{exporter}/metrics", "--scrape-interval", "1s")
     prometheus = sandbox.prometheus(scraping(server.http))
     verify(server)
-    overview, model = json.loads(sandbox.run("export", "grafana"))
+    dashboards = sandbox.run("export", "grafana")
+    assert set(re.findall(r"\[([^]\n]+)]\)", dashboards)) == {"$__rate_interval"}
+    # Grafana does this before it sends a query.
+    overview, model = json.loads(dashboards.replace("$__rate_interval", "2m"))
     assert len(model["panels"]) == 5
     fragmented = model["panels"][1]["targets"][1]["expr"]
 

@@ -6,7 +6,9 @@ use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
+use gpublame_telemetry::retry::retry_after;
 use gpublame_telemetry::text::{counted, with_causes};
+use gpublame_telemetry::time::Time;
 use reqwest::blocking::Client;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Certificate, Url, redirect};
@@ -18,6 +20,8 @@ const A_REQUEST: usize = 30;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after a failure doubles from the shortest to the longest.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(15));
+/// A receiver that asks for a longer pause is tried again after this one.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// Where samples go.
 #[derive(Default)]
@@ -152,10 +156,12 @@ impl Outbox {
             let through = queue.left + some.len();
             drop(queue);
             let body = zstd::decode_all(&some.concat()[..]).unwrap_or_default();
-            let answer = client
-                .post(url.clone())
-                .body(body)
-                .send()
+            let answer = client.post(url.clone()).body(body).send();
+            let asked = answer
+                .as_ref()
+                .ok()
+                .and_then(|it| retry_after(it.headers(), Time::now().timestamp()));
+            let answer = answer
                 .map(|answer| answer.status())
                 .map_err(|error| with_causes(&error.without_url()));
             // OTLP would not retry a refused token, but that can be mended at the other end.
@@ -189,7 +195,7 @@ impl Outbox {
                 ));
             }
             if !is_done {
-                thread::sleep(pause);
+                thread::sleep(asked.unwrap_or_default().clamp(pause, LONGEST_PAUSE));
             }
             pause = if is_done { PAUSES.0 } else { PAUSES.1.min(2 * pause) };
         }

@@ -5,6 +5,7 @@
 
 mod allocator;
 mod cli;
+mod command_line;
 mod commands;
 mod config;
 mod logging;

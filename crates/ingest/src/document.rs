@@ -64,6 +64,7 @@ pub struct Object {
     processes: jaeger::Processes,
     /// What Prometheus, and Jaeger, say of a query that failed.
     error: Option<serde_json::Value>,
+    error_type: Option<IgnoredAny>,
     errors: List<serde_json::Value>,
 }
 
@@ -141,8 +142,14 @@ impl Object {
     }
 
     fn failure(&self) -> Option<String> {
+        const FAILURE: &str = "it is a server's error, not data";
         let error = self.error.as_ref().or(self.errors.0.first())?;
-        Some(format!("it is a server's error, not data: {}", json::text(error.clone())))
+        // An application's log has errors too, whose text may be about a person.
+        let is_of_a_query = self.error_type.is_some() || error.get("msg").is_some();
+        Some(match is_of_a_query {
+            true => format!("{FAILURE}: {}", json::text(error.clone())),
+            false => FAILURE.into(),
+        })
     }
 
     fn read(self, rows: &mut Rows) -> Result<(), Unreadable> {

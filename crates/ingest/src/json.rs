@@ -134,10 +134,26 @@ fn base64(text: &str, padded_length: usize) -> Option<Vec<u8>> {
     STANDARD_NO_PAD.decode(bare).or_else(|_| URL_SAFE_NO_PAD.decode(bare)).ok()
 }
 
+/// serde quotes the value that it did not expect, which may be personal data. This leaves its kind.
+fn without_values(message: &str) -> String {
+    const QUOTING: [&str; 4] =
+        ["invalid type", "invalid value", "unknown variant", "unknown field"];
+    if !QUOTING.iter().any(|start| message.starts_with(start)) {
+        return message.into();
+    }
+    let (found, expected) = message.rsplit_once(", expected ").unwrap_or((message, "another"));
+    let kind = found.split(['"', '`']).next().unwrap_or_default().trim_end();
+    format!("{kind}, expected {expected}")
+}
+
 pub fn unreadable(error: &serde_json::Error) -> Unreadable {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-    let cause = if error.is_eof() { "it ends in the middle of a value" } else { cause };
+    let cause = if error.is_eof() {
+        "it ends in the middle of a value".into()
+    } else {
+        without_values(cause)
+    };
     Unreadable {
         line: Some(error.line()),
         cause: format!("bad JSON at column {}: {cause}", error.column()),

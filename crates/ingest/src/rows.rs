@@ -23,7 +23,7 @@ pub(crate) type Linked = (RawSpan, Vec<Link>);
 #[derive(Debug, Clone, Default)]
 pub struct Options {
     /// The allow-list.
-    pub door: AttributeFilter,
+    pub filter: AttributeFilter,
     /// The host of GPU samples that name none.
     pub host: Option<String>,
     /// The time of GPU samples that have none.
@@ -149,14 +149,14 @@ impl<'a> Rows<'a> {
     }
 
     pub(crate) fn resource(&self, attributes: Attributes) -> Resource {
-        self.options.door.resource(attributes)
+        self.options.filter.resource(attributes)
     }
 
     /// Adds a span, or counts the reason for which there is none.
     pub(crate) fn span(&mut self, resource: &Resource, raw: Result<Linked, &'static str>) {
         match raw {
             Ok((raw, links)) => {
-                let span = self.options.door.linked_span(resource, raw, &links);
+                let span = self.options.filter.linked_span(resource, raw, &links);
                 let is_shared = self
                     .batch
                     .spans

@@ -6,6 +6,7 @@
 mod capacity;
 mod charts;
 pub mod export;
+pub mod files;
 mod incident_page;
 mod incidents;
 mod index_page;
@@ -18,8 +19,8 @@ mod views;
 mod waterfalls;
 mod window_charts;
 
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use askama::Template;
 use gpublame_analysis::findings::{Change, Report};
@@ -87,29 +88,23 @@ const SCRIPT: &str = concat!(
 );
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Marks the pages that may be removed once their model or incident is gone.
-const GENERATOR: &str = r#"<meta name="generator" content="gpublame">"#;
-const MARKDOWN_GENERATOR: &str =
-    "<!-- Made by gpublame. The next report to this folder replaces it. -->";
+/// The files without which a report is none.
+pub const MAIN_FILES: [&str; 2] = ["index.html", "report.json"];
 
-/// Writes a file that appears whole, and gives its path.
-fn publish(folder: &Path, name: &str, text: io::Result<String>) -> Result<PathBuf, Error> {
-    let (path, temporary) =
-        (folder.join(name), folder.join(format!(".{name}.{}.tmp", std::process::id())));
-    let written = fs::create_dir_all(folder).and(text).and_then(|text| fs::write(&temporary, text));
-    let renamed = written
-        .and_then(|()| fs::File::open(&temporary)?.sync_all())
-        .and_then(|()| fs::rename(&temporary, &path));
-    renamed.map(|()| path.clone()).map_err(|cause| {
-        let _ = fs::remove_file(&temporary);
-        Error { path, cause }
-    })
+/// What [`write`] did.
+#[derive(Debug)]
+pub struct Written {
+    /// The path of `index.html`.
+    pub index: PathBuf,
+    /// The user's own files that have the names of pages. They were kept in place of those pages.
+    pub kept: Vec<PathBuf>,
 }
 
-/// Writes `index.html`, a page for each model and main incident, and `report.json`, and gives the
-/// index's path. Each file appears whole, and the index last.
-pub fn write(document: &Document, context: &Context, folder: &Path) -> Result<PathBuf, Error> {
-    let put = |name: &str, text| publish(folder, name, text);
+/// Writes `index.html`, a page for each model and main incident, and `report.json`. Each file appears
+/// whole, and the index last.
+pub fn write(document: &Document, context: &Context, folder: &Path) -> Result<Written, Error> {
+    files::ensure_free(folder, &MAIN_FILES)?;
+    let put = |name: &str, text| files::publish(folder, name, text);
     let mut current = Vec::new();
     for model in &document.report.findings.models {
         let page = model_page::ModelPage::new(document, context, model).render();
@@ -130,21 +125,10 @@ pub fn write(document: &Document, context: &Context, folder: &Path) -> Result<Pa
         "index.html",
         index_page::IndexPage::new(document, context).render().map_err(io::Error::other),
     )?;
-
-    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-        let mark = match name.split_once('-').zip(name.rsplit_once('.')) {
-            Some((("model" | "incident", _), (_, "html"))) => GENERATOR,
-            Some((("incident", _), (_, "md"))) => MARKDOWN_GENERATOR,
-            _ => continue,
-        };
-        if !current.contains(&path)
-            && fs::read_to_string(&path).is_ok_and(|page| page.contains(mark))
-        {
-            fs::remove_file(&path).map_err(|cause| Error { path, cause })?;
-        }
-    }
-    Ok(index)
+    current.push(index.clone());
+    files::remove_old_pages(folder, &current)?;
+    current.retain(|path| files::is_foreign(path));
+    Ok(Written { index, kept: current })
 }
 
 fn page_name(model: &str) -> String {

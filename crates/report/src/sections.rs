@@ -5,7 +5,7 @@ use gpublame_analysis::findings::{Difference, Incident, Pattern, Reading};
 use gpublame_analysis::plan::times;
 use gpublame_telemetry::text::{count, counted, millis, percent};
 use gpublame_telemetry::time::{MINUTE, Time, stretch};
-use gpublame_watch::{Firing, Kind};
+use gpublame_watch::{Alert, Firing};
 
 use crate::views::{Cell, Table, Tile, or_dash, rate};
 use crate::{Context, Document, capacity, incidents};
@@ -18,7 +18,7 @@ const NEAR_NS: i64 = 5 * MINUTE;
 fn goes_with(firing: &Firing, incident: &Incident) -> bool {
     let is_news = incident.during().widened(NEAR_NS).contains(firing.fired.0);
     let is_about_it = firing.finding.subject.gpu.as_ref().is_none_or(|gpu| {
-        is_news && firing.alert != Kind::GpuUtilLow && incident.gpus.contains(gpu)
+        is_news && firing.alert != Alert::GpuUtilLow && incident.gpus.contains(gpu)
     });
     is_about_it
         && firing.start <= incident.end
@@ -28,7 +28,7 @@ fn goes_with(firing: &Firing, incident: &Incident) -> bool {
 /// The alert sees one idle GPU. The report also knows whether its models need it at the peak.
 fn action(document: &Document, firing: &Firing) -> String {
     let findings = &document.report.findings;
-    let is_idle = firing.alert == Kind::GpuUtilLow;
+    let is_idle = firing.alert == Alert::GpuUtilLow;
     let models = findings.models.iter().map(|own| &own.model);
     let reason = models.filter(|model| is_idle && firing.is_about(model)).find_map(|model| {
         let needs = capacity::needs_all_replicas(document, model)
@@ -65,7 +65,7 @@ fn alert_table(
             Some(_) => when,
         };
         let cells = [
-            firing.name.name().into(),
+            firing.alert.name().into(),
             firing.severity.name().into(),
             when,
             or_dash(firing.finding.subject.model.clone()),

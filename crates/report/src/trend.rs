@@ -18,6 +18,8 @@ use crate::{Document, Error};
 
 /// The version of [`Day`] as JSON.
 pub const FORMAT: u32 = 1;
+/// The files that [`write`] makes.
+pub const FILES: [&str; 2] = ["index.html", "trend.json"];
 /// Growth is measured over at most the first number of days, and needs the second.
 const GROWTH_DAYS: (i32, usize) = (56, 5);
 /// It is growth from this many standard errors.
@@ -259,7 +261,7 @@ pub fn write(days: &[Day], folder: &Path) -> Result<(PathBuf, Outlook), Error> {
         )
     };
     let json = serde_json::json!({"format": FORMAT, "outlook": outlook, "days": days});
-    crate::publish(folder, "trend.json", Ok(format!("{json}\n")))?;
+    crate::files::publish(folder, "trend.json", Ok(format!("{json}\n")))?;
     let page = TrendPage {
         last,
         outlook: &outlook,
@@ -268,7 +270,7 @@ pub fn write(days: &[Day], folder: &Path) -> Result<(PathBuf, Outlook), Error> {
         rows: days.iter().rev().map(row).collect(),
     }
     .render();
-    Ok((crate::publish(folder, "index.html", page.map_err(io::Error::other))?, outlook))
+    Ok((crate::files::publish(folder, "index.html", page.map_err(io::Error::other))?, outlook))
 }
 
 #[cfg(test)]

@@ -21,12 +21,18 @@ impl Store {
         Store { seen_purge: Some(snapshot.last_purge.clone()), ..self.clone() }
     }
 
-    fn put_cached(&self, key: &str, bytes: Bytes) -> Result<()> {
+    /// Refuses to make a file that the store's owner could not delete.
+    pub(crate) fn refuse_other_user(&self, action: &'static str) -> Result<()> {
         if self.disk.owner().is_some_and(|owner| !owner.can_take_over()) {
-            return Err(Error::io("cache in", &self.root)(std::io::Error::other(
+            return Err(Error::io(action, &self.root)(std::io::Error::other(
                 "it is another user's store, and that user could not delete the files; run this as its owner",
             )));
         }
+        Ok(())
+    }
+
+    fn put_cached(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.refuse_other_user("cache in")?;
         let is_current =
             || self.seen_purge.as_ref().map_or(Ok(true), |seen| Ok(self.last_purge()? == *seen));
         if !is_current()? {
@@ -68,19 +74,16 @@ impl Store {
     }
 
     /// Caches a Parquet file as it is, so that other programs can read it. The caller keeps its checksum.
-    #[doc(hidden)]
     pub fn cache_table(&self, hour: i64, kind: &str, bytes: Bytes) -> Result<()> {
         self.put_cached(&table_key(hour, kind), bytes)
     }
 
     /// What [`Store::cache_table`] was given last, unchecked.
-    #[doc(hidden)]
     pub fn cached_table(&self, hour: i64, kind: &str) -> Option<Bytes> {
         self.objects.get(&table_key(hour, kind)).ok()
     }
 
     /// The glob of such files for all hours.
-    #[doc(hidden)]
     pub fn cached_tables(&self, kind: &str) -> PathBuf {
         self.objects.path(&format!("{}/*/*/{kind}.parquet", layout::REDUCED))
     }

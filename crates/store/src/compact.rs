@@ -65,7 +65,7 @@ impl Store {
         if !self.exists()? {
             return Ok(done);
         }
-        let _lock = self.objects.lock()?;
+        let lock = self.lock()?;
         let is_expired = |hour: i64| {
             compaction.expired_before.is_some_and(|before| Window::hour(hour).until <= before)
         };
@@ -77,6 +77,7 @@ impl Store {
             done.damage.extend(segment.flush()?.1);
         }
         for ((table, hour), mut parts) in Snapshot::take(self, false)?.parts {
+            lock.check()?;
             let written = done.written;
             self.merge(table, &parts, &mut done)?;
             if done.written > written {
@@ -98,13 +99,15 @@ impl Store {
         if !self.exists()? {
             return Ok(0);
         }
-        let _lock = self.objects.lock()?;
+        let _lock = self.lock()?;
         let files = self.delete_hours(snapshot, is_expired)?;
         self.objects.tidy().map(|()| files)
     }
 
     fn delete_hours(&self, snapshot: &Snapshot, is_expired: impl Fn(i64) -> bool) -> Result<usize> {
-        let is_due = |key: &&String| layout::hour_of_key(key).is_some_and(&is_expired);
+        let is_due = |key: &&String| {
+            layout::is_own_file(key) && layout::hour_of_key(key).is_some_and(&is_expired)
+        };
         let parts = snapshot.parts.values().flatten();
         let keys = Vec::from_iter(parts.map(|part| &part.object.key).filter(is_due));
         keys.iter().try_for_each(|key| self.objects.delete(key))?;
@@ -116,7 +119,7 @@ impl Store {
 
     fn merge(&self, table: Table, parts: &[Part], done: &mut Compacted) -> Result<()> {
         let mut readable = Vec::new();
-        for part in part::current(parts) {
+        for part in part::current(parts).into_iter().filter(|it| layout::is_own_file(it.name())) {
             match part.summary() {
                 Ok(summary) => readable.push((summary.covers.since, summary.rows, part)),
                 Err(error) => self.set_aside(part, error, done)?,

@@ -3,10 +3,17 @@
 use std::fmt::Debug;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::owner::Owner;
 use crate::{Error, Result, layout};
+
+/// The modes of new files and folders, from which the umask takes its bits.
+pub const ANY_FILE: u32 = 0o666;
+const ANY_FOLDER: u32 = 0o777;
+/// The bits of a mode that are for the group and for everybody else.
+pub const OTHER_USERS: u32 = 0o077;
 
 /// The two calls on which durability rests. Tests put a disk that fails in their place.
 pub trait Disk: Debug + Send + Sync {
@@ -42,11 +49,20 @@ impl dyn Disk {
 
     /// Makes a folder and its parents, and fsyncs each new entry.
     pub fn create_folder(&self, folder: &Path) -> Result<()> {
+        self.create_folder_with_mode(folder, ANY_FOLDER)
+    }
+
+    /// Makes a folder that other users cannot enter. One that exists keeps its mode.
+    pub fn create_closed_folder(&self, folder: &Path) -> Result<()> {
+        self.create_folder_with_mode(folder, ANY_FOLDER & !OTHER_USERS)
+    }
+
+    fn create_folder_with_mode(&self, folder: &Path, mode: u32) -> Result<()> {
         if folder.is_dir() {
             return Ok(());
         }
         self.create_folder(parent(folder))?;
-        match fs::create_dir(folder).inspect(|()| self.hand_over(folder)) {
+        match fs::DirBuilder::new().mode(mode).create(folder).inspect(|()| self.hand_over(folder)) {
             Err(cause) if cause.kind() != ErrorKind::AlreadyExists => {
                 Err(Error::io("create", folder)(cause))
             }
@@ -57,9 +73,21 @@ impl dyn Disk {
     /// Writes under a temporary name and renames, with fsyncs if `durable`. The file stays locked until
     /// the result is dropped, so a temporary file that can be locked has lost its writer.
     pub fn publish(&self, path: &Path, bytes: &[u8], durable: bool) -> Result<File> {
+        self.publish_with_mode(path, bytes, durable, ANY_FILE)
+    }
+
+    pub fn publish_with_mode(
+        &self,
+        path: &Path,
+        bytes: &[u8],
+        durable: bool,
+        mode: u32,
+    ) -> Result<File> {
         self.create_folder(parent(path))?;
         let temporary = path.with_file_name(format!(".{}.tmp", layout::unique_name()));
-        let written = File::create_new(&temporary).and_then(|file| {
+        let created =
+            File::options().read(true).write(true).create_new(true).mode(mode).open(&temporary);
+        let written = created.and_then(|file| {
             file.lock()?;
             self.hand_over(&temporary);
             self.write(&file, bytes)?;
@@ -84,6 +112,12 @@ impl dyn Disk {
             .and_then(|folder| self.sync(&folder))
             .map_err(Error::io("sync", parent(path)))
     }
+}
+
+/// Closes a folder to other users.
+pub fn close(folder: &Path) -> io::Result<()> {
+    let mode = folder.metadata()?.permissions().mode();
+    fs::set_permissions(folder, fs::Permissions::from_mode(mode & !OTHER_USERS))
 }
 
 /// The entries of a folder, sorted. A folder that does not exist has none.

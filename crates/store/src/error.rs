@@ -18,6 +18,10 @@ pub enum Error {
     NewerFormat { path: PathBuf, found: u32 },
     #[error("{path} is damaged: {cause}")]
     Damaged { path: PathBuf, cause: String },
+    #[error(
+        "{0} holds rows that are not known to be simulated, so no simulated rows go there; name a new store with --store"
+    )]
+    HoldsRealRows(PathBuf),
     #[error("cannot encode rows: {0}")]
     Encode(String),
 }

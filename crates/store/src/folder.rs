@@ -11,8 +11,9 @@ use bytes::Bytes;
 use gpublame_telemetry::time::SECOND;
 
 use crate::disk::{self, Disk};
+use crate::lock::{self, Lock, Notice};
 use crate::objects::{Object, Objects, Put};
-use crate::{Error, Result, layout};
+use crate::{Error, Result, layout, owner};
 
 /// No file of a store lies deeper than this.
 const MAX_DEPTH: usize = 4;
@@ -109,7 +110,11 @@ impl Objects for Folder {
     }
 
     fn put(&self, key: &str, bytes: Bytes, how: Put) -> Result<()> {
-        self.disk.publish(&self.path(key), &bytes, how != Put::Cache).map(drop)
+        let mode = match how {
+            Put::Secret => owner::shared_mode(&self.root).map_or(0o600, |mode| mode & 0o666),
+            _ => disk::ANY_FILE,
+        };
+        self.disk.publish_with_mode(&self.path(key), &bytes, how != Put::Cache, mode).map(drop)
     }
 
     fn settle(&self, key: &str) -> Result<()> {
@@ -120,15 +125,29 @@ impl Objects for Folder {
         disk::delete(&self.path(key))
     }
 
-    fn lock(&self) -> Result<Box<dyn Send>> {
+    fn lock(&self, notice: Notice) -> Result<Box<dyn Lock>> {
         let path = self.path(layout::LOCK);
-        let file = File::options()
-            .create(true)
-            .append(true)
-            .open(&path)
-            .inspect(|_| self.disk.hand_over(&path))
-            .and_then(|file| file.lock().map(|()| file));
-        Ok(Box::new(file.map_err(Error::io("lock", &path))?))
+        let file = lock::lock_file(&path, notice)?;
+        self.disk.hand_over(&path);
+        Ok(Box::new(file))
+    }
+
+    /// Only the outermost folder is closed, so that the owner can open the whole store with one `chmod`.
+    fn prepare(&self) -> Result<()> {
+        self.disk.create_closed_folder(&self.root)?;
+        if owner::shared_mode(&self.root).is_some() {
+            return Ok(());
+        }
+        // A folder that holds the user's own files keeps its mode, as does one that is not this user's.
+        if disk::list(&self.root)?.is_empty() && disk::close(&self.root).is_ok() {
+            return Ok(());
+        }
+        let state = self.root.metadata().map_err(Error::io("read", &self.root))?;
+        if state.mode() & disk::OTHER_USERS == 0 {
+            return Ok(());
+        }
+        let mut folders = layout::FOLDERS.iter().chain([&layout::DAMAGED]);
+        folders.try_for_each(|folder| self.disk.create_closed_folder(&self.path(folder)))
     }
 
     fn tidy(&self) -> Result<()> {
@@ -140,7 +159,7 @@ impl Objects for Folder {
         for (path, _) in
             found.iter().filter(|(path, state)| disk::is_hidden(path) && state.len() > 0)
         {
-            if path.extension().is_some_and(|e| e == "tmp")
+            if path.to_str().is_some_and(layout::is_own_file)
                 && File::open(path).is_ok_and(|file| file.try_lock().is_ok())
             {
                 disk::delete(path)?;
@@ -153,7 +172,8 @@ impl Objects for Folder {
         {
             // Only an empty folder can be removed, and one of today may be about to be written to.
             let is_past = |name: &std::ffi::OsStr| {
-                name.to_string_lossy().trim_start_matches("date=") < layout::yesterday().as_str()
+                let date = name.to_str().and_then(|name| name.strip_prefix("date="));
+                date.is_some_and(|date| date < layout::yesterday().as_str())
             };
             if day.file_name().is_some_and(is_past) {
                 disk::list(&day)?

@@ -8,6 +8,11 @@ pub const LOCK: &str = "LOCK";
 pub const SECRET: &str = "SECRET";
 /// Every purge writes it anew.
 pub const PURGED: &str = "PURGED";
+/// It is there while the store holds nothing but simulated rows.
+pub const SIMULATED: &str = "SIMULATED";
+/// A note for each key that a writer has hashed, and for each folder that a report has gone to.
+pub const KEYS: &str = "keys";
+pub const PUBLISHED: &str = "published";
 pub const LOG: &str = "log";
 pub const REDUCED: &str = "reduced";
 /// Files that were set aside keep their paths beneath it.
@@ -55,6 +60,20 @@ pub fn successor_name(replaced: &[String], salt: &str) -> String {
         "m{generation:08}-{:032x}.parquet",
         xxhash_rust::xxh3::xxh3_128((replaced.join("/") + salt).as_bytes())
     )
+}
+
+/// Whether a path ends in a name that [`unique_name`] or [`successor_name`] made. No other file is ever deleted.
+pub fn is_own_file(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let stem =
+        name.strip_suffix(".parquet").or_else(|| name.strip_prefix('.')?.strip_suffix(".tmp"));
+    let Some((head, tail)) = stem.and_then(|stem| stem.split_once('-')) else { return false };
+    let is_hex =
+        |text: &str, length| text.len() == length && text.bytes().all(|b| b.is_ascii_hexdigit());
+    match head.strip_prefix('m') {
+        Some(generation) => is_hex(generation, 8) && is_hex(tail, 32),
+        None => is_hex(head, 16) && is_hex(tail, 16),
+    }
 }
 
 /// How many times a file's rows have been rewritten.

@@ -7,6 +7,7 @@
 //!   the two steps repeats rows, and readers count repeats once.
 //! - Readers read the log first and list the files second, so a flush between the two hides nothing.
 //!   One that finds a file gone lists that hour again.
+//! - Only files with names that the store gave them are merged, moved or deleted.
 //! - Every file carries [`FORMAT`], and a newer one is refused. Files of older formats stay as they are.
 
 mod bucket;
@@ -17,10 +18,14 @@ mod encode;
 mod error;
 mod folder;
 mod footer;
+mod labels;
 mod layout;
+mod lock;
 mod log;
 mod names;
+mod notes;
 mod objects;
+mod origin;
 mod owner;
 mod part;
 mod purge;
@@ -37,12 +42,17 @@ use gpublame_telemetry::Batch;
 
 pub use compact::{Compacted, Compaction};
 pub use error::Error;
+pub use labels::KeyLabel;
 pub use layout::Table;
+pub use lock::lock_file;
+pub use notes::KnownKey;
 pub use purge::{Purge, Purged};
+pub use related::KeyedSpan;
 pub use snapshot::{PackedSpans, Snapshot};
 pub use writer::{FlushPolicy, Refusal, Writer};
 
 use disk::Disk;
+use lock::{Lock, Notice};
 use names::Names;
 use objects::{Objects, Put};
 
@@ -64,7 +74,13 @@ pub struct Store {
     keeps_names: bool,
     /// The mark of the last purge that the reader of this store has seen, for [`Store::as_of`].
     seen_purge: Option<bytes::Bytes>,
+    labels: Option<Arc<[KeyLabel]>>,
+    notice: Notice,
+    /// Whether its writer's rows are simulated.
+    simulates: bool,
+    /// These two save asking again whether the store is there, and whether it is marked as simulated.
     created: Arc<AtomicBool>,
+    is_unmarked: Arc<AtomicBool>,
 }
 
 impl Store {
@@ -90,9 +106,20 @@ impl Store {
             None => Arc::new(folder::Folder { root: root.clone(), disk: disk.clone() }),
         };
         let log_folder = (!objects.is_remote()).then(|| root.join(layout::LOG));
-        let (key, keeps_names, seen_purge, created) = Default::default();
-        let store =
-            Store { root, objects, disk, log_folder, key, keeps_names, seen_purge, created };
+        let store = Store {
+            root,
+            objects,
+            disk,
+            log_folder,
+            key: None,
+            keeps_names: false,
+            seen_purge: None,
+            labels: None,
+            notice: |_| {},
+            simulates: false,
+            created: Arc::default(),
+            is_unmarked: Arc::default(),
+        };
         // A bucket is asked at its first use, so that a receiver can start while it is away.
         if !store.is_remote() {
             store.exists()?;
@@ -113,6 +140,17 @@ impl Store {
     /// The store, read so that the span names of earlier releases are not masked again.
     pub fn keeping_names(self, keeps_names: bool) -> Store {
         Store { keeps_names, ..self }
+    }
+
+    /// The store, read so that these values of keys are attributes of their spans. Nothing that is
+    /// computed from it may be cached, since a key is never stored as text.
+    pub fn with_labels(self, labels: Vec<KeyLabel>) -> Store {
+        Store { labels: Some(labels.into()), ..self }
+    }
+
+    /// The store, which tells `notice` what it waits for.
+    pub fn with_notice(self, notice: Notice) -> Store {
+        Store { notice, ..self }
     }
 
     /// The attribute given to [`Store::with_key`].
@@ -152,7 +190,14 @@ impl Store {
 
     /// Makes the store, or raises its format, so that an older release refuses it as a whole.
     fn create(&self) -> Result<()> {
-        if !self.created.load(Ordering::Relaxed) && self.format()? != Some(FORMAT) {
+        if self.created.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let format = self.format()?;
+        if format.is_none() {
+            self.objects.prepare()?;
+        }
+        if format != Some(FORMAT) {
             self.objects.put(
                 layout::FORMAT_FILE,
                 format!("{FORMAT_PREFIX}{FORMAT}\n").into(),
@@ -163,8 +208,23 @@ impl Store {
         Ok(())
     }
 
+    fn lock(&self) -> Result<Box<dyn Lock>> {
+        self.objects.lock(self.notice)
+    }
+
+    /// A log outside the store is closed to other users, as the store is.
+    fn create_log_folder(&self, folder: &Path) -> Result<()> {
+        match folder.starts_with(&self.root) {
+            true => self.disk.create_folder(folder),
+            false => self.disk.create_closed_folder(folder),
+        }
+    }
+
     /// Writes rows straight to Parquet, a file for each table and hour, and fsyncs them.
     pub fn write(&self, batch: &Batch) -> Result<()> {
+        if !batch.is_empty() {
+            self.admit_rows()?;
+        }
         self.write_with(batch, Names::Current)
     }
 

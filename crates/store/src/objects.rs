@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use bytes::Bytes;
 
 use crate::Result;
+use crate::lock::{Lock, Notice};
 
 #[derive(Debug, Clone)]
 pub struct Object {
@@ -22,6 +23,8 @@ pub enum Put {
     Unique,
     /// Like `Unique`, but if another writer has made the same content under this name, that copy stays.
     IfAbsent,
+    /// Like `IfAbsent`, and closed to other users unless the store is shared with them on purpose.
+    Secret,
     /// It replaces the one before it, carries a checksum, and can be made again.
     Cache,
 }
@@ -47,7 +50,10 @@ pub trait Objects: Debug + Send + Sync {
     fn delete(&self, key: &str) -> Result<()>;
 
     /// Takes the lock for rewriting files, waiting if necessary. Dropping the result releases it.
-    fn lock(&self) -> Result<Box<dyn Send>>;
+    fn lock(&self, notice: Notice) -> Result<Box<dyn Lock>>;
+
+    /// Prepares the place for a new store, which other users cannot read.
+    fn prepare(&self) -> Result<()>;
 
     /// Removes what writers that were killed have left half written.
     fn tidy(&self) -> Result<()>;

@@ -27,11 +27,26 @@ fn this_user() -> u32 {
     unsafe { libc::geteuid() }
 }
 
+fn is_shared(mode: u32) -> bool {
+    SHARED.iter().any(|&bits| bits & !mode == 0)
+}
+
+/// The mode of a folder, if it is shared on purpose. The sticky bit marks a scratch folder such as /tmp.
+pub fn shared_mode(folder: &Path) -> Option<u32> {
+    const STICKY: u32 = 0o1000;
+    Some(folder.metadata().ok()?.mode()).filter(|&mode| is_shared(mode) && mode & STICKY == 0)
+}
+
 impl Owner {
-    /// The user who made the store. None if that is this user, or if there is no store yet.
+    /// The user who made the store. A store that root makes is for the owner of its folder. None if
+    /// that is this user.
     pub fn of(root: &Path) -> Option<Owner> {
-        let (user, folder) =
-            (root.join(layout::FORMAT_FILE).metadata().ok()?.uid(), root.metadata().ok()?);
+        let folder = root.metadata().ok()?;
+        let user = match root.join(layout::FORMAT_FILE).metadata() {
+            Ok(file) => file.uid(),
+            Err(_) if this_user() == 0 => folder.uid(),
+            Err(_) => return None,
+        };
         // Root can delete anything, and may have made the store in a folder of this user's.
         let is_ours = user == this_user() || (user == 0 && folder.uid() == this_user());
         (!is_ours).then(|| Owner { user, group: folder.gid(), mode: folder.mode() })
@@ -39,7 +54,7 @@ impl Owner {
 
     /// Whether the owner will be able to delete what this user makes.
     pub fn can_take_over(self) -> bool {
-        this_user() == 0 || SHARED.iter().any(|&bits| bits & !self.mode == 0)
+        this_user() == 0 || is_shared(self.mode)
     }
 
     /// Gives the owner a new file or folder, or else opens it as far as the store's folder is open.

@@ -20,6 +20,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::statistics::Statistics;
 
 use crate::encode::{CHECKSUMS_KEY, FORMAT_KEY, NAMES_KEY, REPLACES_KEY};
+use crate::labels::{self, KeyLabel};
 use crate::names::{self, Names};
 use crate::objects::{Object, Objects};
 use crate::{Error, Result, Table, footer, layout};
@@ -112,6 +113,8 @@ pub struct Group {
     pieces: Pieces,
     /// Whether its span names are to be masked when they are decoded.
     pub masks_names: bool,
+    /// The values of keys that are to be shown among its attributes.
+    pub labels: Option<Arc<[KeyLabel]>>,
 }
 
 impl Part {
@@ -297,6 +300,10 @@ impl Part {
             .map_err(|cause| self.damaged(cause))?
             .next()
             .map(|batch| if group.masks_names { batch.and_then(names::masked) } else { batch })
+            .map(|batch| match &group.labels {
+                Some(own) => labels::labelled(batch?, own),
+                None => batch,
+            })
             .transpose()
             .map_err(|cause| self.damaged(cause))?;
         batch
@@ -391,6 +398,7 @@ impl Opened<'_> {
             columns: vec![],
             pieces: Pieces(vec![]),
             masks_names: false,
+            labels: None,
         };
         let mut groups: Vec<Group> = numbers.iter().map(empty).collect();
         for (place, column, range) in chunks {

@@ -7,7 +7,18 @@ use gpublame_telemetry::relations::{LONGEST_PAUSE_NS, Relations};
 use gpublame_telemetry::time::{Window, hour_of};
 use rustc_hash::FxHashSet;
 
-use crate::{Result, Snapshot};
+use crate::part::Wanted;
+use crate::{Result, Snapshot, Table};
+
+/// A span's hash of one attribute's value.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct KeyedSpan<'a> {
+    pub trace_id: TraceId,
+    pub start_ns: i64,
+    pub attribute: &'a str,
+    pub hash: u64,
+}
 
 impl Snapshot {
     /// The links and keys of the spans that start in a window.
@@ -24,6 +35,24 @@ impl Snapshot {
             }
         })?;
         Ok(relations)
+    }
+
+    /// Visits every hash of a key in the hours that a window touches.
+    pub fn keyed_spans(&self, window: Window, mut visit: impl FnMut(KeyedSpan)) -> Result<()> {
+        let is_read = |name: &str| ["trace_id", "start", "keys"].contains(&name);
+        let wanted = Wanted { window, columns: Some(&is_read), any_of: &["keys"], traces: None };
+        self.read(Table::Spans, wanted, |part, group| {
+            let columns = part.some_span_columns(&group)?;
+            for (trace_id, rows) in part.heads(&group)?.trace_ids.runs() {
+                for row in rows {
+                    let start_ns = columns.starts()[row];
+                    for (attribute, hash) in columns.correlation(row).each_key() {
+                        visit(KeyedSpan { trace_id, start_ns, attribute, hash });
+                    }
+                }
+            }
+            Ok(())
+        })
     }
 
     /// These traces, and all others of their verifications.

@@ -8,6 +8,7 @@ use gpublame_telemetry::time::{Window, plausible};
 use gpublame_telemetry::{Batch, TraceId};
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::labels::KeyLabel;
 use crate::names::Names;
 use crate::objects::Objects;
 use crate::part::{self, Group, Part, Wanted};
@@ -26,6 +27,7 @@ pub struct Snapshot {
     objects: Arc<dyn Objects>,
     key: Option<String>,
     keeps_names: bool,
+    labels: Option<Arc<[KeyLabel]>>,
     /// The mark of the last purge that had ended before it was taken.
     pub(crate) last_purge: bytes::Bytes,
     pub(crate) parts: BTreeMap<(Table, i64), Vec<Part>>,
@@ -92,6 +94,7 @@ impl Snapshot {
             objects,
             key: store.key.clone(),
             keeps_names: store.keeps_names,
+            labels: store.labels.clone(),
             last_purge,
             parts,
             lost: damage,
@@ -231,7 +234,6 @@ impl Snapshot {
 
     /// Reads only some columns of the spans that start in a window. Others come with them, and the
     /// columns that were not read are blank.
-    #[doc(hidden)]
     pub fn span_columns(
         &self,
         window: Window,
@@ -246,11 +248,6 @@ impl Snapshot {
     }
 
     /// Decodes what [`Snapshot::spans`] gave. None if it turns out to be damaged.
-    pub fn unpack(&self, packed: PackedSpans) -> Option<SpanColumns> {
-        self.decode(&packed)
-    }
-
-    /// The same, for a caller that may need the spans again later.
     pub fn decode(&self, PackedSpans { part, group }: &PackedSpans) -> Option<SpanColumns> {
         let hour = layout::hour_of_key(&part.object.key);
         part.span_columns(group).inspect_err(|error| self.note_damage(hour, error)).ok()
@@ -274,7 +271,6 @@ impl Snapshot {
     }
 
     /// Reads who held which GPU, and some other columns. Those that are not read are missing in every row.
-    #[doc(hidden)]
     pub fn sample_columns(
         &self,
         window: Window,
@@ -309,12 +305,17 @@ impl Snapshot {
         Ok(rows)
     }
 
-    fn read(
+    pub(crate) fn read(
         &self,
         table: Table,
         wanted: Wanted,
         mut visit: impl FnMut(&Part, Group) -> Result<()>,
     ) -> Result<()> {
+        let with_keys = |name: &str| name == "keys" || wanted.columns.is_none_or(|is| is(name));
+        let wanted = match self.labels {
+            Some(_) => Wanted { columns: Some(&with_keys), ..wanted },
+            None => wanted,
+        };
         self.within(table, wanted.window).try_for_each(|(hour, parts)| {
             self.visit(
                 table,
@@ -325,6 +326,7 @@ impl Snapshot {
                     groups.into_iter().try_for_each(|mut group| {
                         group.masks_names =
                             !self.keeps_names && part.summary()?.names == Names::Earlier;
+                        group.labels.clone_from(&self.labels);
                         visit(part, group)
                     })
                 },

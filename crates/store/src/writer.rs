@@ -92,11 +92,11 @@ impl Writer {
         policy: FlushPolicy,
         warn: impl Fn(&Error) + Send + Sync + 'static,
     ) -> Result<Writer> {
-        match store.create() {
+        match store.admit_rows() {
             Err(error @ Error::Io { .. }) if store.is_remote() => warn(&error),
             other => other?,
         }
-        store.log_folder.iter().try_for_each(|folder| store.disk.create_folder(folder))?;
+        store.log_folder.iter().try_for_each(|folder| store.create_log_folder(folder))?;
         let pending = VecDeque::from(Segment::abandoned(store)?);
         let bytes = pending.iter().map(|segment| segment.bytes).sum::<u64>().into();
         let backlog = Arc::new(Backlog {
@@ -105,7 +105,8 @@ impl Writer {
             refused_bytes: 0.into(),
             warn: Box::new(warn),
         });
-        let mut flusher = Flusher { pending, backlog: backlog.clone(), rows: 0 };
+        let mut flusher =
+            Flusher { store: store.clone(), pending, backlog: backlog.clone(), rows: 0 };
         match flusher.flush() {
             Err(error @ Error::Io { .. }) => (backlog.warn)(&error),
             other => other?,
@@ -279,6 +280,7 @@ impl Committer {
 }
 
 struct Flusher {
+    store: Store,
     pending: VecDeque<Segment>,
     backlog: Arc<Backlog>,
     rows: usize,
@@ -302,6 +304,7 @@ impl Flusher {
 
     fn flush(&mut self) -> Result<()> {
         while let Some(segment) = self.pending.front() {
+            self.store.admit_rows()?;
             let (rows, damage) = segment.flush()?;
             damage.iter().for_each(&self.backlog.warn);
             self.rows += rows;

@@ -18,7 +18,6 @@ pub const MAX_LINKS: usize = 128;
 
 /// A span's reference to a span of another trace.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Link {
     /// The other trace.
     pub trace_id: TraceId,
@@ -41,7 +40,6 @@ impl fmt::Display for Link {
 
 /// A span's links and keys, as the store's columns of those names hold them.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
-#[non_exhaustive]
 pub struct Correlation<'a> {
     /// `TRACE-SPAN` in hex for each link, with commas between them.
     pub links: Option<&'a str>,
@@ -89,10 +87,17 @@ impl<'a> Correlation<'a> {
         })
     }
 
+    /// Each hashed attribute, with the hash of its value.
+    pub fn each_key(self) -> impl Iterator<Item = (&'a str, u64)> {
+        self.keys.unwrap_or_default().split(',').filter_map(|pair| {
+            let (attribute, hash) = pair.split_once('=')?;
+            Some((attribute, u64::from_str_radix(hash, 16).ok()?))
+        })
+    }
+
     /// The hash of one attribute's value.
-    pub(crate) fn key(self, attribute: &str) -> Option<u64> {
-        let mut pairs = self.keys?.split(',').filter_map(|pair| pair.split_once('='));
-        u64::from_str_radix(pairs.find(|(name, _)| *name == attribute)?.1, 16).ok()
+    pub fn key(self, attribute: &str) -> Option<u64> {
+        self.each_key().find(|(name, _)| *name == attribute).map(|(_, hash)| hash)
     }
 }
 

@@ -13,9 +13,6 @@ use crate::text::clip;
 use crate::time::{DAY, plausible};
 use crate::{Attributes, PhaseEvent, RawSpan, Span, endpoint, frameworks, mask};
 
-#[doc(hidden)]
-pub use AttributeFilter as Door;
-
 /// Keys that describe infrastructure. They are kept, as are the keys of each [`Attribute`].
 const INFRASTRUCTURE: &[&str] = &[
     "cloud.availability_zone",
@@ -105,10 +102,10 @@ impl AttributeFilter {
         }
     }
 
-    /// The same list, which also stores the hashes of [keys](crate::key) under a secret. `key` is the
-    /// attribute that the config names, whose value is then never stored, whatever the list says.
-    pub fn hashing(self, secret: &[u8], key: Option<&str>) -> AttributeFilter {
-        AttributeFilter { hasher: Some(Hasher::new(secret, key)), ..self }
+    /// The same list, which also stores the hashes of [keys](crate::key) under a secret. `keys` are the
+    /// attributes that a config has named, whose values are then never stored, whatever the list says.
+    pub fn hashing(self, secret: &[u8], keys: impl IntoIterator<Item = String>) -> AttributeFilter {
+        AttributeFilter { hasher: Some(Hasher::new(secret, keys)), ..self }
     }
 
     /// Filters a resource's attributes.
@@ -281,7 +278,7 @@ mod tests {
             keep: vec!["kyc.*".into()],
             ..Default::default()
         });
-        let span = personal(&all.hashing(b"secret", Some("kyc.applicant")));
+        let span = personal(&all.hashing(b"secret", ["kyc.applicant".into()]));
         assert!(!format!("{span:?}").contains("Ann"));
         assert!(Correlation::split(&span.attributes).1.key("kyc.applicant").is_some());
     }

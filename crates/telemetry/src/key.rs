@@ -44,36 +44,43 @@ pub fn is_candidate(attribute: &str) -> bool {
     }
 }
 
+/// The stored hash of a key's value: the first 64 bits of its HMAC-SHA-256.
+pub fn hash(secret: &[u8], value: &str) -> u64 {
+    sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), value)
+}
+
+fn sign(secret: &hmac::Key, value: &str) -> u64 {
+    let tag = hmac::sign(secret, value.as_bytes());
+    tag.as_ref().first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Hasher {
     secret: hmac::Key,
-    configured: Option<String>,
+    configured: Vec<String>,
 }
 
 impl Hasher {
-    pub fn new(secret: &[u8], configured: Option<&str>) -> Hasher {
-        let configured = configured.filter(|key| is_valid(key)).map(String::from);
+    pub fn new(secret: &[u8], configured: impl IntoIterator<Item = String>) -> Hasher {
+        let configured = configured.into_iter().filter(|key| is_valid(key)).collect();
         Hasher { secret: hmac::Key::new(hmac::HMAC_SHA256, secret), configured }
     }
 
     pub fn is_configured(&self, attribute: &str) -> bool {
-        self.configured.as_deref() == Some(attribute)
+        self.configured.iter().any(|key| key == attribute)
     }
 
-    /// The text of [`Correlation::keys`](crate::correlation::Correlation::keys). A hash is the first
-    /// 64 bits of HMAC-SHA-256, which is plenty among the keys of a few minutes.
+    /// The text of [`Correlation::keys`](crate::correlation::Correlation::keys).
     pub fn keys(&self, attributes: &Attributes) -> Option<String> {
         let stated = || attributes.iter().filter(|(_, value)| !value.is_empty());
-        let configured = stated().find(|(name, _)| self.is_configured(name));
+        let configured =
+            self.configured.iter().filter_map(|key| stated().find(|(name, _)| name == key));
         let candidates =
             stated().filter(|(name, _)| !self.is_configured(name) && is_candidate(name));
-        let pair = |(name, value): &(String, String)| {
-            let tag = hmac::sign(&self.secret, value.as_bytes());
-            let hash = tag.as_ref().first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes));
-            format!("{name}={hash:016x}")
-        };
+        let pair =
+            |(name, value): &(String, String)| format!("{name}={:016x}", sign(&self.secret, value));
         let mut pairs: Vec<String> =
-            configured.into_iter().chain(candidates.take(MAX_CANDIDATES)).map(pair).collect();
+            configured.chain(candidates.take(MAX_CANDIDATES)).map(pair).collect();
         pairs.sort();
         (!pairs.is_empty()).then(|| pairs.join(","))
     }
@@ -96,7 +103,7 @@ mod tests {
         // Test case 2 of RFC 4231.
         let attributes = vec![("user.id".into(), "what do ya want for nothing?".into())];
         let keys = |configured| Hasher::new(b"Jefe", configured).keys(&attributes);
-        assert_eq!(keys(Some("user.id")).unwrap(), "user.id=5bdcc146bf60754e");
+        assert_eq!(keys(Some("user.id".to_owned())).unwrap(), "user.id=5bdcc146bf60754e");
         assert_eq!(keys(None), None);
     }
 }

@@ -11,7 +11,9 @@ pub mod frozen;
 mod ids;
 pub mod key;
 pub mod mask;
+pub mod recurrence;
 pub mod relations;
+pub mod retry;
 mod sample;
 pub mod schema;
 mod span;
@@ -24,9 +26,6 @@ pub mod xid;
 pub use ids::{SpanId, TraceId};
 pub use sample::{Field, GpuId, GpuSample, Process, Values};
 pub use span::{Attributes, Event, Kind, PhaseEvent, PhaseOffsets, RawSpan, Span, Text};
-
-#[doc(hidden)]
-pub use {PhaseEvent as Mark, PhaseOffsets as Marks, filter as door};
 
 use serde::{Deserialize, Serialize};
 

@@ -12,7 +12,6 @@ const SHORTEST_NS: i64 = 5 * MINUTE;
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[allow(missing_docs)]
-#[non_exhaustive]
 pub struct Diagnosis {
     pub summary: String,
     pub stage: String,
@@ -64,7 +63,6 @@ impl Diagnosis {
 /// A firing alert on a rate, and the minutes to analyse for it.
 #[derive(Debug, Clone, Copy)]
 #[allow(missing_docs)]
-#[non_exhaustive]
 pub struct Trouble {
     pub alert: Alert,
     pub fired: Time,
@@ -74,7 +72,7 @@ pub struct Trouble {
 impl Trouble {
     /// Whether it is about this firing.
     pub fn is_of(&self, firing: &Firing) -> bool {
-        (firing.name, firing.fired) == (self.alert, self.fired)
+        (firing.alert, firing.fired) == (self.alert, self.fired)
     }
 }
 
@@ -85,9 +83,9 @@ impl Watch {
         let states = self.traffic.states.iter().zip(self.traffic.newest_bad_ns);
         states.filter_map(|(state, newest_ns)| {
             let (firing, newest_ns) = (state.firing.as_ref()?, newest_ns?);
-            let length_ns = self.alerter.rules.rule(firing.name).duration_ns.max(SHORTEST_NS);
+            let length_ns = self.alerter.rules.of(firing.alert).duration_ns.max(SHORTEST_NS);
             let window = Window { since: newest_ns - length_ns, until: newest_ns + SHORTEST_NS };
-            Some(Trouble { alert: firing.name, fired: firing.fired, window })
+            Some(Trouble { alert: firing.alert, fired: firing.fired, window })
         })
     }
 

@@ -5,7 +5,7 @@ use gpublame_telemetry::xid;
 use serde::{Deserialize, Serialize};
 
 use crate::restart::Restored;
-use crate::{Alert, Diagnosis, Kind, Rules, Severity};
+use crate::{Alert, Diagnosis, Rules, Severity};
 
 /// Whom an alert is about. Several models or pods are separated by commas.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -41,11 +41,7 @@ pub struct Finding {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[allow(missing_docs)]
 pub struct Firing {
-    /// It is the kind of `name`, for programs that match on a closed list.
-    #[serde(skip)]
-    pub alert: Kind,
-    #[serde(rename = "alert")]
-    pub name: Alert,
+    pub alert: Alert,
     pub severity: Severity,
     /// When its condition began, and when that had lasted long enough.
     pub start: Time,
@@ -77,13 +73,13 @@ impl Firing {
             None => format!(
                 "{} {}{known}: {} See `{}`",
                 self.severity.name(),
-                self.name.name(),
+                self.alert.name(),
                 self.finding.summary,
                 self.command
             ),
             Some(end) => format!(
                 "resolved {}{known} at {end:.0}. It was: {}",
-                self.name.name(),
+                self.alert.name(),
                 self.finding.summary
             ),
         }
@@ -94,8 +90,8 @@ impl Firing {
         let Some(diagnosis) = self.diagnosis.as_ref().filter(|_| self.end.is_none()) else {
             return vec![self.line()];
         };
-        // The alert's own line is about the moment at which it fired, and may name another model.
-        let (severity, name) = (self.severity.name(), self.name.name());
+        // The alert's own line is about the moment at which it fired.
+        let (severity, name) = (self.severity.name(), self.alert.name());
         let update =
             || format!("update to {severity} {name}, which has fired since {:.0}", self.fired);
         let first = if diagnosis.is_update { update() } else { self.line() };
@@ -140,13 +136,13 @@ impl AlertState {
     pub fn set(
         &mut self,
         alerter: &mut Alerter,
-        alert: impl Into<Alert>,
+        alert: Alert,
         now: i64,
         began: Option<i64>,
         finding: impl FnOnce() -> Finding,
     ) {
         if began.is_some() || self.is_firing() {
-            self.change(alerter, alert.into(), now, began, finding);
+            self.change(alerter, alert, now, began, finding);
         }
     }
 
@@ -159,17 +155,21 @@ impl AlertState {
         began: Option<i64>,
         finding: impl FnOnce() -> Finding,
     ) {
-        let severity = alerter.rules.rule(alert).severity;
+        let severity = alerter.rules.of(alert).severity;
         match began.filter(|_| severity != Severity::Off) {
             Some(_) if self.is_firing() => self.clear_since = None,
             Some(began) => {
-                let command = match alert.kind() {
-                    Kind::BreachRate | Kind::GpuUtilHigh | Kind::SilentThrottling => "analyze",
-                    Kind::TelemetryGone => "doctor",
+                let command = match alert {
+                    Alert::BreachRate
+                    | Alert::FailureRate
+                    | Alert::GpuUtilHigh
+                    | Alert::SilentThrottling => "analyze",
+                    Alert::TelemetryGone => "doctor",
                     _ => "gpus",
                 };
+                let since = Time((began / MINUTE - 1) * MINUTE);
                 let command =
-                    format!("gpublame {command} --since {}", Time((began / MINUTE - 1) * MINUTE));
+                    format!("gpublame {command} --since {since}{}", alerter.rules.command_flags);
                 let mut finding = finding();
                 if let Some(earlier) = alerter.resume(alert, &finding.subject, now) {
                     self.firing = Some(earlier.into());
@@ -178,8 +178,7 @@ impl AlertState {
                 finding.value = (finding.value * 100.0).round() / 100.0;
                 let (severity, action) = response(alert, severity, &finding);
                 let firing = Firing {
-                    alert: alert.kind(),
-                    name: alert,
+                    alert,
                     severity,
                     start: Time(began),
                     fired: Time(now),
@@ -222,7 +221,7 @@ pub(crate) fn response(
     severity: Severity,
     finding: &Finding,
 ) -> (Severity, &'static str) {
-    match (alert == Kind::Xid.into() && !xid::is_gpu_fault(finding.value as u32), severity) {
+    match (alert == Alert::Xid && !xid::is_gpu_fault(finding.value as u32), severity) {
         (true, Severity::Critical) => (Severity::Warning, "check_application"),
         (true, _) => (severity, "check_application"),
         (false, _) => (severity, alert.action()),

@@ -10,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::firing::Alerter;
 use crate::gpu_alerts::GpuAlerts;
 use crate::staleness::{FORGET_NS, Staleness};
-use crate::{Gpu, Kind, Throttle};
+use crate::{Alert, Gpu, Throttle};
 
 /// The most GPUs that are watched. The samples of further ones are only stored.
 const MAX_GPUS: usize = 4096;
@@ -77,6 +77,8 @@ impl Source<'_> {
         }
         staleness.observe(clock);
         *is_stale = false;
+        let cleared = gpu.with_cleared_bits(sample);
+        let sample = cleared.as_ref().unwrap_or(sample);
         let throttle = gpu.add(sample);
         alerts.add(alerter, &self.name, gpu, sample);
         throttle.map(|throttle| (&*gpu, throttle))
@@ -175,7 +177,7 @@ impl Fleet {
             if *is_stale && !was_stale {
                 alerts.interrupt(alerter, gpu.newest_ns.unwrap_or(clock));
             }
-            let state = &mut alerts.states[Kind::TelemetryGone as usize];
+            let state = &mut alerts.states[Alert::TelemetryGone as usize];
             staleness.judge(alerter, state, clock, STALE_AFTER_INTERVALS, || {
                 (
                     gpu.label(name)

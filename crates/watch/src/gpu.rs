@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::throttle::{self, BUSY_UTIL, CLOCK_FELL_FAR, Reason};
-use gpublame_telemetry::time::MINUTE;
+use gpublame_telemetry::time::{MINUTE, SECOND};
 use gpublame_telemetry::{Field, GpuSample, Process, Values};
 use gpublame_trace::{Identity, Name, ReplicaId};
 
@@ -12,6 +12,8 @@ use crate::Subject;
 
 /// A reading this much older than the GPU's newest is no longer shown.
 const FRESH_NS: i64 = 5 * MINUTE;
+/// The fields of one scrape, or of two sources that each sample every second, lie within this time.
+const ONE_READING_NS: i64 = 2 * SECOND;
 /// A model has left a GPU when others have had calls there for this long and it has had none.
 const LEFT_NS: i64 = 15 * MINUTE;
 /// Utilisation is divided among models over a window of this length.
@@ -89,6 +91,20 @@ impl Values for Gpu {
 }
 
 impl Gpu {
+    /// Up to 4.8.2, dcgm-exporter writes no clock event for a GPU whose bits are all 0. So a later
+    /// reading of the same kind that lacks the bits has none set. Gives such a sample with its zero.
+    pub(crate) fn with_cleared_bits(&self, sample: &GpuSample) -> Option<GpuSample> {
+        let (stated_ns, _) = self.readings[Field::ThrottleReasons as usize]?;
+        let is_scrape = sample.stated(Field::SmClock).or(sample.stated(Field::Temp)).is_some();
+        let lacks_bits = is_scrape && sample.stated(Field::ThrottleReasons).is_none();
+        let is_later = sample.time_ns - stated_ns > ONE_READING_NS;
+        (lacks_bits && is_later).then(|| {
+            let mut cleared = sample.clone();
+            cleared.record(Field::ThrottleReasons, 0.0);
+            cleared
+        })
+    }
+
     /// Keeps the readings that are newer than its own. If throttling began with them, gives the reason.
     pub(crate) fn add(&mut self, sample: &GpuSample) -> Option<Throttle> {
         let now = sample.time_ns;

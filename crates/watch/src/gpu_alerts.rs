@@ -10,7 +10,7 @@ use crate::firing::{AlertState, Alerter, Finding};
 use crate::gpu::THROTTLE_FIELDS;
 use crate::leak::{History, Leak};
 use crate::sliding_window::{Above, SlidingWindow};
-use crate::{Gpu, Kind, Throttle};
+use crate::{Alert, Gpu, Throttle};
 
 /// The hysteresis: a firing alert goes on until its value is this far back past the threshold.
 const MARGIN: f64 = 2.0;
@@ -21,11 +21,11 @@ const ENDED_NS: i64 = 2 * MINUTE;
 
 #[derive(Debug, Default)]
 pub struct GpuAlerts {
-    pub states: [AlertState; Kind::ALL.len()],
+    pub states: [AlertState; Alert::ALL.len()],
     first_ns: Option<i64>,
     /// For each field, the time of the newest sample that has been evaluated.
     judged: [i64; Field::ALL.len()],
-    above: [Above; Kind::ALL.len()],
+    above: [Above; Alert::ALL.len()],
     utilisation: SlidingWindow,
     throttled: SlidingWindow,
     memory: History,
@@ -57,7 +57,7 @@ impl Evaluation<'_> {
 impl GpuAlerts {
     /// Resolves every alert but `telemetry_gone`, since nothing is known after the GPU's last sample.
     pub fn interrupt(&mut self, alerter: &mut Alerter, last_ns: i64) {
-        let others = Kind::ALL.into_iter().filter(|&kind| kind != Kind::TelemetryGone);
+        let others = Alert::ALL.into_iter().filter(|&kind| kind != Alert::TelemetryGone);
         others.for_each(|kind| self.states[kind as usize].end(alerter, last_ns));
         (self.above, self.utilisation, self.throttled) = Default::default();
     }
@@ -78,7 +78,7 @@ impl GpuAlerts {
 
         let memory = used.and(gpu.fullness()).map(|share| 100.0 * share);
         let levels =
-            [(Kind::GpuUtilHigh, util), (Kind::VramUsage, memory), (Kind::Temperature, temp)];
+            [(Alert::GpuUtilHigh, util), (Alert::VramUsage, memory), (Alert::Temperature, temp)];
         for (kind, value) in levels {
             value.into_iter().for_each(|value| self.above(alerter, &eval, kind, value));
         }
@@ -96,17 +96,17 @@ impl GpuAlerts {
         self.xid = xid.or(self.xid);
         if xid::new_code(earlier, xid).is_some() {
             self.xid_since = Some(now);
-            self.states[Kind::Xid as usize].end(alerter, now);
+            self.states[Alert::Xid as usize].end(alerter, now);
         }
         let began =
-            self.xid_since.filter(|since| now - since <= alerter.rules.of(Kind::Xid).duration_ns);
-        self.states[Kind::Xid as usize].set(alerter, Kind::Xid, now, began, || {
+            self.xid_since.filter(|since| now - since <= alerter.rules.of(Alert::Xid).duration_ns);
+        self.states[Alert::Xid as usize].set(alerter, Alert::Xid, now, began, || {
             let code = self.xid.unwrap_or(0.0);
             eval.finding(code, format!("reported XID {code}"))
         });
     }
 
-    fn above(&mut self, alerter: &mut Alerter, eval: &Evaluation, kind: Kind, value: f64) {
+    fn above(&mut self, alerter: &mut Alerter, eval: &Evaluation, kind: Alert, value: f64) {
         let (rule, state) = (alerter.rules.of(kind), &mut self.states[kind as usize]);
         let (threshold, duration_ns) = if state.is_firing() {
             (rule.threshold - MARGIN, 0)
@@ -117,8 +117,8 @@ impl GpuAlerts {
         let began = began.filter(|began| eval.now - began >= duration_ns);
         state.set(alerter, kind, eval.now, began, || {
             let level = match kind {
-                Kind::GpuUtilHigh => format!("is {value:.0}% busy, above {threshold}%"),
-                Kind::VramUsage => {
+                Alert::GpuUtilHigh => format!("is {value:.0}% busy, above {threshold}%"),
+                Alert::VramUsage => {
                     format!("has {value:.0}% of its memory in use, above {threshold}%")
                 }
                 _ => format!("is at {value:.0} °C, above {threshold} °C"),
@@ -130,7 +130,7 @@ impl GpuAlerts {
 
     fn idle(&mut self, alerter: &mut Alerter, eval: &Evaluation, util: f64) {
         let (rule, state) =
-            (alerter.rules.of(Kind::GpuUtilLow), &mut self.states[Kind::GpuUtilLow as usize]);
+            (alerter.rules.of(Alert::GpuUtilLow), &mut self.states[Alert::GpuUtilLow as usize]);
         self.utilisation.add(eval.now, util, 1.0, rule.duration_ns);
         let (mean, threshold) = (
             self.utilisation.mean().unwrap_or(util).max(0.0),
@@ -138,13 +138,13 @@ impl GpuAlerts {
         );
         let began = (self.utilisation.covers(eval.now, rule.duration_ns) && mean < threshold)
             .then_some(eval.now - rule.duration_ns);
-        state.set(alerter, Kind::GpuUtilLow, eval.now, began, || {
+        state.set(alerter, Alert::GpuUtilLow, eval.now, began, || {
             eval.finding(mean, format!("was {mean:.0}% busy over {}", millis(ms(rule.duration_ns))))
         });
     }
 
     fn throttling(&mut self, alerter: &mut Alerter, eval: &Evaluation) {
-        let (gpu, rule) = (eval.gpu, alerter.rules.of(Kind::SilentThrottling));
+        let (gpu, rule) = (eval.gpu, alerter.rules.of(Alert::SilentThrottling));
         let weight = f64::from(gpu.is_busy());
         self.throttled.add(eval.now, 100.0 * gpu.throttled_share, weight, rule.duration_ns);
         // A single busy sample among idle ones is too little to give a share.
@@ -152,8 +152,8 @@ impl GpuAlerts {
         let pct = self.throttled.mean().filter(|_| is_enough).unwrap_or(0.0);
         let fires = pct > rule.threshold && self.throttled.covers(eval.now, rule.duration_ns);
         let began = fires.then(|| self.throttled.first_positive()).flatten();
-        let state = &mut self.states[Kind::SilentThrottling as usize];
-        state.set(alerter, Kind::SilentThrottling, eval.now, began, || {
+        let state = &mut self.states[Alert::SilentThrottling as usize];
+        state.set(alerter, Alert::SilentThrottling, eval.now, began, || {
             let why = match gpu.throttle {
                 Some(Throttle::Thermal) => " for heat",
                 Some(Throttle::Power) => " for power",
@@ -167,7 +167,7 @@ impl GpuAlerts {
 
     fn leaks(&mut self, alerter: &mut Alerter, eval: &Evaluation, sample: &GpuSample, used: f64) {
         let (now, rule, memory_share) =
-            (eval.now, alerter.rules.of(Kind::VramLeak), eval.gpu.fullness().unwrap_or(0.0));
+            (eval.now, alerter.rules.of(Alert::VramLeak), eval.gpu.fullness().unwrap_or(0.0));
         let mut has_newcomer = false;
         for pod in &sample.pods {
             if !self.pods.contains(pod) {
@@ -227,9 +227,9 @@ impl GpuAlerts {
             }
         };
         let began = leak.map(|(leak, _)| leak.began);
-        self.states[Kind::VramLeak as usize].set(alerter, Kind::VramLeak, now, began, finding);
+        self.states[Alert::VramLeak as usize].set(alerter, Alert::VramLeak, now, began, finding);
 
-        let rule = alerter.rules.of(Kind::VramExhaustion);
+        let rule = alerter.rules.of(Alert::VramExhaustion);
         let minutes = leak
             .and_then(|(leak, _)| seconds(leak))
             .map(|seconds| seconds / 60.0)
@@ -237,7 +237,7 @@ impl GpuAlerts {
         self.running_out_since = minutes.map(|_| self.running_out_since.unwrap_or(now));
         let began = self.running_out_since.filter(|since| now - since >= rule.duration_ns);
         let finding = || Finding { value: minutes.unwrap_or(0.0), ..finding() };
-        let state = &mut self.states[Kind::VramExhaustion as usize];
-        state.set(alerter, Kind::VramExhaustion, now, began, finding);
+        let state = &mut self.states[Alert::VramExhaustion as usize];
+        state.set(alerter, Alert::VramExhaustion, now, began, finding);
     }
 }

@@ -171,7 +171,7 @@ fn rate(points: &[(i64, f64)]) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Kind, Rules};
+    use crate::{Alert, Rules};
 
     const TOTAL: f64 = 24_000.0;
 
@@ -188,7 +188,7 @@ mod tests {
                 n * every_s * SECOND,
                 used,
                 used / TOTAL,
-                Rules::default().of(Kind::VramLeak),
+                Rules::default().of(Alert::VramLeak),
             );
             history.leak.map(|leak| (n * every_s / 60, leak))
         })

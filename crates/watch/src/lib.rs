@@ -14,6 +14,7 @@ pub mod notify;
 mod pending;
 mod rate;
 mod recall;
+mod repeats;
 mod replay;
 mod restart;
 mod root_chooser;
@@ -33,14 +34,15 @@ pub use diagnosis::{Diagnosis, Trouble};
 pub use firing::{Finding, Firing, Subject};
 pub use gpu::{Gpu, Throttle};
 pub use metrics::{CONTENT_TYPE, Health};
-pub use recall::{recent_spans, spans_to_learn_from};
+pub use recall::spans_to_learn_from;
 pub use replay::{alerts, alerts_over, traffic_needed_since};
 pub use restart::Saved;
-pub use rules::{Alert, Kind, Rule, Rules, Severity};
+pub use rules::{Alert, Rule, Rules, Severity};
 
 use firing::{AlertState, Alerter};
 use fleet::Fleet;
 use pending::{PATIENCE, Pending};
+use repeats::Repeats;
 use staleness::Staleness;
 use traffic::{Counter, Traffic};
 
@@ -64,6 +66,7 @@ pub struct Watch {
     has_told_of_no_count: bool,
     alerter: Alerter,
     fleet: Fleet,
+    repeats: Repeats,
     pending: Pending,
     traffic: Traffic,
     targets: BTreeMap<String, Target>,
@@ -79,6 +82,7 @@ impl Watch {
             has_told_of_no_count: false,
             alerter: Alerter { rules: rules.clone(), events: vec![], restored: vec![] },
             fleet: Fleet::default(),
+            repeats: Repeats::default(),
             pending: Pending::new(query, None, settle_ns),
             traffic: Traffic::new(query),
             targets: BTreeMap::new(),
@@ -91,12 +95,12 @@ impl Watch {
         Watch { key: key.map(String::from), pending, ..self }
     }
 
-    /// Takes rows that have come at `clock`.
+    /// Takes rows that have come at `clock`. A row that has come before counts once.
     pub fn add(&mut self, spans: &[Span], samples: &[GpuSample], clock: i64) {
         let mut in_order: Vec<&GpuSample> = samples.iter().collect();
         in_order.sort_by_key(|sample| sample.time_ns);
         in_order.into_iter().for_each(|sample| self.add_sample(sample, clock));
-        for span in spans {
+        for span in self.repeats.new_among(spans) {
             self.pending.add(span, clock, &self.query);
             if self.pending.is_full() {
                 self.release(clock, clock);

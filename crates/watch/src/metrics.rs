@@ -184,10 +184,10 @@ impl Watch {
 
     fn of_receiver(&self, page: &mut Page, health: &Health) {
         let mut counts = BTreeMap::from_iter(
-            Alert::all().map(|it| ((it.name(), self.alerter.rules.rule(it).severity.name()), 0.0)),
+            Alert::ALL.map(|it| ((it.name(), self.alerter.rules.of(it).severity.name()), 0.0)),
         );
         for firing in self.firing() {
-            *counts.entry((firing.name.name(), firing.severity.name())).or_default() += 1.0;
+            *counts.entry((firing.alert.name(), firing.severity.name())).or_default() += 1.0;
         }
         let firing = counts.into_iter().map(|((alert, severity), count)| {
             (labels([("alert", alert), ("severity", severity)]), count)

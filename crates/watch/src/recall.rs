@@ -2,7 +2,7 @@
 
 use gpublame_store::{Result, Snapshot, Table};
 use gpublame_telemetry::Span;
-use gpublame_telemetry::time::{HOUR, MINUTE, SECOND, Time, Window, plausible};
+use gpublame_telemetry::time::{HOUR, MINUTE, SECOND, Window, plausible};
 use gpublame_trace::{Interner, Tree};
 
 use crate::Watch;
@@ -17,12 +17,8 @@ const MAX_SPANS: usize = 50_000;
 /// tried, counted back from the newest.
 const HOURS_BACK: [usize; 9] = [0, 1, 2, 4, 8, 16, 32, 64, 128];
 
-/// A bounded sample of a store's newest spans, for [`Watch::learn`].
-pub fn recent_spans(snapshot: &Snapshot) -> Result<Vec<Span>> {
-    spans_before(snapshot, Time::now().0)
-}
-
-/// Such samples from before a time, the newest first. Learn from them until [`Watch::knows_calls`].
+/// Bounded samples of a store's spans from before a time, the newest first. Learn from them until
+/// [`Watch::knows_calls`].
 pub fn spans_to_learn_from(
     snapshot: &Snapshot,
     until: i64,
@@ -67,7 +63,7 @@ fn spans_before(snapshot: &Snapshot, until: i64) -> Result<Vec<Span>> {
 fn sample(snapshot: &Snapshot, window: Window) -> Result<Vec<Span>> {
     let mut spans = Vec::new();
     snapshot.spans(window, None, |heads, packed| {
-        if let Some(columns) = (spans.len() < MAX_SPANS).then(|| snapshot.unpack(packed)).flatten()
+        if let Some(columns) = (spans.len() < MAX_SPANS).then(|| snapshot.decode(&packed)).flatten()
         {
             let own = columns.spans(&heads.trace_ids).filter(|span| window.contains(span.start_ns));
             spans.extend(own.take(MAX_SPANS - spans.len()));

@@ -9,7 +9,7 @@ use gpublame_trace::Query;
 use gpublame_trace::activity::{Activity, Event, STEP_NS};
 
 use crate::sample_queue::SampleQueue;
-use crate::{Alert, Firing, Kind, Rules, SETTLE_NS, Watch, leak, spans_to_learn_from};
+use crate::{Alert, Firing, Rules, SETTLE_NS, Watch, leak, spans_to_learn_from};
 
 /// Through a gap in the data the clock takes this many ever longer steps.
 const STEPS_IN_A_GAP: i64 = 60;
@@ -44,7 +44,7 @@ impl Arrival for Activity {
                 }
                 Event::Breach { weight, failed, culprit } => {
                     traffic.add_to_rates(alerter, clock, [true, failed], 1, weight);
-                    culprit.into_iter().for_each(|site| traffic.blame(site.into()));
+                    culprit.into_iter().for_each(|site| traffic.blame(*site));
                 }
                 Event::Failed { weight } => {
                     traffic.add_to_rates(alerter, clock, [false, true], 1, weight)
@@ -139,10 +139,9 @@ impl Watch {
 
 /// The alerts of a window depend on the traffic from this time on. If the traces fell silent before
 /// the window, that is their last two hours, however long ago they were.
-#[doc(hidden)]
 pub fn traffic_needed_since(snapshot: &Snapshot, query: &Query, rules: &Rules) -> i64 {
     let longest_ns =
-        rules.of(Kind::BreachRate).duration_ns.max(rules.rule(Alert::FailureRate).duration_ns);
+        rules.of(Alert::BreachRate).duration_ns.max(rules.of(Alert::FailureRate).duration_ns);
     let usual = query.window.since.saturating_sub(longest_ns + HOUR);
     let before = Window { until: query.window.since, ..Window::ALL };
     let last =
@@ -173,7 +172,6 @@ pub fn alerts(snapshot: &Snapshot, query: &Query, rules: &Rules) -> Result<Vec<F
 }
 
 /// As [`alerts`], but far quicker, since it is given the traffic in the order of time and reads no span.
-#[doc(hidden)]
 pub fn alerts_over(
     snapshot: &Snapshot,
     query: &Query,
@@ -208,7 +206,7 @@ fn firings(
     rules: &Rules,
     replay: impl FnOnce(&mut Watch, Window, &mut dyn FnMut(&Watch, Vec<Firing>)) -> Result<Option<i64>>,
 ) -> Result<Vec<Firing>> {
-    let longest_ns = Kind::ALL
+    let longest_ns = Alert::ALL
         .into_iter()
         .map(|kind| rules.of(kind).duration_ns)
         .fold(leak::LONGEST_NS, i64::max);
@@ -216,7 +214,7 @@ fn firings(
     let mut note = |watch: &Watch, events: Vec<Firing>| {
         for mut firing in events {
             let subject = &mut firing.finding.subject;
-            let key = (firing.start, firing.name, subject.gpu.clone(), firing.fired);
+            let key = (firing.start, firing.alert, subject.gpu.clone(), firing.fired);
             // The GPU's UUID and its calls may have come only after the alert fired.
             let name = subject.gpu.as_deref().map(|name| watch.fleet.inventory.named(name));
             if let Some((name, watched)) = name.and_then(|it| watch.fleet.gpus.get_key_value(&it)) {
@@ -232,7 +230,7 @@ fn firings(
     let samples = Window { since: window.since.saturating_sub(longest_ns), ..window };
     if let Some(mut clock) = replay(&mut watch, samples, &mut note)? {
         let end = silent_until(snapshot, window);
-        if end - clock > rules.of(Kind::TelemetryGone).duration_ns {
+        if end - clock > rules.of(Alert::TelemetryGone).duration_ns {
             watch.wait(clock, end, &mut note);
             clock = end;
         }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::firing::Alerter;
 use crate::staleness::FORGET_NS;
-use crate::{Alert, Diagnosis, Finding, Firing, Kind, Severity, Subject, Watch};
+use crate::{Alert, Diagnosis, Finding, Firing, Severity, Subject, Watch};
 
 const FORMAT: u32 = 1;
 /// A leak shows only after a warm-up has been waited out, and a slow one takes some more of those.
@@ -17,7 +17,6 @@ const WARM_UPS: i64 = 4;
 
 /// What a receiver leaves to its next start.
 #[derive(Debug, Default, Clone, PartialEq)]
-#[non_exhaustive]
 pub struct Saved {
     /// The alerts that fire.
     pub firing: Vec<Firing>,
@@ -48,20 +47,9 @@ struct SavedFiring {
 impl SavedFiring {
     fn firing(self) -> Option<Firing> {
         let SavedFiring { alert, severity, start, fired, end, finding, command, diagnosis } = self;
-        let name = Alert::all().find(|known| known.name() == alert)?;
-        let (alert, action) = (name.kind(), crate::firing::response(name, severity, &finding).1);
-        Some(Firing {
-            alert,
-            name,
-            severity,
-            start,
-            fired,
-            end,
-            action,
-            finding,
-            command,
-            diagnosis,
-        })
+        let alert = Alert::ALL.into_iter().find(|known| known.name() == alert)?;
+        let action = crate::firing::response(alert, severity, &finding).1;
+        Some(Firing { alert, severity, start, fired, end, action, finding, command, diagnosis })
     }
 }
 
@@ -101,11 +89,11 @@ impl Alerter {
     pub fn resume(&mut self, alert: Alert, subject: &Subject, now: i64) -> Option<Firing> {
         let is_same = |Restored { firing, .. }: &Restored| {
             let own = &firing.finding.subject;
-            (firing.name, &own.gpu, &own.source) == (alert, &subject.gpu, &subject.source)
+            (firing.alert, &own.gpu, &own.source) == (alert, &subject.gpu, &subject.source)
         };
         let at = self.restored.iter().position(is_same)?;
         let firing = self.restored.remove(at).firing;
-        if alert == Kind::Xid.into() {
+        if alert == Alert::Xid {
             self.events.push(firing.ended(now));
             return None;
         }
@@ -144,16 +132,16 @@ impl Watch {
 
     fn deadline(&self, Restored { firing, restarted_at, heard_at }: &Restored) -> i64 {
         let rules = &self.alerter.rules;
-        let duration_ns = rules.rule(firing.name).duration_ns;
+        let duration_ns = rules.of(firing.alert).duration_ns;
         let is_of_traces = firing.finding.subject.source.as_deref() == Some("traces");
         let found_by = match (firing.alert, *heard_at) {
-            (Kind::TelemetryGone, None) if is_of_traces => return i64::MAX,
-            (Kind::TelemetryGone, None) => restarted_at + duration_ns + FORGET_NS,
-            (Kind::TelemetryGone, Some(heard_at)) => heard_at,
-            (_, None) => restarted_at + rules.of(Kind::TelemetryGone).duration_ns,
-            (Kind::Xid, _) => firing.start.0 + duration_ns,
-            (Kind::VramLeak | Kind::VramExhaustion, Some(heard_at)) => {
-                heard_at + WARM_UPS * rules.of(Kind::VramLeak).duration_ns
+            (Alert::TelemetryGone, None) if is_of_traces => return i64::MAX,
+            (Alert::TelemetryGone, None) => restarted_at + duration_ns + FORGET_NS,
+            (Alert::TelemetryGone, Some(heard_at)) => heard_at,
+            (_, None) => restarted_at + rules.of(Alert::TelemetryGone).duration_ns,
+            (Alert::Xid, _) => firing.start.0 + duration_ns,
+            (Alert::VramLeak | Alert::VramExhaustion, Some(heard_at)) => {
+                heard_at + WARM_UPS * rules.of(Alert::VramLeak).duration_ns
             }
             (_, Some(heard_at)) => heard_at + duration_ns + self.pending.settle_ns,
         };
@@ -188,7 +176,7 @@ mod tests {
             }
             events.extend(watch.tick(sample.time_ns).iter().map(|firing| {
                 let what = if firing.end.is_some() { "resolved" } else { "fired" };
-                format!("{} {what} at {minute}", firing.name.name())
+                format!("{} {what} at {minute}", firing.alert.name())
             }));
         }
         let saved = Saved { firing: watch.firing().cloned().collect(), unsent: vec![] };

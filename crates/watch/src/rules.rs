@@ -4,7 +4,7 @@ use gpublame_telemetry::time::{MINUTE, parse_duration};
 use serde::{Deserialize, Deserializer, Serialize};
 
 /// How urgent an alert is.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
     /// It never fires.
@@ -29,7 +29,7 @@ impl Severity {
     }
 }
 
-/// When an alert fires. What the two figures mean is said at each [`Kind`].
+/// When an alert fires. What the two figures mean is said at each [`Alert`].
 #[derive(Debug, Clone, Copy)]
 #[allow(missing_docs)]
 pub struct Rule {
@@ -67,30 +67,47 @@ fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<i64>, D::Error>
     }
 }
 
+fn one_or_more<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected an address, or a list of them")]
+    enum Addresses {
+        One(String),
+        Several(Vec<String>),
+    }
+    Ok(match Addresses::deserialize(from)? {
+        Addresses::One(address) => vec![address],
+        Addresses::Several(addresses) => addresses,
+    })
+}
+
 macro_rules! kinds {
     ($($(#[$doc:meta])* $kind:ident $name:ident $action:literal $threshold:literal $minutes:literal $severity:ident,)*) => {
         /// A kind of alert.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
-        pub enum Kind { $($(#[$doc])* $kind,)* }
+        pub enum Alert { $($(#[$doc])* $kind,)* }
 
-        impl Kind {
+        impl Alert {
             /// Every kind.
-            pub const ALL: [Kind; [$($action),*].len()] = [$(Kind::$kind),*];
+            pub const ALL: [Alert; [$($action),*].len()] = [$(Alert::$kind),*];
 
             /// The name that scripts see.
-            pub fn name(self) -> &'static str { match self { $(Kind::$kind => stringify!($name),)* } }
+            pub fn name(self) -> &'static str { match self { $(Alert::$kind => stringify!($name),)* } }
 
             /// What to do about it.
-            pub fn action(self) -> &'static str { match self { $(Kind::$kind => $action,)* } }
+            pub fn action(self) -> &'static str { match self { $(Alert::$kind => $action,)* } }
         }
 
         /// The `[alerts]` table of the config.
         #[derive(Debug, Default, Clone, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct Rules {
-            /// The Alertmanager that `serve` tells.
-            pub alertmanager: Option<String>,
+            /// The Alertmanagers that `serve` tells.
+            #[serde(deserialize_with = "one_or_more")]
+            pub alertmanager: Vec<String>,
+            /// What an alert's command needs in order to find the same store and give the same answer.
+            #[serde(skip)]
+            pub command_flags: String,
             /// The webhook that `serve` tells.
             pub webhook: Option<String>,
             /// Its format, where its address does not show that.
@@ -98,16 +115,15 @@ macro_rules! kinds {
             #[serde(deserialize_with = "duration")]
             resolve_after: Option<i64>,
             least_breaches: Option<u32>,
-            failure_rate: Change,
             $($name: Change,)*
         }
 
         impl Rules {
             /// The rule for a kind.
             #[inline]
-            pub fn of(&self, kind: Kind) -> Rule {
+            pub fn of(&self, kind: Alert) -> Rule {
                 match kind {
-                    $(Kind::$kind => Rule {
+                    $(Alert::$kind => Rule {
                         threshold: self.$name.threshold.unwrap_or($threshold),
                         duration_ns: self.$name.duration.unwrap_or($minutes * MINUTE),
                         severity: self.$name.severity.unwrap_or(Severity::$severity),
@@ -139,62 +155,18 @@ kinds! {
     BreachRate breach_rate "analyze_breaches" 5.0 5 Critical,
     /// A GPU, a scrape target or the traces have been silent for the duration.
     TelemetryGone telemetry_gone "check_telemetry" 0.0 5 Warning,
-}
-
-/// Any alert. Programs match on [`Kind`], so that never gains a variant.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Alert {
-    /// One of the ten kinds.
-    Of(Kind),
     /// More than the threshold's percentage of the verifications of the last duration failed.
-    FailureRate,
-}
-
-impl From<Kind> for Alert {
-    fn from(kind: Kind) -> Alert {
-        Alert::Of(kind)
-    }
-}
-
-impl Serialize for Alert {
-    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(self.name())
-    }
+    FailureRate failure_rate "analyze_failures" 5.0 5 Critical,
 }
 
 impl Alert {
-    /// Every alert.
-    pub fn all() -> impl Iterator<Item = Alert> {
-        Kind::ALL.into_iter().map(Alert::Of).chain([Alert::FailureRate])
-    }
-
-    /// Its kind, or the nearest one.
-    pub fn kind(self) -> Kind {
-        if let Alert::Of(kind) = self { kind } else { Kind::BreachRate }
-    }
-
-    /// The name that scripts see.
-    pub fn name(self) -> &'static str {
-        if let Alert::Of(kind) = self { kind.name() } else { "failure_rate" }
-    }
-
-    /// What to do about it.
-    pub fn action(self) -> &'static str {
-        if let Alert::Of(kind) = self { kind.action() } else { "analyze_failures" }
+    /// Whether it is about a share of the verifications, for which the analysis can find a cause.
+    pub fn is_a_rate(self) -> bool {
+        matches!(self, Alert::BreachRate | Alert::FailureRate)
     }
 }
 
 impl Rules {
-    /// The rule for any alert. That for failures has the defaults of that for breaches.
-    pub fn rule(&self, alert: Alert) -> Rule {
-        let Alert::Of(kind) = alert else {
-            return Rules { breach_rate: self.failure_rate.clone(), ..Rules::default() }
-                .of(Kind::BreachRate);
-        };
-        self.of(kind)
-    }
-
     /// An alert resolves once its condition has been gone for this long, so that it does not flap.
     pub fn resolve_after_ns(&self) -> i64 {
         self.resolve_after.unwrap_or(2 * MINUTE)

@@ -4,7 +4,7 @@ use gpublame_telemetry::text::millis;
 use gpublame_telemetry::time::{HOUR, SECOND, ms};
 
 use crate::firing::{AlertState, Alerter, Finding};
-use crate::{Kind, Subject};
+use crate::{Alert, Subject};
 
 /// A GPU or a target that has been silent for this much longer than the alert's duration has been
 /// taken out of service, and is forgotten.
@@ -37,13 +37,13 @@ impl Staleness {
 
     /// Whether the source has been silent for the alert's duration, and for `intervals` of its usual ones.
     pub fn is_gone(&self, alerter: &Alerter, clock: i64, intervals: f64) -> bool {
-        let duration_ns = alerter.rules.of(Kind::TelemetryGone).duration_ns;
+        let duration_ns = alerter.rules.of(Alert::TelemetryGone).duration_ns;
         let longest_gap_ns = duration_ns.max((intervals * self.every_ns) as i64);
         self.arrivals >= 3 && clock - self.last_seen_ns > longest_gap_ns
     }
 
     pub fn is_forgotten(&self, alerter: &Alerter, clock: i64) -> bool {
-        clock - self.last_seen_ns > alerter.rules.of(Kind::TelemetryGone).duration_ns + FORGET_NS
+        clock - self.last_seen_ns > alerter.rules.of(Alert::TelemetryGone).duration_ns + FORGET_NS
     }
 
     pub fn judge(
@@ -55,7 +55,7 @@ impl Staleness {
         who: impl FnOnce() -> (String, Subject),
     ) {
         let began = self.is_gone(alerter, clock, intervals).then_some(self.last_seen_ns);
-        state.set(alerter, Kind::TelemetryGone, clock, began, || {
+        state.set(alerter, Alert::TelemetryGone, clock, began, || {
             let ((name, subject), silent_ms) = (who(), ms(clock - self.last_seen_ns));
             Finding {
                 subject,

@@ -1,7 +1,6 @@
 //! Counts verifications and model calls as their traces complete, and watches the rates of breaches and failures.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use gpublame_telemetry::text::{count, exact_millis, millis, percent};
 use gpublame_telemetry::time::{SECOND, ms};
@@ -15,7 +14,7 @@ use crate::pending::{Completion, TraceSink};
 use crate::rate::Rate;
 use crate::root_chooser::RootChooser;
 use crate::staleness::Staleness;
-use crate::{Alert, Kind, Subject};
+use crate::{Alert, Subject};
 
 /// Models past the limit are counted together, as `other`. Replicas past theirs are not followed.
 const MAX_MODELS: usize = 100;
@@ -53,13 +52,11 @@ impl Counts {
 pub struct Model {
     pub calls: Counts,
     pub throttle_events: [u64; 3],
-    /// The running mean of its calls in verifications within the budget.
-    usual_ms: Option<f64>,
 }
 
 /// A replica, and the GPU that it is on.
 struct Joined {
-    site: Arc<ReplicaId>,
+    site: ReplicaId,
     model: Name,
     gpu: Option<Name>,
 }
@@ -79,8 +76,8 @@ pub struct Traffic {
     joined: FxHashMap<ReplicaKey, Joined>,
     breach_rate: Rate,
     failure_rate: Rate,
-    /// For each replica, the recent breaches in which its call had grown most.
-    grown: BTreeMap<Arc<ReplicaId>, usize>,
+    /// For each replica, the recent breaches that a query has blamed on it. Only a replay knows any.
+    blamed: BTreeMap<ReplicaId, usize>,
     pub staleness: Staleness,
 }
 
@@ -129,7 +126,7 @@ impl TraceSink for Counter<'_> {
         let is_whole =
             !lacks_a_part || (weight == 1.0 && query.is_decided(root.duration_ns(), tree.failed));
         let is_verification = is_chosen && tree.finished && is_whole;
-        let grew_most = traffic.add_calls(tree, interner, is_verification, query, fleet, *clock);
+        traffic.add_calls(tree, interner, query, fleet, *clock);
         if !is_verification {
             traffic.passed_over_since.get_or_insert(*clock);
             return;
@@ -141,36 +138,25 @@ impl TraceSink for Counter<'_> {
             traffic.add_to_rates(alerter, *clock, [is_breach, tree.failed], 1, weight);
         }
         traffic.note_bad([is_breach, tree.failed], root.row.start_ns.min(*clock));
-        grew_most.into_iter().for_each(|site| traffic.blame(site));
     }
 }
 
 impl Traffic {
     pub fn new(query: &Query) -> Traffic {
-        let (
-            models,
-            states,
-            passed_over_since,
-            joined,
-            breach_rate,
-            failure_rate,
-            grown,
-            staleness,
-        ) = Default::default();
         Traffic {
             verifications: Counts::new(query),
             breaches: 0.0,
-            models,
-            states,
+            models: BTreeMap::new(),
+            states: Default::default(),
             newest_bad_ns: [None; 2],
             root_chooser: RootChooser::new(query),
-            passed_over_since,
+            passed_over_since: None,
             has_unsampled_callers: false,
-            joined,
-            breach_rate,
-            failure_rate,
-            grown,
-            staleness,
+            joined: FxHashMap::default(),
+            breach_rate: Rate::default(),
+            failure_rate: Rate::default(),
+            blamed: BTreeMap::new(),
+            staleness: Staleness::default(),
         }
     }
 
@@ -183,8 +169,8 @@ impl Traffic {
         count: u32,
         weight: f64,
     ) {
-        self.breach_rate.add(alerter.rules.of(Kind::BreachRate), clock, late, count, weight);
-        self.failure_rate.add(alerter.rules.rule(Alert::FailureRate), clock, failed, count, weight);
+        self.breach_rate.add(alerter.rules.of(Alert::BreachRate), clock, late, count, weight);
+        self.failure_rate.add(alerter.rules.of(Alert::FailureRate), clock, failed, count, weight);
     }
 
     fn note_bad(&mut self, late_and_failed: [bool; 2], start_ns: i64) {
@@ -193,10 +179,10 @@ impl Traffic {
         }
     }
 
-    /// Notes the replica whose call explains a breach.
-    pub fn blame(&mut self, site: Arc<ReplicaId>) {
-        if self.grown.len() < MAX_REPLICAS {
-            *self.grown.entry(site).or_default() += 1;
+    /// Notes the replica that a query has blamed a breach on.
+    pub fn blame(&mut self, site: ReplicaId) {
+        if self.blamed.len() < MAX_REPLICAS {
+            *self.blamed.entry(site).or_default() += 1;
         }
     }
 
@@ -205,20 +191,17 @@ impl Traffic {
         self.joined.clear();
     }
 
-    /// Counts a trace's calls. Gives the replica whose call had grown most, if that explains a breach.
+    /// Counts a trace's calls.
     fn add_calls(
         &mut self,
         tree: &Tree,
         interner: &Interner,
-        is_verification: bool,
         query: &Query,
         fleet: &mut Fleet,
         clock: i64,
-    ) -> Option<Arc<ReplicaId>> {
+    ) {
         let root = tree.root();
-        let (weight, is_breach) =
-            (query.weight(root.row.weight), query.is_breach(root.duration_ns()));
-        let mut grew_most: Option<(f64, Arc<ReplicaId>)> = None;
+        let weight = query.weight(root.row.weight);
         let lacks_its_caller = root.row.parent.is_some() && tree.is_servers_own(interner);
         if self.joined.len() > MAX_REPLICAS {
             self.forget_joins();
@@ -234,7 +217,7 @@ impl Traffic {
                 });
                 Joined {
                     gpu: fleet.inventory.join(&site, row.start_ns).gpu().cloned(),
-                    site: site.into(),
+                    site,
                     model: model.unwrap_or("other".into()),
                 }
             });
@@ -242,11 +225,10 @@ impl Traffic {
             self.has_unsampled_callers |= lacks_its_caller && interner.ignores_sampling(row);
             let is_unsampled = self.has_unsampled_callers && interner.ignores_sampling(row);
             let weight = if is_unsampled { 1.0 } else { weight };
-            let model = self.models.entry(joined.model.clone()).or_insert_with(|| Model {
-                calls: Counts::new(query),
-                throttle_events: [0; 3],
-                usual_ms: None,
-            });
+            let model = self
+                .models
+                .entry(joined.model.clone())
+                .or_insert_with(|| Model { calls: Counts::new(query), throttle_events: [0; 3] });
             model.calls.add(row.duration_ns, call.error, weight);
             let (from, to, _) =
                 call.phases.gpu.unwrap_or((call.phases.wait_ns.unwrap_or(0), row.duration_ns, 0));
@@ -257,28 +239,12 @@ impl Traffic {
                 let on_gpu = (start_ns + from, start_ns + to);
                 gpu.add_call(&joined.model, &joined.site, on_gpu, weight);
             }
-            let (took, usual) = (ms(row.duration_ns), model.usual_ms);
-            match usual.map(|usual| took - usual) {
-                _ if !is_verification || !node.waited => {}
-                _ if !is_breach => {
-                    model.usual_ms =
-                        Some(usual.map_or(took, |usual| usual + (took - usual) / 100.0))
-                }
-                Some(excess)
-                    if excess >= ms(root.duration_ns() - query.budget_ns)
-                        && grew_most.as_ref().is_none_or(|most| excess > most.0) =>
-                {
-                    grew_most = Some((excess, joined.site.clone()));
-                }
-                _ => {}
-            }
         }
-        grew_most.map(|(_, site)| site)
     }
 
     pub fn tick(&mut self, alerter: &mut Alerter, query: &Query, clock: i64) {
         let [rate_state, failure_state, stale_state] = &mut self.states;
-        let (rule, failures) = (alerter.rules.rule(Alert::FailureRate), &mut self.failure_rate);
+        let (rule, failures) = (alerter.rules.of(Alert::FailureRate), &mut self.failure_rate);
         let began = failures.too_high_since(alerter, rule, failure_state, clock);
         failure_state.set(alerter, Alert::FailureRate, clock, began, || {
             let [failed, all] =
@@ -291,12 +257,12 @@ impl Traffic {
             Finding { value: 100.0 * failures.share(), summary, ..Finding::default() }
         });
 
-        let rule = alerter.rules.of(Kind::BreachRate);
+        let rule = alerter.rules.of(Alert::BreachRate);
         let began = self.breach_rate.too_high_since(alerter, rule, rate_state, clock);
         let (share, breaches) = (self.breach_rate.share(), self.breach_rate.stored.sum());
-        rate_state.set(alerter, Kind::BreachRate, clock, began, || {
+        rate_state.set(alerter, Alert::BreachRate, clock, began, || {
             let mut by_model: BTreeMap<&Option<Name>, usize> = BTreeMap::new();
-            self.grown
+            self.blamed
                 .iter()
                 .for_each(|(site, breaches)| *by_model.entry(&site.model).or_default() += breaches);
             let model = by_model
@@ -305,12 +271,12 @@ impl Traffic {
                 .filter(|pair| 2.0 * pair.1 as f64 > breaches)
                 .and_then(|pair| pair.0.as_deref());
             let site = self
-                .grown
+                .blamed
                 .iter()
                 .find(|(site, own)| site.model.as_deref() == model && 2.0 * **own as f64 > breaches)
                 .map(|(site, _)| site);
             let lead = model
-                .map(|model| format!(" In most of them, the calls of {model} had grown most."))
+                .map(|model| format!(" Most of them are blamed on {model}."))
                 .unwrap_or_default();
             let of_site = |part: fn(&ReplicaId) -> &Option<Name>| {
                 site.and_then(|site| part(site).as_deref().map(String::from))
@@ -335,7 +301,7 @@ impl Traffic {
             }
         });
         if breaches == 0.0 {
-            self.grown.clear();
+            self.blamed.clear();
         }
         for (newest_ns, rate) in
             self.newest_bad_ns.iter_mut().zip([&self.breach_rate, &self.failure_rate])

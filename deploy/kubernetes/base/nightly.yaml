@@ -23,7 +23,7 @@ spec:
             - name: nightly
               image: gpublame
               args: [nightly, --out=/data/reports]
-              envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame, optional: true}}]
+              envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame}}]
               resources: {requests: {cpu: "1", memory: 1Gi}, limits: {memory: 3Gi}}
               securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
               volumeMounts: [{name: data, mountPath: /data}, {name: config, mountPath: /etc/gpublame}]

@@ -17,7 +17,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: gpublame}
-      # Many Prometheus configs find pods by these. The Prometheus Operator needs ../service-monitor.yaml instead.
+      # Many Prometheus configs find pods by these, and must then send the token. The Prometheus Operator needs ../service-monitor.yaml instead.
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "4318"}
     spec:
       terminationGracePeriodSeconds: 60
@@ -28,7 +28,8 @@ spec:
           image: gpublame
           # With dcgm-exporter, add --scrape and its headless Service, and leave the agent out.
           args: [serve, --grpc=0.0.0.0:4317, --http=0.0.0.0:4318]
-          envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame, optional: true}}]
+          envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame}}]
+          env: [{name: GPUBLAME_TOKEN, valueFrom: {secretKeyRef: {name: gpublame, key: GPUBLAME_TOKEN}}}]
           ports: [{name: grpc, containerPort: 4317}, {name: http, containerPort: 4318}]
           readinessProbe: {httpGet: {path: /readyz, port: http}}
           resources: {requests: {cpu: 250m, memory: 256Mi}, limits: {memory: 512Mi}}

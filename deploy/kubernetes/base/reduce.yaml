@@ -26,7 +26,7 @@ spec:
             - name: reduce
               image: gpublame
               args: [reduce, --since=-7d, "--shard=$(JOB_COMPLETION_INDEX)/4"]
-              envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame, optional: true}}]
+              envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame}}]
               resources: {requests: {cpu: "1", memory: 1Gi}, limits: {memory: 3Gi}}
               securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
               volumeMounts: [{name: data, mountPath: /data}, {name: config, mountPath: /etc/gpublame}]

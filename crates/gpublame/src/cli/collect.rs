@@ -28,7 +28,7 @@ pub struct Serve {
     /// Follow a Prometheus that scrapes dcgm-exporter
     #[arg(long, value_name = "URL", help_heading = "GPU samples")]
     pub prometheus: Option<String>,
-    /// 'Name: value' for that Prometheus, or @FILE with one a line; repeatable
+    /// 'Name: value' for that Prometheus, or @FILE with one a line, which is read for each request; repeatable
     #[arg(
         long,
         short = 'H',
@@ -40,15 +40,16 @@ pub struct Serve {
     /// The time between two requests to --scrape or --prometheus [default: 5s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "GPU samples")]
     pub scrape_interval: Option<i64>,
-    /// Send alerts to this Alertmanager
+    /// Send alerts to this Alertmanager, at every address that its name has; repeat it for each member of a cluster
     #[arg(
         long,
         value_name = "URL",
         env = "GPUBLAME_ALERTMANAGER",
+        value_delimiter = ',',
         hide_env_values = true,
         help_heading = "Alerts"
     )]
-    pub alertmanager: Option<String>,
+    pub alertmanager: Vec<String>,
     /// Post alerts to this webhook
     #[arg(
         long,
@@ -67,6 +68,9 @@ pub struct Serve {
     /// Require the bearer token in this file, or else in GPUBLAME_TOKEN, on every route but /healthz and /readyz
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub token_file: Option<PathBuf>,
+    /// Listen beyond loopback with no token, so that anyone who reaches the ports can write and read /metrics
+    #[arg(long, help_heading = "Security")]
+    pub allow_unauthenticated: bool,
 }
 
 #[derive(Debug, Args)]

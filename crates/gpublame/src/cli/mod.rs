@@ -84,7 +84,7 @@ pub enum Command {
     },
     /// Receive traces and GPU metrics over OTLP, scrape dcgm-exporter, alert, and serve /metrics
     #[command(
-        after_help = "Example:\n  gpublame serve --grpc 0.0.0.0:4317 --http 0.0.0.0:4318 --scrape http://dcgm-exporter:9400/metrics"
+        after_help = "Example:\n  gpublame serve --grpc 0.0.0.0:4317 --http 0.0.0.0:4318 --token-file token --scrape http://dcgm-exporter:9400/metrics"
     )]
     Serve(Serve),
     /// Store traces and GPU samples from files, or from Prometheus, Jaeger or Tempo
@@ -132,8 +132,11 @@ pub enum Command {
     #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame explain 4bf92f3577b34da6a3ce929d0e0e4736")]
     Explain {
         /// The trace's id, in hex
-        #[arg(value_parser = trace_id)]
-        trace_id: TraceId,
+        #[arg(value_parser = trace_id, required_unless_present = "key")]
+        trace_id: Option<TraceId>,
+        /// In place of a trace's id: the newest verification with this value of the key
+        #[arg(long, value_name = "VALUE", conflicts_with = "trace_id", allow_hyphen_values = true)]
+        key: Option<String>,
         #[command(flatten)]
         query: QueryFlags,
         #[command(flatten)]
@@ -206,7 +209,7 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Fill a store with a day of simulated traffic and faults
+    /// Fill a new store with a day of simulated traffic and faults
     #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame simulate --verifications 50000 --seed 7")]
     Simulate(Simulate),
     /// Compute the window's hours ahead of a query
@@ -221,9 +224,9 @@ pub enum Command {
     /// Merge small files, set damaged ones aside, and apply retention
     #[command(after_help = "Example:\n  gpublame compact --retention 30d")]
     Compact(Retention),
-    /// Remove traces or a stretch of time from all of the store, for good
+    /// Remove verifications or a stretch of time from all of the store, for good
     #[command(
-        after_help = "Examples:\n  gpublame purge --trace 4bf92f3577b34da6a3ce929d0e0e4736\n  gpublame purge --since 2026-03-10 --until 2026-03-11"
+        after_help = "Examples:\n  gpublame purge --key 0807d2a4-49d7 --dry-run\n  gpublame purge --trace 4bf92f3577b34da6a3ce929d0e0e4736\n  gpublame purge --since 2026-03-10 --until 2026-03-11"
     )]
     Purge(Purge),
     /// Write dashboards, Prometheus rules, autoscaling manifests, or dcgm-exporter's counters
@@ -267,8 +270,14 @@ pub struct Nightly {
 #[derive(Debug, Args)]
 pub struct Retention {
     /// Delete the hours that are older than this [default: keep everything]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub retention: Option<i64>,
+    #[arg(long, value_name = "DURATION", value_parser = values::period)]
+    pub retention: Option<values::Period>,
+    /// Apply a retention that looks like a slip of the unit, such as 30m
+    #[arg(long)]
+    pub force: bool,
+    /// Show what retention would delete, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 #[derive(Debug, Args)]
@@ -277,6 +286,9 @@ pub struct Purge {
     /// A trace's id, in hex; repeatable
     #[arg(long, visible_alias = "trace-id", value_name = "ID", value_parser = trace_id, group = "what", value_delimiter = ',')]
     pub trace: Vec<TraceId>,
+    /// A value of the key, such as a session's id; repeatable
+    #[arg(long, value_name = "VALUE", group = "what", allow_hyphen_values = true)]
+    pub key: Vec<String>,
     /// The start of the time to remove, spans and GPU samples alike
     #[arg(
         long,
@@ -292,7 +304,7 @@ pub struct Purge {
         value_name = "TIME",
         allow_hyphen_values = true,
         requires = "since",
-        conflicts_with = "trace"
+        conflicts_with_all = ["trace", "key"]
     )]
     pub until: Option<String>,
     /// The zone of times with no offset [default: UTC]
@@ -301,4 +313,29 @@ pub struct Purge {
     /// A receiver's log folder, if that is not in the store
     #[arg(long, value_name = "DIR", env = "GPUBLAME_LOG_DIR")]
     pub log_dir: Option<PathBuf>,
+    /// Search this folder's reports for the traces too, beside those that the store knows of; repeatable
+    #[arg(long, value_name = "DIR")]
+    pub reports: Vec<PathBuf>,
+    /// Show what would be removed, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+impl Command {
+    /// Its flags for a query, if it is one.
+    pub fn query_flags(&mut self) -> Option<&mut QueryFlags> {
+        use Command::*;
+        match self {
+            Analyze { query, .. }
+            | Breaches { query, .. }
+            | Explain { query, .. }
+            | Gpus { query, .. } => Some(query),
+            Alerts { query, .. }
+            | Report { query, .. }
+            | Doctor { query, .. }
+            | Sql { query, .. } => Some(query),
+            Plan(flags) => Some(&mut flags.query),
+            _ => None,
+        }
+    }
 }

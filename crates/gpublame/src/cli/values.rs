@@ -31,3 +31,20 @@ pub fn interval(text: &str) -> Result<i64, String> {
     let ns = gpublame_telemetry::time::parse_duration(text).map_err(|error| error.to_string())?;
     if ns >= 100_000_000 { Ok(ns) } else { Err("the shortest interval is 100ms".into()) }
 }
+
+/// How long data is kept.
+#[derive(Debug, Clone, Copy)]
+pub struct Period {
+    pub ns: i64,
+    /// Whether it was written in minutes or a smaller unit, as `3m` for three months is.
+    pub is_in_minutes: bool,
+}
+
+pub fn period(text: &str) -> Result<Period, String> {
+    let ns = gpublame_telemetry::time::parse_duration(text).map_err(|error| error.to_string())?;
+    let span: jiff::Span = text.trim().parse().unwrap_or_default();
+    Ok(Period {
+        ns,
+        is_in_minutes: span.get_weeks() == 0 && span.get_days() == 0 && span.get_hours() == 0,
+    })
+}

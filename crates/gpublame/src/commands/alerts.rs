@@ -95,7 +95,7 @@ fn page(firings: &[Firing], query: &Query) -> Page {
         vec![
             clock(firing.start),
             firing.end.map_or("still firing".into(), clock),
-            firing.name.name().into(),
+            firing.alert.name().into(),
             firing.severity.name().into(),
             cell(subject.model.as_ref()),
             cell(subject.pod.as_ref()),

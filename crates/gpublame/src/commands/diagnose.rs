@@ -56,7 +56,8 @@ pub fn run(store: Store, config: &Config) -> Result<()> {
         count(findings.incidents.iter().map(size).sum::<usize>()),
         if request.is_of_failures { "breaches and failures" } else { "breaches" }
     );
-    diagnosis.explain = Some(format!("gpublame explain {}", incident.worst_trace_id));
+    diagnosis.explain =
+        Some(format!("gpublame explain {}{}", incident.worst_trace_id, request.command_flags));
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&diagnosis)?)?)
 }
 

@@ -3,42 +3,75 @@
 mod agent;
 mod alerting;
 mod alerts;
+mod compact;
 #[cfg(feature = "analysis")]
 mod diagnose;
 mod import;
+mod keys;
 mod live;
 mod manuals;
+mod names;
+mod purge;
 #[cfg(feature = "analysis")]
 mod queries;
 mod serve;
 mod status;
-mod upkeep;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use gpublame_store::Store;
 
-use crate::cli::{Cli, Command};
+use crate::cli::{Cli, Command, Export};
 use crate::config::{self, Config};
 use crate::output;
 
 const DEFAULT_STORE: &str = "./gpublame-data";
 
+/// Whether a command is of no use without a store that has been filled.
+fn needs_store(command: &Command) -> bool {
+    match command {
+        Command::Serve(_) | Command::Import(_) | Command::Simulate(_) | Command::Demo { .. } => {
+            false
+        }
+        Command::Agent(_) | Command::Config | Command::Manuals { .. } => false,
+        Command::Status(flags) => flags.scrape.is_empty() && flags.nvml.nvml_lib.is_none(),
+        Command::Export(Export::Rules { .. } | Export::Dcgm { .. }) => false,
+        Command::Export(Export::Grafana { query, .. }) => query.model.is_none(),
+        Command::Export(Export::Hpa(flags)) => flags.deployment.is_empty() || flags.from_plan,
+        _ => true,
+    }
+}
+
 pub fn run(cli: Cli) -> Result<()> {
-    let config = Config::read(cli.config.as_deref())?;
-    let store = || config.open(cli.store.as_deref().unwrap_or(Path::new(DEFAULT_STORE)));
-    match cli.command {
+    let Cli { mut command, store: named_store, config, .. } = cli;
+    let root = named_store.as_deref().unwrap_or(Path::new(DEFAULT_STORE));
+    let mut config = Config::read(config.as_deref())?;
+    config.suggest_store(root);
+    let must_exist =
+        needs_store(&command) && (named_store.is_some() || matches!(command, Command::Purge(_)));
+    let mut opened = None::<Store>;
+    if must_exist || command.query_flags().is_some() {
+        let store = config.open(root)?;
+        if must_exist && !store.exists()? {
+            bail!("there is no store at {}; `serve` or `import` makes one", root.display());
+        }
+        opened = Some(match command.query_flags() {
+            Some(flags) => keys::for_conditions(store, flags)?,
+            None => store,
+        });
+    }
+    let store = || opened.clone().map_or_else(|| config.open(root), Ok);
+    match command {
         Command::Serve(flags) => serve::run(&store()?, &config, &flags),
         Command::Import(flags) => import::run(&store()?, &config, &flags),
         Command::Agent(flags) => agent::run(&flags),
-        Command::Status(flags) => status::run(&store()?, cli.store.is_some(), &config, &flags),
+        Command::Status(flags) => status::run(&store()?, named_store.is_some(), &config, &flags),
         Command::Alerts { query, output } => {
             alerts::run(&store()?, &config.alerts, &config.query(query)?, &output)
         }
-        Command::Compact(flag) => {
-            upkeep::compact(&store()?, config.store.compaction(&store()?, &flag))
-        }
-        Command::Purge(flags) => upkeep::purge(store()?, &config, flags),
+        Command::Compact(flags) => compact::run(&store()?, &config, &flags),
+        Command::Purge(flags) => purge::run(store()?, &config, flags),
         Command::Config => {
             output::write(None, |out| Ok(out.write_all(config::TEMPLATE.as_bytes())?))
         }
@@ -46,7 +79,7 @@ pub fn run(cli: Cli) -> Result<()> {
             manuals::write(&out).with_context(|| format!("cannot write to {}", out.display()))
         }
         #[cfg(feature = "analysis")]
-        Command::Demo { out } => queries::demo::run(&out, cli.store, &config),
+        Command::Demo { out } => queries::demo::run(&out, named_store, config),
         #[cfg(feature = "analysis")]
         Command::Diagnose => diagnose::run(store()?, &config),
         #[cfg(feature = "analysis")]

@@ -1,13 +1,13 @@
 //! `serve`: the receiver, from replaying the log to flushing it.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use gpublame_ingest::Options;
 use gpublame_ingest::receiver::{Intake, Limits, Receiver, Tls};
-use gpublame_ingest::remote::{Follower, Server};
+use gpublame_ingest::remote::{Follower, Server, header_lines};
 use gpublame_ingest::scrape::Scraper;
 use gpublame_store::{Store, Writer};
 use gpublame_telemetry::text::counted;
@@ -45,26 +45,27 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
     let usage = |flag: &'static str| move |cause: String| Exit::Usage(format!("{flag}: {cause}"));
     let scraper =
         Scraper::new(&flags.scrape, config.serve.scrape_timeout()).map_err(Exit::Usage)?;
-    let headers = super::import::headers(&flags.header)?;
+    header_lines(&flags.header).map_err(anyhow::Error::msg)?;
     let prometheus = flags
         .prometheus
         .as_ref()
-        .map(|url| Server::new(url, &headers))
+        .map(|url| Server::new(url, &flags.header, note))
         .transpose()
         .map_err(usage("--prometheus"))?;
-    let alertmanager = flags
-        .alertmanager
-        .as_ref()
-        .or(config.alerts.alertmanager.as_ref())
-        .map(|url| Outbox::alertmanager(url).map_err(usage("--alertmanager")));
+    let members = if flags.alertmanager.is_empty() {
+        &config.alerts.alertmanager
+    } else {
+        &flags.alertmanager
+    };
+    let alertmanagers =
+        members.iter().map(|url| Outbox::alertmanager(url).map_err(usage("--alertmanager")));
     let webhook = flags
         .webhook
         .as_ref()
         .or(config.alerts.webhook.as_ref())
         .map(|url| Outbox::webhook(url).map_err(usage("--webhook")))
         .map(|outbox| outbox.map(|it| it.with_format(config.alerts.webhook_format)));
-    let outboxes: Vec<Outbox> =
-        alertmanager.into_iter().chain(webhook).collect::<Result<_, _>>()?;
+    let outboxes: Vec<Outbox> = alertmanagers.chain(webhook).collect::<Result<_, _>>()?;
     let tls = flags
         .tls_cert
         .as_ref()
@@ -78,6 +79,9 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
         tls,
     };
     let (has_token, has_tls) = (terms.token.is_some(), terms.tls.is_some());
+    if !has_token && !flags.allow_unauthenticated {
+        [&flags.grpc, &flags.http].into_iter().try_for_each(|address| ensure_loopback(address))?;
+    }
     // If the limit on open files cannot be raised, connections wait for a free descriptor.
     let _ = rlimit::increase_nofile_limit(terms.limits.connections as u64 + 8192);
 
@@ -120,6 +124,22 @@ pub fn run(store: &Store, config: &Config, flags: &Serve) -> Result<()> {
     Ok(())
 }
 
+/// An address that does not resolve passes, since binding it fails with a better message.
+fn ensure_loopback(address: &str) -> Result<(), Exit> {
+    if address
+        .to_socket_addrs()
+        .into_iter()
+        .flatten()
+        .all(|it| it.ip().to_canonical().is_loopback())
+    {
+        return Ok(());
+    }
+    Err(Exit::Usage(format!(
+        "anyone who reaches {address} could write to the store and raise alerts. Give a token with \
+         --token-file or GPUBLAME_TOKEN, or accept that with --allow-unauthenticated"
+    )))
+}
+
 /// Receives until the future from `started`, which gets the two addresses, completes. Then it flushes.
 pub fn receive<F>(
     store: &Store,
@@ -144,9 +164,17 @@ where
         writer.clone(),
     ));
     live.recall(store.clone());
-    let options = Options { door: config.attribute_filter(store)?, ..Default::default() };
-    let intake =
-        Arc::new(Intake::new(writer.clone(), options, terms.limits, terms.token, live.clone()));
+    let options =
+        Options { filter: super::keys::attribute_filter(store, config)?, ..Default::default() };
+    let names = super::names::screen(store, config);
+    let intake = Arc::new(Intake::new(
+        writer.clone(),
+        options,
+        names,
+        terms.limits,
+        terms.token,
+        live.clone(),
+    ));
     let served = runtime.block_on(async {
         let (grpc, http) = receiver.addresses()?;
         let stop = started(grpc, http, (&live, &intake))?;

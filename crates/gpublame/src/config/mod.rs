@@ -11,7 +11,6 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use gpublame_store::Store;
 use gpublame_telemetry::conventions::{AttributeSettings, Mapping, MappingRule};
-use gpublame_telemetry::filter::AttributeFilter;
 use gpublame_telemetry::mask;
 use gpublame_telemetry::time::{Time, Window, parse_duration, parse_instant, parse_zone};
 use gpublame_trace::{End, Query};
@@ -19,8 +18,8 @@ use jiff::tz::TimeZone;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use crate::Exit;
 use crate::cli::{QueryFlags, values};
+use crate::{Exit, command_line, output};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -28,6 +27,9 @@ pub struct Config {
     /// The file that it was read from.
     #[serde(skip)]
     pub path: Option<PathBuf>,
+    /// The flags that name the store and this file from any folder.
+    #[serde(skip)]
+    pub place_flags: String,
     #[serde(deserialize_with = "duration")]
     budget: Option<i64>,
     #[serde(deserialize_with = "objective")]
@@ -159,7 +161,7 @@ impl Config {
     /// Opens a store, to be read with the config's key.
     pub fn open(&self, root: impl Into<PathBuf>) -> Result<Store> {
         let store = Store::open(root)?.with_key(self.verification.key.as_deref());
-        Ok(store.keeping_names(self.attributes.keep_all))
+        Ok(store.keeping_names(self.attributes.keep_all).with_notice(|text| output::note(text)))
     }
 
     /// A span's name as a user gave it, and also as it is stored, if masking changes it.
@@ -172,22 +174,22 @@ impl Config {
         names.iter().flat_map(|name| self.spellings(name)).collect()
     }
 
-    /// The allow-list for spans on their way into a store.
-    pub fn attribute_filter(&self, store: &Store) -> Result<AttributeFilter> {
-        let secret = match std::env::var_os("GPUBLAME_KEY_SECRET") {
-            Some(secret) if secret.is_empty() => bail!("GPUBLAME_KEY_SECRET is set and empty"),
-            Some(secret) => Ok(secret.into_encoded_bytes()),
-            None => store.secret(),
-        };
-        let filter = AttributeFilter::new(&self.attributes);
-        match (secret, store.key()) {
-            (Ok(secret), key) => Ok(filter.hashing(&secret, key)),
-            // With no key in the config, a bucket that is away or a disk that is full must not keep a receiver from starting.
-            (Err(gpublame_store::Error::Io { .. }), None) => Ok(filter),
-            (Err(error), _) => Err(error).context(
-                "keys cannot be hashed without the store's secret, or one in GPUBLAME_KEY_SECRET",
-            ),
-        }
+    /// The span names that it mentions.
+    pub fn span_names(&self) -> Vec<String> {
+        let Verification { roots, end_span, .. } = &self.verification;
+        let names = roots.iter().chain(end_span).chain(self.spans.keys());
+        names.flat_map(|name| self.spellings(name)).collect()
+    }
+
+    /// Makes the commands that this run suggests work on a store from any folder.
+    pub fn suggest_store(&mut self, store: &Path) {
+        self.place_flags = command_line::place_flags(store, self.path.as_deref());
+        self.alerts.command_flags = self.place_flags.clone() + &command_line::query_flags();
+    }
+
+    /// What a suggested command needs in order to give the same answer as this run, each flag after a space.
+    pub fn command_flags(&self) -> &str {
+        &self.alerts.command_flags
     }
 
     pub fn zone(&self, flag: Option<&TimeZone>) -> TimeZone {

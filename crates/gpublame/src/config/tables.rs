@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use gpublame_ingest::receiver::Limits;
 use gpublame_store::{Compaction, FlushPolicy};
-use gpublame_telemetry::time::{SECOND, Time};
+use gpublame_telemetry::time::SECOND;
 use serde::{Deserialize, Deserializer};
 
 use super::{duration, parsed};
-use crate::cli::Retention;
+use crate::cli::values::{self, Period};
 
 fn or(ns: Option<i64>, standard: Duration) -> Duration {
     ns.map_or(standard, |ns| Duration::from_nanos(ns as u64))
@@ -111,16 +111,21 @@ impl Diagnosis {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Store {
-    #[serde(deserialize_with = "duration")]
-    retention: Option<i64>,
+    #[serde(deserialize_with = "period")]
+    pub retention: Option<Period>,
     #[serde(deserialize_with = "duration")]
     grace: Option<i64>,
 }
 
+fn period<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Period>, D::Error> {
+    parsed(from, values::period)
+}
+
 impl Store {
-    pub fn compaction(&self, store: &gpublame_store::Store, flag: &Retention) -> Compaction {
-        let expired_before = flag.retention.or(self.retention).map(|ns| Time::now().0 - ns);
-        Compaction { expired_before, grace: or(self.grace, Compaction::standard(store).grace) }
+    /// A compaction that keeps everything.
+    pub fn compaction(&self, store: &gpublame_store::Store) -> Compaction {
+        let standard = Compaction::standard(store);
+        Compaction { grace: or(self.grace, standard.grace), ..standard }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use super::unwrap::{Peeked, ZSTD, utf16_without_mark};
+use super::unwrap::{Peeked, ZSTD};
 use super::{Import, MAX_RECORD, Stop, read_whole, too_large};
 use crate::otlp::protobuf;
 use crate::{Unreadable, document};
@@ -21,10 +21,7 @@ pub enum Layout {
 
 /// The binary layout that a file's first bytes show, or None if it is text.
 pub fn layout(start: &[u8]) -> Option<Layout> {
-    if start.starts_with(&[0xff, 0xfe])
-        || start.starts_with(&[0xfe, 0xff])
-        || utf16_without_mark(start).is_some()
-    {
+    if start.starts_with(&[0xff, 0xfe]) || start.starts_with(&[0xfe, 0xff]) {
         return None;
     }
     let first = start.get(4..).unwrap_or_default();

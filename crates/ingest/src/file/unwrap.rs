@@ -43,22 +43,12 @@ impl<'a> Peeked<'a> {
 
     /// The stream as UTF-8 with no byte-order mark.
     pub fn into_text(self) -> io::Result<Peeked<'a>> {
-        let mark = utf16_without_mark(&self.start).unwrap_or_default();
-        let marked = Cursor::new(mark).chain(self.into_reader());
         Peeked::new(Box::new(
-            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(marked),
+            DecodeReaderBytesBuilder::new()
+                .utf8_passthru(true)
+                .strip_bom(true)
+                .build(self.into_reader()),
         ))
-    }
-}
-
-/// The byte-order mark for UTF-16 text that lacks one. In these ASCII formats, every other byte is then zero.
-pub fn utf16_without_mark(start: &[u8]) -> Option<&'static [u8]> {
-    let pairs = || start.chunks_exact(2).take(8);
-    match () {
-        _ if start.len() < 16 => None,
-        _ if pairs().all(|pair| pair[0] != 0 && pair[1] == 0) => Some(&[0xff, 0xfe]),
-        _ if pairs().all(|pair| pair[0] == 0 && pair[1] != 0) => Some(&[0xfe, 0xff]),
-        _ => None,
     }
 }
 

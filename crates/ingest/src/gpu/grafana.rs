@@ -131,9 +131,8 @@ impl<'a> Reader<'a> {
                     Some(value) => series.add(time, Some(value), rows),
                     None => {
                         outcome = Err(format!(
-                            "column {}: `{}` is not a value of {}; switch off `Formatted data` in Grafana",
+                            "column {}: it is not a value of {}; switch off `Formatted data` in Grafana",
                             at + 1,
-                            clip(cell, 80),
                             series.field.column()
                         ));
                     }
@@ -177,9 +176,7 @@ impl<'a> Reader<'a> {
             time = read(Some(i64::MAX))?;
         }
         if before.is_some_and(|(then, row)| *then == time && row != line.trim()) {
-            return Err(BadTime::File(format!(
-                "two different rows have the time `{stamp}`; set the dashboard's zone to UTC and download it again"
-            )));
+            return Err(BadTime::File("two different rows have the same time; set the dashboard's zone to UTC and download it again".into()));
         }
         if before.is_some() || self.latest.len() < MAX_SERIES {
             self.latest.insert(series.clone(), (time, line.trim().into()));

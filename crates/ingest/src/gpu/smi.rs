@@ -207,8 +207,7 @@ impl<'a> Reader<'a> {
                 },
                 Role::Index => {
                     let index = cell.strip_suffix(".0").unwrap_or(cell).parse();
-                    gpu.id.index =
-                        Some(index.map_err(|_| bad(format!("`{cell}` is not an index")))?);
+                    gpu.id.index = Some(index.map_err(|_| bad("it is not an index".into()))?);
                 }
                 Role::Uuid => gpu.id.uuid = text().map(|uuid| canonical_uuid(&uuid)),
                 Role::Card => gpu.card = text(),
@@ -218,7 +217,7 @@ impl<'a> Reader<'a> {
                 Role::Reason(bit) => match cell.to_ascii_lowercase().as_str() {
                     "active" => *reasons.get_or_insert(0) |= bit,
                     "not active" => *reasons.get_or_insert(0) |= 0,
-                    _ => return Err(bad(format!("`{cell}` is neither Active nor Not Active"))),
+                    _ => return Err(bad("it is neither Active nor Not Active".into())),
                 },
                 Role::Mark | Role::Other => {}
             }
@@ -287,8 +286,7 @@ impl<'a> Reader<'a> {
             let key = (id.clone(), column.name.clone());
             let first = self.marks.entry(key).or_insert_with(|| cell.clone());
             if !first.eq_ignore_ascii_case(cell) {
-                let (first, cell) = (clip(first, MAX_NAME), clip(cell, MAX_NAME));
-                let change = format!("column {} changes from `{first}` to `{cell}`", column.name);
+                let change = format!("column {} changes", column.name);
                 return Err(Trouble::Merged(format!("{change}, so {SEVERAL_GPUS}")));
             }
         }

@@ -29,15 +29,14 @@ pub fn is_blank(cell: &str) -> bool {
 
 /// Reads `144.97 W`, `144,97`, `23 028 MiB` or `0x20` in the field's unit.
 pub fn reading(cell: &str, field: Field, header_unit: Option<&str>) -> Result<f64, String> {
-    let bad = || format!("`{cell}` is not a number");
+    let bad = || "it is not a number".to_owned();
     if let Some(hex) = cell.strip_prefix("0x").or(cell.strip_prefix("0X")) {
         return u64::from_str_radix(hex, 16).map(|bits| bits as f64).map_err(|_| bad());
     }
     let (digits, unit) =
         cell.split_at(cell.rfind(|c: char| c.is_ascii_digit()).ok_or_else(bad)? + 1);
     let unit = Some(unit.trim()).filter(|unit| !unit.is_empty()).or(header_unit).unwrap_or("");
-    let factor = factor(field, &unit.to_lowercase())
-        .ok_or_else(|| format!("`{cell}` is in `{unit}`, an unknown unit here"))?;
+    let factor = factor(field, &unit.to_lowercase()).ok_or("its unit is unknown here")?;
     Ok(number(digits, factor <= 1.0).ok_or_else(bad)? * factor)
 }
 
@@ -102,9 +101,7 @@ impl Clock<'_> {
 
     fn instant(&self, cell: &str) -> Result<i64, BadTime> {
         let bad = || {
-            BadTime::Cell(format!(
-                "`{cell}` is not a date with a time, such as 2026/03/10 08:00:02.484"
-            ))
+            BadTime::Cell("it is not a date with a time, such as 2026/03/10 08:00:02.484".into())
         };
         if let Ok(number) = cell.parse::<f64>() {
             let read =
@@ -125,14 +122,15 @@ impl Clock<'_> {
         let read = |pattern| Time::strptime(pattern, time.replace(',', ".")).ok();
         let Some(time) = patterns.into_iter().find_map(read) else {
             return Err(match ["%H:%M", "%I:%M %p"].into_iter().find_map(read) {
-                Some(_) => BadTime::File(format!(
-                    "`{cell}` has lost its seconds, as in a spreadsheet; import the original log"
-                )),
+                Some(_) => BadTime::File(
+                    "the time has lost its seconds, as in a spreadsheet; import the original log"
+                        .into(),
+                ),
                 None => bad(),
             });
         };
         let zone = self.zone.ok_or_else(|| {
-            BadTime::File(format!("`{cell}` has no zone; name the host's with --tz, such as --tz UTC or --tz Europe/Berlin"))
+            BadTime::File("the time has no zone; name the host's with --tz, such as --tz UTC or --tz Europe/Berlin".into())
         })?;
         let local = zone.to_ambiguous_timestamp(date.to_datetime(time));
         let (earlier, later) =
@@ -142,9 +140,7 @@ impl Clock<'_> {
             (AmbiguousOffset::Fold { .. }, Some(last)) => {
                 Ok(if earlier >= last - 60 * SECOND { earlier } else { later })
             }
-            _ => Err(BadTime::File(format!(
-                "`{cell}` happens twice or never in that zone, because the clocks changed; give --tz as an offset"
-            ))),
+            _ => Err(BadTime::File("the time happens twice or never in that zone, because the clocks changed; give --tz as an offset".into())),
         }
     }
 }
@@ -166,7 +162,7 @@ fn read_date(text: &str) -> Result<Option<Date>, BadTime> {
         // Nobody writes the month first with dots.
         (day_first, _) if text.contains('.') => Ok(day_first),
         (Some(one), Some(other)) if one != other => Err(BadTime::File(format!(
-            "`{text}` could be {one} or {other}; save the dates with the year first"
+            "the date could be {one} or {other}; save the dates with the year first"
         ))),
         (one, other) => Ok(one.or(other)),
     }

@@ -8,6 +8,7 @@ use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use gpublame_store::{Refusal, Writer};
 use gpublame_telemetry::Batch;
+use gpublame_telemetry::recurrence::NameScreen;
 use gpublame_telemetry::text::counted;
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTracePartialSuccess, ExportTraceServiceResponse,
@@ -41,6 +42,7 @@ pub(super) struct Wrapping {
 pub struct Intake {
     writer: Arc<Writer>,
     options: Options,
+    names: NameScreen,
     pub(super) limits: Limits,
     token: Option<String>,
     pub(super) observer: Arc<dyn Observer>,
@@ -53,6 +55,7 @@ impl Intake {
     pub fn new(
         writer: Arc<Writer>,
         options: Options,
+        names: NameScreen,
         limits: Limits,
         token: Option<String>,
         observer: Arc<dyn Observer>,
@@ -60,6 +63,7 @@ impl Intake {
         Intake {
             writer,
             options,
+            names,
             limits,
             token,
             observer,
@@ -71,7 +75,7 @@ impl Intake {
     /// Stores rows that came by another way than OTLP. `tally` is what was left out of them.
     pub fn store(&self, rows: Batch, tally: &Tally) -> Result<(), Refusal> {
         let mut sieve = Sieve::new(&self.limits);
-        self.append(&sieve.sift(rows))?;
+        self.append(sieve.sift(rows))?;
         [tally, &sieve.tally].into_iter().for_each(|tally| self.count(tally));
         Ok(())
     }
@@ -82,8 +86,9 @@ impl Intake {
         is_busy.or(self.writer.is_failing().then_some("the log cannot be written"))
     }
 
-    fn append(&self, rows: &Batch) -> Result<(), Refusal> {
-        self.writer.append(rows).map(|()| self.observer.stored(rows))
+    fn append(&self, mut rows: Batch) -> Result<(), Refusal> {
+        self.names.apply(&mut rows.spans);
+        self.writer.append(&rows).map(|()| self.observer.stored(&rows))
     }
 
     fn count(&self, tally: &Tally) {
@@ -185,7 +190,7 @@ impl Intake {
         let body = plain.as_ref().map_or(body, |plain| &plain.bytes);
         let (mut rows, mut sieve) = (Rows::new(&self.options), Sieve::new(&self.limits));
         let mut store =
-            |rows: &mut Rows| self.append(&sieve.sift(rows.take())).map_err(Failure::from);
+            |rows: &mut Rows| self.append(sieve.sift(rows.take())).map_err(Failure::from);
         let between =
             &mut |rows: &mut Rows| if rows.waiting_bytes() > room { store(rows) } else { Ok(()) };
         read_request(signal, wrapping.is_json, body, &mut rows, between)?;

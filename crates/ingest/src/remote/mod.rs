@@ -17,7 +17,7 @@ use std::time::Duration;
 use gpublame_telemetry::time::{HOUR, Time, Window};
 
 pub use follow::Follower;
-pub use server::Server;
+pub use server::{Server, header_lines};
 
 use crate::file::{MAX_PROBLEMS, Sink};
 use crate::{Options, Rows, Tally};

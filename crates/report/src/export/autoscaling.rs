@@ -134,7 +134,7 @@ impl Autoscaling {
                 .chain([self.adapter_rule()])
                 .collect(),
         };
-        documents.join("---\n")
+        super::sealed(&documents.join("---\n"))
     }
 }
 

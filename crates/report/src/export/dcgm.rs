@@ -112,5 +112,5 @@ pub fn dcgm_counters(version: &str, interval_ms: i64) -> Result<String, String> 
             text += &format!("{metric}, {kind}, {help} ({unit})\n");
         }
     }
-    Ok(text)
+    Ok(super::sealed(&text))
 }

@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use super::promql;
+use crate::files::{self, SEAL};
 
-const RATE: &str = "[2m]";
+/// Grafana widens it with the step, so that a long view skips no data.
+const RATE: &str = "[$__rate_interval]";
 const NO_ALLOCATOR: &str = "unknown: the worker exports no allocator statistics";
 
 fn datasource() -> Value {
@@ -58,7 +60,7 @@ fn dashboard(uid: &str, title: &str, variable: Option<Value>, mut panels: Vec<Va
             .chain(variable)
             .collect();
     json!({
-        "uid": uid, "title": title, "tags": ["gpublame"], "schemaVersion": 39, "graphTooltip": 1, "refresh": "30s",
+        "uid": uid, "title": title, "description": SEAL, "tags": ["gpublame"], "schemaVersion": 39, "graphTooltip": 1, "refresh": "30s",
         "time": {"from": "now-6h", "to": "now"}, "templating": {"list": variables},
         "links": [{"type": "dashboards", "tags": ["gpublame"], "keepTime": true}], "panels": panels,
     })
@@ -168,6 +170,11 @@ fn model_panels(model: &str) -> Vec<Value> {
     ]
 }
 
+/// The text of a dashboard's file.
+pub fn dashboard_file(dashboard: &Value) -> String {
+    format!("{dashboard:#}\n")
+}
+
 /// The overview and a dashboard for each model, with their files' names. With no model, there is
 /// one dashboard on which to choose it.
 pub fn dashboards(models: &[String]) -> Vec<(String, Value)> {
@@ -186,5 +193,9 @@ pub fn dashboards(models: &[String]) -> Vec<(String, Value)> {
         .into_iter()
         .chain(models.iter().map(of_model))
         .chain(any)
+        .map(|(name, mut dashboard): (String, Value)| {
+            dashboard["description"] = files::seal_of(&dashboard_file(&dashboard)).into();
+            (name, dashboard)
+        })
         .collect()
 }

@@ -5,7 +5,7 @@
 use gpublame_telemetry::throttle::{self, BUSY_UTIL, CLOCK_FELL_FAR};
 use gpublame_telemetry::time::SECOND;
 use gpublame_telemetry::{Field, xid};
-use gpublame_watch::{Alert, Kind, Rules, Severity};
+use gpublame_watch::{Alert, Rules, Severity};
 use serde_json::{Value, json};
 
 use super::series::{GPU, clock_events, each, labelled, now, per_gpu};
@@ -29,7 +29,7 @@ fn signs_of_life(shape: impl Fn(&str) -> String) -> String {
 
 /// The floor of the memory has risen in each of four periods, and no slower in the last.
 fn leak(rules: &Rules) -> String {
-    let rule = rules.of(Kind::VramLeak);
+    let rule = rules.of(Alert::VramLeak);
     let period = (rule.duration_ns / SECOND / 4).max(60);
     let floor = |back: i64| {
         let offset = if back > 0 { format!(" offset {}s", back * period) } else { String::new() };
@@ -109,22 +109,22 @@ fn new_xid(range: i64, are_faults: bool) -> String {
 }
 
 fn summary(alert: Alert) -> String {
-    let of_a_gpu = match alert.kind() {
-        _ if alert == Alert::FailureRate => {
+    let of_a_gpu = match alert {
+        Alert::FailureRate => {
             return "{{ $value | humanize }}% of verifications fail.".into();
         }
-        Kind::GpuUtilLow => "was {{ $value | humanize }}% busy",
-        Kind::GpuUtilHigh => "is {{ $value | humanize }}% busy",
-        Kind::VramUsage => "has {{ $value | humanize }}% of its memory in use",
-        Kind::Temperature => "is at {{ $value }} °C",
-        Kind::VramLeak => "loses {{ $value | humanize }} MiB an hour",
-        Kind::VramExhaustion => "leaks, and will be full in {{ $value | humanizeDuration }}",
-        Kind::SilentThrottling => "was throttled for {{ $value | humanize }}% of its busy time",
-        Kind::Xid => "reported XID {{ $value }}",
-        Kind::BreachRate => {
+        Alert::GpuUtilLow => "was {{ $value | humanize }}% busy",
+        Alert::GpuUtilHigh => "is {{ $value | humanize }}% busy",
+        Alert::VramUsage => "has {{ $value | humanize }}% of its memory in use",
+        Alert::Temperature => "is at {{ $value }} °C",
+        Alert::VramLeak => "loses {{ $value | humanize }} MiB an hour",
+        Alert::VramExhaustion => "leaks, and will be full in {{ $value | humanizeDuration }}",
+        Alert::SilentThrottling => "was throttled for {{ $value | humanize }}% of its busy time",
+        Alert::Xid => "reported XID {{ $value }}",
+        Alert::BreachRate => {
             return "{{ $value | humanize }}% of verifications miss the budget.".into();
         }
-        Kind::TelemetryGone => {
+        Alert::TelemetryGone => {
             return "Nothing comes from {{ or $labels.target $labels.UUID }}.".into();
         }
     };
@@ -133,7 +133,7 @@ fn summary(alert: Alert) -> String {
 
 /// An alert's duration in seconds, as a range. A range must hold a scrape or two.
 fn range(rules: &Rules, alert: Alert) -> i64 {
-    (rules.rule(alert).duration_ns / SECOND).max(60)
+    (rules.of(alert).duration_ns / SECOND).max(60)
 }
 
 /// The rule for the XIDs that are no fault of the GPU. It is the rule for the others, but never pages.
@@ -143,14 +143,14 @@ fn application_xid_rule(rules: &Rules, alert: Alert) -> Value {
     rule["annotations"]["summary"] =
         format!("{WHO} reported XID {{{{ $value }}}}, which is no fault of the GPU.").into();
     rule["labels"]["action"] = "check_application".into();
-    if rules.rule(alert).severity == Severity::Critical {
+    if rules.of(alert).severity == Severity::Critical {
         rule["labels"]["severity"] = Severity::Warning.name().into();
     }
     rule
 }
 
 fn rule(rules: &Rules, alert: Alert) -> Value {
-    let (own, kind) = (rules.rule(alert), alert.kind());
+    let own = rules.of(alert);
     let (threshold, duration) = (own.threshold, own.duration_ns / SECOND);
     let range = range(rules, alert);
     let (used, free) =
@@ -160,22 +160,22 @@ fn rule(rules: &Rules, alert: Alert) -> Value {
     let of_gpu = |field: Field, value: String| {
         format!("({value}) * on ({GPU}) group_right () {} ^ 0", labelled(&now(field)))
     };
-    let expr = match kind {
-        Kind::GpuUtilLow => {
+    let expr = match alert {
+        Alert::GpuUtilLow => {
             let earlier = each(Field::Util, |name| format!("{name} offset {range}s"));
             let low = format!(
                 "avg_over_time({util}[{range}s:15s]) < {threshold} and on ({GPU}) {earlier}"
             );
             of_gpu(Field::Util, low)
         }
-        Kind::GpuUtilHigh => {
+        Alert::GpuUtilHigh => {
             of_gpu(Field::Util, format!("avg_over_time({util}[1m:15s]) > {threshold}"))
         }
-        Kind::VramUsage => {
+        Alert::VramUsage => {
             of_gpu(Field::VramUsed, format!("100 * {used} / ({used} + {free}) > {threshold}"))
         }
-        Kind::Temperature => format!("{} > {threshold} <= 150", labelled(&now(Field::Temp))),
-        Kind::VramLeak => {
+        Alert::Temperature => format!("{} > {threshold} <= 150", labelled(&now(Field::Temp))),
+        Alert::VramLeak => {
             let peak = memory(Field::VramUsed, |name| {
                 format!("max_over_time({name}[12h] offset {range}s)")
             });
@@ -184,11 +184,11 @@ fn rule(rules: &Rules, alert: Alert) -> Value {
                 format!("3600 * {growth} and {} unless {used} <= {peak}", leak(rules)),
             )
         }
-        Kind::VramExhaustion => of_gpu(
+        Alert::VramExhaustion => of_gpu(
             Field::VramUsed,
             format!("{free} / ({growth} > 0) <= {} and {}", threshold * 60.0, leak(rules)),
         ),
-        Kind::SilentThrottling => {
+        Alert::SilentThrottling => {
             // A MIG slice has a temperature and no utilisation.
             let named =
                 [Field::Temp, Field::Util, Field::SmClock].map(|field| labelled(&now(field)));
@@ -198,8 +198,8 @@ fn rule(rules: &Rules, alert: Alert) -> Value {
                 throttled_pct(range)
             )
         }
-        Kind::Xid => new_xid(range, true),
-        Kind::BreachRate => {
+        Alert::Xid => new_xid(range, true),
+        Alert::BreachRate | Alert::FailureRate => {
             let [breaches, all] = [
                 if alert == Alert::FailureRate { "verifications_failed" } else { "breaches" },
                 "verifications",
@@ -208,34 +208,38 @@ fn rule(rules: &Rules, alert: Alert) -> Value {
             let least = rules.least_breaches();
             format!("100 * {breaches} / {all} > {threshold} and {breaches} >= {least}")
         }
-        Kind::TelemetryGone => format!(
+        Alert::TelemetryGone => format!(
             "group by (UUID, node, Hostname, hostname, gpu) ({}) unless on (UUID) ({}) or gpublame_scrape_up == 0",
             signs_of_life(|name| format!("last_over_time({name}[{}s])", duration + 3600)),
             signs_of_life(str::to_owned)
         ),
     };
     // These rules have the duration in their ranges, and the others wait for it.
-    use Kind::{BreachRate, GpuUtilLow, SilentThrottling, VramLeak, Xid};
-    let is_in_range = matches!(kind, GpuUtilLow | VramLeak | SilentThrottling | Xid | BreachRate);
+    use Alert::{GpuUtilLow, SilentThrottling, VramLeak, Xid};
+    let is_in_range =
+        alert.is_a_rate() || matches!(alert, GpuUtilLow | VramLeak | SilentThrottling | Xid);
     let lasts = if is_in_range { 0 } else { duration };
-    let command = if kind == Kind::BreachRate { "analyze" } else { "alerts" };
+    let command = if alert.is_a_rate() { "analyze" } else { "alerts" };
+    // An annotation is a template, in which a path must stay text.
+    let flags = rules.command_flags.replace("{{", r#"{{ "{{" }}"#);
     json!({
         "alert": alert.name(), "expr": expr, "for": format!("{lasts}s"), "keep_firing_for": format!("{}s", rules.resolve_after_ns() / SECOND),
         "labels": {"severity": own.severity.name(), "action": alert.action()},
-        "annotations": {"summary": summary(alert), "command": format!("gpublame {command} --since -1h")},
+        "annotations": {"summary": summary(alert), "command": format!("gpublame {command} --since -1h{flags}")},
     })
 }
 
 /// A file of rules, with the thresholds of the config.
 pub fn prometheus_rules(rules: &Rules) -> String {
-    let alerts = || Alert::all().filter(|&alert| rules.rule(alert).severity != Severity::Off);
-    let of_applications = alerts().filter(|alert| alert.kind() == Kind::Xid);
+    let alerts =
+        || Alert::ALL.into_iter().filter(|&alert| rules.of(alert).severity != Severity::Off);
+    let of_applications = alerts().filter(|&alert| alert == Alert::Xid);
     let all: Vec<Value> = alerts()
         .map(|alert| rule(rules, alert))
         .chain(of_applications.map(|alert| application_xid_rule(rules, alert)))
         .collect();
-    super::yaml(
+    super::sealed(&super::yaml(
         "For Prometheus 2.42 or later, scraping dcgm-exporter and `gpublame serve`.",
         &json!({"groups": [{"name": "gpublame", "rules": all}]}),
-    )
+    ))
 }

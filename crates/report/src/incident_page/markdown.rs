@@ -111,7 +111,8 @@ impl IncidentPage<'_> {
             "## See it again".into(),
             format!("```sh\n{}\n```", Vec::from_iter(commands).join("\n")),
         ]);
-        blocks.join("\n\n") + "\n\n" + crate::MARKDOWN_GENERATOR + "\n"
+        let notice = "The next report to this folder replaces it, unless it has been edited. -->";
+        format!("{}\n\n{} {notice}", blocks.join("\n\n"), crate::files::MARKDOWN_MARK)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The body that each kind of webhook takes. Text from telemetry can neither link nor mention anybody in it.
+//! The body that each kind of webhook takes. Text from telemetry mentions nobody in it, and is no link in Slack or Teams.
 
 use gpublame_telemetry::text::{clip, printable};
 use reqwest::Url;
@@ -13,7 +13,6 @@ const MAX_LINE_BYTES: usize = MAX_TEXT_BYTES / 5;
 /// What kind of program a webhook belongs to.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Format {
     /// Anything that takes Alertmanager's webhooks, or a `text`.
     Alertmanager,
@@ -25,8 +24,8 @@ pub enum Format {
     GoogleChat,
 }
 
-/// Escapes text for a chat program, so that it can neither link nor mention anybody.
-pub fn chat_text(text: &str) -> String {
+/// Escapes the brackets of a chat program's links and mentions.
+fn chat_text(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
@@ -53,7 +52,10 @@ impl Format {
         fields["text"] = chat_text(&text).into();
         match self {
             Format::Alertmanager => fields,
-            Format::Slack => json!({"text": fields["text"]}),
+            // By default it formats the text, and links bare addresses and domains.
+            Format::Slack => json!({
+                "text": fields["text"], "mrkdwn": false, "parse": "none", "unfurl_links": false, "unfurl_media": false,
+            }),
             // It refuses unknown fields, and has no escape for the brackets of a mention.
             Format::GoogleChat => json!({"text": text.replace('<', "‹").replace('>', "›")}),
             // The fields stay beside the card, for a flow that reads them. A run of text is not Markdown.

@@ -1,16 +1,22 @@
 //! An address that JSON is posted to. It may hold a secret, so no message shows more than its origin.
 
+use std::collections::BTreeMap;
 use std::io::Read;
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use gpublame_telemetry::retry::retry_after;
 use gpublame_telemetry::text::{clip, with_causes};
-use reqwest::blocking::{Client, Response};
+use gpublame_telemetry::time::Time;
+use reqwest::blocking::{Client, ClientBuilder, Response};
 use reqwest::{StatusCode, Url, redirect};
 use serde_json::Value;
 
 use super::Format;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// The most addresses of one name that are posted to.
+const MAX_MEMBERS: usize = 16;
 /// So many bytes of a refusal are read, and so many are shown.
 const READ_BYTES: u64 = 16 << 10;
 const SHOWN_BYTES: usize = 400;
@@ -23,6 +29,8 @@ pub struct Hook {
     pub(super) url: Url,
     pub(super) format: Format,
     client: Client,
+    /// A client for each address that the host's name had when it was last looked up.
+    members: BTreeMap<SocketAddr, Client>,
 }
 
 /// Why a message was not delivered.
@@ -30,6 +38,12 @@ pub(super) struct Failure {
     pub cause: String,
     /// Whether the same message would be refused again.
     pub is_final: bool,
+    /// The pause that the receiver asked for.
+    pub retry_after: Option<Duration>,
+}
+
+fn client() -> ClientBuilder {
+    Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none())
 }
 
 impl Hook {
@@ -42,11 +56,8 @@ impl Hook {
         Ok(Hook {
             format: Format::of(&url),
             url,
-            client: Client::builder()
-                .timeout(TIMEOUT)
-                .redirect(redirect::Policy::none())
-                .build()
-                .map_err(|error| error.to_string())?,
+            client: client().build().map_err(|error| error.to_string())?,
+            members: BTreeMap::new(),
         })
     }
 
@@ -55,18 +66,43 @@ impl Hook {
         Hook { format: format.unwrap_or(self.format), ..self }
     }
 
-    /// Posts once.
-    pub fn post(&self, body: &Value) -> Result<(), String> {
-        self.send(body).map_err(|failure| failure.cause)
-    }
-
     /// Posts some lines once, in its format. `fields` is an object for programs, and goes along where it may.
     pub fn tell(&self, lines: &[String], fields: Value) -> Result<(), String> {
-        self.post(&self.format.body(lines, fields))
+        self.send(&self.format.body(lines, fields)).map_err(|failure| failure.cause)
     }
 
     pub(super) fn send(&self, body: &Value) -> Result<(), Failure> {
-        let (cause, is_final) = match self.client.post(self.url.clone()).json(body).send() {
+        self.send_with(&self.client, body)
+    }
+
+    /// Posts to every address of the host's name, as a headless Service has one for each member of a
+    /// cluster. One member that takes it is enough, since the others get the next repeat.
+    pub(super) fn send_to_each_address(&mut self, body: &Value) -> Result<(), Failure> {
+        let mut addresses = self.url.socket_addrs(|| None).unwrap_or_default();
+        addresses.sort();
+        addresses.truncate(MAX_MEMBERS);
+        let Some(name) = self.url.domain().filter(|_| addresses.len() > 1) else {
+            return self.send(body);
+        };
+        let mut known = std::mem::take(&mut self.members);
+        for address in addresses {
+            let own =
+                known.remove(&address).or_else(|| client().resolve(name, address).build().ok());
+            self.members.extend(own.map(|own| (address, own)));
+        }
+        let hook = &*self;
+        let outcome = std::thread::scope(|scope| {
+            let sends = hook.members.values().map(|own| scope.spawn(|| hook.send_with(own, body)));
+            Vec::from_iter(sends).into_iter().flat_map(|send| send.join()).reduce(Result::or)
+        });
+        outcome.unwrap_or_else(|| self.send(body))
+    }
+
+    fn send_with(&self, client: &Client, body: &Value) -> Result<(), Failure> {
+        let answer = client.post(self.url.clone()).json(body).send();
+        let headers = answer.as_ref().ok().map(Response::headers);
+        let retry_after = headers.and_then(|headers| retry_after(headers, Time::now().timestamp()));
+        let (cause, is_final) = match answer {
             Ok(answer) if answer.status().is_success() => return Ok(()),
             Ok(answer) => {
                 let status = answer.status();
@@ -79,7 +115,7 @@ impl Hook {
             Err(error) => (with_causes(&error.without_url()), false),
         };
         let cause = format!("cannot tell {}: {cause}", self.url.origin().ascii_serialization());
-        Err(Failure { cause, is_final })
+        Err(Failure { cause, is_final, retry_after })
     }
 
     /// The start of an answer as one line. Servers often quote the address, whose pieces are left out.

@@ -20,7 +20,7 @@ fn present<const N: usize>(pairs: [(&'static str, Option<&str>); N]) -> Pairs {
 fn labels(firing: &Firing) -> Pairs {
     let subject = &firing.finding.subject;
     present([
-        ("alertname", Some(firing.name.name())),
+        ("alertname", Some(firing.alert.name())),
         ("severity", Some(firing.severity.name())),
         ("action", Some(firing.action)),
         ("gpu", subject.gpu.as_deref()),
@@ -54,7 +54,8 @@ fn annotations(firing: &Firing) -> Pairs {
 }
 
 /// Prometheus's fingerprint: FNV-1a over the sorted labels.
-fn fingerprint(labels: &Pairs) -> String {
+pub fn fingerprint(firing: &Firing) -> String {
+    let labels = labels(firing);
     let texts = labels.iter().flat_map(|(key, value)| [*key, value]);
     let bytes = texts.flat_map(|text| text.bytes().chain([0xff]));
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
@@ -73,36 +74,50 @@ pub fn for_api(firing: &Firing, lapse: Time) -> Value {
 
 /// A webhook's message. Its alerts must all fire, or all be resolved. `link` leads back to the sender.
 pub fn for_webhook(firings: &[&Firing], link: &str) -> Value {
-    let status = if firings.iter().any(|it| it.end.is_none()) { "firing" } else { "resolved" };
-    let common = |of: fn(&Firing) -> Pairs| {
-        let shared = |mut a: Pairs, b: Pairs| {
-            a.retain(|key, value| b.get(key) == Some(value));
-            a
-        };
-        firings.iter().map(|firing| of(firing)).reduce(shared).unwrap_or_default()
+    let goes_on = firings.iter().any(|it| it.end.is_none());
+    group(firings, common(firings, labels), goes_on, link)
+}
+
+/// The message on a flood, whose group is the same for all alerts of one kind and severity.
+pub fn for_flood(listed: &[&Firing], unlisted: usize, goes_on: bool, link: &str) -> Value {
+    let mut shared = common(listed, labels);
+    shared.retain(|key, _| ["alertname", "severity"].contains(key));
+    let mut message = group(listed, shared, goes_on, link);
+    message["truncatedAlerts"] = unlisted.into();
+    message
+}
+
+fn common(firings: &[&Firing], of: fn(&Firing) -> Pairs) -> Pairs {
+    let shared = |mut a: Pairs, b: Pairs| {
+        a.retain(|key, value| b.get(key) == Some(value));
+        a
     };
+    firings.iter().map(|firing| of(firing)).reduce(shared).unwrap_or_default()
+}
+
+fn group(firings: &[&Firing], group: Pairs, goes_on: bool, link: &str) -> Value {
+    let status = |is_firing| if is_firing { "firing" } else { "resolved" };
     let alert = |firing: &&Firing| {
         json!({
-            "status": status,
+            "status": status(firing.end.is_none()),
             "labels": labels(firing),
             "annotations": annotations(firing),
             "startsAt": firing.start,
             "endsAt": firing.end.map_or(NEVER.into(), |end| end.to_string()),
             "generatorURL": link,
-            "fingerprint": fingerprint(&labels(firing)),
+            "fingerprint": fingerprint(firing),
         })
     };
-    let group = common(labels);
     let matchers = Vec::from_iter(group.iter().map(|(key, value)| format!("{key}={value:?}")));
     json!({
         "version": "4",
         "groupKey": format!("{{}}:{{{}}}", matchers.join(", ")),
         "truncatedAlerts": 0,
-        "status": status,
+        "status": status(goes_on),
         "receiver": "gpublame",
         "groupLabels": group,
-        "commonLabels": group,
-        "commonAnnotations": common(annotations),
+        "commonLabels": common(firings, labels),
+        "commonAnnotations": common(firings, annotations),
         "externalURL": link,
         "alerts": Vec::from_iter(firings.iter().map(alert)),
     })

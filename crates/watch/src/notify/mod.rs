@@ -3,26 +3,40 @@
 mod format;
 mod hook;
 mod layout;
-
-use std::collections::VecDeque;
+mod message;
+mod queue;
 
 use gpublame_telemetry::time::{MINUTE, SECOND, Time};
 use serde_json::Value;
 
-pub use format::{Format, chat_text};
+pub use format::Format;
 pub use hook::Hook;
+pub use queue::Progress;
 
 use crate::Firing;
 use hook::Failure;
+use message::{A_REQUEST, Floods, Message};
+use queue::Queue;
 
-/// The most alert events that wait for an unreachable receiver. Past it the oldest is dropped.
-pub const MAX_WAITING: usize = 1000;
-/// The most alerts in one message to a chat.
-const A_MESSAGE: usize = 20;
 const RETRY_NS: i64 = 5 * SECOND;
+/// A receiver that asks for a longer pause is tried again after this one.
+const LONGEST_PAUSE_NS: i64 = 2 * MINUTE;
 /// Firing alerts are resent to Alertmanager every `REPEAT_NS`, and expire there after `LAPSE_NS`.
 const REPEAT_NS: i64 = MINUTE;
 const LAPSE_NS: i64 = 5 * MINUTE;
+
+/// What one call of [`Outbox::deliver`] did.
+#[derive(Debug)]
+pub enum Delivery {
+    /// Nothing was due.
+    Idle,
+    /// A message was dealt with, and more may wait.
+    Sent,
+    /// An event was refused for good, for this reason. More may wait.
+    Refused(String),
+    /// The receiver is away, for this reason. The events are kept.
+    Postponed(String),
+}
 
 /// One receiver of alerts, with the events that have not been delivered to it yet.
 #[derive(Debug)]
@@ -30,10 +44,10 @@ pub struct Outbox {
     hook: Hook,
     is_alertmanager: bool,
     link: String,
-    waiting: VecDeque<Firing>,
-    /// So many of the first that wait were refused together, and are tried one by one.
+    queue: Queue,
+    floods: Floods,
+    /// The number of events that were refused together, and are tried one by one.
     suspects: usize,
-    refusals: Vec<String>,
     retry_at: i64,
     repeat_at: i64,
 }
@@ -45,9 +59,9 @@ impl Outbox {
             hook: Hook::new(url)?,
             is_alertmanager: false,
             link: String::new(),
-            waiting: VecDeque::new(),
+            queue: Queue::default(),
+            floods: Floods::default(),
             suspects: 0,
-            refusals: Vec::new(),
             retry_at: 0,
             repeat_at: 0,
         })
@@ -73,96 +87,86 @@ impl Outbox {
         Outbox { link: link.into(), ..self }
     }
 
-    /// How many events have not been delivered, dropped or refused yet.
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
+    /// Which of its events it is done with.
+    pub fn progress(&self) -> Progress {
+        self.queue.progress()
     }
 
-    /// A sentence for each event that has been refused for good since the last call.
-    pub fn take_refusals(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.refusals)
-    }
-
-    /// Queues events, and gives the number of older ones that were dropped to make room.
+    /// Queues events, and gives the number of lesser or older ones that were dropped to make room.
     pub fn add(&mut self, events: impl IntoIterator<Item = Firing>) -> usize {
-        self.waiting.extend(events);
-        self.waiting.drain(..self.waiting.len().saturating_sub(MAX_WAITING)).count()
+        self.queue.add(events)
     }
 
-    /// Sends what is due. What may succeed later is kept for the next call, and what is refused for good is not.
-    pub fn deliver(
+    /// Sends one message at most, so that the caller can add a more urgent event before the next.
+    pub fn deliver(&mut self, clock: i64, firing: impl FnOnce() -> Vec<Firing>) -> Delivery {
+        if clock < self.retry_at {
+            return Delivery::Idle;
+        }
+        let next = self.queue.iter().next().map(|(_, first)| first.alert);
+        let outcome = match next {
+            Some(alert) => self.send_next(clock, alert.name()),
+            None => self.repeat(clock, firing),
+        };
+        outcome.unwrap_or_else(|Failure { cause, retry_after, .. }| {
+            let asked_ns =
+                retry_after.map_or(0, |pause| pause.as_nanos().try_into().unwrap_or(i64::MAX));
+            self.retry_at = clock + asked_ns.clamp(RETRY_NS, LONGEST_PAUSE_NS);
+            Delivery::Postponed(cause)
+        })
+    }
+
+    fn send_next(&mut self, clock: i64, alert: &str) -> Result<Delivery, Failure> {
+        let most = if self.suspects > 0 { 1 } else { A_REQUEST };
+        let flood = (!self.is_alertmanager && self.suspects == 0)
+            .then(|| message::flood(&self.queue, &self.floods, self.hook.format, &self.link))
+            .flatten();
+        let is_flood = flood.is_some();
+        let Message { ranks, body } = flood.unwrap_or_else(|| match self.is_alertmanager {
+            true => message::for_api(self.queue.iter().take(most), Time(clock + LAPSE_NS)),
+            false => message::one_by_one(&self.queue, most, self.hook.format, &self.link),
+        });
+        let delivery = match self.send(&body) {
+            Ok(()) => Delivery::Sent,
+            Err(failure) if !failure.is_final => return Err(failure),
+            Err(_) if ranks.len() > 1 => {
+                self.suspects = ranks.len();
+                return Ok(Delivery::Sent);
+            }
+            Err(Failure { cause, .. }) => {
+                Delivery::Refused(format!("{cause}; the message on {alert} is not sent again."))
+            }
+        };
+        for event in self.queue.take(&ranks) {
+            self.floods.note(&event, is_flood);
+        }
+        self.suspects = self.suspects.saturating_sub(ranks.len());
+        Ok(delivery)
+    }
+
+    fn send(&mut self, body: &Value) -> Result<(), Failure> {
+        if self.is_alertmanager {
+            self.hook.send_to_each_address(body)
+        } else {
+            self.hook.send(body)
+        }
+    }
+
+    fn repeat(
         &mut self,
         clock: i64,
         firing: impl FnOnce() -> Vec<Firing>,
-    ) -> Result<(), String> {
-        if clock < self.retry_at {
-            return Ok(());
-        }
-        let sent = self.send_waiting(clock).and_then(|()| self.repeat(clock, firing));
-        sent.inspect_err(|_| self.retry_at = clock + RETRY_NS)
-    }
-
-    fn send_waiting(&mut self, clock: i64) -> Result<(), String> {
-        while !self.waiting.is_empty() {
-            let events = self.next_message();
-            let (sent, count) = (self.send(&events, clock), events.len());
-            match sent {
-                Ok(()) => {}
-                Err(Failure { cause, is_final: false }) => return Err(cause),
-                Err(_) if count > 1 => {
-                    self.suspects = count;
-                    continue;
-                }
-                Err(Failure { cause, .. }) => {
-                    let what = self.waiting[0].name.name();
-                    self.refusals.truncate(MAX_WAITING - 1);
-                    self.refusals
-                        .push(format!("{cause}; the message on {what} is not sent again."));
-                }
-            }
-            self.waiting.drain(..count);
-            self.suspects = self.suspects.saturating_sub(count);
-        }
-        Ok(())
-    }
-
-    /// A program closes a whole group when it hears that it is resolved, so each alert is a group of
-    /// its own. A chat gets as many together as it has room for.
-    fn next_message(&self) -> Vec<&Firing> {
-        let most = match self.hook.format {
-            _ if self.suspects > 0 => 1,
-            _ if self.is_alertmanager => return self.waiting.iter().collect(),
-            Format::Alertmanager => 1,
-            _ => A_MESSAGE,
-        };
-        let (first, mut bytes) = (&self.waiting[0], 0);
-        let fitting = self.waiting.iter().take(most).take_while(|other| {
-            bytes += other.lines().iter().map(|line| line.len() + 1).sum::<usize>();
-            other.end.is_some() == first.end.is_some() && bytes <= format::MAX_TEXT_BYTES
-        });
-        self.waiting.iter().take(fitting.count().max(1)).collect()
-    }
-
-    fn send(&self, events: &[&Firing], clock: i64) -> Result<(), Failure> {
-        let body = if self.is_alertmanager {
-            Value::from_iter(events.iter().map(|it| layout::for_api(it, Time(clock + LAPSE_NS))))
-        } else {
-            let lines = Vec::from_iter(events.iter().flat_map(|event| event.lines()));
-            self.hook.format.body(&lines, layout::for_webhook(events, &self.link))
-        };
-        self.hook.send(&body)
-    }
-
-    fn repeat(&mut self, clock: i64, firing: impl FnOnce() -> Vec<Firing>) -> Result<(), String> {
+    ) -> Result<Delivery, Failure> {
         if !self.is_alertmanager || clock < self.repeat_at {
-            return Ok(());
+            return Ok(Delivery::Idle);
         }
-        let firing = firing();
-        let sent =
-            if firing.is_empty() { Ok(()) } else { self.send(&Vec::from_iter(&firing), clock) };
+        let mut firing = firing();
+        firing.sort_by_key(|it| std::cmp::Reverse(it.severity));
+        let sent = firing.chunks(A_REQUEST).try_for_each(|some| {
+            self.send(&some.iter().map(|it| layout::for_api(it, Time(clock + LAPSE_NS))).collect())
+        });
         if sent.as_ref().err().is_none_or(|failure| failure.is_final) {
             self.repeat_at = clock + REPEAT_NS;
         }
-        sent.map_err(|failure| failure.cause)
+        sent.map(|()| Delivery::Idle)
     }
 }

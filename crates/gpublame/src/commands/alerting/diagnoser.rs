@@ -27,6 +27,7 @@ pub struct Request {
     pub budget_ns: Option<i64>,
     /// Rows in a receiver's own log are not in the store yet.
     pub log_folder: Option<OsString>,
+    pub command_flags: String,
     pub timeout: Duration,
     pub memory_bytes: u64,
 }
@@ -72,6 +73,7 @@ impl Diagnoser {
                 is_of_failures: false,
                 budget_ns: flags.budget,
                 log_folder: flags.log_dir.clone().map(Into::into),
+                command_flags: config.command_flags().into(),
                 timeout: settings.timeout(),
                 memory_bytes: settings.memory_bytes().min(spare_memory_bytes().unwrap_or(u64::MAX)),
             },

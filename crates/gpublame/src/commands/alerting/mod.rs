@@ -5,8 +5,7 @@
 mod diagnoser;
 mod memory;
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -15,8 +14,8 @@ use std::time::{Duration, Instant};
 use gpublame_ingest::receiver::Observer;
 use gpublame_telemetry::text::counted;
 use gpublame_telemetry::time::Time;
-use gpublame_watch::notify::Outbox;
-use gpublame_watch::{Firing, Kind, Saved};
+use gpublame_watch::notify::{Delivery, Outbox, Progress};
+use gpublame_watch::{Firing, Saved};
 
 pub use diagnoser::Diagnoser;
 #[cfg(feature = "analysis")]
@@ -28,10 +27,10 @@ use crate::output::{note, warn};
 
 const TICK: Duration = Duration::from_millis(500);
 
-/// The way to an outbox's thread, and the number of events that it has delivered or given up.
+/// The way to an outbox's thread, and how far it has come.
 struct Route {
     events: Sender<Vec<Firing>>,
-    done: Arc<AtomicUsize>,
+    progress: Arc<Mutex<Progress>>,
 }
 
 pub struct Alerting {
@@ -41,9 +40,9 @@ pub struct Alerting {
     routes: Vec<Route>,
     /// New alerts that wait for their diagnosis, each with the time at which it goes alone.
     held: Vec<(Firing, Instant)>,
-    /// The events that some outbox is not done with, and the number of those before them.
-    unsent: VecDeque<Firing>,
-    sent: usize,
+    /// The events that some outbox is not done with, by their numbers, and the next number.
+    unsent: BTreeMap<usize, Firing>,
+    next_number: usize,
     has_changed: bool,
 }
 
@@ -63,9 +62,16 @@ impl Alerting {
             ));
         }
         live.watch().restore(firing, Time::now().0);
-        let (routes, held, unsent, sent, has_changed) = Default::default();
-        let shared = Alerting { live, memory, diagnoser, routes, held, unsent, sent, has_changed };
-        let shared = Arc::new(Mutex::new(shared));
+        let shared = Arc::new(Mutex::new(Alerting {
+            live,
+            memory,
+            diagnoser,
+            routes: Vec::new(),
+            held: Vec::new(),
+            unsent: BTreeMap::new(),
+            next_number: 0,
+            has_changed: false,
+        }));
         let mut alerting = lock(&shared);
         alerting.routes =
             outboxes.into_iter().map(|outbox| route(shared.clone(), outbox)).collect();
@@ -93,9 +99,9 @@ impl Alerting {
             } else {
                 warn(firing.line())
             }
-            due.extend(self.release(|(held, _)| held.name == firing.name));
+            due.extend(self.release(|(held, _)| held.alert == firing.alert));
             match &self.diagnoser {
-                Some(diagnoser) if firing.alert == Kind::BreachRate && firing.end.is_none() => {
+                Some(diagnoser) if firing.alert.is_a_rate() && firing.end.is_none() => {
                     self.held.push((firing, Instant::now() + diagnoser.wait));
                 }
                 _ => due.push(firing),
@@ -136,56 +142,71 @@ impl Alerting {
     fn send(&mut self, events: Vec<Firing>) {
         self.routes.iter().for_each(|route| drop(route.events.send(events.clone())));
         self.has_changed |= !events.is_empty();
-        self.unsent.extend(events);
+        for event in events {
+            self.unsent.insert(self.next_number, event);
+            self.next_number += 1;
+        }
     }
 
     fn save(&mut self) {
-        let done = self.routes.iter().map(|route| route.done.load(Ordering::Relaxed)).min();
-        let more = done.map_or(self.unsent.len(), |done| done - self.sent);
-        self.unsent.drain(..more);
-        self.sent += more;
-        if self.has_changed || more > 0 {
+        let before = self.unsent.len();
+        let routes = Vec::from_iter(self.routes.iter().map(|route| lock(&route.progress)));
+        self.unsent.retain(|&number, _| !routes.iter().all(|it| it.is_done_with(number)));
+        drop(routes);
+        if self.has_changed || self.unsent.len() < before {
             let mut saved = Saved::default();
             saved.firing.extend(self.live.watch().firing().cloned());
             saved
                 .unsent
-                .extend(self.unsent.iter().chain(self.held.iter().map(|it| &it.0)).cloned());
+                .extend(self.unsent.values().chain(self.held.iter().map(|it| &it.0)).cloned());
             self.has_changed = !self.memory.write(saved);
         }
     }
 
     /// The alerts that fire and have been sent.
     fn announced(&self) -> Vec<Firing> {
-        let is_sent = |firing: &&Firing| self.held.iter().all(|(held, _)| held.name != firing.name);
+        let is_sent =
+            |firing: &&Firing| self.held.iter().all(|(held, _)| held.alert != firing.alert);
         self.live.watch().firing().filter(is_sent).cloned().collect()
     }
 }
 
 /// Each outbox has a thread, so that one that hangs holds up no other.
 fn route(alerting: Arc<Mutex<Alerting>>, mut outbox: Outbox) -> Route {
-    let ((events, receiver), done) =
-        (mpsc::channel::<Vec<Firing>>(), Arc::<AtomicUsize>::default());
-    let route = Route { events, done: done.clone() };
+    let (events, receiver) = mpsc::channel::<Vec<Firing>>();
+    let progress = Arc::<Mutex<Progress>>::default();
+    let route = Route { events, progress: progress.clone() };
     thread::spawn(move || {
-        let (live, mut trouble, mut received) = (lock(&alerting).live.clone(), None, 0);
-        while let Ok(mut news) = receiver.recv() {
-            news.extend(receiver.try_iter().flatten());
-            received += news.len();
-            let dropped = outbox.add(news);
-            if dropped > 0 {
-                live.dropped("alerts", "their receiver was away", dropped);
-                warn(format!("{} could not be told, and will not be.", counted(dropped, "alert")));
+        let live = lock(&alerting).live.clone();
+        let mut trouble = None;
+        while let Ok(news) = receiver.recv() {
+            let mut news = Some(news);
+            // What has come during one message is queued before the next, so a critical alert waits for one at most.
+            loop {
+                let dropped =
+                    outbox.add(news.take().into_iter().chain(receiver.try_iter()).flatten());
+                if dropped > 0 {
+                    live.dropped("alerts", "their receiver was away", dropped);
+                    warn(format!(
+                        "{} could not be told, and will not be.",
+                        counted(dropped, "alert")
+                    ));
+                }
+                let delivery = outbox.deliver(Time::now().0, || lock(&alerting).announced());
+                *lock(&progress) = outbox.progress();
+                match delivery {
+                    Delivery::Sent => trouble = None,
+                    Delivery::Refused(refusal) => {
+                        live.dropped("alerts", "their receiver refused them", 1);
+                        warn(refusal);
+                    }
+                    Delivery::Postponed(cause) if trouble.as_ref() != Some(&cause) => {
+                        warn(format!("{cause}; trying again."));
+                        trouble = Some(cause);
+                    }
+                    Delivery::Postponed(_) | Delivery::Idle => break,
+                }
             }
-            if let Err(cause) = outbox.deliver(Time::now().0, || lock(&alerting).announced())
-                && trouble.replace(cause.clone()) != trouble
-            {
-                warn(format!("{cause}; trying again."));
-            }
-            for refusal in outbox.take_refusals() {
-                live.dropped("alerts", "their receiver refused them", 1);
-                warn(refusal);
-            }
-            done.store(received - outbox.waiting(), Ordering::Relaxed);
         }
     });
     route

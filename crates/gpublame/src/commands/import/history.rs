@@ -59,7 +59,7 @@ impl Run<'_> {
             }
             let is_settled = stretch.until < Time::now().0 - LATE_NS;
             let outcome = history
-                .fetch(stretch, &mut |batch| self.store.write(&batch))
+                .fetch(stretch, &mut |batch| self.write(batch))
                 .with_context(|| format!("what {name} gave is stored only in part"))?;
             let tally = &outcome.tally;
             if is_settled

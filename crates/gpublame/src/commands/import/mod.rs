@@ -9,9 +9,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use gpublame_ingest::remote::{Server, Source};
+use gpublame_ingest::remote::{Server, Source, header_lines};
 use gpublame_ingest::{Options, Tally, Unreadable, file};
 use gpublame_store::Store;
+use gpublame_telemetry::Batch;
+use gpublame_telemetry::recurrence::NameScreen;
 use gpublame_telemetry::text::{count, counted, list};
 use gpublame_telemetry::time::{Time, Window, plausible};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -32,6 +34,7 @@ const NO_GPU_METRIC: &str = "it has no metric that gpublame reads: those of NVID
 struct Run<'a> {
     store: &'a Store,
     options: Options,
+    names: NameScreen,
     total: Tally,
     inputs: usize,
     failed: usize,
@@ -49,20 +52,20 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
     }
     // The config's zone is for display. A log's zone is its host's, which only the flag can give.
     let options = Options {
-        door: config.attribute_filter(store)?,
+        filter: super::keys::attribute_filter(store, config)?,
         host: flags.host.clone(),
         at,
         zone: flags.tz.clone(),
         columns: flags.columns.clone(),
     };
-    let headers = headers(&flags.header)?;
+    let headers = header_lines(&flags.header).map_err(anyhow::Error::msg)?;
     let servers = [
         (Source::Prometheus, &flags.prometheus),
         (Source::Jaeger, &flags.jaeger),
         (Source::Tempo, &flags.tempo),
     ];
     let servers = servers.into_iter().filter_map(|(source, url)| {
-        Some(Server::new(url.as_ref()?, &headers).map(|server| (source, server)))
+        Some(Server::new(url.as_ref()?, &flags.header, note).map(|server| (source, server)))
     });
     let servers: Vec<(Source, Server)> = servers.collect::<Result<_, _>>().map_err(Exit::Usage)?;
     let window = config::window(
@@ -78,6 +81,7 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
     let mut run = Run {
         store,
         options,
+        names: super::names::screen(store, config),
         total: Tally::default(),
         inputs: 0,
         failed: 0,
@@ -123,22 +127,6 @@ pub fn run(store: &Store, config: &Config, flags: &Import) -> Result<()> {
     }
 }
 
-pub fn headers(flags: &[String]) -> Result<Vec<String>> {
-    let mut headers = Vec::new();
-    for flag in flags {
-        match flag.strip_prefix('@') {
-            Some(path) => {
-                let text = file::read_text(Path::new(path))
-                    .with_context(|| format!("cannot read {path}"))?;
-                headers
-                    .extend(text.lines().filter(|line| !line.trim().is_empty()).map(String::from));
-            }
-            None => headers.push(flag.clone()),
-        }
-    }
-    Ok(headers)
-}
-
 fn stored(tally: &Tally) -> String {
     let parts = [(tally.spans, "span"), (tally.samples, "GPU sample")];
     let parts: Vec<String> =
@@ -160,6 +148,11 @@ fn progress(name: &str, length: Option<u64>, template: &str) -> Result<ProgressB
 }
 
 impl Run<'_> {
+    fn write(&self, mut batch: Batch) -> gpublame_store::Result<()> {
+        self.names.apply(&mut batch.spans);
+        self.store.write(&batch)
+    }
+
     fn path(&mut self, path: &Path, depth: usize) -> Result<()> {
         let name = path.display().to_string();
         if path == Path::new("-") {
@@ -241,7 +234,7 @@ impl Run<'_> {
     ) -> Result<()> {
         let bar = progress(name, bytes, "{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
         let outcome =
-            file::read(bar.wrap_read(input), &self.options, &mut |batch| self.store.write(&batch));
+            file::read(bar.wrap_read(input), &self.options, &mut |batch| self.write(batch));
         bar.finish_and_clear();
         let outcome = outcome.with_context(|| format!("{name} is stored only in part"))?;
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use flate2::read::GzDecoder;
-use gpublame_telemetry::text::shell_word;
+use gpublame_report::{MAIN_FILES, files};
 
 use crate::cli::Serve;
 use crate::commands::serve::Terms;
@@ -18,7 +18,7 @@ const SAMPLE: [(&str, &[u8]); 2] = [
     ("/v1/metrics", include_bytes!("../../../../../sample-data/gpu.jsonl.gz")),
 ];
 
-pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
+pub fn run(out: &Path, store: Option<PathBuf>, mut config: Config) -> Result<()> {
     // Simulated rows must not land in a real store that the environment happens to name.
     let from_environment = std::env::var_os("GPUBLAME_STORE").map(PathBuf::from);
     let named =
@@ -28,6 +28,10 @@ pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
             .filter(|store| named || Some(store) != from_environment.as_ref())
             .unwrap_or_else(|| out.join("store")),
     )?;
+    files::ensure_free(out, &MAIN_FILES)?;
+    let store = store.for_simulation()?;
+    config.suggest_store(store.root());
+    let config = &config;
 
     let (done, sent) = std::sync::mpsc::channel();
     let any_port =
@@ -51,18 +55,14 @@ pub fn run(out: &Path, store: Option<PathBuf>, config: &Config) -> Result<()> {
     sent.recv()?.context("cannot send the sample")?;
 
     let query = config.default_query();
-    let mut document = super::report::document(&store, config, &query, |_| None)?;
-    let store = shell_word(&store.root().to_string_lossy());
-    if !named {
-        document.report.query_flags += &format!(" --store {store}");
-    }
-    let flags = document.report.query_flags.clone();
-    let findings = super::report::write(document, config, &query, out, "gpublame demo")?;
-    super::analyze::page(&findings, &query.zone, &flags).print()?;
+    let document = super::report::document(&store, config, &query, |_| None)?;
+    let findings = super::report::write(document, &store, config, &query, out, "gpublame demo")?;
+    super::analyze::page(&findings, &query.zone, config.command_flags()).print()?;
     note("");
     note(format!(
-        "The data is simulated. Open {}, or go on with: gpublame breaches --store {store}",
-        out.join("index.html").display()
+        "The data is simulated. Open {}, or go on with: gpublame breaches{}",
+        out.join("index.html").display(),
+        config.place_flags
     ));
     Ok(())
 }

@@ -1,13 +1,34 @@
 //! One trace, for a terminal.
 
-use gpublame_analysis::{Explanation, WaterfallSpan};
+use anyhow::{Context, Result};
+use gpublame_analysis::{Explanation, Query, WaterfallSpan};
+use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, exact_millis, millis};
 
+use crate::commands::keys::Secrets;
 use crate::output::Page;
 
 const BAR_WIDTH: usize = 40;
 /// Deeper spans are not indented further.
 const MAX_INDENT: usize = 16;
+
+/// Explains the newest verification with a value of the key.
+pub fn of_key(store: &Store, query: &Query, value: &str) -> Result<Explanation> {
+    let secrets = Secrets::of(store)?;
+    secrets.ensure_complete()?;
+    let traces = secrets.find(store, value, query.window)?;
+    let (newest, attribute) = traces.last().context("no trace has that value of the key")?;
+    let joined = store.clone().with_key(Some(attribute));
+    let mut explanation = gpublame_analysis::explain(&joined, query, *newest)?;
+    let earlier = traces.iter().position(|(id, _)| *id == explanation.trace_id).unwrap_or(0);
+    if earlier > 0 {
+        explanation.warnings.push(format!(
+            "This is the newest verification with that value, after {}. --until shows an earlier one.",
+            counted(earlier, "other trace")
+        ));
+    }
+    Ok(explanation)
+}
 
 fn bar(span: &WaterfallSpan, total_ms: f64) -> String {
     let column = |ms: f64| {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use gpublame_analysis::plan::Autoscaler;
 use gpublame_analysis::{Query, Session};
 use gpublame_report::export::{self, Autoscaling, Workload};
+use gpublame_report::files;
 use gpublame_store::Store;
 use gpublame_telemetry::text::list;
 use gpublame_telemetry::time::MILLISECOND;
@@ -18,6 +19,7 @@ use crate::config::Config;
 use crate::output::{self, note, warn};
 
 fn print(out: Option<&Path>, text: &str) -> Result<()> {
+    out.map_or(Ok(()), files::ensure_free_for_export)?;
     output::write(out, |out| Ok(out.write_all(text.as_bytes())?))
 }
 
@@ -60,10 +62,13 @@ fn grafana(store: &Store, query: &Query, out: Option<&Path>) -> Result<()> {
             ),
         );
     };
+    dashboards
+        .iter()
+        .try_for_each(|(name, _)| files::ensure_free_for_export(&folder.join(name)))?;
     std::fs::create_dir_all(folder)
         .with_context(|| format!("cannot create {}", folder.display()))?;
     for (name, dashboard) in dashboards {
-        print(Some(&folder.join(&name)), &format!("{dashboard:#}\n"))?;
+        print(Some(&folder.join(&name)), &export::dashboard_file(&dashboard))?;
         note(format!("Wrote {}", folder.join(name).display()));
     }
     Ok(())

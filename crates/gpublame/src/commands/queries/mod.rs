@@ -1,7 +1,6 @@
 //! The commands that need polars.
 
 mod analyze;
-mod command_line;
 pub mod demo;
 mod doctor;
 mod explain;
@@ -18,10 +17,10 @@ use gpublame_analysis::{Query, Scope, Session, Shard};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, list, percent};
 
-use crate::Exit;
 use crate::cli::{Command, Gate};
 use crate::config::Config;
 use crate::output::{Page, note, warn};
+use crate::{Exit, command_line};
 
 /// The most roots that are named on standard error.
 const ROOTS_SHOWN: usize = 8;
@@ -49,17 +48,17 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
         Command::Simulate(flags) => simulate::run(store, config, &flags),
         Command::Analyze { query, output, gate } => {
             let query = config.query(query)?;
-            let findings = findings(store, &query)?;
+            let findings = findings(store, config, &query)?;
             gate.after(
                 [findings.counts.breach_rate, findings.counts.failure_rate],
                 output.object(&findings, findings.incidents_table()?, || {
-                    analyze::page(&findings, &query.zone, &command_line::query_flags())
+                    analyze::page(&findings, &query.zone, config.command_flags())
                 }),
             )
         }
         Command::Breaches { failures, query, output, gate } => {
             let query = config.query(query)?;
-            let findings = findings(store, &query)?;
+            let findings = findings(store, config, &query)?;
             note(&findings.verdict);
             let (list, table) = if failures {
                 (&findings.failure_list, findings.failures_table())
@@ -71,8 +70,12 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 output.rows(table?, |_| listings::breaches(list, &findings, &query.zone)),
             )
         }
-        Command::Explain { trace_id, query, output } => {
-            let explanation = gpublame_analysis::explain(store, &config.query(query)?, trace_id)?;
+        Command::Explain { trace_id, key, query, output } => {
+            let query = config.query(query)?;
+            let explanation = match trace_id {
+                Some(id) => gpublame_analysis::explain(store, &query, id)?,
+                None => explain::of_key(store, &query, &key.unwrap_or_default())?,
+            };
             explanation.warnings.iter().for_each(warn);
             output.object(&explanation, explanation.waterfall.path_table()?, || {
                 explain::page(&explanation)
@@ -99,7 +102,10 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
         Command::Nightly(flags) => nightly::run(store, config, flags),
         Command::Doctor { query, output } => {
             let query = config.query(query)?;
-            let checkup = Session::open(store, &query)?.checkup()?;
+            let mut checkup = Session::open(store, &query)?.checkup()?;
+            for advice in &mut checkup.advice {
+                advice.remedy = command_line::completed(&advice.remedy, &config.place_flags);
+            }
             tell_scope(&checkup.scope);
             output.object(&checkup, checkup.advice_table()?, || doctor::page(&checkup))
         }
@@ -115,6 +121,10 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
         }
         other => unreachable!("{other:?} needs no polars"),
     }
+}
+
+fn tell_warnings(warnings: &[String], config: &Config) {
+    warnings.iter().for_each(|text| warn(command_line::completed(text, &config.place_flags)));
 }
 
 /// Says what a query came to cover.
@@ -137,10 +147,10 @@ fn tell_scope(scope: &Scope) {
     }
 }
 
-fn findings(store: &Store, query: &Query) -> Result<Findings> {
+fn findings(store: &Store, config: &Config, query: &Query) -> Result<Findings> {
     let findings = Session::open(store, query)?.findings()?;
     tell_scope(&findings.scope);
-    findings.warnings.iter().for_each(warn);
+    tell_warnings(&findings.warnings, config);
     Ok(findings)
 }
 

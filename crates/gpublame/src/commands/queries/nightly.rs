@@ -10,9 +10,9 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow};
 use gpublame_analysis::Query;
-use gpublame_report::Context;
 use gpublame_report::trend::{self, Day};
-use gpublame_store::{Compaction, Snapshot, Store, Table};
+use gpublame_report::{Context, files};
+use gpublame_store::{Snapshot, Store, Table};
 use gpublame_telemetry::text::counted;
 use gpublame_telemetry::time::{Time, plausible};
 use gpublame_watch::notify::Hook;
@@ -20,7 +20,7 @@ use jiff::civil::Date;
 
 use crate::Exit;
 use crate::cli::Nightly;
-use crate::commands::upkeep;
+use crate::commands::compact;
 use crate::config::Config;
 use crate::output::{Page, note, warn};
 use days::{BUILDING, Record};
@@ -44,7 +44,7 @@ fn build(
     let document = super::report::document(store, config, &query, |_| Some(before))?;
     let context = Context {
         zone: &query.zone,
-        command: &super::command_line::as_typed(),
+        command: &crate::command_line::as_typed(),
         trace_url: config.report.trace_url.as_deref(),
         has_trend: true,
     };
@@ -70,13 +70,26 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         return Err(Exit::Usage("--date must lie between the years 2000 and 2200".into()).into());
     }
     let in_folder = || format!("cannot write to {}", out.display());
+    let zone = &query.zone;
+    let expired_before = compact::expired_before(store, config, &flags.retention)?;
+    files::ensure_free(out, &trend::FILES)?;
+    if flags.retention.dry_run {
+        let records = if out.exists() { days::read_days(out)? } else { Default::default() };
+        let mut ledger = Ledger::take(store, &records, yesterday, zone)?;
+        let due = ledger.due(yesterday, flags.date).into_iter().take(MAX_DAYS);
+        for date in due.filter(|&date| days::ensure_free(out, date).is_ok()) {
+            note(format!("Would report {date}."));
+            ledger.states.insert(date, State::Reported);
+        }
+        let is_expired = |hour| expired_before.is_some_and(|it| ledger.is_expired(hour, it, zone));
+        return compact::preview(&ledger.snapshot, is_expired);
+    }
     let _turn = days::take_turn(out).with_context(in_folder)?;
-    let (zone, mut records) = (&query.zone, days::read_days(out)?);
-    let compaction = config.store.compaction(store, &flags.retention);
-    let compact = || upkeep::compact(store, Compaction { expired_before: None, ..compaction });
+    let mut records = days::read_days(out)?;
+    let compact = || compact::compact(store, config.store.compaction(store));
 
     // Retention comes first, since all that follows needs room. The day that is asked for anew needs its data.
-    if let Some(before) = compaction.expired_before {
+    if let Some(before) = expired_before {
         let mut ledger = Ledger::take(store, &records, yesterday, zone)?;
         if let Some(state @ State::Reported) = flags.date.and_then(|it| ledger.states.get_mut(&it))
         {
@@ -89,11 +102,14 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
     let is_compacted = compact().is_ok();
 
     let mut ledger = Ledger::take(store, &records, yesterday, zone)?;
-    let is_due =
-        |&(&date, &state): &(&Date, &State)| state == State::Unreported || flags.date == Some(date);
-    let due =
-        Vec::from_iter(ledger.states.range(..=yesterday).rev().filter(is_due).map(|it| *it.0));
+    let due = ledger.due(yesterday, flags.date);
+    super::report::remember(store, out);
+    let mut blocked = Vec::new();
     for &date in due.iter().take(MAX_DAYS) {
+        if let Err(error) = days::ensure_free(out, date) {
+            blocked.push(error);
+            continue;
+        }
         let built = (ledger.states.insert(date, State::Reported) != Some(State::Shrunk))
             .then(|| build(store, config, &query, &ledger.snapshot, date, out))
             .transpose()?;
@@ -106,7 +122,7 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         let Some((record, warnings)) = built.filter(|it| Some(it.0.day.verifications) >= least)
         else {
             warn(format!(
-                "The report of {date} stays, since the store has less of that day now. To replace it all the same, delete {}.",
+                "The report of {date} stays, since the store has less of that day now. To replace it all the same, delete day.json and report.json in {}.",
                 out.join(date.to_string()).display()
             ));
             continue;
@@ -114,13 +130,15 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         days::publish(out, &record).with_context(in_folder)?;
         let is_anew = records.insert(date, record).is_some();
         note(format!("{} {date}.", if is_anew { "Reported anew:" } else { "Reported" }));
-        warnings.iter().filter(|_| date == yesterday).for_each(warn);
+        if date == yesterday {
+            super::tell_warnings(&warnings, config);
+        }
     }
     days::discard_unpublished(out).with_context(in_folder)?;
     if due.len() > MAX_DAYS {
         warn(format!("The next run reports {} more.", counted(due.len() - MAX_DAYS, "day")));
     }
-    if let Some(before) = compaction.expired_before {
+    if let Some(before) = expired_before {
         let waiting = ledger.expire(store, before, zone)?;
         if let Some(first) = waiting.first() {
             let days = counted(waiting.len(), "day");
@@ -129,7 +147,9 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
     }
     let compacted = if is_compacted { Ok(()) } else { compact() };
     let all = Vec::from_iter(records.values().map(|record| record.day.clone()));
-    let day = &records.get(&yesterday).with_context(|| format!("{yesterday} has no record"))?.day;
+    let Some(Record { day, .. }) = records.get(&yesterday) else {
+        return Err(blocked.into_iter().next().unwrap_or(anyhow!("{yesterday} has no record")));
+    };
     let (index, outlook) = trend::write(&all, out)?;
     note(format!("Wrote {}", index.display()));
 
@@ -142,7 +162,7 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         .gate
         .after([day.breach_rate, day.failure_rate.or(day.breach_rate.map(|_| 0.0))], Ok(()));
     // The first error gives the exit code, and the others are told before it.
-    let mut errors = [gate, compacted, posted].into_iter().filter_map(Result::err);
+    let mut errors = [gate, compacted, posted].into_iter().filter_map(Result::err).chain(blocked);
     let first = errors.next();
     errors.for_each(|error| warn(format!("{error:#}")));
     first.map_or(printed.map_err(Into::into), Err)

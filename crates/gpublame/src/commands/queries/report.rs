@@ -6,11 +6,10 @@ use anyhow::Result;
 use gpublame_analysis::findings::{Change, Findings, Report};
 use gpublame_analysis::plan::Question;
 use gpublame_analysis::{Error, Query, Session};
-use gpublame_report::{Context, Document};
+use gpublame_report::{Context, Document, MAIN_FILES, files};
 use gpublame_store::Store;
 use gpublame_telemetry::time::Window;
 
-use super::command_line::query_flags;
 use crate::commands::alerts;
 use crate::config::Config;
 use crate::output::{note, warn};
@@ -23,7 +22,7 @@ pub fn document(
     earlier: impl FnOnce(Window) -> Option<Window>,
 ) -> Result<Document> {
     let session = Session::open(store, query)?;
-    let report = Report { query_flags: query_flags(), ..session.brief_report()? };
+    let report = Report { query_flags: config.command_flags().into(), ..session.brief_report()? };
     // The replay of the alerts keeps only one core busy, so it runs beside the incidents' details and the plan.
     let (report, plan, alerts) = std::thread::scope(|scope| {
         let alerts = scope.spawn(|| alerts::firings(&session, query, &config.alerts));
@@ -64,24 +63,45 @@ pub fn run(
             until: window.until.saturating_sub(back),
         })
     };
-    write(document(store, config, query, earlier)?, config, query, out, command)
+    files::ensure_free(out, &MAIN_FILES)?;
+    write(document(store, config, query, earlier)?, store, config, query, out, command)
 }
 
 pub fn write(
     document: Document,
+    store: &Store,
     config: &Config,
     query: &Query,
     out: &Path,
     command: &str,
 ) -> Result<Findings> {
     super::tell_scope(&document.report.findings.scope);
-    document.report.findings.warnings.iter().for_each(warn);
+    super::tell_warnings(&document.report.findings.warnings, config);
     let context = Context {
         zone: &query.zone,
         command,
         trace_url: config.report.trace_url.as_deref(),
         has_trend: false,
     };
-    note(format!("Wrote {}", gpublame_report::write(&document, &context, out)?.display()));
+    let written = gpublame_report::write(&document, &context, out)?;
+    written.kept.iter().for_each(|path| tell_kept(path));
+    remember(store, out);
+    note(format!("Wrote {}", written.index.display()));
     Ok(document.report.findings)
+}
+
+pub fn tell_kept(path: &Path) {
+    warn(format!(
+        "{} stays in place of the report's page, since gpublame did not write it, or it was edited.",
+        path.display()
+    ));
+}
+
+/// Tells the store where its reports are. One that cannot be written to is still reported on.
+pub fn remember(store: &Store, out: &Path) {
+    if store.exists().unwrap_or(false)
+        && let Err(cause) = store.remember_report(out)
+    {
+        warn(format!("`purge` will search this report only if --reports names it: {cause}."));
+    }
 }

@@ -4,14 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use flate2::Compression;
-use flate2::write::GzEncoder;
+use anyhow::{Context, Result, bail};
+use flate2::read::GzDecoder;
+use flate2::{Compression, GzBuilder};
 use gpublame_simulate::{
     Conditions, FaultType, Fields, Scenario, Simulation, Style, Telemetry, otlp,
 };
 use gpublame_store::Store;
-use gpublame_telemetry::door::Door;
+use gpublame_telemetry::filter::AttributeFilter;
 use gpublame_telemetry::text::counted;
 use gpublame_telemetry::time::{DAY, SECOND, Time, plausible};
 use jiff::tz::TimeZone;
@@ -23,6 +23,10 @@ use crate::output::{Page, cell, note};
 
 /// The most verifications a second. The cluster is sized to the load, and this is some 3,000 GPUs.
 const MAX_RATE: i64 = 500;
+const TRACES_FILE: &str = "traces.jsonl.gz";
+const SAMPLES_FILE: &str = "gpu.jsonl.gz";
+/// The comment in the header of these files. Recorded telemetry often has the same names, and lacks it.
+const COMMENT: &[u8] = b"simulated by gpublame";
 
 pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
     let start_ns = config::instant("--start", &flags.start, &TimeZone::UTC)?;
@@ -62,17 +66,17 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
         sample_every_s: flags.gpu_interval,
     };
 
+    ensure_nothing_is_overwritten(flags)?;
+    let store = if flags.out.is_some() { store.clone() } else { store.clone().for_simulation()? };
     let simulation = Simulation::run_with(scenario, &conditions);
     if let Some(folder) = &flags.out {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
-        gzip(&folder.join("traces.jsonl.gz"), |out| {
-            otlp::write_traces(&simulation, telemetry, out)
-        })?;
-        gzip(&folder.join("gpu.jsonl.gz"), |out| otlp::write_samples(&simulation, telemetry, out))?;
+        gzip(&folder.join(TRACES_FILE), |out| otlp::write_traces(&simulation, telemetry, out))?;
+        gzip(&folder.join(SAMPLES_FILE), |out| otlp::write_samples(&simulation, telemetry, out))?;
     } else {
         simulation
-            .batches(telemetry, &Door::new(&config.attributes))
+            .batches(telemetry, &AttributeFilter::new(&config.attributes))
             .try_for_each(|batch| store.write(&batch))?;
     }
     let (verifications, gpus) =
@@ -114,13 +118,36 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
     Ok(())
 }
 
+fn ensure_nothing_is_overwritten(flags: &Simulate) -> Result<()> {
+    let is_simulated = |path: &Path| {
+        let header = File::open(path).ok().and_then(|file| GzDecoder::new(file).header().cloned());
+        header.is_some_and(|header| header.comment() == Some(COMMENT))
+    };
+    let is_truth = |path: &Path| {
+        fs::read_to_string(path)
+            .is_ok_and(|json| json.contains("\"faults\":") && json.contains("\"breaches\":"))
+    };
+    let files = flags.out.iter().flat_map(|out| [TRACES_FILE, SAMPLES_FILE].map(|it| out.join(it)));
+    let mut others = files
+        .filter(|path| !is_simulated(path))
+        .chain(flags.truth.clone().filter(|path| !is_truth(path)));
+    match others.find(|path| path.metadata().is_ok_and(|state| state.is_file() && state.len() > 0))
+    {
+        Some(path) => bail!(
+            "cannot write {}: `simulate` did not write the file that is there",
+            path.display()
+        ),
+        None => Ok(()),
+    }
+}
+
 fn faults_named(name: &str) -> impl Iterator<Item = FaultType> {
     FaultType::ALL.iter().copied().filter(move |fault| name == "all" || name == fault.name())
 }
 
 fn gzip(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let written = File::create(path).and_then(|file| {
-        let mut out = GzEncoder::new(file, Compression::best());
+        let mut out = GzBuilder::new().comment(COMMENT).write(file, Compression::best());
         write(&mut out)?;
         out.finish()
     });

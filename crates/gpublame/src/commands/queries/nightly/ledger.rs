@@ -83,19 +83,34 @@ impl Ledger {
         Ok(Ledger { states: dates.into_iter().map(state).collect::<Result<_>>()?, snapshot })
     }
 
+    /// The days that need a report, the newest first. `asked` is one that the user wants anew.
+    pub fn due(&self, yesterday: Date, asked: Option<Date>) -> Vec<Date> {
+        let days = self.states.range(..=yesterday).rev();
+        let due = days.filter(|&(&date, &state)| state == State::Unreported || asked == Some(date));
+        due.map(|(&date, _)| date).collect()
+    }
+
+    fn unreported(&self, hour: i64, zone: &TimeZone) -> impl Iterator<Item = Date> {
+        let dates = dates_of(hour, zone).into_iter();
+        dates.filter(|date| self.states.get(date) == Some(&State::Unreported))
+    }
+
+    /// Whether an hour is past retention, and its days have their reports.
+    pub fn is_expired(&self, hour: i64, before: i64, zone: &TimeZone) -> bool {
+        Window::hour(hour).until <= before && self.unreported(hour, zone).next().is_none()
+    }
+
     /// Deletes the hours past retention whose days have their reports. Gives the days that must wait for one.
     pub fn expire(&self, store: &Store, before: i64, zone: &TimeZone) -> Result<BTreeSet<Date>> {
         let is_past = |hour: i64| Window::hour(hour).until <= before;
-        let unreported = |hour: i64| {
-            let dates = dates_of(hour, zone).into_iter();
-            dates.filter(|date| self.states.get(date) == Some(&State::Unreported))
-        };
-        let files =
-            store.expire(&self.snapshot, |hour| is_past(hour) && unreported(hour).count() == 0)?;
+        let files = store.expire(&self.snapshot, |hour| self.is_expired(hour, before, zone))?;
         if files > 0 {
             note(format!("Deleted {} past retention.", counted(files, "file")));
         }
         let hours = Table::ALL.into_iter().flat_map(|table| self.snapshot.hours(table));
-        Ok(hours.filter(|&hour| is_past(hour)).flat_map(unreported).collect())
+        Ok(hours
+            .filter(|&hour| is_past(hour))
+            .flat_map(|hour| self.unreported(hour, zone))
+            .collect())
     }
 }

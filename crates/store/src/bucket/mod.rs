@@ -1,14 +1,14 @@
 //! A store's files in an S3 bucket, reached with the usual AWS variables.
 
+mod lease;
+
 use std::future::Future;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, LazyLock};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, LazyLock, OnceLock, mpsc};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -19,12 +19,9 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVers
 use reqwest::{Method, StatusCode};
 use tokio::runtime::Runtime;
 
+use crate::lock::{Lock, Notice};
 use crate::objects::{Object, Objects, Put};
-use crate::{Error, Result, layout};
-
-/// The lock's holder renews it every `RENEWAL`. A lock that stays unchanged for longer has lost its holder.
-const RENEWAL: Duration = Duration::from_secs(3);
-const ABANDONED: Duration = Duration::from_secs(20);
+use crate::{Error, Result};
 
 static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
     tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()
@@ -39,6 +36,8 @@ pub struct Bucket {
     signs: bool,
     /// Whether the server has refused a bulk delete, and taken a plain one.
     lacks_bulk_delete: Arc<AtomicBool>,
+    /// It is known once the server has been tried.
+    spelling: Arc<OnceLock<lease::Spelling>>,
 }
 
 impl Bucket {
@@ -74,6 +73,7 @@ impl Bucket {
             client: Arc::new(client),
             signs,
             lacks_bulk_delete: Arc::default(),
+            spelling: Arc::default(),
         })
     }
 
@@ -128,10 +128,6 @@ impl Bucket {
             written => Ok(Some(written?.into())),
         }
     }
-
-    fn claim(&self, mode: PutMode) -> Result<Option<UpdateVersion>> {
-        self.put_if(layout::LOCK, layout::unique_name().into(), mode)
-    }
 }
 
 /// A plain DELETE. `object_store` deletes only through the bulk request, which some servers lack.
@@ -147,18 +143,6 @@ async fn delete_one(client: Arc<AmazonS3>, path: Path) -> object_store::Result<(
     match answer.status() {
         status if status.is_success() || status == StatusCode::NOT_FOUND => Ok(()),
         status => Err(failed(format!("the server answers {status}"))),
-    }
-}
-
-/// The lock, which a thread renews until this is dropped.
-struct Lease(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if let Some((stop, renewer)) = self.0.take() {
-            drop(stop);
-            let _ = renewer.join();
-        }
     }
 }
 
@@ -201,7 +185,11 @@ impl Objects for Bucket {
         self.put_if(
             key,
             bytes,
-            if how == Put::IfAbsent { PutMode::Create } else { PutMode::Overwrite },
+            if matches!(how, Put::IfAbsent | Put::Secret) {
+                PutMode::Create
+            } else {
+                PutMode::Overwrite
+            },
         )
         .map(drop)
     }
@@ -225,42 +213,12 @@ impl Objects for Bucket {
         }
     }
 
-    fn lock(&self) -> Result<Box<dyn Send>> {
-        let mut seen: Option<(Option<String>, Instant)> = None;
-        let mut version = loop {
-            if let Some(version) = self.claim(PutMode::Create)? {
-                break version;
-            }
-            let held = match self
-                .ask("read", layout::LOCK, |client, path| async move { client.head(&path).await })
-            {
-                Err(error) if error.is_not_found() => None,
-                held => held?.e_tag,
-            };
-            let (e_tag, since) =
-                seen.take().filter(|(before, _)| *before == held).unwrap_or((held, Instant::now()));
-            let theirs = UpdateVersion { e_tag: e_tag.clone(), version: None };
-            if since.elapsed() >= ABANDONED
-                && let Some(version) = self.claim(PutMode::Update(theirs))?
-            {
-                break version;
-            }
-            seen = Some((e_tag, since));
-            thread::sleep(RENEWAL / 6);
-        };
-        let (bucket, (stop, stopped)) = (self.clone(), mpsc::channel());
-        let renewer = thread::spawn(move || {
-            while stopped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
-                match bucket.claim(PutMode::Update(version.clone())) {
-                    Ok(Some(renewed)) => version = renewed,
-                    Ok(None) => return,
-                    Err(_) => {}
-                }
-            }
-            // A lock that stays behind is taken over once it is seen to be abandoned.
-            let _ = bucket.delete(layout::LOCK);
-        });
-        Ok(Box::new(Lease(Some((stop, renewer)))))
+    fn lock(&self, notice: Notice) -> Result<Box<dyn Lock>> {
+        Ok(Box::new(self.lease(notice)?))
+    }
+
+    fn prepare(&self) -> Result<()> {
+        Ok(())
     }
 
     fn tidy(&self) -> Result<()> {

@@ -1,23 +1,37 @@
 //! This run's command line, for the commands that its output suggests.
 
+use std::path::Path;
+
 use gpublame_telemetry::text::shell_word;
 
-/// The flags that choose the store and shape a query, but for its window.
-const REPEATED_FLAGS: [&str; 10] = [
-    "--store",
-    "--config",
-    "--tz",
-    "--budget",
-    "--objective",
-    "--root",
-    "--model",
-    "--where",
-    "--by",
-    "--sample-rate",
-];
+/// The flags that shape a query, but for its window.
+const REPEATED_FLAGS: &[&str] =
+    &["--tz", "--budget", "--objective", "--root", "--model", "--where", "--by", "--sample-rate"];
 
 fn arguments() -> impl Iterator<Item = String> {
     std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned())
+}
+
+/// The flags that name a store and a config from any folder and in any environment, each after a space.
+pub fn place_flags(store: &Path, config: Option<&Path>) -> String {
+    let flag = |name: &str, path: &Path| {
+        let is_url = path.to_string_lossy().contains("://");
+        let absolute = std::path::absolute(path).ok().filter(|_| !is_url);
+        format!(" {name} {}", shell_word(&absolute.as_deref().unwrap_or(path).to_string_lossy()))
+    };
+    flag("--store", store) + &config.map(|path| flag("--config", path)).unwrap_or_default()
+}
+
+/// Adds flags to each command in backticks that reads or fills the store.
+pub fn completed(text: &str, flags: &str) -> String {
+    const ON_THE_STORE: [&str; 7] =
+        ["analyze", "breaches", "doctor", "gpus", "import", "plan", "sql"];
+    let complete = |(at, piece): (usize, &str)| {
+        let command = piece.strip_prefix("gpublame ").and_then(|rest| rest.split(' ').next());
+        let is_command = at % 2 == 1 && command.is_some_and(|name| ON_THE_STORE.contains(&name));
+        format!("{piece}{}", if is_command { flags } else { "" })
+    };
+    Vec::from_iter(text.split('`').enumerate().map(complete)).join("`")
 }
 
 /// Those of this run's flags that another command needs in order to give the same answer, each after a space.

@@ -30,7 +30,6 @@ mod released;
 mod replicas;
 mod roles;
 mod safe_upkeep;
-mod skewed;
 mod suggestions;
 mod support;
 mod tables;

@@ -233,11 +233,6 @@ impl Interner {
         &self.symbols[symbol as usize].hints
     }
 
-    #[inline]
-    pub(crate) fn locates_call(&self, set: u32) -> bool {
-        self.stated[set as usize].locates_call
-    }
-
     /// The value of each attribute from the first of `sets` that has it, or else from the set `last`.
     pub(crate) fn first_stated(
         &self,

@@ -82,7 +82,6 @@ impl SampleQueue {
                 let batch = &self.batches[*batch];
                 sample.time_ns = own[0].time_ns;
                 let Some(mut add) = watch.adder(sample, clock) else { continue };
-                batch.prefetch(own[0].index as usize + 2 * own.len());
                 for row in own {
                     batch.refill(row.index as usize, sample);
                     add(sample);

@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 
 use gpublame_attribution::order::Order;
 use gpublame_attribution::traces::{
-    Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, is_one_in, narrow,
-    sampling_stride,
+    Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, narrow,
 };
 use gpublame_store::Snapshot;
 use gpublame_telemetry::conventions::Attribute;
@@ -25,15 +24,13 @@ pub use slices::{Index, ReadRange};
 use crate::scan::Spans;
 use crate::{Query, Result};
 use peers::Peers;
-use shape::{Indexed, Kinds, Shape, SpanClassKey, call_sets, index_of};
+use shape::{Indexed, Kinds, Shape, SpanClassKey, index_of};
 
 /// An hour's models are told apart up to this many. More are nearly always names that hold a request's id.
 pub const MAX_MODELS: usize = 100;
 pub const OTHER_MODELS: &str = "(other models)";
 /// One in so many of an hour's traces shows how long its lists will be, which spares copying them.
 pub const SAMPLE: usize = 16;
-/// The most sites and batch sizes that are remembered for one call of one shape.
-const MAX_KNOWN: usize = 1024;
 /// If this share of an hour's traces lack a root or a part, a sampler left them out. A process that
 /// is killed loses only its last few seconds.
 const SAMPLED_OUT: f64 = 0.2;
@@ -52,9 +49,7 @@ struct Builder {
     /// Each set of attributes has its number of spans here, and the last trace that had it.
     sets: Vec<(usize, usize)>,
     spans_by_dropped: FxHashMap<Symbol, usize>,
-    /// They are measured on one in `skew_stride` traces.
     skews: FxHashMap<Symbol, Vec<f32>>,
-    skew_stride: u64,
     peers: Peers,
     /// The traces of several parts, each with the index of its progress among the kinds'.
     in_parts: Vec<(usize, u32)>,
@@ -70,23 +65,12 @@ pub fn hour(
     let spans = Spans::verifications(snapshot, interner, hour, hour.widened(MARGIN_NS))?;
     let (mut builder, mut shapes) = (Builder::default(), Shapes::default());
     builder.hour.is_joined = spans.are_joined();
-    builder.hour.nodes.reserve_exact(spans.len());
-    let trace_count = spans.trace_count();
-    builder.hour.traces.reserve_exact(trace_count);
-    builder.skew_stride = sampling_stride(trace_count);
     let interner = spans.for_each(|rows, interner| {
-        shapes.visit(rows, interner, &query.end, |tree, shape| {
-            if !hour.contains(tree.root().row.start_ns) {
-                return;
-            }
-            let shape = shape.get_or_insert_with(|| Shape::of(tree, interner, &mut builder.kinds));
-            builder.add(tree, shape, interner);
-            if builder.hour.traces.len() == trace_count / SAMPLE {
-                let HourTraces { calls, label_sets, .. } = &mut builder.hour;
-                calls.reserve_exact(calls.len() * SAMPLE);
-                label_sets.reserve_exact(label_sets.len() * SAMPLE);
-            }
-        });
+        let (tree, shape) = shapes.grow(rows, interner, &query.end);
+        if hour.contains(tree.root().row.start_ns) {
+            let shape = shape.get_or_insert_with(|| Shape::of(&tree, interner, &mut builder.kinds));
+            builder.add(&tree, shape, interner);
+        }
     });
     let mut traces = builder.finish(interner);
     limit_models(&mut traces);
@@ -131,7 +115,7 @@ fn span_counts(tree: &Tree, shape: &Shape) -> SpanCounts {
 }
 
 impl Builder {
-    fn add(&mut self, tree: &Tree, shape: &mut Shape, interner: &Interner) {
+    fn add(&mut self, tree: &Tree, shape: &Shape, interner: &Interner) {
         let (first_node, first_call, first_label) =
             (self.hour.nodes.len(), self.hour.calls.len(), self.hour.label_sets.len());
         self.sets.resize(interner.sets.len(), (0, usize::MAX));
@@ -139,10 +123,8 @@ impl Builder {
         self.add_labels(tree, shape);
         self.add_calls(tree, shape, interner);
         self.add_nodes(tree, shape, first_call, interner);
-        if is_one_in(self.skew_stride, tree.root().row.trace_id) {
-            for &(caller, callee) in &shape.hops {
-                self.note_skew(tree.branches[caller].row, tree.branches[callee].row, interner);
-            }
+        for &(caller, callee) in &shape.hops {
+            self.note_skew(tree.branches[caller].row, tree.branches[callee].row, interner);
         }
         self.peers.add(tree, &shape.clients, first_node, interner);
         self.in_parts.extend(shape.progress.map(|progress| (self.hour.traces.len(), progress)));
@@ -210,23 +192,14 @@ impl Builder {
         }
     }
 
-    fn add_calls(&mut self, tree: &Tree, shape: &mut Shape, interner: &Interner) {
-        for call in &mut shape.calls {
-            let sets = call_sets(tree.call_sets(&call.spans, interner));
-            let known = sets.as_ref().and_then(|sets| call.known.get(sets)).copied();
-            let (site, batch) = known.unwrap_or_else(|| {
-                let (site, batch) = tree.call_site(&call.spans, interner);
-                let found = (index_of(&mut self.sites, site), batch.unwrap_or(0));
-                if let Some(sets) = sets.filter(|_| call.known.len() < MAX_KNOWN) {
-                    call.known.insert(sets, found);
-                }
-                found
-            });
+    fn add_calls(&mut self, tree: &Tree, shape: &Shape, interner: &Interner) {
+        for call in &shape.calls {
+            let (site, batch) = tree.call_site(&call.spans, interner);
             let (row, phases) = (tree.branches[call.at].row, tree.phases(&call.spans));
             let (since, until, gpu_ns) =
                 phases.gpu.unwrap_or((0, row.duration_ns, row.duration_ns));
             self.hour.calls.push(Call {
-                site,
+                site: index_of(&mut self.sites, site),
                 class: call.class,
                 start_ns: row.start_ns,
                 duration_ns: row.duration_ns,
@@ -234,7 +207,7 @@ impl Builder {
                 on_gpu: Window { since, until },
                 gpu_ns,
                 gap_ns: tree.gap_before(&call.spans),
-                batch,
+                batch: batch.unwrap_or(0),
                 resource: row.resource,
                 wait_measured: phases.wait_ns.is_some(),
                 split: phases.gpu.is_some(),

@@ -10,9 +10,6 @@ use rustc_hash::FxHashMap;
 
 use super::shape::{Indexed, OperationKey, SpanClassKey, index_of};
 
-/// So many of an hour's traces are learnt from, and after them one in [`ONE_IN`].
-const FIRST_TRACES: usize = 2000;
-const ONE_IN: usize = 32;
 /// The most client spans beneath one parent, and the most different sequences of them, that are told apart.
 const MAX_CLIENTS: usize = 64;
 const MAX_SEQUENCES: usize = 64;
@@ -57,7 +54,6 @@ type Callees = Vec<Option<u32>>;
 
 #[derive(Default)]
 pub struct Peers {
-    traces: usize,
     /// How often the calls in a place reached each sequence of span classes, where none failed.
     sequences: FxHashMap<Place, Vec<(Callees, usize)>>,
     /// The calls beneath each parent of which some reached nobody, and where each parent's calls end.
@@ -78,15 +74,10 @@ impl Try {
 impl Peers {
     /// Notes the client spans of a trace whose first node is the hour's `first_node`.
     pub fn add(&mut self, tree: &Tree, clients: &[Client], first_node: usize, interner: &Interner) {
-        self.traces += 1;
-        let is_learnt_from = self.traces <= FIRST_TRACES || self.traces.is_multiple_of(ONE_IN);
         for siblings in
             clients.chunk_by(|a, b| a.parent == b.parent).filter(|all| all.len() <= MAX_CLIENTS)
         {
             let has_gap = siblings.iter().any(|client| client.reached.is_none());
-            if !has_gap && !is_learnt_from {
-                continue;
-            }
             let (parent, first) = (tree.branches[siblings[0].parent].row, self.tries.len());
             self.tries.extend(siblings.iter().map(|client| {
                 let row = tree.branches[client.at].row;
@@ -95,7 +86,7 @@ impl Peers {
                     Place { parent: (parent.service, parent.name), name: row.name, route, peer };
                 Try { place, node: (first_node + client.node) as u32, reached: client.reached }
             }));
-            if is_learnt_from && !siblings.iter().any(|client| tree.branches[client.at].row.error) {
+            if !siblings.iter().any(|client| tree.branches[client.at].row.error) {
                 self.learn(first);
             }
             if has_gap { self.ends.push(self.tries.len()) } else { self.tries.truncate(first) }

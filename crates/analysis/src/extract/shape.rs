@@ -9,7 +9,7 @@ use gpublame_telemetry::conventions::Attribute;
 use gpublame_trace::roots::RootRole;
 use gpublame_trace::tree::CallSpans;
 use gpublame_trace::{Interner, Progress, Symbol, Tree};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::peers::Client;
 
@@ -55,30 +55,11 @@ pub struct NodeShape {
     pub remote: bool,
 }
 
-/// A call's [`Tree::call_sets`] without repeats, as one number that is quick to hash and to compare.
-pub type CallSets = u128;
-
-/// None if they are too many, or their indexes too high.
-#[inline]
-pub fn call_sets(sets: impl Iterator<Item = u32>) -> Option<CallSets> {
-    const BITS: u32 = 18;
-    let (mut packed, mut last): (CallSets, _) = (1, u32::MAX);
-    for set in sets {
-        if std::mem::replace(&mut last, set) != set {
-            (set >> BITS == 0 && packed >> (CallSets::BITS - BITS) == 0).then_some(())?;
-            packed = packed << BITS | CallSets::from(set);
-        }
-    }
-    Some(packed)
-}
-
 pub struct CallShape {
     pub at: usize,
     pub class: u32,
     pub spans: CallSpans,
     pub ignores_sampling: bool,
-    /// The site and the batch's size, for each list of sets so far.
-    pub known: FxHashMap<CallSets, (u32, u32)>,
 }
 
 #[derive(Default)]
@@ -137,13 +118,7 @@ impl Shape {
                 call = Some(shape.calls.len() as u32);
                 let (class, spans) = (kinds.class(tree, at), tree.call_spans(at, interner));
                 let ignores_sampling = interner.ignores_sampling(branch.row);
-                shape.calls.push(CallShape {
-                    at,
-                    class,
-                    spans,
-                    ignores_sampling,
-                    known: FxHashMap::default(),
-                });
+                shape.calls.push(CallShape { at, class, spans, ignores_sampling });
                 kinds.inferred_models.extend(branch.model.filter(|_| branch.model_is_inferred));
             }
             kinds.servers.extend(tree.served_operation(at).map(operation));

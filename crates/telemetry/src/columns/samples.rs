@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use arrow_array::{Array, Float64Array, Int64Array, RecordBatch, TimestampNanosecondArray};
-use prefetch_index::prefetch_index;
 
 use super::{BadColumn, Texts, integer, optional, required};
 use crate::schema::POD_SEPARATOR;
@@ -138,13 +137,6 @@ impl SampleColumns {
             self.refill(row, &mut sample);
             sample
         })
-    }
-
-    /// Starts to fetch a row into the processor's cache, for a caller that goes through many GPUs side by side.
-    #[doc(hidden)]
-    pub fn prefetch(&self, row: usize) {
-        prefetch_index(self.times(), row);
-        self.fields.iter().for_each(|&field| prefetch_index(self.readings(field), row));
     }
 
     /// Turns a sample of the same run into this row, which saves copying the names.

@@ -8,14 +8,10 @@ use arrow_array::{
     Array, ArrayRef, BooleanArray, DictionaryArray, FixedSizeBinaryArray, Float64Array, Int32Array,
     Int64Array, RecordBatch, StringArray, TimestampNanosecondArray,
 };
-use prefetch_index::prefetch_index;
 
 use super::{BadColumn, Texts, integer, optional, required};
 use crate::correlation::Correlation;
 use crate::{Kind, PhaseEvent, PhaseOffsets, Span, SpanId, Text, TraceId};
-
-/// How many rows ahead are prefetched into the processor's cache.
-const AHEAD: usize = 64;
 
 fn ids(
     column: FixedSizeBinaryArray,
@@ -294,7 +290,6 @@ impl SpanColumns {
         convert: impl FnMut(Text, usize) -> T,
         spans: &mut Vec<Span<T>>,
     ) {
-        self.prefetch(rows.start + AHEAD..rows.end + AHEAD);
         let first = spans.len();
         spans.extend((0..rows.len()).map(self.reader(rows.clone(), trace_id, convert)));
         let next_flagged = self.flagged.get(self.flagged.partition_point(|&row| row < rows.start));
@@ -303,22 +298,6 @@ impl SpanColumns {
             || next_flagged.is_some_and(|row| rows.contains(row))
         {
             rows.zip(&mut spans[first..]).for_each(|(row, span)| self.add_the_rare(row, span));
-        }
-    }
-
-    /// The processor's own prefetcher cannot follow so many columns at once.
-    #[inline]
-    fn prefetch(&self, rows: Range<usize>) {
-        let ids = self.span_ids.value_data().as_chunks::<8>().0;
-        for row in [0, 8, 16].map(|step| rows.start + step) {
-            prefetch_index(ids, row);
-            prefetch_index(self.starts.values(), row);
-            prefetch_index(self.durations.values(), row);
-        }
-        for row in [rows.start, rows.end] {
-            self.texts.iter().for_each(|texts| prefetch_index(texts.keys(), row));
-            prefetch_index(self.kinds.0.keys(), row);
-            prefetch_index(&self.parents.keys, row);
         }
     }
 

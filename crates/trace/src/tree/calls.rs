@@ -50,7 +50,6 @@ pub struct CallSpans {
 }
 
 /// The first start and the last end of some intervals, and the time that they cover.
-#[inline(never)]
 fn covered(times: impl Iterator<Item = (i64, i64)> + Clone) -> Option<(i64, i64, i64)> {
     let (from, to) = times.clone().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
     Some((from, to, times.collect::<IntervalSet>().within(from, to)))
@@ -107,14 +106,6 @@ impl Tree<'_> {
         };
         let batch = values[Attribute::BatchSize as usize].and_then(|size| interner.number(size));
         (site, batch.filter(|&size| size > 0))
-    }
-
-    /// The sets of attributes that, with the shape, decide [`Tree::call_site`].
-    #[inline]
-    pub fn call_sets(&self, spans: &CallSpans, interner: &Interner) -> impl Iterator<Item = u32> {
-        let sets = spans.all.iter().map(|&span| self.branches[span].row.attributes);
-        let resource = self.branches[spans.all[0]].row.resource;
-        sets.filter(|&set| interner.locates_call(set)).chain([resource])
     }
 
     /// Whether one of a call's spans ended in an error. The root's counts only if it is the call.

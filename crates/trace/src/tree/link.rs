@@ -3,8 +3,6 @@
 use std::cmp::Reverse;
 
 use gpublame_telemetry::time::SECOND;
-
-use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::{Kind, PhaseEvent, SpanId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -20,9 +18,6 @@ const ADOPTION_SKEW_NS: i64 = SECOND;
 const MAX_SEARCHES: usize = 64;
 /// The most siblings among which a model call's `compute` span is searched for.
 const MAX_SIBLINGS: usize = 64;
-/// Among so few spans, it is quicker to look through their ids than to hash them.
-const FEW: usize = 64;
-const HINTS: usize = 512;
 /// The index that stands for no span.
 const NONE: u32 = u32::MAX;
 
@@ -75,40 +70,20 @@ fn index<'a>(given: impl Iterator<Item = &'a SpanRow>) -> Option<Vec<Linked<'a>>
     let linked =
         |row| Linked { row, parent: NONE, last_child: NONE, sibling_before: NONE, placed: false };
     let mut rows = Vec::from_iter(given.map(linked));
-    sort_nearly_sorted(&mut rows, |linked| linked.row.order());
-    if rows.len() <= FEW {
-        // A hint is 1 plus the index of the last id with the same low bits, which is nearly always unique.
-        let (mut ids, mut hints) = ([SpanId(0); FEW], [0u8; HINTS]);
-        for (at, Linked { row, .. }) in rows.iter().enumerate() {
-            let hint = &mut hints[row.span_id.0 as usize % HINTS];
-            if *hint > 0 && ids[..at].contains(&row.span_id) {
-                return None;
-            }
-            (*hint, ids[at]) = (at as u8 + 1, row.span_id);
+    rows.sort_by_key(|linked| linked.row.order());
+    let places: FxHashMap<SpanId, usize> =
+        rows.iter().map(|linked| linked.row.span_id).zip(0..).collect();
+    if places.len() < rows.len() {
+        return None;
+    }
+    for at in 0..rows.len() {
+        let parent = rows[at].row.parent.and_then(|parent| places.get(&parent));
+        if let Some(&parent) = parent.filter(|&&parent| parent != at) {
+            rows[at].parent = parent as u32;
+            rows[at].sibling_before = std::mem::replace(&mut rows[parent].last_child, at as u32);
         }
-        let ids = &ids[..rows.len()];
-        tie(&mut rows, |parent| {
-            let hint = usize::from(hints[parent.0 as usize % HINTS]).checked_sub(1)?;
-            if ids[hint] == parent { Some(hint) } else { ids.iter().position(|&id| id == parent) }
-        });
-    } else {
-        let places: FxHashMap<SpanId, usize> =
-            rows.iter().map(|linked| linked.row.span_id).zip(0..).collect();
-        if places.len() < rows.len() {
-            return None;
-        }
-        tie(&mut rows, |parent| places.get(&parent).copied());
     }
     Some(rows)
-}
-
-fn tie(rows: &mut [Linked], place: impl Fn(SpanId) -> Option<usize>) {
-    for at in 0..rows.len() {
-        if let Some(parent) = rows[at].row.parent.and_then(&place).filter(|&parent| parent != at) {
-            let before = std::mem::replace(&mut rows[parent].last_child, at as u32);
-            (rows[at].parent, rows[at].sibling_before) = (parent as u32, before);
-        }
-    }
 }
 
 pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
@@ -133,19 +108,9 @@ pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
         adopt_orphans(&mut tree, &mut rows, interner);
         tree.strays.extend(rows.iter().filter(|linked| !linked.placed).map(|linked| linked.row));
     }
-    adjust_for_frameworks(&mut tree, interner);
+    nest_within_compute(&mut tree);
+    stretch_routers(&mut tree, interner);
     tree
-}
-
-/// Mends what model servers' spans say wrongly of one another.
-pub fn adjust_for_frameworks(tree: &mut Tree, interner: &Interner) {
-    nest_within_compute(tree);
-    stretch_routers(tree, interner);
-}
-
-/// Whether [`adjust_for_frameworks`] has anything to do with a span.
-pub fn may_be_adjusted(row: &SpanRow, interner: &Interner) -> bool {
-    row.marks.is_some() || interner.is_of_a_replica(row)
 }
 
 /// Ray Serve's router ends its span once a replica has the request, though its caller goes on waiting.
@@ -247,8 +212,7 @@ fn enters_a_process(row: &SpanRow, parent: &SpanRow, interner: &Interner) -> boo
 }
 
 /// A span's start and end before any correction, within bounds that leave room for one.
-#[inline]
-pub fn times(row: &SpanRow, start_ns: i64) -> (i64, i64) {
+fn times(row: &SpanRow, start_ns: i64) -> (i64, i64) {
     let start_ns = start_ns.clamp(0, i64::MAX / 8 * 7);
     (start_ns, start_ns + if row.odd { 0 } else { row.duration_ns })
 }

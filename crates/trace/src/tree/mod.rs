@@ -7,7 +7,6 @@ mod calls;
 mod link;
 mod messages;
 mod models;
-mod outlines;
 pub mod path;
 mod sessions;
 mod shapes;
@@ -103,7 +102,7 @@ impl<'a> Tree<'a> {
         models::find_calls(&mut tree, interner);
         timing::find_waits(&mut tree, end, interner);
         stages::name(&mut tree, interner);
-        path::walk(&mut tree.branches, &mut vec![]);
+        path::walk(&mut tree.branches);
         tree
     }
 

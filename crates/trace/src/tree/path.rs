@@ -5,7 +5,6 @@
 
 use std::cmp::Reverse;
 
-use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::time::MILLISECOND;
 
 use super::SpanNode;
@@ -22,7 +21,7 @@ pub fn leeway_ns(duration_ns: i64, remote: bool) -> i64 {
 
 /// A child that was waited for, and took some time.
 #[derive(Clone, Copy)]
-pub(super) struct Child {
+struct Child {
     at: usize,
     start_ns: i64,
     end_ns: i64,
@@ -39,8 +38,8 @@ fn cover(children: &[Child]) -> (i64, bool) {
     (covered_ns, overlap)
 }
 
-/// `children` is room for those of one span.
-pub(super) fn walk(spans: &mut [SpanNode], children: &mut Vec<Child>) {
+pub(super) fn walk(spans: &mut [SpanNode]) {
+    let mut children = Vec::new();
     // Until its turn comes, a span's `path_ns` is all of its time on the path, its children's
     // included. That may be cut short by the sibling after it.
     spans[0].path_ns = spans[0].duration_ns();
@@ -61,8 +60,8 @@ pub(super) fn walk(spans: &mut [SpanNode], children: &mut Vec<Child>) {
                 children.push(Child { at, start_ns, end_ns });
             }
         }
-        sort_nearly_sorted(children, |child| child.start_ns);
-        let (covered_ns, overlap) = cover(children);
+        children.sort_by_key(|child| child.start_ns);
+        let (covered_ns, overlap) = cover(&children);
         // They lie within their parent, so what they leave of it is its own time.
         spans[at].own_ns = length_ns - covered_ns;
         if on_path_ns == length_ns && !overlap {
@@ -71,14 +70,14 @@ pub(super) fn walk(spans: &mut [SpanNode], children: &mut Vec<Child>) {
                 .for_each(|child| spans[child.at].path_ns = child.end_ns - child.start_ns);
             spans[at].path_ns = length_ns - covered_ns;
         } else if on_path_ns > 0 {
-            spans[at].path_ns -= choose(spans, children, start_ns + on_path_ns);
+            spans[at].path_ns -= choose(spans, &mut children, start_ns + on_path_ns);
         }
     }
 }
 
 /// Puts some of a span's children on the path, going back from `limit`, and gives their time on it.
 fn choose(spans: &mut [SpanNode], children: &mut [Child], limit: i64) -> i64 {
-    sort_nearly_sorted(children, |child| (child.end_ns.min(limit), Reverse(child.start_ns)));
+    children.sort_by_key(|child| (child.end_ns.min(limit), Reverse(child.start_ns)));
     let (mut children, mut cursor, mut after, mut taken_ns) = (&*children, limit, None, 0);
     while let Some(child) = take_before(spans, &mut children, (cursor, limit), after) {
         let (from, to) = (child.start_ns, child.end_ns.min(cursor));

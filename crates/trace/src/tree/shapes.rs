@@ -4,12 +4,11 @@
 //! on other pods. The calls follow from the layout. A shape is a layout with the same spans waited
 //! for, and the stages follow from that, as does much of what callers derive.
 
-use std::sync::LazyLock;
-
+use gpublame_telemetry::Kind;
 use rustc_hash::FxHashMap;
 
-use super::outlines::{self, Outlines};
 use super::{SpanNode, Tree, link, models, path, stages, timing};
+use crate::assembly::SESSION;
 use crate::{End, Interner, SpanRow, Symbol};
 
 /// The most spans that the remembered shapes have together. Past it, all are forgotten.
@@ -18,10 +17,7 @@ const MAX_SPANS: usize = 1 << 16;
 const MAX_SHAPES: usize = 64;
 
 /// Everything about a span that calls and stages depend on, but for its times.
-type Features = [u32; 9];
-
-/// The row of the spans that wait to be used again.
-static NO_ROW: LazyLock<SpanRow> = LazyLock::new(SpanRow::default);
+type Features = [u32; 8];
 
 /// The fields of a [`SpanNode`] that follow from the layout.
 #[derive(Clone, Copy)]
@@ -51,8 +47,6 @@ struct Shape<T> {
 struct Layout<T> {
     roles: Vec<Role>,
     shapes: Vec<Shape<T>>,
-    /// The spans of an earlier tree, or none.
-    spare: Vec<SpanNode<'static>>,
 }
 
 /// The shapes seen so far, each with a value that the caller memoises. It is tied to one [`Interner`].
@@ -61,14 +55,11 @@ pub struct Shapes<T> {
     indexes: FxHashMap<Vec<u32>, usize>,
     layouts: Vec<Layout<T>>,
     spans: usize,
-    outlines: Outlines,
-    children: Vec<path::Child>,
 }
 
 impl<T> Default for Shapes<T> {
     fn default() -> Self {
-        let (indexes, layouts, spans, outlines, children) = Default::default();
-        Shapes { indexes, layouts, spans, outlines, children }
+        Shapes { indexes: FxHashMap::default(), layouts: vec![], spans: 0 }
     }
 }
 
@@ -76,15 +67,27 @@ fn features(tree: &Tree, node: &SpanNode, interner: &Interner) -> Features {
     // A peer's address differs from replica to replica, and matters only where no server span came.
     let is_unanswered = tree.is_unanswered(node);
     let peer = if is_unanswered { interner.peer(node.row).0 } else { None };
-    let flags = [node.adopted, node.remote, is_unanswered && node.row.error];
-    let mut all = [0; _];
-    all[..3].copy_from_slice(&[
+    let row = node.row;
+    let route = if row.kind == Kind::Client { interner.peer(row).1 } else { None };
+    let flags = [
+        node.adopted,
+        node.remote,
+        is_unanswered && row.error,
+        row.odd,
+        row.parent.is_some(),
+        row.span_id == SESSION,
+        row.marks.is_some(),
+    ];
+    [
         node.parent.unwrap_or(0) as u32,
-        flags.into_iter().fold(0, |bits, flag| 2 * bits + u32::from(flag)),
+        flags.into_iter().fold(row.kind as u32, |bits, flag| 2 * bits + u32::from(flag)),
+        row.name,
+        row.service,
+        interner.shape_id(row.attributes),
+        interner.shape_id(row.resource),
         peer.unwrap_or(Symbol::MAX),
-    ]);
-    all[3..].copy_from_slice(&outlines::features(node.row, interner));
-    all
+        route.unwrap_or(Symbol::MAX),
+    ]
 }
 
 /// What [`timing::find_waits`] has decided of a span, as one number.
@@ -103,56 +106,14 @@ impl<T> Shapes<T> {
         interner: &Interner,
         end: &End,
     ) -> (Tree<'a>, &mut Option<T>) {
-        let (tree, layout, shape) = self.grow_in_layout(rows, interner, end);
-        (tree, &mut self.layouts[layout].shapes[shape].note)
-    }
-
-    /// The same, in less time, since the tree is used again for a later trace.
-    #[doc(hidden)]
-    #[inline]
-    pub fn visit(
-        &mut self,
-        rows: &[SpanRow],
-        interner: &Interner,
-        end: &End,
-        visit: impl FnOnce(&Tree, &mut Option<T>),
-    ) {
-        let (tree, layout, shape) = self.grow_in_layout(rows, interner, end);
-        let layout = &mut self.layouts[layout];
-        visit(&tree, &mut layout.shapes[shape].note);
-        if !tree.is_rearranged {
-            let row = &*NO_ROW;
-            layout.spare = tree.branches.into_iter().map(|node| SpanNode { row, ..node }).collect();
-        }
-    }
-
-    /// Gives a tree with the indexes of its layout and of its shape.
-    fn grow_in_layout<'a>(
-        &mut self,
-        rows: &'a [SpanRow],
-        interner: &Interner,
-        end: &End,
-    ) -> (Tree<'a>, usize, usize) {
         if self.spans > MAX_SPANS {
             *self = Shapes::default();
         }
-        let outline = self.outlines.find(rows, interner);
-        let is_new = outline.is_none();
-        let refilled = outline.and_then(|outline| {
-            let spare = std::mem::take(&mut self.layouts[outline.layout].spare);
-            Some((outline.refill(spare, rows, interner)?, outline.layout))
-        });
-        let (mut tree, layout) = refilled.unwrap_or_else(|| {
-            let mut tree = link::link(rows, interner);
-            let layout = self.find_calls(&mut tree, interner);
-            (tree, layout)
-        });
+        let mut tree = link::link(rows, interner);
+        let layout = self.find_calls(&mut tree, interner);
         timing::correct_clocks(&mut tree, interner);
         timing::find_waits(&mut tree, end, interner);
-        path::walk(&mut tree.branches, &mut self.children);
-        if is_new {
-            self.outlines.learn(rows, &tree, layout, interner);
-        }
+        path::walk(&mut tree.branches);
 
         let shapes = &mut self.layouts[layout].shapes;
         let known = shapes.iter().position(|shape| shape.fits(&mut tree));
@@ -162,7 +123,7 @@ impl<T> Shapes<T> {
             shapes.push(Shape::of(&mut tree, interner));
             shapes.len() - 1
         });
-        (tree, layout, known)
+        (tree, &mut shapes[known].note)
     }
 
     /// Marks a tree's calls, and gives the index of its layout.
@@ -181,11 +142,8 @@ impl<T> Shapes<T> {
             Role { model, model_is_inferred, is_call, holds_call }
         };
         self.indexes.insert(key, self.layouts.len());
-        self.layouts.push(Layout {
-            roles: tree.branches.iter().map(role).collect(),
-            shapes: vec![],
-            spare: vec![],
-        });
+        self.layouts
+            .push(Layout { roles: tree.branches.iter().map(role).collect(), shapes: vec![] });
         self.layouts.len() - 1
     }
 }

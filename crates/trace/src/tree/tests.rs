@@ -1,5 +1,3 @@
-use std::collections::HashMap;
-
 use gpublame_telemetry::conventions::Mapping;
 use gpublame_telemetry::time::{HOUR, MILLISECOND};
 use gpublame_telemetry::{Kind, Span, SpanId};
@@ -98,18 +96,10 @@ proptest! {
         }
         let (rows, interner) = placed(&spans);
         for end in [End::Root, End::LastSpan] {
-            let (mut shapes, mut again) = (Shapes::<HashMap<_, _>>::default(), Shapes::<()>::default());
+            let mut shapes = Shapes::<()>::default();
             for rows in rows.chunks(trace.len()) {
-                let ((remembered, sites), fresh) = (shapes.grow(rows, &interner, &end), Tree::grow(rows, &interner, &end));
+                let ((remembered, _), fresh) = (shapes.grow(rows, &interner, &end), Tree::grow(rows, &interner, &end));
                 prop_assert_eq!(derived(&remembered), derived(&fresh));
-                again.visit(rows, &interner, &end, |tree, _| assert_eq!(derived(tree), derived(&fresh)));
-                // Within a shape, calls with the same sets of attributes have the same replica.
-                for at in (0..fresh.branches.len()).filter(|&at| fresh.branches[at].is_call) {
-                    let spans = fresh.call_spans(at, &interner);
-                    let sets = Vec::from_iter(fresh.call_sets(&spans, &interner));
-                    let site = fresh.call_site(&spans, &interner);
-                    prop_assert_eq!(*sites.get_or_insert_default().entry((at, sets)).or_insert(site), site);
-                }
             }
         }
     }
@@ -161,9 +151,7 @@ fn a_trace_that_only_looks_like_the_one_before_it_gets_its_own_tree() {
         let mut shapes = Shapes::<()>::default();
         for rows in rows.chunks(usual.len()) {
             let fresh = derived(&Tree::grow(rows, &interner, &End::Root));
-            shapes.visit(rows, &interner, &End::Root, |tree, _| {
-                assert_eq!(derived(tree), fresh, "{number}")
-            });
+            assert_eq!(derived(&shapes.grow(rows, &interner, &End::Root).0), fresh, "{number}");
         }
     }
 }

@@ -4,6 +4,7 @@
 mod alerts;
 mod blame;
 mod config;
+mod counting;
 mod diagnosis;
 mod doctor;
 mod erasure;
@@ -36,3 +37,4 @@ mod tables;
 mod tempo;
 mod trace_stores;
 mod upkeep;
+mod wrappers;

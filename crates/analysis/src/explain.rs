@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::cache::Cache;
 use crate::columns::Columns;
+use crate::extract::FARTHEST_NS;
 use crate::findings::Breach;
 use crate::frame::Frame;
 use crate::join::PolarsJoin;
@@ -147,13 +148,26 @@ impl Waterfall {
 }
 
 /// What a window holds of the verification that a trace is part of, and the id of its first trace.
-fn waterfall(cache: &Cache, id: TraceId, window: Window) -> Result<Option<(TraceId, Waterfall)>> {
-    let (mut found, interner) =
-        (None, cache.interner(hour_of(window.since.midpoint(window.until)))?);
-    Spans::one_verification(&cache.snapshot, interner, window, id)?.for_each(|rows, interner| {
-        let tree = Tree::grow(rows, interner, &cache.query.end);
-        found = Some((tree.root().row.trace_id, Waterfall::of(&tree, interner)));
-    });
+/// Of several requests in one trace it is the one that began at `start`, or else the slowest.
+fn waterfall(
+    cache: &Cache,
+    id: TraceId,
+    window: Window,
+    start: Option<Time>,
+) -> Result<Option<(TraceId, Waterfall)>> {
+    let interner = cache.interner(hour_of(window.since.midpoint(window.until)))?;
+    let (mut found, mut best) = (None, None);
+    Spans::one_verification(&cache.snapshot, interner, window, id)?.for_each_request(
+        |rows, _, interner| {
+            let tree = Tree::grow(rows, interner, &cache.query.end);
+            let root = tree.root();
+            let rank = Some((start == Some(Time(root.row.start_ns)), root.duration_ns()));
+            if rank > best {
+                best = rank;
+                found = Some((root.row.trace_id, Waterfall::of(&tree, interner)));
+            }
+        },
+    );
     Ok(found)
 }
 
@@ -168,7 +182,7 @@ pub(crate) fn waterfall_at(
     // A session's pauses are not in its duration.
     let margin = if cache.snapshot.key().is_some() { MARGIN_NS } else { MARGIN_NS / 10 };
     let window = Window { since: start.0, until }.widened(margin);
-    Ok(waterfall(cache, id, window)?.map(|(_, waterfall)| waterfall))
+    Ok(waterfall(cache, id, window, Some(start))?.map(|(_, waterfall)| waterfall))
 }
 
 /// Finds a trace, newest hour first, and explains the verification that it is part of. The query's window narrows the search.
@@ -185,10 +199,10 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         let holding =
             cache.map_hours(Table::Spans, some, |hour| Ok(cache.may_hold(hour, Some(id))))?;
         for (&hour, holds) in some.iter().zip(holding) {
-            if holds? && let Some((_, part)) = waterfall(&cache, id, Window::hour(hour))? {
+            if holds? && let Some((_, part)) = waterfall(&cache, id, Window::hour(hour), None)? {
                 // The root may lie in another hour, and then the rest lies around the root.
-                found =
-                    waterfall(&cache, id, Window::hour(hour_of(part.start.0)).widened(MARGIN_NS))?;
+                let around = Window::hour(hour_of(part.start.0)).widened(FARTHEST_NS);
+                found = waterfall(&cache, id, around, None)?;
                 if found.as_ref().is_some_and(|(_, found)| found.spans[0].parent_span_id.is_none())
                 {
                     break 'search;
@@ -218,7 +232,12 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         ));
     }
     session.for_each_hour(|context| {
-        if let Some(trace) = context.hour.traces.iter().find(|trace| trace.id == first) {
+        if let Some(trace) = context
+            .hour
+            .traces
+            .iter()
+            .find(|trace| (trace.id, trace.start_ns) == (first, waterfall.start.0))
+        {
             let role = context.roots.roles(context.hour, query)(trace);
             breach = role == Role::Verification && query.is_breach(trace.duration_ns);
             if !trace.has_invalid_times {

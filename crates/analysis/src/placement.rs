@@ -74,11 +74,12 @@ fn add_by_behaviour(
     interner: Interner,
 ) -> Result<()> {
     let mut by_key = FxHashMap::<ReplicaKey, Vec<(i64, i64)>>::default();
-    let interner = Spans::read(snapshot, interner, window)?.for_each(|rows, interner| {
-        busy::stretches(rows, interner, |site, start, end| {
-            by_key.entry(site).or_default().push((start, end))
+    let interner =
+        Spans::read(snapshot, interner, window)?.for_each_request(|rows, _, interner| {
+            busy::stretches(rows, interner, |site, start, end| {
+                by_key.entry(site).or_default().push((start, end))
+            });
         });
-    });
     if by_key.len() > MAX_COMPARED {
         return Ok(());
     }

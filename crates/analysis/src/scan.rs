@@ -9,6 +9,7 @@ use gpublame_telemetry::columns::{SpanColumns, SpanHeads};
 use gpublame_telemetry::relations::Relations;
 use gpublame_telemetry::time::Window;
 use gpublame_telemetry::{Text, TraceId};
+use gpublame_trace::requests::Untangler;
 use gpublame_trace::{Interner, SpanRow, assemble};
 use rustc_hash::FxHashMap;
 
@@ -152,18 +153,20 @@ impl<'a> Spans<'a> {
         });
     }
 
-    /// How many rows there are, repeats included.
-    pub fn len(&self) -> usize {
-        self.runs.iter().map(|run| run.rows.len()).sum()
-    }
-
-    pub fn trace_count(&self) -> usize {
-        self.traces.len()
-    }
-
     /// Whether links or keys join some of the traces.
     pub fn are_joined(&self) -> bool {
         !self.relations.is_empty()
+    }
+
+    /// Visits the rows of each request in the order of their earliest starts, and says of each whether it
+    /// had to be untangled from others.
+    pub fn for_each_request(self, mut visit: impl FnMut(&[SpanRow], bool, &Interner)) -> Interner {
+        let mut untangler = Untangler::default();
+        let interner = self.for_each(|rows, interner| {
+            untangler.push(rows, interner, &mut |rows, shared| visit(rows, shared, interner));
+        });
+        untangler.finish(&interner, &mut |rows, shared| visit(rows, shared, &interner));
+        interner
     }
 
     /// Visits the rows of each trace, or of each set of joined traces, in the order of their earliest starts.

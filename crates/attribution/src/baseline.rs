@@ -389,6 +389,7 @@ mod tests {
             is_leaf: true,
             is_hop: false,
             is_outgoing: false,
+            role: Default::default(),
         };
         let node = |at: u32| {
             let ns = (100 + at % 100) as f32 * 1e6;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{MILLISECOND, MINUTE, Window};
 use gpublame_trace::roots::RootCounts;
-use gpublame_trace::{Labels, Name, Operation, ReplicaId};
+use gpublame_trace::{Labels, Name, Operation, ReplicaId, SpanRole};
 use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -98,6 +98,7 @@ pub struct SpanClass {
     pub is_hop: bool,
     /// It is a client's span, or a producer's.
     pub is_outgoing: bool,
+    pub role: SpanRole,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -105,7 +106,7 @@ pub struct Trace {
     pub id: TraceId,
     pub start_ns: i64,
     pub duration_ns: i64,
-    /// Its top span has no parent. Otherwise the root was lost.
+    /// Its top span has no parent, or a caller that exports no spans. Otherwise the root was lost.
     pub has_root: bool,
     /// The span with which the config ends a verification has come.
     pub finished: bool,
@@ -181,6 +182,10 @@ pub struct Call {
     /// span says, all of the call counts as GPU work.
     pub on_gpu: Window,
     pub gpu_ns: i64,
+    /// How long it waited for a database or another service, which is no GPU work, and the class of
+    /// the span that waited longest. With no such span, the class is its own.
+    pub callee_ns: i64,
+    pub callee_class: u32,
     /// See [`gpublame_trace::tree::CallFacts::gap_ns`].
     pub gap_ns: i64,
     /// The size of its batch, or 0 where no span says.
@@ -194,6 +199,8 @@ pub struct Call {
     pub ignores_sampling: bool,
     /// Its caller gave up on it, or got an error.
     pub caller_failed: bool,
+    /// Its server had no room for it. That is an error too.
+    pub refused: bool,
     pub error: bool,
 }
 

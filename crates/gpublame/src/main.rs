@@ -23,11 +23,13 @@ enum Exit {
     Usage(String),
     /// A gate was missed: 3.
     Gate(String),
+    /// The data cannot tell whether a gate was missed: 4.
+    Unsure(String),
 }
 
 impl std::fmt::Display for Exit {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (Exit::Usage(message) | Exit::Gate(message)) = self;
+        let (Exit::Usage(message) | Exit::Gate(message) | Exit::Unsure(message)) = self;
         f.write_str(message)
     }
 }
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
     let (label, code) = match error.downcast_ref() {
         Some(Exit::Usage(_)) => ("error", 2),
         Some(Exit::Gate(_)) => ("gate missed", 3),
+        Some(Exit::Unsure(_)) => ("gate cannot tell", 4),
         None => ("error", 1),
     };
     format!("{label}: {error:#}").lines().for_each(output::fail);

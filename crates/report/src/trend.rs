@@ -40,6 +40,8 @@ pub struct Day {
     pub breach_rate: Option<f64>,
     #[serde(default)]
     pub failure_rate: Option<f64>,
+    #[serde(default)]
+    pub leeway: gpublame_analysis::findings::Leeway,
     pub p95_ms: Option<f64>,
     /// The model that caused most breaches.
     pub worst_model: Option<String>,
@@ -70,6 +72,7 @@ impl Day {
             breaches: findings.counts.breaches,
             breach_rate: findings.counts.breach_rate,
             failure_rate: findings.counts.failure_rate,
+            leeway: findings.leeway,
             p95_ms: findings.counts.latency.p95_ms,
             worst_model: findings
                 .models

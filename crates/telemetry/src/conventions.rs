@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 #[doc(hidden)]
 pub use {Attribute as Fact, MappingRule as Meaning};
 
+/// The model's key in the GenAI conventions. On a client's span, it may name a provider's model.
+pub const GENERATIVE_MODEL: &str = "gen_ai.request.model";
+
 /// A semantic attribute: something about a span that any of several attribute keys can state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -39,9 +42,7 @@ impl Attribute {
     /// The keys that need no setting, in the order in which they are tried.
     pub fn standard_keys(self) -> &'static [&'static str] {
         match self {
-            Attribute::Model => {
-                &["kyc.model", "gen_ai.request.model", "triton.model_name", "model.name"]
-            }
+            Attribute::Model => &["kyc.model", GENERATIVE_MODEL, "triton.model_name", "model.name"],
             Attribute::Version => {
                 &["kyc.model_version", "kyc.model.version", "triton.model_version", "model.version"]
             }
@@ -154,7 +155,7 @@ impl Mapping {
     /// The phase of a model call that a span with this name stands for.
     pub fn phase(&self, span_name: &str) -> Option<Phase> {
         let standard = || match span_name.to_ascii_lowercase().as_str() {
-            "queue" => Some(Phase::Queue),
+            "queue" | "in queue" | "queued" => Some(Phase::Queue),
             "preprocess" => Some(Phase::Preprocess),
             "inference" => Some(Phase::Inference),
             "postprocess" => Some(Phase::Postprocess),

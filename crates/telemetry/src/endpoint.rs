@@ -30,6 +30,9 @@ pub(crate) fn attributes(kind: Kind, raw: &Attributes) -> Vec<(&'static str, Str
         let value = |key: &&str| raw.iter().find(|(name, value)| name == key && !value.is_empty());
         keys.iter().find_map(value).map(|(_, value)| value.as_str())
     };
+    // A server's span is INTERNAL if it began under the leaked context of an earlier request.
+    let is_http = || get(&["http.request.method", "http.method"]).is_some();
+    let kind = if kind == Kind::Internal && is_http() { Kind::Server } else { kind };
     let (hosts, ports): (&[&str], &[&str]) = match kind {
         Kind::Client => (
             &[
@@ -70,7 +73,11 @@ pub(crate) fn attributes(kind: Kind, raw: &Attributes) -> Vec<(&'static str, Str
             .is_some_and(|code| code.starts_with('4'));
         let model = path.and_then(frameworks::model_in_path).filter(|_| !is_refused);
         found.extend(model.map(|model| ("model.name", mask::name(model))));
-        let agent = get(&["user_agent.original", "http.user_agent"]).unwrap_or_default();
+        // A proxy knows no routes, and gives all its spans one name. The path is the client's to choose.
+        let path = path.filter(|_| is_http() && get(&["http.route"]).is_none());
+        found.extend(path.map(|path| ("url.template", template(path, false))));
+        let agent =
+            get(&["user_agent.original", "http.user_agent", "user_agent"]).unwrap_or_default();
         let prober = frameworks::PROBERS.into_iter().find(|prober| agent.starts_with(prober));
         found.extend(prober.map(|prober| ("user_agent.name", prober.to_owned())));
     }
@@ -146,6 +153,13 @@ mod tests {
             assert_eq!(stored(Kind::Client, &[("http.url", url)]), kept);
             assert_eq!(stored(Kind::Client, &[("url.full", url)]), kept);
         }
+    }
+
+    #[test]
+    fn a_server_that_states_no_route_keeps_only_the_words_of_an_api() {
+        let request = [("http.method", "GET"), ("url.path", "/annlee/status/7")];
+        assert_eq!(stored(Kind::Server, &request), "/{id}/status/{id}");
+        assert_eq!(stored(Kind::Server, &[request[0], request[1], ("http.route", "/{who}")]), "");
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::correlation::{self, Correlation, Link, MAX_LINKS};
 use crate::key::Hasher;
 use crate::text::clip;
 use crate::time::{DAY, plausible};
-use crate::{Attributes, PhaseEvent, RawSpan, Span, endpoint, frameworks, mask};
+use crate::{Attributes, PhaseEvent, RawSpan, Span, endpoint, frameworks, mask, sampling};
 
 /// Keys that describe infrastructure. They are kept, as are the keys of each [`Attribute`].
 const INFRASTRUCTURE: &[&str] = &[
@@ -130,6 +130,7 @@ impl AttributeFilter {
         let keys = self.hasher.as_ref().and_then(|hasher| hasher.keys(&raw.attributes));
         let correlation = Correlation { links: links.as_deref(), keys: keys.as_deref() };
         let endpoint = endpoint::attributes(raw.kind, &raw.attributes);
+        let weight = sampling::weight(&raw);
         let failed = raw.error || frameworks::has_failed(&raw.attributes);
         let mut marks = frameworks::stated_marks(&raw.attributes).unwrap_or_default();
         raw.events.retain(|event| {
@@ -164,7 +165,7 @@ impl AttributeFilter {
             duration_ns,
             odd: !plausible(raw.start_ns) || !(0..=MAX_DURATION_NS).contains(&duration_ns),
             error: failed || server_error,
-            weight: weight(&raw.trace_state),
+            weight,
             marks: marks.iter().any(Option::is_some).then(|| marks.into()),
             attributes: correlation.append_to(json(&kept)).into(),
             resource: resource.json.clone(),
@@ -206,17 +207,6 @@ impl AttributeFilter {
 fn json(value: &impl serde::Serialize) -> String {
     // Maps and lists of strings always serialise.
     serde_json::to_string(value).unwrap_or_default()
-}
-
-/// The adjusted count of OpenTelemetry's probability sampling: `ot=th:c` gives 4.
-fn weight(trace_state: &str) -> Option<f64> {
-    let entry = trace_state.split(',').find_map(|entry| entry.trim().strip_prefix("ot="))?;
-    let hex = entry.split(';').find_map(|pair| pair.strip_prefix("th:"))?;
-    if !(1..=14).contains(&hex.len()) || !hex.bytes().all(|b| b.is_ascii_hexdigit()) {
-        return None;
-    }
-    let threshold = u64::from_str_radix(hex, 16).ok()? << (4 * (14 - hex.len()));
-    Some((1u64 << 56) as f64 / ((1u64 << 56) - threshold) as f64)
 }
 
 #[cfg(test)]
@@ -292,13 +282,5 @@ mod tests {
             let raw = RawSpan { start_ns, end_ns, ..Default::default() };
             assert_eq!(filter.span(&filter.resource(vec![]), raw).odd, odd);
         }
-    }
-
-    #[test]
-    fn the_threshold_is_padded_on_the_right_and_its_absence_is_not_one() {
-        assert_eq!(weight("a=b, ot=rv:12;th:c"), Some(4.0));
-        assert_eq!(weight("ot=th:0"), Some(1.0));
-        assert_eq!(weight("ot=th:fd70a4").map(f64::round), Some(100.0));
-        assert_eq!(weight("ot=rv:12"), None);
     }
 }

@@ -105,6 +105,9 @@ pub const PROBERS: [&str; 7] = [
     "Envoy/HC",
 ];
 
+/// The attributes with which a client names the provider of a generative model.
+pub const PROVIDER_KEYS: [&str; 2] = ["gen_ai.provider.name", "gen_ai.system"];
+
 /// BentoML leaves no name of its own. It states the bento and its version, and its worker's index as the instance id.
 fn is_a_bento(resource: &BTreeMap<String, String>) -> bool {
     let get = |key| resource.get(key).map(String::as_str);
@@ -115,13 +118,21 @@ fn is_a_bento(resource: &BTreeMap<String, String>) -> bool {
 
 /// The attributes that the frameworks need stored.
 pub(crate) fn keys() -> impl Iterator<Item = &'static str> {
-    ALL.iter().flat_map(|framework| {
-        let sign = match framework.sign {
-            Sign::Attribute(key) => Some(key),
-            Sign::Name(_) | Sign::Resource(_) => None,
-        };
-        framework.model.iter().copied().chain(framework.replica).chain(framework.task).chain(sign)
-    })
+    ALL.iter()
+        .flat_map(|framework| {
+            let sign = match framework.sign {
+                Sign::Attribute(key) => Some(key),
+                Sign::Name(_) | Sign::Resource(_) => None,
+            };
+            framework
+                .model
+                .iter()
+                .copied()
+                .chain(framework.replica)
+                .chain(framework.task)
+                .chain(sign)
+        })
+        .chain(PROVIDER_KEYS)
 }
 
 fn value<'a>(attributes: &'a Attributes, key: &str) -> Option<&'a str> {

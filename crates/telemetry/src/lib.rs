@@ -15,6 +15,7 @@ pub mod recurrence;
 pub mod relations;
 pub mod retry;
 mod sample;
+mod sampling;
 pub mod schema;
 mod span;
 pub mod stats;

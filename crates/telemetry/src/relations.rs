@@ -39,6 +39,8 @@ pub struct Relations {
     /// Each trace's hash, with the start of the earliest span that has one.
     hashes: FxHashMap<TraceId, (i64, u64)>,
     by_hash: FxHashMap<u64, BTreeSet<(i64, TraceId)>>,
+    /// How many of a trace's inner spans link to other traces, as each step of a generation does to its batch.
+    steps: FxHashMap<TraceId, usize>,
 }
 
 impl Relations {
@@ -56,7 +58,11 @@ impl Relations {
     pub fn add<T>(&mut self, span: &Span<T>, correlation: Correlation) {
         let (trace_id, is_root) = (span.trace_id, span.parent.is_none());
         let follower = Link { trace_id, span_id: span.span_id };
-        let links = correlation.each_link().filter(|_| is_root || span.kind == Kind::Consumer);
+        let follows = is_root || span.kind == Kind::Consumer;
+        if !follows && correlation.links.is_some() {
+            *self.steps.entry(trace_id).or_default() += 1;
+        }
+        let links = correlation.each_link().filter(|_| follows);
         for leader in links.filter(|link| link.trace_id != trace_id) {
             let edge = Edge { leader, follower, is_root };
             let own = self.by_follower.entry(trace_id).or_default();
@@ -86,6 +92,7 @@ impl Relations {
             }
         }
         self.remove_hash(trace);
+        self.steps.remove(&trace);
     }
 
     fn remove_hash(&mut self, trace: TraceId) {
@@ -97,11 +104,20 @@ impl Relations {
         }
     }
 
-    /// The links that point into a trace.
+    /// How many traces have the key, and how many of those share its value with another.
+    pub fn keyed(&self) -> (usize, usize) {
+        let sizes = self.by_hash.values().map(BTreeSet::len);
+        (self.hashes.len(), sizes.filter(|size| (2..=MAX_TRACES).contains(size)).sum())
+    }
+
+    /// The links that point into a trace. Those of a bulk job are left out, which links back to none of its tasks.
     pub fn followers(&self, trace: TraceId) -> &[Edge] {
         self.by_leader
             .get(&trace)
-            .filter(|edges| edges.len() < MAX_TRACES)
+            .filter(|edges| {
+                edges.len() < MAX_TRACES
+                    || self.steps.get(&trace).is_some_and(|steps| 2 * steps > edges.len())
+            })
             .map_or(&[], Vec::as_slice)
     }
 

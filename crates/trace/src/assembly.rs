@@ -108,13 +108,26 @@ impl<F: FnMut(TraceId) -> Vec<SpanRow>> Builder<'_, F> {
         while let Some(piece) = pending.pop() {
             for edge in self.relations.followers(piece.trace) {
                 let follower = (edge.follower.trace_id, edge.follower.span_id);
-                let is_new = follower.0 != trace && !self.added.contains(&follower);
+                // Where a poll and the work beneath it both link to a message, the work is its consumer.
+                let has_work_beneath = edge.is_root
+                    && self
+                        .relations
+                        .followers(piece.trace)
+                        .iter()
+                        .take(MAX_TRACES)
+                        .any(|other| !other.is_root && other.follower.trace_id == follower.0);
+                let is_new =
+                    follower.0 != trace && !has_work_beneath && !self.added.contains(&follower);
                 if is_new
                     && !piece.others.contains(&edge.leader.span_id)
                     && self.added.len() < MAX_TRACES
                 {
                     self.added.push(follower);
                     let mut rows = (self.rows_of)(follower.0);
+                    // A lone client span only fetched the message from its broker.
+                    if rows.iter().all(|row| row.kind == Kind::Client) {
+                        continue;
+                    }
                     let own = (!edge.is_root).then(|| subtrees(&rows, [follower.1].into_iter()));
                     let others = rows.extract_if(.., |row| {
                         own.as_ref().is_some_and(|own| !own.contains(&row.span_id))

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::names::Hints;
-use crate::sets::{self, Stated};
+use crate::sets::{self, Answer, Stated};
 use crate::{Labels, Name, Operation};
 
 /// The index of a name in an [`Interner`].
@@ -18,6 +18,9 @@ pub type Symbol = u32;
 
 /// A span whose texts are indexes into an [`Interner`]. Spans with the same resource are one process.
 pub type SpanRow = Span<u32>;
+
+/// The stage in which a gateway waits for the body of a request.
+const UPLOAD: &str = "request body";
 
 /// A value for each [`Attribute`].
 pub(crate) type AttributeValues = [Option<Symbol>; Attribute::ALL.len()];
@@ -76,6 +79,7 @@ pub struct Interner {
     /// The sets of attributes.
     pub sets: Vec<Labels>,
     bytes: usize,
+    upload: Option<Symbol>,
 }
 
 impl InternedRule {
@@ -91,7 +95,9 @@ impl InternedRule {
 impl Interner {
     /// Makes an empty interner that interprets names and attributes by `mapping`.
     pub fn new(mapping: &Mapping) -> Self {
-        Interner { mapping: mapping.clone().into(), ..Default::default() }
+        let mut interner = Interner { mapping: mapping.clone().into(), ..Default::default() };
+        interner.upload = Some(interner.symbol(UPLOAD));
+        interner
     }
 
     /// Applies evidence about services. Call it before building any tree with [`crate::tree::Shapes`].
@@ -115,6 +121,42 @@ impl Interner {
     pub fn names_its_model(&self, row: &SpanRow) -> bool {
         !matches!(row.kind, Kind::Client | Kind::Producer)
             && self.of_span(row, Attribute::Model).is_some()
+            && !self.asks_a_hosted_model(row)
+    }
+
+    /// Whether a span asks for a model that runs on somebody else's GPUs. The config's word comes first.
+    pub(crate) fn asks_a_hosted_model(&self, row: &SpanRow) -> bool {
+        self.shape(row).may_be_hosted
+            && !matches!(row.kind, Kind::Server | Kind::Consumer)
+            && self.symbols[row.name as usize].of_span.model.is_none()
+    }
+
+    /// Whether a span is a request or a message, and no mere step on the way to one, such as a connect.
+    pub(crate) fn is_a_request(&self, row: &SpanRow) -> bool {
+        let shape = self.shape(row);
+        shape.request.or(shape.model).is_some()
+            || shape.is_protocol
+            || shape.is_database
+            || row.kind == Kind::Producer
+            || self.hints(row.name).is_http
+    }
+
+    /// Whether a request failed through no fault of its caller. One that was refused for load did.
+    pub fn has_failed(&self, row: &SpanRow) -> bool {
+        match self.set_states(row.attributes).answer {
+            Answer::Refused => true,
+            Answer::Mistaken => false,
+            Answer::Other => row.error,
+        }
+    }
+
+    /// Whether a request was refused for load, with HTTP's 429 or gRPC's RESOURCE_EXHAUSTED.
+    pub fn was_refused(&self, row: &SpanRow) -> bool {
+        self.set_states(row.attributes).answer == Answer::Refused
+    }
+
+    pub(crate) fn upload(&self) -> Symbol {
+        self.upload.unwrap_or(Symbol::MAX)
     }
 
     /// Roughly the memory that it takes.

@@ -6,12 +6,14 @@
 pub mod activity;
 mod assembly;
 pub mod busy;
+pub mod flaws;
 mod interner;
 mod inventory;
 pub mod names;
 mod progress;
 mod query;
 mod replica;
+pub mod requests;
 pub mod roots;
 mod sets;
 pub mod tree;
@@ -22,7 +24,7 @@ pub use inventory::{Device, GpuInventory, Identity, Join, JoinedBy, PodAllocatio
 pub use progress::{Progress, UsualParts};
 pub use query::{Condition, End, Labels, Query, values};
 pub use replica::{Operation, ReplicaId, ReplicaKey};
-pub use tree::Tree;
+pub use tree::{SpanRole, Tree};
 
 #[doc(hidden)]
 pub use {

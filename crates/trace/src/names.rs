@@ -4,8 +4,10 @@ use gpublame_telemetry::text::{has_any, words};
 
 const METHODS: [&str; 8] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "HTTP"];
 /// The ASGI instrumentation adds a span with one of these endings for each message of a request.
-const ASGI_ENDINGS: [&str; 4] =
-    [" http send", " http receive", " websocket send", " websocket receive"];
+const ASGI_ENDINGS: [&str; 4] = [" http send", ASGI_BODY, " websocket send", " websocket receive"];
+const ASGI_BODY: &str = " http receive";
+/// Envoy, and the meshes that are built on it, name a span after the direction of its traffic.
+const DIRECTIONS: [&str; 2] = ["ingress", "egress"];
 /// The methods with which the Open Inference Protocol and gRPC ask whether a server is up.
 const PROBE_METHODS: [&str; 6] =
     ["ServerLive", "ServerReady", "ModelReady", "Metadata", "Health/Check", "Health/Watch"];
@@ -33,6 +35,9 @@ const ASIDES: &str = "audit analytics telemetry metrics archive cleanup billing 
 #[derive(Debug, Default, Clone, Copy)]
 pub(crate) struct Hints {
     pub is_bookkeeping: bool,
+    pub receives_a_body: bool,
+    /// It is one that a proxy gives to all its routes: a bare method, a direction, a location or a wildcard.
+    pub names_no_route: bool,
     pub is_probe: bool,
     /// It is an HTTP method, perhaps with a route, and so says nothing of who is called.
     pub is_http: bool,
@@ -61,6 +66,10 @@ impl Hints {
             || (words.len() <= 2 && method != "POST" && has("health ping heartbeat"));
         Hints {
             is_bookkeeping: ASGI_ENDINGS.iter().any(|ending| name.ends_with(ending)),
+            receives_a_body: name.ends_with(ASGI_BODY),
+            names_no_route: METHODS.contains(&name.trim_start_matches("HTTP "))
+                || DIRECTIONS.contains(&method)
+                || name.ends_with(['/', '*']) && !METHODS.contains(&method),
             is_probe,
             is_http: METHODS.contains(&method),
             only_reads,

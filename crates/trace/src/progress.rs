@@ -40,7 +40,7 @@ impl Progress {
         let may_be_early = tree.answered_early || !tree.root().holds_call;
         // An adopted call shows that the work went on, and only a span on its way was lost.
         if may_be_early && !tree.branches.iter().any(|node| node.adopted) {
-            for node in tree.branches.iter().filter(|node| node.row.kind == Kind::Producer) {
+            for node in tree.branches.iter().filter(|node| node.kind == Kind::Producer) {
                 if node.children.is_empty() {
                     progress.unanswered.push(node.row.name);
                 } else if tree.answered_early

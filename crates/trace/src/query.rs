@@ -123,8 +123,14 @@ pub fn values<'a>(
 }
 
 impl Query {
+    /// Stands in for the weight of a trace that the last sampler was sure to keep, whatever `sample_rate` says.
+    pub const SURELY_KEPT: f64 = 0.0;
+
     /// How many traces a trace stands for, given the weight that its root states.
     pub fn weight(&self, stated: Option<f64>) -> f64 {
+        if stated == Some(Query::SURELY_KEPT) {
+            return 1.0;
+        }
         // A weight of 1 says only that the first sampler kept everything. A later sampler may not have.
         stated.filter(|&weight| weight > 1.0).or(self.sample_rate.map(f64::recip)).unwrap_or(1.0)
     }

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpublame_telemetry::Kind;
 use serde::{Deserialize, Serialize};
 
-use crate::{Interner, Operation, Tree};
+use crate::flaws::Flaws;
+use crate::{Interner, Name, Operation, Symbol, Tree};
 
 /// How the roots were chosen.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -37,7 +38,7 @@ pub enum RootRole {
 impl RootRole {
     /// The role of a tree's root. It is the same for all trees of one shape.
     pub fn of(tree: &Tree, interner: &Interner) -> RootRole {
-        let (root, hints) = (tree.root(), interner.hints(tree.root().row.name));
+        let (root, hints) = (tree.root(), interner.hints(tree.root().operation));
         let stays_in_its_process = !(0..tree.branches.len()).any(|at| tree.is_remote(at));
         let is_idle = stays_in_its_process && !root.holds_call;
         let asks_a_broker = root.row.kind == Kind::Client
@@ -60,8 +61,25 @@ impl RootRole {
     }
 }
 
+/// Whether a tree's top is a request whose caller may just export no span, as an app or a managed load
+/// balancer does. It is a whole request unless it has strays, or other traces show it among their [`callees`].
+pub fn may_have_a_silent_caller(tree: &Tree, interner: &Interner) -> bool {
+    let root = tree.root();
+    root.row.parent.is_some()
+        && root.kind == Kind::Server
+        && !root.is_call
+        && !tree.is_servers_own(interner)
+        && !tree.branches.iter().any(|node| node.adopted)
+}
+
+/// The service and the name of each span in a tree that serves a traced caller.
+pub fn callees(tree: &Tree) -> impl Iterator<Item = (Symbol, Symbol)> {
+    let remote = (1..tree.branches.len()).filter(|&at| tree.is_remote(at));
+    remote.map(|at| (tree.branches[at].row.service, tree.branches[at].row.name))
+}
+
 /// Counts of the traces whose top span is one operation.
-#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RootCounts {
     /// The traces whose root it is.
@@ -77,15 +95,21 @@ pub struct RootCounts {
     pub failed: usize,
     /// The duration of the longest trace.
     pub longest_ns: i64,
+    /// The name of the root's span, where the operation is named after its request instead.
+    span_name: Option<Name>,
+    /// What its traces show of their own flaws. Only queries fill it.
+    pub flaws: Flaws,
 }
 
 impl RootCounts {
-    /// Counts a trace.
-    #[inline]
-    pub fn count(&mut self, tree: &Tree, role: RootRole) {
+    /// Counts a trace, as a whole one or as one that lost its root.
+    pub fn count(&mut self, tree: &Tree, role: RootRole, has_root: bool, interner: &Interner) {
         let root = tree.root();
         self.longest_ns = self.longest_ns.max(root.duration_ns());
-        if root.row.parent.is_some() {
+        if root.operation != root.row.name {
+            self.span_name.get_or_insert_with(|| interner.name(root.row.name).clone());
+        }
+        if !has_root {
             self.rootless += 1;
             return;
         }
@@ -107,6 +131,19 @@ impl RootCounts {
         self.rootless += other.rootless;
         self.failed += other.failed;
         self.longest_ns = self.longest_ns.max(other.longest_ns);
+        self.span_name = self.span_name.take().or_else(|| other.span_name.clone());
+        self.flaws.add(&other.flaws);
+    }
+
+    /// The same traces, counted as having lost their roots.
+    pub fn without_roots(&self) -> RootCounts {
+        RootCounts {
+            rootless: self.traces + self.rootless,
+            longest_ns: self.longest_ns,
+            span_name: self.span_name.clone(),
+            flaws: self.flaws.clone(),
+            ..RootCounts::default()
+        }
     }
 
     /// Whether it is mostly a health check or a broker's chatter, and so never a verification.
@@ -155,7 +192,15 @@ pub fn choose(
     );
     let (how, verifications) = match () {
         _ if !named.is_empty() => {
-            (RootsChosen::Named, select(&|root, _| named.iter().any(|name| **name == *root.name)))
+            let is_named = |name: &str| named.iter().any(|own| own == name);
+            // A name that a proxy gives to all its routes stands for those that would count by themselves.
+            let candidates = if with_calls.is_empty() { &without_polls } else { &with_calls };
+            let named = select(&|root, counts| {
+                is_named(&root.name)
+                    || (counts.span_name.as_deref().is_some_and(is_named)
+                        && (counts.traces == 0 || candidates.contains(root)))
+            });
+            (RootsChosen::Named, named)
         }
         _ if !with_calls.is_empty() => (RootsChosen::WithModelCalls, with_calls),
         _ if !without_polls.is_empty() => (RootsChosen::EveryRoot, without_polls),

@@ -1,6 +1,6 @@
 //! What one set of attributes states, worked out once for all the spans that have it.
 
-use gpublame_telemetry::conventions::{Attribute, Mapping, canonical_uuid};
+use gpublame_telemetry::conventions::{Attribute, GENERATIVE_MODEL, Mapping, canonical_uuid};
 use gpublame_telemetry::frameworks::{self, Sign};
 
 use crate::interner::AttributeValues;
@@ -9,6 +9,9 @@ use crate::{Labels, Symbol};
 /// An instance id of this length is taken to be unique, as a UUID is. A shorter one, such as a
 /// worker's index, may be shared by the replicas of several servers.
 const UNIQUE_ID_LENGTH: usize = 16;
+/// The endings of host names that only a private network resolves.
+const PRIVATE_ENDINGS: [&str; 8] =
+    ["local", "localhost", "localdomain", "internal", "svc", "lan", "consul", "corp"];
 
 /// The attributes of a set that bear on a trace's calls and stages, and so on its shape.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Hash)]
@@ -25,10 +28,49 @@ pub(crate) struct ShapeAttributes {
     pub is_probe: bool,
     /// The request was answered with 202 Accepted.
     pub is_accepted: bool,
+    /// The method of an HTTP request, with its route if no instrumentation has put that in the span's name.
+    pub request: Option<Symbol>,
+    /// Its server is on the public internet.
+    pub is_external: bool,
+    /// It names a generative model, and no server of ours.
+    pub may_be_hosted: bool,
+}
+
+/// What the status of an answer says, beside the span's own.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Answer {
+    /// The server had no room for the request.
+    Refused,
+    /// The request was wrong, or asked for what does not exist.
+    Mistaken,
+    Other,
+}
+
+impl Answer {
+    fn of(http_status: Option<&str>, grpc_status: Option<&str>) -> Answer {
+        match (http_status, grpc_status) {
+            (Some("429"), _) | (_, Some("8" | "RESOURCE_EXHAUSTED")) => Answer::Refused,
+            // These two say that somebody stopped waiting.
+            (Some("408" | "499"), _) => Answer::Other,
+            (Some(status), _) if status.starts_with('4') => Answer::Mistaken,
+            (_, Some("3" | "INVALID_ARGUMENT" | "5" | "NOT_FOUND")) => Answer::Mistaken,
+            _ => Answer::Other,
+        }
+    }
+}
+
+/// Whether an address is a public name that is served on the port of HTTPS.
+fn is_public(host: &str, port: Option<&str>) -> bool {
+    let ending = host.trim_end_matches('.').rsplit_once('.').map(|(_, ending)| ending);
+    let is_public = |ending: &str| {
+        ending.bytes().all(|byte| byte.is_ascii_alphabetic()) && !PRIVATE_ENDINGS.contains(&ending)
+    };
+    ending.is_some_and(is_public) && port.is_none_or(|port| port == "443")
 }
 
 #[derive(Debug)]
 pub(crate) struct Stated {
+    pub answer: Answer,
     pub values: AttributeValues,
     pub shape: ShapeAttributes,
     /// A framework's own name for the replica, or else the resource's instance id.
@@ -82,7 +124,17 @@ impl Stated {
             }
             _ => Some(place).filter(|_| address.is_some()),
         };
+        let status = get(&["http.response.status_code", "http.status_code"]);
+        let is_external =
+            get(&["server.address"]).is_some_and(|host| is_public(host, get(&["server.port"])));
+        let names_a_generative_model = get(&[GENERATIVE_MODEL])
+            .is_some_and(|model| mapping.find(Attribute::Model, labels) == Some(model));
+        let names_a_provider = address.is_none() && get(&frameworks::PROVIDER_KEYS).is_some();
+        let request = method.map(|method| format!("{method} {}", route.unwrap_or_default()));
         let shape = ShapeAttributes {
+            request: request.map(|request| symbol(request.trim_end())),
+            is_external,
+            may_be_hosted: names_a_generative_model && (is_external || names_a_provider),
             model: values[Attribute::Model as usize],
             stage: values[Attribute::Stage as usize],
             frameworks: std::array::from_fn(|at| {
@@ -101,9 +153,10 @@ impl Stated {
             is_database: database.is_some(),
             is_probe: get(&["user_agent.name"])
                 .is_some_and(|agent| frameworks::PROBERS.contains(&agent)),
-            is_accepted: get(&["http.response.status_code", "http.status_code"]) == Some("202"),
+            is_accepted: status == Some("202"),
         };
         Stated {
+            answer: Answer::of(status, get(&["rpc.grpc.status_code", "rpc.response.status_code"])),
             values,
             shape,
             instance: instance.map(&mut symbol),

@@ -6,7 +6,9 @@ use std::collections::VecDeque;
 use gpublame_telemetry::correlation::Correlation;
 use gpublame_telemetry::relations::{LONGEST_PAUSE_NS, Relations};
 use gpublame_telemetry::{Kind, Span, Text, TraceId};
-use gpublame_trace::{End, Interner, Progress, Query, SpanRow, Tree, UsualParts, assemble};
+use gpublame_trace::{
+    End, Interner, Progress, Query, SpanRow, Tree, UsualParts, assemble, requests,
+};
 use rustc_hash::FxHashMap;
 
 /// Past either limit, traces are evicted early, the oldest first.
@@ -139,7 +141,7 @@ impl Pending {
             }
             if (shows_all || self.traces[&id].due <= clock) && self.first(id) == id {
                 let rows = self.rows_of(id);
-                if !rows.is_empty() {
+                if !rows.is_empty() && requests::split(&rows, &self.interner).is_none() {
                     sink.preview(&Tree::grow(&rows, &self.interner, &query.end), &self.interner);
                 }
             }
@@ -151,6 +153,11 @@ impl Pending {
                 self.spans > room || clock.saturating_sub(held.last_seen) > LONGEST_PAUSE_NS,
             );
             self.early += u64::from(must_go && !is_due);
+            if (must_go || is_due || shows_all)
+                && self.release_requests(id, clock, must_go, query, sink)
+            {
+                continue;
+            }
             if must_go {
                 self.review(self.first(id), clock, true, query, sink);
             } else if is_due
@@ -169,6 +176,46 @@ impl Pending {
             self.processes.clear();
         }
         starts_anew
+    }
+
+    /// A trace that holds several requests may never fall idle, so each leaves it once it has settled.
+    /// Says whether the trace is such a one.
+    fn release_requests(
+        &mut self,
+        id: TraceId,
+        clock: i64,
+        must_go: bool,
+        query: &Query,
+        sink: &mut impl TraceSink,
+    ) -> bool {
+        let Some(held) = self.traces.get_mut(&id) else { return false };
+        let Some(requests) = requests::split(&held.rows, &self.interner) else { return false };
+        let is_idle = clock.saturating_sub(held.last_seen) >= self.settle_ns;
+        self.spans -= std::mem::take(&mut held.rows).len();
+        let grow = |rows| Tree::grow(rows, &self.interner, &query.end);
+        let trees = Vec::from_iter(requests.iter().map(|request| grow(&request.rows)));
+        for tree in &trees {
+            self.usual.learn(&Progress::of(tree));
+            sink.preview(tree, &self.interner);
+        }
+        for (request, tree) in requests.iter().zip(&trees) {
+            let (root, progress) = (tree.root(), Progress::of(tree));
+            let lacks_a_part = self.usual.lacks(&progress) || progress.is_stalled();
+            let lacks_its_top = root.row.parent.is_some() && root.kind != Kind::Server;
+            let has_settled = is_idle || root.end_ns.saturating_add(self.settle_ns) <= clock;
+            if must_go || (has_settled && !lacks_a_part && !lacks_its_top) {
+                let done = Completion::Done { lacks_a_part, was_overdue: false };
+                sink.take(tree, &self.interner, done);
+            } else {
+                held.rows.extend_from_slice(&request.rows);
+            }
+        }
+        self.spans += held.rows.len();
+        held.due = held.due.max(clock + self.settle_ns);
+        if held.rows.is_empty() {
+            self.remove(id);
+        }
+        true
     }
 
     fn first(&self, id: TraceId) -> TraceId {

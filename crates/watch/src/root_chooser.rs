@@ -14,6 +14,8 @@ pub struct RootChooser {
     named: Vec<String>,
     roots: BTreeMap<Operation, RootCounts>,
     servers: BTreeSet<Operation>,
+    /// The operations that have been seen beneath a traced caller.
+    callees: BTreeSet<Operation>,
     choice: Choice,
 }
 
@@ -25,6 +27,7 @@ impl RootChooser {
             named: query.roots.clone(),
             roots,
             servers,
+            callees: BTreeSet::new(),
         }
     }
 
@@ -42,12 +45,18 @@ impl RootChooser {
             has_changed |=
                 self.servers.len() < MAX_OPERATIONS && self.servers.insert(operation(server));
         }
+        for (service, name) in roots::callees(tree) {
+            if self.callees.len() < MAX_OPERATIONS {
+                self.callees.insert(interner.operation(service, name));
+            }
+        }
+        let has_root = self.has_root(tree, interner);
         let root = operation(0);
         // Scanners ask for many routes, which must not crowd out one with model calls.
         let room = MAX_OPERATIONS * if tree.root().holds_call { 2 } else { 1 };
         if self.roots.len() < room || self.roots.contains_key(&root) {
             let counts = self.roots.entry(root).or_default();
-            counts.count(tree, RootRole::of(tree, interner));
+            counts.count(tree, RootRole::of(tree, interner), has_root, interner);
             // The choice rests on majorities, which change slowly.
             has_changed |= (counts.traces + counts.rootless).is_power_of_two()
                 || (tree.root().holds_call && counts.with_calls == 1);
@@ -57,9 +66,17 @@ impl RootChooser {
         }
     }
 
+    fn has_root(&self, tree: &Tree, interner: &Interner) -> bool {
+        let row = tree.root().row;
+        row.parent.is_none()
+            || (roots::may_have_a_silent_caller(tree, interner)
+                && tree.strays.is_empty()
+                && !self.callees.contains(&interner.operation(row.service, row.name)))
+    }
+
     pub fn is_verification(&self, tree: &Tree, interner: &Interner) -> bool {
         let root = tree.root();
-        (root.row.parent.is_none() || self.choice.how == RootsChosen::Named)
+        (self.has_root(tree, interner) || self.choice.how == RootsChosen::Named)
             && self
                 .choice
                 .verifications

@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub use server::{Running, Served, stub};
-pub use spans::{CLIENT, CONSUMER, PRODUCER, SERVER, Span, T0_MS, lines, one_request, span};
+pub use spans::{
+    CLIENT, CONSUMER, INTERNAL, PRODUCER, SERVER, Span, T0_MS, lines, one_request, span,
+};
 
 pub struct Sandbox {
     folder: tempfile::TempDir,

@@ -27,6 +27,7 @@ pub fn span(trace: i64, id: i64, parent: i64, name: &str, start_ms: i64, ms: i64
 }
 
 /// OTLP's kinds of span.
+pub const INTERNAL: i64 = 1;
 pub const SERVER: i64 = 2;
 pub const CLIENT: i64 = 3;
 pub const PRODUCER: i64 = 4;

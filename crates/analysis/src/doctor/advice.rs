@@ -6,9 +6,13 @@ use gpublame_telemetry::text::{count, counted, list, millis, percent, shell_word
 use super::{Advice, Checkup, Notes, Sampling, Service};
 use gpublame_attribution::traces::HourSummary;
 use gpublame_telemetry::stats::fraction;
+use gpublame_trace::flaws::Flaw;
+use gpublame_trace::{End, Query};
 
 /// A service lacks something when more than this share of its calls do.
 const LACKING: f64 = 0.1;
+/// Now and then a server dies with its last spans. From this share of a stage's calls, more is wrong.
+const MISSING_SPANS: f64 = 0.01;
 /// From this interval, a short incident may fall between two samples.
 const SPARSE_S: f64 = 20.0;
 /// Less skew than this does not disturb the join of calls to samples.
@@ -36,9 +40,11 @@ pub(super) fn all(
     checkup: &Checkup,
     notes: &Notes,
     summary: &HourSummary,
+    query: &Query,
     damage: Vec<String>,
 ) -> Vec<Advice> {
     let mut advice = List(Vec::new());
+    let is_damaged = !damage.is_empty();
     for damage in damage {
         advice.add(Some(damage), "Restore the file from a backup, or move it out of the store and import its hour again.");
     }
@@ -46,10 +52,38 @@ pub(super) fn all(
         let remedy = "Point OTEL_EXPORTER_OTLP_ENDPOINT at `gpublame serve`, or run `gpublame import --jaeger URL --since -1d`.";
         advice.add(Some(checkup.scope.nothing_found("traces")), remedy);
     }
+    // The first doubt is that of any damage, which has just been told file by file.
+    for doubt in checkup.doubts.iter().skip(usize::from(is_damaged)) {
+        advice.add(Some(doubt.text.clone()), &doubt.remedy);
+    }
+    of_gaps(&mut advice, notes, summary, query);
     of_traces(&mut advice, checkup, notes, summary);
     of_calls(&mut advice, checkup, notes);
     of_samples(&mut advice, checkup);
     advice.0
+}
+
+/// Spans that are missing, or that stand in the wrong place.
+fn of_gaps(advice: &mut List, notes: &Notes, summary: &HourSummary, query: &Query) {
+    let shared = summary.roots.values().map(|it| it.flaws.count(Flaw::SharesATrace, query.window));
+    let shared: usize = shared.sum();
+    advice.add(
+        (shared > 0).then(|| format!("Some traces hold several requests, through a leaked context or a reused id. They were taken apart, which touched {}.", counted(shared, "request"))),
+        "They are counted rightly, but a leaked call is tied to its caller only by its times. uvicorn leaks its context after a large body on a connection that is kept alive: \
+         run it with --reset-contextvars or with uvloop. A client must send a new `traceparent` with each request.",
+    );
+    let incomplete = notes.hops.iter().filter(|(_, hops)| hops.missing_share() >= MISSING_SPANS);
+    advice.add(
+        some(incomplete.map(|(stage, hops)| format!("{stage} ({})", percent(hops.missing_share())))).map(|stages| format!("Calls lack their server's span in {stages}, so their time cannot be explained.")),
+        "Look for a replica that exports nothing, and for a full export queue in those workers (raise OTEL_BSP_MAX_QUEUE_SIZE). Let all follow their parent's sampling: OTEL_TRACES_SAMPLER=parentbased_always_on.",
+    );
+    advice.add(
+        (fraction(notes.outlived_by_calls, notes.with_models) > 0.5).then(|| "Most roots end before their model calls do, so their durations say nothing of the models.".into()),
+        match query.end == End::ROOT_ONLY {
+            true => "If the pipeline answers at once and finishes through a queue, take `ends = \"root\"` out of the config.",
+            false => "If the pipeline answers at once and finishes later, put `ends = \"last_span\"` or `end_span = \"NAME\"` under [verification] in the config.",
+        },
+    );
 }
 
 fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, summary: &HourSummary) {
@@ -68,10 +102,6 @@ fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, summary: &Hour
         some(checkup.inferred_models.iter()).map(|models| format!("No attribute names the models of {models}, so they were inferred, from GPU evidence or from names.")),
         "If that is right, nothing need change. To give one its real name, put `model = \"MODEL\"` under [services.\"NAME\"] in the config.",
     );
-    advice.add(
-        (notes.without_caller > 0 && counts.sampled_verifications == 0).then(|| format!("{} reached Triton from callers that sent no spans.", counted(notes.without_caller, "trace"))),
-        "Triton exports a call even if its caller was not sampled. Give the share that the callers keep: --sample-rate 0.1, or `sample_rate = 0.1` in the config.",
-    );
     // A bulk job sends some calls of its own. A caller that passes no context sends nearly all.
     let cut_off = notes
         .services
@@ -82,10 +112,6 @@ fn of_traces(advice: &mut List, checkup: &Checkup, notes: &Notes, summary: &Hour
         some(cut_off).map(|services| format!("Calls to {services} start traces of their own, so no verification can be blamed on them.")),
         "Pass the `traceparent` header from the caller. With tritonclient: `headers = {}`, `opentelemetry.propagate.inject(headers)`, \
          `client.infer(..., headers=headers)`. Triton (24.01 or later) needs `--trace-config mode=opentelemetry --trace-config level=TIMESTAMPS`.",
-    );
-    advice.add(
-        (fraction(notes.outlived_by_calls, notes.with_models) > 0.5).then(|| "Most roots end before their model calls do, so their durations say nothing of the models.".into()),
-        "If the pipeline answers at once and finishes through a queue, take `ends = \"root\"` out of the config, or put `end_span = \"NAME\"` under [verification].",
     );
     let top = summary
         .roots
@@ -155,10 +181,6 @@ fn of_calls(advice: &mut List, checkup: &Checkup, notes: &Notes) {
     advice.add(
         some(notes.frozen.keys()).map(|gpus| format!("The samples of {gpus} are frozen: they repeat to the last digit while calls run, so they count as missing.")),
         "Restart the exporter on that host. It has lost the GPU, or a cache in front of it serves an old scrape.",
-    );
-    advice.add(
-        services(&|service| service.untraced > 0).map(|services| format!("Traces account for little of the work on the GPUs of {services}.")),
-        "If traces are sampled, give the share that is kept: --sample-rate 0.1, or `sample_rate = 0.1` in the config.",
     );
     advice.add(
         services(&|service| lacks(service.wait, service)).map(|services| format!("No span shows how long calls wait at {services}, so waits are inferred from how calls overlap.")),

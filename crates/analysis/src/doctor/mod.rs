@@ -14,6 +14,7 @@ use gpublame_trace::Name;
 use serde::Serialize;
 
 use crate::columns::Columns;
+use crate::findings::Doubt;
 use crate::frame::Frame;
 use crate::session::Overview;
 use crate::{Result, Scope, Session};
@@ -43,6 +44,8 @@ pub struct Checkup {
     pub dropped_keys: BTreeMap<String, usize>,
     /// The models that no attribute or setting names.
     pub inferred_models: Vec<String>,
+    /// What could make the counts wrong, as `analyze` says it. These lead the advice too.
+    pub doubts: Vec<Doubt>,
     /// The most serious first.
     pub advice: Vec<Advice>,
     /// TOML to add to the config. Its comments say what each part changed when it was tried on the data.
@@ -67,6 +70,8 @@ pub struct Counts {
     /// Span ids that came twice with different times.
     pub conflicting_spans: usize,
     pub sampled_verifications: usize,
+    /// Client spans beneath which the server span that such calls usually have is missing.
+    pub missing_server_spans: usize,
 }
 
 /// What share of the telemetry has each thing that blame uses.
@@ -142,11 +147,12 @@ impl Session<'_> {
             stored_keys: summary.kept_keys.clone(),
             dropped_keys: summary.dropped_keys.clone(),
             inferred_models: summary.inferred_models.iter().map(ToString::to_string).collect(),
+            doubts: self.findings()?.doubts,
             advice: vec![],
             suggested_config: None,
         };
         checkup.suggested_config = self.suggestion(&checkup, &notes)?;
-        checkup.advice = advice::all(&checkup, &notes, summary, self.damage());
+        checkup.advice = advice::all(&checkup, &notes, summary, self.query, self.damage());
         Ok(checkup)
     }
 

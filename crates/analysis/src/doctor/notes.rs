@@ -6,8 +6,9 @@ use gpublame_attribution::context::HourContext;
 use gpublame_attribution::replicas::weight;
 use gpublame_attribution::roles::Role;
 use gpublame_attribution::traces::Trace;
+use gpublame_telemetry::stats::fraction;
 use gpublame_telemetry::time::ms;
-use gpublame_trace::{Name, Operation};
+use gpublame_trace::{Name, Operation, SpanRole};
 
 use super::Counts;
 use crate::{Result, Session};
@@ -29,10 +30,8 @@ pub struct Service {
     pub several_gpus: usize,
     pub samples: usize,
     pub loose: usize,
-    /// Its GPUs' utilisation does not follow its calls, or is far more than they account for.
+    /// Its GPUs' utilisation does not follow its calls.
     pub misjoined: bool,
-    /// Its calls on GPUs with much more work than traces show, less its other calls with a GPU.
-    pub untraced: i64,
 }
 
 /// A kind of span outside all calls, which may be a call that nothing names.
@@ -47,6 +46,19 @@ pub struct Unnamed {
     pub own_ms: f64,
 }
 
+/// The calls that have their server's span, and those that did not fail and lack it.
+#[derive(Debug, Default, Clone)]
+pub struct Hops {
+    answered: usize,
+    missing: usize,
+}
+
+impl Hops {
+    pub fn missing_share(&self) -> f64 {
+        fraction(self.missing, self.answered + self.missing)
+    }
+}
+
 #[derive(Default, Clone)]
 pub struct Notes {
     pub counts: Counts,
@@ -57,13 +69,13 @@ pub struct Notes {
     /// The verifications of each root, and the traces of each hour.
     pub by_root: BTreeMap<Operation, usize>,
     pub by_hour: BTreeMap<i64, usize>,
-    /// The traces that reached a server which ignores sampling, from a caller that was not sampled.
-    pub without_caller: usize,
     pub joins: BTreeMap<&'static str, usize>,
     pub services: BTreeMap<Name, Service>,
     pub unnamed: BTreeMap<Operation, Unnamed>,
     /// The names of spans within calls.
     pub inner_names: BTreeSet<Name>,
+    /// The calls to traced servers in each stage.
+    pub hops: BTreeMap<Name, Hops>,
     pub outlived_by_calls: usize,
     /// The GPUs whose readings stood still during calls, with the number of those calls.
     pub frozen: BTreeMap<String, usize>,
@@ -96,7 +108,6 @@ impl Notes {
             counts.traces += 1;
             *self.by_hour.entry(context.number).or_default() += 1;
             self.has_sessions |= trace.is_session;
-            self.without_caller += usize::from(role == Role::Unsampled && trace.ignores_sampling);
             counts.spans += trace.span_counts.spans as usize;
             counts.odd_spans += trace.span_counts.odd as usize;
             counts.conflicting_spans += trace.span_counts.conflicts as usize;
@@ -158,12 +169,6 @@ impl Notes {
                 if let Some(gpu) = replica.join.gpu() {
                     service.gpu += 1;
                     service.misjoined |= context.gpus.follows_the_calls(gpu) == Some(false);
-                    service.untraced +=
-                        if call.weight == 1.0 && context.gpus.is_mostly_untraced(gpu) {
-                            1
-                        } else {
-                            -1
-                        };
                 }
             }
         }
@@ -174,6 +179,11 @@ impl Notes {
         for node in &nodes[1..] {
             let class = hour.class(node);
             if class.is_outgoing {
+                let is_missing = class.role == SpanRole::Unanswered && !node.error();
+                let hops = self.hops.entry(class.stage.clone()).or_default();
+                hops.answered += usize::from(class.is_hop);
+                hops.missing += usize::from(is_missing);
+                self.counts.missing_server_spans += usize::from(is_missing);
                 continue;
             }
             if node.call().is_some() {

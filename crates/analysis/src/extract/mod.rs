@@ -1,5 +1,7 @@
 //! From an hour's spans to its [`HourTraces`].
 
+mod gaps;
+mod late;
 mod peers;
 mod shape;
 mod slices;
@@ -12,17 +14,20 @@ use gpublame_attribution::traces::{
 };
 use gpublame_store::Snapshot;
 use gpublame_telemetry::conventions::Attribute;
-use gpublame_telemetry::stats::{quantile, share};
+use gpublame_telemetry::stats::quantile;
 use gpublame_telemetry::time::{Window, ms};
-use gpublame_trace::roots::{RootCounts, RootRole};
+use gpublame_trace::roots::RootRole;
 use gpublame_trace::tree::Shapes;
-use gpublame_trace::{Interner, Name, ReplicaKey, SpanRow, Symbol, Tree, UsualParts};
+use gpublame_trace::{Interner, Name, ReplicaKey, SpanRow, Symbol, Tree};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use late::FARTHEST_NS;
 pub use slices::{Index, ReadRange};
 
 use crate::scan::Spans;
 use crate::{Query, Result};
+use gaps::Gaps;
+use late::LooseEnds;
 use peers::Peers;
 use shape::{Indexed, Kinds, Shape, SpanClassKey, index_of};
 
@@ -31,9 +36,6 @@ pub const MAX_MODELS: usize = 100;
 pub const OTHER_MODELS: &str = "(other models)";
 /// One in so many of an hour's traces shows how long its lists will be, which spares copying them.
 pub const SAMPLE: usize = 16;
-/// If this share of an hour's traces lack a root or a part, a sampler left them out. A process that
-/// is killed loses only its last few seconds.
-const SAMPLED_OUT: f64 = 0.2;
 
 #[derive(Default)]
 struct Builder {
@@ -44,15 +46,13 @@ struct Builder {
     process_sites: Vec<Option<u32>>,
     /// Traces that are a lone span, and a call only if its site serves others.
     doubtful: Vec<usize>,
-    /// The counts for each of the kinds' roots.
-    roots: Vec<RootCounts>,
     /// Each set of attributes has its number of spans here, and the last trace that had it.
     sets: Vec<(usize, usize)>,
     spans_by_dropped: FxHashMap<Symbol, usize>,
     skews: FxHashMap<Symbol, Vec<f32>>,
     peers: Peers,
-    /// The traces of several parts, each with the index of its progress among the kinds'.
-    in_parts: Vec<(usize, u32)>,
+    gaps: Gaps,
+    loose_ends: LooseEnds,
 }
 
 pub fn hour(
@@ -62,19 +62,37 @@ pub fn hour(
     query: &Query,
 ) -> Result<HourTraces> {
     let hour = Window::hour(number);
-    let spans = Spans::verifications(snapshot, interner, hour, hour.widened(MARGIN_NS))?;
-    let (mut builder, mut shapes) = (Builder::default(), Shapes::default());
-    builder.hour.is_joined = spans.are_joined();
-    let interner = spans.for_each(|rows, interner| {
-        let (tree, shape) = shapes.grow(rows, interner, &query.end);
-        if hour.contains(tree.root().row.start_ns) {
-            let shape = shape.get_or_insert_with(|| Shape::of(&tree, interner, &mut builder.kinds));
-            builder.add(&tree, shape, interner);
-        }
-    });
+    let (mut builder, mut interner) = read(snapshot, hour, MARGIN_NS, interner, query)?;
+    if std::mem::take(&mut builder.loose_ends).go_on(snapshot, hour)? {
+        drop(builder);
+        (builder, interner) = read(snapshot, hour, FARTHEST_NS, interner, query)?;
+    }
     let mut traces = builder.finish(interner);
     limit_models(&mut traces);
     Ok(HourTraces { order: Order::learn(&traces), ..traces })
+}
+
+/// Reads the requests that begin in an hour, with those of their spans that start within a margin of it.
+fn read(
+    snapshot: &Snapshot,
+    hour: Window,
+    margin_ns: i64,
+    interner: Interner,
+    query: &Query,
+) -> Result<(Builder, Interner)> {
+    let spans = Spans::verifications(snapshot, interner, hour, hour.widened(margin_ns))?;
+    let mut builder = Builder { gaps: Gaps::new(snapshot.key()), ..Builder::default() };
+    builder.hour.is_joined = spans.are_joined();
+    let mut shapes = Shapes::default();
+    let interner = spans.for_each_request(|rows, shares_a_trace, interner| {
+        let (tree, shape) = shapes.grow(rows, interner, &query.end);
+        if hour.contains(tree.root().row.start_ns) {
+            let shape = shape.get_or_insert_with(|| Shape::of(&tree, interner, &mut builder.kinds));
+            builder.gaps.add(builder.hour.traces.len(), &tree, shape, shares_a_trace, interner);
+            builder.add(&tree, shape, interner);
+        }
+    });
+    Ok((builder, interner))
 }
 
 /// Gives one name to all models but those with most calls.
@@ -127,7 +145,7 @@ impl Builder {
             self.note_skew(tree.branches[caller].row, tree.branches[callee].row, interner);
         }
         self.peers.add(tree, &shape.clients, first_node, interner);
-        self.in_parts.extend(shape.progress.map(|progress| (self.hour.traces.len(), progress)));
+        self.loose_ends.add(tree);
         let root = tree.root();
         let trace = Trace {
             id: root.row.trace_id,
@@ -162,8 +180,6 @@ impl Builder {
                 .collect(),
         };
         self.doubtful.extend(shape.may_be_no_call.then_some(self.hour.traces.len()));
-        self.roots.resize(self.kinds.roots.len(), RootCounts::default());
-        self.roots[shape.root as usize].count(tree, shape.role);
         self.hour.traces.push(trace);
     }
 
@@ -196,8 +212,10 @@ impl Builder {
         for call in &shape.calls {
             let (site, batch) = tree.call_site(&call.spans, interner);
             let (row, phases) = (tree.branches[call.at].row, tree.phases(&call.spans));
+            let callees = tree.time_in_callees(&call.spans);
+            let callee_ns = callees.map_or(0, |(callee_ns, _)| callee_ns);
             let (since, until, gpu_ns) =
-                phases.gpu.unwrap_or((0, row.duration_ns, row.duration_ns));
+                phases.gpu.unwrap_or((0, row.duration_ns, row.duration_ns - callee_ns));
             self.hour.calls.push(Call {
                 site: index_of(&mut self.sites, site),
                 class: call.class,
@@ -206,6 +224,8 @@ impl Builder {
                 wait_ns: phases.wait_ns.unwrap_or(0),
                 on_gpu: Window { since, until },
                 gpu_ns,
+                callee_ns,
+                callee_class: callees.and_then(|(_, at)| shape.class_of(at)).unwrap_or(call.class),
                 gap_ns: tree.gap_before(&call.spans),
                 batch: batch.unwrap_or(0),
                 resource: row.resource,
@@ -213,7 +233,8 @@ impl Builder {
                 split: phases.gpu.is_some(),
                 ignores_sampling: call.ignores_sampling,
                 caller_failed: tree.caller_failed(&call.spans),
-                error: tree.call_failed(&call.spans),
+                error: tree.call_failed(&call.spans, interner),
+                refused: interner.was_refused(row),
             });
         }
     }
@@ -236,7 +257,7 @@ impl Builder {
             Node {
                 parent_and_flags: Node::pack(
                     node.parent,
-                    [branch.row.error, cut_short, node.remote],
+                    [branch.row.error || interner.was_refused(branch.row), cut_short, node.remote],
                 ),
                 class: node.class,
                 site,
@@ -263,33 +284,9 @@ impl Builder {
         }
     }
 
-    /// Finds the traces that lack a part or a caller, and whether a sampler is the reason.
-    fn find_gaps(&mut self) {
-        let (hour, mut usual) = (&mut self.hour, UsualParts::default());
-        self.in_parts.iter().for_each(|&(_, at)| usual.learn(&self.kinds.progress[at as usize]));
-        let lacks =
-            Vec::from_iter(self.kinds.progress.iter().map(|progress| usual.lacks(progress)));
-        for &(trace, at) in &self.in_parts {
-            hour.traces[trace].lacks_a_part = lacks[at as usize];
-            hour.traces[trace].is_stalled = self.kinds.progress[at as usize].is_stalled();
-        }
-        let lacking = self.in_parts.iter().map(|&(_, at)| lacks[at as usize]);
-        hour.is_sampled_apart = hour.is_joined && share(lacking) >= Some(SAMPLED_OUT);
-        let is_served =
-            |trace: &&Trace| hour.calls[trace.calls()].iter().any(|call| call.ignores_sampling);
-        let callers_missing = hour
-            .traces
-            .iter()
-            .filter(is_served)
-            .map(|trace| trace.ignores_sampling && !trace.has_root);
-        // With no caller at all, it is the callers' spans that do not arrive.
-        hour.has_unsampled_callers =
-            share(callers_missing).is_some_and(|share| (SAMPLED_OUT..1.0).contains(&share));
-    }
-
     fn finish(mut self, interner: Interner) -> HourTraces {
-        self.find_gaps();
         let hour = &mut self.hour;
+        let roots = self.gaps.finish(hour, &self.kinds);
         self.peers.resolve(&mut hour.nodes, &mut self.kinds.classes);
         let mut certain = vec![0usize; self.sites.len()];
         if !self.doubtful.is_empty() {
@@ -308,7 +305,7 @@ impl Builder {
         let (summary, operation) =
             (&mut hour.summary, |(service, name)| interner.operation(service, name));
         summary.calls = hour.calls.len();
-        summary.roots = self.kinds.roots.into_iter().map(operation).zip(self.roots).collect();
+        summary.roots = self.kinds.roots.into_iter().map(operation).zip(roots).collect();
         summary.inferred_models =
             self.kinds.inferred_models.iter().map(|&model| interner.name(model).clone()).collect();
         summary.servers = self.kinds.servers.into_iter().map(operation).collect();
@@ -330,14 +327,16 @@ impl Builder {
                 Some((interner.name(host).clone(), quantile(&mut skews, 0.5)?))
             })
             .collect();
-        let class =
-            |SpanClassKey { stage, operation: key, is_leaf, is_hop, is_outgoing }| SpanClass {
+        let class = |SpanClassKey { stage, operation: key, is_leaf, is_hop, is_outgoing, role }| {
+            SpanClass {
                 stage: interner.name(stage).clone(),
                 operation: operation(key),
                 is_leaf,
                 is_hop,
                 is_outgoing,
-            };
+                role,
+            }
+        };
         HourTraces {
             classes: self.kinds.classes.into_iter().map(class).collect(),
             sites: self.sites.iter().map(|key| key.site(&interner)).collect(),

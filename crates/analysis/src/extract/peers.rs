@@ -5,7 +5,7 @@
 //! address, or with none as in gRPC, its turn.
 
 use gpublame_attribution::traces::Node;
-use gpublame_trace::{Interner, Symbol, Tree};
+use gpublame_trace::{Interner, SpanRole, Symbol, Tree};
 use rustc_hash::FxHashMap;
 
 use super::shape::{Indexed, OperationKey, SpanClassKey, index_of};
@@ -127,8 +127,12 @@ impl Peers {
                 if siblings[at].reached.is_none()
                     && let Some(class) = usual_class(siblings, at, &usual, nodes, classes)
                 {
-                    let leaf =
-                        SpanClassKey { is_leaf: true, is_hop: false, ..classes[class as usize] };
+                    let leaf = SpanClassKey {
+                        is_leaf: true,
+                        is_hop: false,
+                        role: SpanRole::Unanswered,
+                        ..classes[class as usize]
+                    };
                     (nodes[siblings[at].node as usize].class, siblings[at].reached) =
                         (index_of(classes, leaf), Some(class));
                 }

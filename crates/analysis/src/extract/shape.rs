@@ -6,9 +6,9 @@ use std::hash::Hash;
 use gpublame_attribution::traces::SpanCounts;
 use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::Attribute;
-use gpublame_trace::roots::RootRole;
+use gpublame_trace::roots::{self, RootRole};
 use gpublame_trace::tree::CallSpans;
-use gpublame_trace::{Interner, Progress, Symbol, Tree};
+use gpublame_trace::{Interner, Progress, SpanRole, Symbol, Tree};
 use rustc_hash::FxHashSet;
 
 use super::peers::Client;
@@ -31,6 +31,7 @@ pub struct SpanClassKey {
     pub is_leaf: bool,
     pub is_hop: bool,
     pub is_outgoing: bool,
+    pub role: SpanRole,
 }
 
 /// The kinds of span that the shapes have met.
@@ -39,6 +40,8 @@ pub struct Kinds {
     pub classes: Indexed<SpanClassKey>,
     pub roots: Indexed<OperationKey>,
     pub servers: FxHashSet<OperationKey>,
+    /// The spans that serve a traced caller.
+    pub callees: FxHashSet<OperationKey>,
     pub inferred_models: FxHashSet<Symbol>,
     /// The progress of each shape that has several parts.
     pub progress: Vec<Progress>,
@@ -81,6 +84,19 @@ pub struct Shape {
     /// The client spans that were waited for and are named after their protocol, by parent and start.
     pub clients: Vec<Client>,
     pub may_be_no_call: bool,
+    pub has_untraced_work: bool,
+    may_have_a_silent_caller: bool,
+}
+
+/// What is known of the caller of a trace's top span.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Top {
+    /// It has none.
+    Root,
+    /// It may have one that exports no span.
+    Uncalled,
+    /// Its caller's span was lost.
+    Orphan,
 }
 
 impl Kinds {
@@ -90,15 +106,36 @@ impl Kinds {
         let (first, second) = (waited.next(), waited.next());
         let is_hop = second.is_none() && first.is_some_and(|&child| tree.is_remote(child));
         let (stage, operation) = (branch.stage, (branch.row.service, branch.operation));
-        let is_outgoing = matches!(branch.row.kind, Kind::Client | Kind::Producer);
+        let is_outgoing = matches!(branch.kind, Kind::Client | Kind::Producer);
         index_of(
             &mut self.classes,
-            SpanClassKey { stage, operation, is_leaf: first.is_none(), is_hop, is_outgoing },
+            SpanClassKey {
+                stage,
+                operation,
+                is_leaf: first.is_none(),
+                is_hop,
+                is_outgoing,
+                role: branch.role,
+            },
         )
     }
 }
 
 impl Shape {
+    pub fn top(&self, tree: &Tree) -> Top {
+        match tree.root().row.parent {
+            None => Top::Root,
+            Some(_) if self.may_have_a_silent_caller && tree.strays.is_empty() => Top::Uncalled,
+            Some(_) => Top::Orphan,
+        }
+    }
+
+    /// The class of the span with an index in the tree, if it was waited for.
+    pub fn class_of(&self, at: usize) -> Option<u32> {
+        let node = self.nodes.binary_search_by_key(&at, |node| node.at as usize).ok()?;
+        Some(self.nodes[node].class)
+    }
+
     pub fn of(tree: &Tree, interner: &Interner, kinds: &mut Kinds) -> Shape {
         let operation = |at: usize| (tree.branches[at].row.service, tree.branches[at].operation);
         let mut shape = Shape {
@@ -106,6 +143,8 @@ impl Shape {
             process_spans: vec![0; tree.branches.len()],
             span_counts: SpanCounts { spans: tree.branches.len() as u32, ..SpanCounts::default() },
             role: RootRole::of(tree, interner),
+            has_untraced_work: tree.has_untraced_work(interner),
+            may_have_a_silent_caller: roots::may_have_a_silent_caller(tree, interner),
             ..Shape::default()
         };
         // Each span gets its index among the nodes, its call, and the outermost span of its process.
@@ -126,7 +165,7 @@ impl Shape {
             if branch.waited {
                 let (class, site_call) =
                     (kinds.class(tree, at), call.filter(|_| !remote || branch.is_call));
-                if branch.row.kind == Kind::Client && at > 0 && interner.is_generic(branch.row) {
+                if branch.kind == Kind::Client && at > 0 && interner.is_generic(branch.row) {
                     shape.clients.push(Client::of(tree, at, shape.nodes.len(), class));
                 }
                 shape.nodes.push(NodeShape {
@@ -140,10 +179,7 @@ impl Shape {
             }
             let is_timed = |&callee: &usize| {
                 let callee = &tree.branches[callee];
-                callee.waited
-                    && !callee.row.odd
-                    && !branch.row.odd
-                    && callee.row.kind != Kind::Consumer
+                callee.waited && !callee.row.odd && !branch.row.odd && callee.kind != Kind::Consumer
             };
             shape.hops.extend(tree.callee(at).filter(is_timed).map(|callee| (at, callee)));
             shape.process_spans[top] += 1;
@@ -151,6 +187,7 @@ impl Shape {
             shape.span_counts.orphans += u32::from(branch.adopted);
             shape.staged |= interner.of_span(branch.row, Attribute::Stage).is_some();
         }
+        kinds.callees.extend(roots::callees(tree));
         shape.clients.sort_by_key(|client| client.parent);
         let progress = Progress::of(tree);
         if !progress.is_plain() {

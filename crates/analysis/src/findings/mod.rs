@@ -5,6 +5,7 @@ mod charts;
 pub(crate) mod correlations;
 mod details;
 mod distinctions;
+mod doubts;
 mod examples;
 mod gpu_panels;
 mod gpus;
@@ -28,6 +29,7 @@ pub use charts::{Charts, GpuCharts, Line, ModelCharts, Percentiles};
 pub use correlations::{Comparison, Pattern};
 pub use details::IncidentDetail;
 pub use distinctions::Distinction;
+pub use doubts::{Doubt, Leeway};
 pub use examples::Typical;
 pub use gpus::GpuSummary;
 pub use panels::{Figure, Panel, Subject};
@@ -60,6 +62,11 @@ pub struct Findings {
     pub unfinished: usize,
     /// How the window stands against the objective.
     pub objective: Objective,
+    /// What could make the counts wrong, the gravest first. The verdict opens with that one.
+    pub doubts: Vec<Doubt>,
+    /// How far the true rates may lie from those in `counts`.
+    #[serde(skip)]
+    pub leeway: Leeway,
     /// What limits the answer.
     pub warnings: Vec<String>,
     /// The models, those that caused most breaches first.

@@ -72,6 +72,8 @@ impl Session<'_> {
                     .map(|rate| rounded(1.0 - rate / allowed)),
             },
             counts,
+            doubts: vec![],
+            leeway: Leeway::default(),
             warnings: vec![],
             models,
             stages: stages.collect(),
@@ -86,6 +88,7 @@ impl Session<'_> {
         findings.verdict_incidents = named;
         findings.warnings = words::warnings(&findings, self, overview, &quality);
         findings.warnings.extend(strays);
+        doubts::add(&mut findings, self, &quality)?;
         self.incidents.get_or_init(|| findings.incidents.clone());
         Ok(findings)
     }

@@ -286,13 +286,6 @@ pub fn warnings(
         ),
     );
     warn(
-        quality.without_caller > 0 && quality.sampled == 0,
-        format!(
-            "{} reached a model server from callers that sent no spans. If the callers are sampled, give --sample-rate.",
-            counted(quality.without_caller, "trace")
-        ),
-    );
-    warn(
         quality.without_part > 0,
         format!(
             "A sampler left out some traces of {}, which are not counted. Sample by the key or the link, or keep all traces.",
@@ -332,10 +325,7 @@ pub fn warnings(
         quality.mostly_untraced.iter().take(3).map(|gpu| session.inventory.label(gpu)).collect();
     warn(
         !untraced.is_empty(),
-        format!(
-            "Traces account for little of the work on {}. If they are sampled, give --sample-rate; rates may be biased.",
-            list(&untraced)
-        ),
+        format!("Traces account for little of the work on {}.", list(&untraced)),
     );
 
     if let (Some((key, _)), true) = (quality.environments.first(), quality.environments.len() > 1) {

@@ -70,10 +70,10 @@ pub struct Output {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Gate")]
 pub struct Gate {
-    /// Exit 3 if the breach rate is above this (0.01 or 1%), or if there is no verification
+    /// Exit 3 if the breach rate is above this (0.01 or 1%), or if there is no verification; 4 if the data cannot tell
     #[arg(long, value_name = "SHARE", value_parser = share)]
     pub max_breach_rate: Option<f64>,
-    /// Exit 3 if more than this share of the verifications failed, or if there is no verification
+    /// Exit 3 if more than this share of the verifications failed, or if there is no verification; 4 if the data cannot tell
     #[arg(long, value_name = "SHARE", value_parser = share)]
     pub max_failure_rate: Option<f64>,
 }

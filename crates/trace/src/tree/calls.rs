@@ -43,6 +43,8 @@ pub struct CallSpans {
     with_events: Vec<usize>,
     queue: Vec<usize>,
     inference: Vec<usize>,
+    /// The client spans within it that wait for another service, such as a database or a hosted model.
+    callees: Vec<usize>,
     /// The outermost span of its process.
     top: usize,
     /// The `compute` span of a model that has a queue of its own and calls this one before any other.
@@ -61,7 +63,7 @@ impl Tree<'_> {
         let spans = &self.call_spans(at, interner);
         let (site, batch) = self.call_site(spans, interner);
         let (phases, gap_ns) = (self.phases(spans), self.gap_before(spans));
-        CallFacts { site, phases, gap_ns, batch, error: self.call_failed(spans) }
+        CallFacts { site, phases, gap_ns, batch, error: self.call_failed(spans, interner) }
     }
 
     /// Finds the spans of the call at the index `at`. The result holds for every tree of this shape.
@@ -72,6 +74,11 @@ impl Tree<'_> {
             let is_named = |&at: &usize| interner.phase(self.branches[at].row) == Some(phase);
             timed.iter().copied().skip(1).filter(is_named).collect()
         });
+        let is_callee = |&span: &usize| {
+            let node = &self.branches[span];
+            span != at && node.kind == Kind::Client && interner.is_a_request(node.row)
+        };
+        let callees = timed.iter().copied().filter(is_callee).collect();
         all.extend(self.lineage(at).skip(1));
         let is_first = |&(span, above): &(usize, usize)| {
             let mut children = self.branches[above].children.iter().take(MAX_EARLIER_SIBLINGS);
@@ -89,6 +96,7 @@ impl Tree<'_> {
                 .collect(),
             queue,
             inference,
+            callees,
             top: self.branches[at].process_top,
             outer_compute,
         }
@@ -110,9 +118,10 @@ impl Tree<'_> {
 
     /// Whether one of a call's spans ended in an error. The root's counts only if it is the call.
     #[inline]
-    pub fn call_failed(&self, spans: &CallSpans) -> bool {
+    pub fn call_failed(&self, spans: &CallSpans, interner: &Interner) -> bool {
         let at = spans.all[0];
-        spans.all.iter().any(|&span| self.branches[span].row.error && (span >= at || span != 0))
+        let failed = |row| interner.has_failed(row);
+        spans.all.iter().any(|&span| failed(self.branches[span].row) && (span >= at || span != 0))
     }
 
     /// Whether the span in another process that made a call ended in an error, as it does on a timeout.
@@ -153,7 +162,7 @@ impl Tree<'_> {
     /// process took that work. Such an operation is no verification where it comes with no context.
     pub fn served_operation(&self, at: usize) -> Option<usize> {
         let node = &self.branches[at];
-        let top = (node.is_call || node.row.kind == Kind::Consumer).then_some(node.process_top)?;
+        let top = (node.is_call || node.kind == Kind::Consumer).then_some(node.process_top)?;
         self.branches[top].parent.filter(|&parent| parent > 0 || !self.is_session()).map(|_| top)
     }
 
@@ -218,6 +227,18 @@ impl Tree<'_> {
         Phases { wait_ns: phase(&spans.queue).map(|(_, _, ns)| ns), gpu: phase(&spans.inference) }
     }
 
+    /// How long a call waited for other services, and the index of the span that waited longest.
+    pub fn time_in_callees(&self, spans: &CallSpans) -> Option<(i64, usize)> {
+        let times = |&at: &usize| {
+            let row = self.branches[at].row;
+            (row.start_ns, row.start_ns + row.duration_ns)
+        };
+        let longest = spans.callees.iter().max_by_key(|&&at| self.branches[at].row.duration_ns)?;
+        let (start_ns, end_ns) = times(&spans.all[0]);
+        let waits = IntervalSet::from_iter(spans.callees.iter().map(times));
+        Some((waits.within(start_ns, end_ns), *longest))
+    }
+
     /// See [`CallFacts::gap_ns`].
     pub fn gap_before(&self, &CallSpans { top, outer_compute, .. }: &CallSpans) -> i64 {
         let in_outer_queue = outer_compute.and_then(|at| {
@@ -234,12 +255,16 @@ impl Tree<'_> {
     }
 
     fn gap_of_hop(&self, top: usize) -> i64 {
-        let SpanNode { row, parent: Some(parent), .. } = self.branches[top] else { return 0 };
+        let SpanNode { row, kind, parent: Some(parent), adopted, is_moved, .. } =
+            self.branches[top]
+        else {
+            return 0;
+        };
         let caller = self.branches[parent].row;
         let is_hop = self.callee(parent) == Some(top);
         match () {
-            _ if caller.odd || row.odd || row.parent != Some(caller.span_id) => 0,
-            _ if row.kind == Kind::Consumer || row.follows => {
+            _ if caller.odd || row.odd || adopted || is_moved => 0,
+            _ if kind == Kind::Consumer || row.follows => {
                 (row.start_ns - caller.start_ns - caller.duration_ns).max(0)
             }
             // A caller that gave up, or a router, did not see the end, so only the starts can be compared.

@@ -7,7 +7,7 @@ use gpublame_telemetry::{Kind, PhaseEvent, SpanId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Indexes, SpanNode, Tree, models};
+use super::{Indexes, SpanNode, SpanRole, Tree, models, senders, wrappers};
 use crate::Interner;
 use crate::SpanRow;
 use crate::assembly::SESSION;
@@ -104,8 +104,12 @@ pub fn link<'a>(rows: &'a [SpanRow], interner: &Interner) -> Tree<'a> {
 
     let mut tree = Tree { conflicts, ..Tree::of(Vec::with_capacity(rows.len())) };
     attach(&mut tree, &mut rows, root, None, interner);
+    senders::find(&mut tree);
+    wrappers::join_bodies(&mut tree, interner);
+    wrappers::remove(&mut tree, interner);
     if tree.branches.len() + tree.left_out < rows.len() {
         adopt_orphans(&mut tree, &mut rows, interner);
+        wrappers::remove(&mut tree, interner);
         tree.strays.extend(rows.iter().filter(|linked| !linked.placed).map(|linked| linked.row));
     }
     nest_within_compute(&mut tree);
@@ -199,6 +203,17 @@ fn is_bookkeeping(row: &SpanRow, parent: &SpanRow, interner: &Interner) -> bool 
         || (parent.kind == Kind::Producer && row.kind == Kind::Client)
 }
 
+/// Whether a span takes a request with a body from the client, itself or through the proxy at the root.
+fn faces_the_client(tree: &Tree, at: usize, interner: &Interner) -> bool {
+    let node = &tree.branches[at];
+    let root = tree.root();
+    let is_behind_the_root = node.parent.is_some_and(|caller| {
+        let is_a_proxy = root.kind == Kind::Client || interner.hints(root.row.name).names_no_route;
+        root.is_session() && caller == 0 || is_a_proxy && tree.branches[caller].process_top == 0
+    });
+    (at == 0 || is_behind_the_root) && !interner.hints(node.row.name).only_reads
+}
+
 /// Whether a span begins a process's part of the trace. A process may also call or send to itself.
 #[inline]
 fn enters_a_process(row: &SpanRow, parent: &SpanRow, interner: &Interner) -> bool {
@@ -234,8 +249,10 @@ fn attach<'a>(
         }
         let (place, parent) = (tree.branches.len(), (parent != NONE).then_some(parent as usize));
         let (mut start_ns, mut remote, mut process_top) = (row.start_ns, false, place);
+        let is_upload = interner.hints(row.name).receives_a_body
+            && parent.is_some_and(|parent| faces_the_client(tree, parent, interner));
         if let Some(parent) = parent.map(|parent| &mut tree.branches[parent]) {
-            if last_child == NONE && is_bookkeeping(row, parent.row, interner) {
+            if last_child == NONE && !is_upload && is_bookkeeping(row, parent.row, interner) {
                 tree.left_out += 1;
                 continue;
             }
@@ -248,12 +265,15 @@ fn attach<'a>(
         let (start_ns, end_ns) = times(row, start_ns);
         tree.branches.push(SpanNode {
             row,
+            kind: row.kind,
+            role: SpanRole::Other,
             parent,
             children: Indexes::new(),
             adopted: false,
             remote,
             process_top,
             gained_children: false,
+            is_moved: false,
             lifted: false,
             shift_ns: 0,
             start_ns,

@@ -21,7 +21,7 @@ fn may_apply(tree: &Tree, end: &End, interner: &Interner) -> bool {
     let root = tree.root();
     let (mut some_outlive, mut some_may_be_awaited) = (false, end.is_past_the_root());
     for node in &tree.branches {
-        if node.row.kind == Kind::Consumer {
+        if node.kind == Kind::Consumer {
             return true;
         }
         let outlives = node.end_ns > root.end_ns;
@@ -34,7 +34,7 @@ fn may_apply(tree: &Tree, end: &End, interner: &Interner) -> bool {
 }
 
 fn is_carrier(node: &SpanNode) -> bool {
-    node.row.kind == Kind::Producer && !node.children.is_empty()
+    node.kind == Kind::Producer && !node.children.is_empty()
 }
 
 #[derive(Debug, Default, Clone, Copy)]
@@ -68,10 +68,10 @@ fn classify(tree: &Tree, interner: &Interner) -> (Vec<Span>, Vec<Calls>) {
             Some(above) => {
                 let (parent, row) = (&tree.branches[above], node.row);
                 let is_carried = is_carrier(parent);
-                let is_message = is_carrier(node) || (row.kind == Kind::Consumer && !is_carried);
+                let is_message = is_carrier(node) || (node.kind == Kind::Consumer && !is_carried);
                 // A call that began after its caller had given up is not work that was left for later.
                 let is_left =
-                    !is_carried && parent.row.kind != Kind::Client && !waits_for(parent, node);
+                    !is_carried && parent.kind != Kind::Client && !waits_for(parent, node);
                 let is_detached = is_message || is_left;
                 let names = [row.name, if is_carried { row.service } else { row.name }];
                 let is_aside = (is_detached || is_carried)
@@ -156,7 +156,7 @@ pub fn lift(tree: &mut Tree, end: &End, interner: &Interner) -> Vec<bool> {
         .zip(&lifting.needed)
         .filter(|(node, needed)| **needed && !is_carrier(node));
     let last = awaited.map(|(node, _)| node).max_by_key(|node| node.end_ns);
-    tree.failed |= tree.answered_early && last.is_some_and(|last| last.row.error);
+    tree.failed |= tree.answered_early && last.is_some_and(|last| interner.has_failed(last.row));
     models::mark_holders(tree);
     lifting.needed
 }
@@ -170,8 +170,11 @@ struct Lifting {
 impl Lifting {
     fn lift(&mut self, tree: &mut Tree, at: usize, spans: &[Span], answers_early: bool) {
         let (node, request) = (&tree.branches[at], spans[at].request);
-        let consumers =
-            node.children.iter().copied().filter(|&child| is_carrier(node) && spans[child].is_work);
+        // A workflow's further messages stand beside its consumers, and are lifted by themselves.
+        let is_consumer = |&child: &usize| {
+            is_carrier(node) && spans[child].is_work && !is_carrier(&tree.branches[child])
+        };
+        let consumers = node.children.iter().copied().filter(is_consumer);
         let consumers = Vec::from_iter(consumers);
         let end_ns =
             consumers.iter().map(|&child| tree.branches[child].end_ns).fold(node.end_ns, i64::max);

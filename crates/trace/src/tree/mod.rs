@@ -8,17 +8,21 @@ mod link;
 mod messages;
 mod models;
 pub mod path;
+mod senders;
 mod sessions;
 mod shapes;
 mod stages;
 mod timing;
+mod wrappers;
 
 use gpublame_telemetry::Kind;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 pub use calls::{CallFacts, CallSpans, Phases};
 pub use link::distinct;
 pub use shapes::Shapes;
+pub(crate) use wrappers::ROUNDING_NS;
 
 #[doc(hidden)]
 pub use SpanNode as Branch;
@@ -32,11 +36,33 @@ type Indexes<const N: usize> = SmallVec<[usize; N]>;
 /// The limit keeps the time for a trace linear in its spans.
 const MAX_LINEAGE: usize = 64;
 
+/// What a span stands for, where that decides whose its own time is.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum SpanRole {
+    /// It is the work of a service that takes verifications and calls the stages.
+    Gateway,
+    /// The gateway waits for the body of the client's request.
+    Upload,
+    /// It sends a message, so the gap before its consumer passes in a broker.
+    Message,
+    /// It asks a database, or a service outside the cluster. No GPU of ours answers it.
+    Dependency,
+    /// It is a client's span that lacks the server span which others in its place have. One trace alone
+    /// cannot show that, so only a query gives this role.
+    Unanswered,
+    /// Any other span.
+    #[default]
+    Other,
+}
+
 /// A span in its tree. Parents come before their children, and siblings in the order of their starts.
 #[derive(Debug)]
 #[allow(missing_docs)]
 pub struct SpanNode<'a> {
     pub row: &'a SpanRow,
+    /// Its row's kind, unless it is a client's that only sent a message, or that message's server.
+    pub kind: Kind,
+    pub role: SpanRole,
     pub parent: Option<usize>,
     pub children: Indexes<3>,
     /// It is an orphan: its parent never came, and it was put under the span that fits best.
@@ -46,6 +72,8 @@ pub struct SpanNode<'a> {
     process_top: usize,
     /// Whether a span has been moved under it since [`Tree::finish_moves`].
     gained_children: bool,
+    /// It stands beneath another span than the one that called it.
+    is_moved: bool,
     /// It carries a message or serves one, and was moved up to the span that waited for that work.
     lifted: bool,
     /// What was added to its times to correct its host's clock.
@@ -84,7 +112,7 @@ pub struct Tree<'a> {
     pub finished: bool,
     /// How many span ids came twice with different times.
     pub conflicts: usize,
-    /// How many spans were left out as an instrumentation's bookkeeping or a broker's chatter.
+    /// How many spans were left out as bookkeeping, or because they only repeat another's time.
     pub left_out: usize,
     /// A request answered before its work was done, and is timed to the end of that work.
     pub answered_early: bool,
@@ -108,17 +136,15 @@ impl<'a> Tree<'a> {
 
     #[inline]
     fn of(branches: Vec<SpanNode<'a>>) -> Tree<'a> {
-        let (strays, conflicts, left_out, answered_early, failed, is_rearranged) =
-            Default::default();
         Tree {
             branches,
-            strays,
+            strays: vec![],
             finished: true,
-            conflicts,
-            left_out,
-            answered_early,
-            failed,
-            is_rearranged,
+            conflicts: 0,
+            left_out: 0,
+            answered_early: false,
+            failed: false,
+            is_rearranged: false,
         }
     }
 
@@ -131,7 +157,7 @@ impl<'a> Tree<'a> {
     /// Whether its root stands for a session, whose requests are the root's children.
     #[inline]
     pub fn is_session(&self) -> bool {
-        self.root().row.span_id == crate::assembly::SESSION
+        self.root().is_session()
     }
 
     /// Whether a span runs in another process than its parent.
@@ -151,8 +177,8 @@ impl<'a> Tree<'a> {
 
     /// Whether it is a client's span to which no server's came. A message beneath it may yet be moved away.
     fn is_unanswered(&self, node: &SpanNode) -> bool {
-        let is_message = |&child: &usize| timing::is_message(self.branches[child].row);
-        node.row.kind == Kind::Client && node.children.iter().all(is_message)
+        let is_message = |&child: &usize| timing::is_message(&self.branches[child]);
+        node.kind == Kind::Client && node.children.iter().all(is_message)
     }
 
     /// Makes a span the child of an earlier one. [`Tree::finish_moves`] must follow the last move.
@@ -161,8 +187,10 @@ impl<'a> Tree<'a> {
         if self.branches[at].parent.replace(parent).is_some_and(|old| old != parent) {
             self.branches[parent].children.push(at);
             self.branches[parent].gained_children = true;
-            let (row, above) = (self.branches[at].row, self.branches[parent].row);
-            self.branches[at].remote = row.resource != above.resource || row.kind == Kind::Consumer;
+            let above = self.branches[parent].row;
+            let node = &mut self.branches[at];
+            node.remote = node.row.resource != above.resource || node.kind == Kind::Consumer;
+            node.is_moved = true;
         }
     }
 
@@ -196,6 +224,18 @@ impl SpanNode<'_> {
     #[inline]
     pub fn duration_ns(&self) -> i64 {
         self.end_ns - self.start_ns
+    }
+
+    fn is_session(&self) -> bool {
+        self.row.span_id == crate::assembly::SESSION
+    }
+
+    /// Whether it is a consumer's span that ended as soon as its message had come.
+    fn is_a_bare_receipt(&self) -> bool {
+        self.kind == Kind::Consumer
+            && self.children.is_empty()
+            && !self.row.error
+            && self.row.duration_ns < senders::INSTANT_NS
     }
 }
 

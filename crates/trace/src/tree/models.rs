@@ -20,6 +20,7 @@ pub(super) fn stated(row: &SpanRow, interner: &Interner) -> Option<Symbol> {
         || !interner.is_probe_or_poll(row) && !matches!(row.kind, Kind::Client | Kind::Producer);
     interner
         .of_span(row, Attribute::Model)
+        .filter(|_| !interner.asks_a_hosted_model(row))
         .or_else(|| interner.of_process(row, Attribute::Model).filter(|_| is_work()))
 }
 
@@ -73,7 +74,9 @@ fn name_stated(tree: &mut Tree, interner: &Interner) {
         let is_idle = above
             .is_some_and(|above| above.model.is_none() && interner.is_probe_or_poll(above.row));
         let own = if is_idle {
-            interner.of_span(node.row, Attribute::Model)
+            interner
+                .of_span(node.row, Attribute::Model)
+                .filter(|_| !interner.asks_a_hosted_model(node.row))
         } else {
             stated(node.row, interner)
         };
@@ -105,6 +108,20 @@ fn name_stated(tree: &mut Tree, interner: &Interner) {
     }
 }
 
+/// A span that names the model which it then asks a provider for is a library's or a proxy's, and no call.
+fn unname_hosted(tree: &mut Tree, interner: &Interner) {
+    for at in 1..tree.branches.len() {
+        let node = &tree.branches[at];
+        if !(node.children.is_empty() && interner.asks_a_hosted_model(node.row)) {
+            continue;
+        }
+        let hosted = interner.of_span(node.row, Attribute::Model);
+        for above in super::Indexes::<8>::from_iter(tree.lineage(at)) {
+            tree.branches[above].model.take_if(|model| Some(*model) == hosted);
+        }
+    }
+}
+
 /// Infers a model for each request that does not pass its work on to another model.
 fn name_inferred(tree: &mut Tree, interner: &Interner) {
     let mut passes_it_on = vec![false; tree.branches.len()];
@@ -118,9 +135,10 @@ fn name_inferred(tree: &mut Tree, interner: &Interner) {
                 (model, model.is_some());
         }
         let node = &tree.branches[at];
-        let route = interner.peer(node.row).1.filter(|_| node.row.kind == Kind::Client);
-        let asks_a_model = route.is_some_and(|route| interner.hints(route).is_inference);
-        if let Some(parent) = node.parent.filter(|_| node.row.kind != Kind::Consumer) {
+        let route = interner.peer(node.row).1.filter(|_| node.kind == Kind::Client);
+        let asks_a_model = route.is_some_and(|route| interner.hints(route).is_inference)
+            && !interner.shape(node.row).is_external;
+        if let Some(parent) = node.parent.filter(|_| node.kind != Kind::Consumer) {
             passes_it_on[parent] |= passes_it_on[at] || node.model.is_some() || asks_a_model;
         }
     }
@@ -131,7 +149,11 @@ fn name_inferred(tree: &mut Tree, interner: &Interner) {
 /// states that same model. A message ends the line, so a task that sends the next one is a call too.
 pub fn find_calls(tree: &mut Tree, interner: &Interner) {
     name_stated(tree, interner);
+    unname_hosted(tree, interner);
     name_inferred(tree, interner);
+    for node in tree.branches.iter_mut().filter(|node| node.is_a_bare_receipt()) {
+        node.model = interner.of_span(node.row, Attribute::Model);
+    }
 
     // A span is part of the call above it when it states no other model in the same process.
     let mut owner: Vec<Option<usize>> = Vec::with_capacity(tree.branches.len());
@@ -140,7 +162,7 @@ pub fn find_calls(tree: &mut Tree, interner: &Interner) {
         let same =
             above.filter(|&above| node.model.is_none() || node.model == tree.branches[above].model);
         // A producer that names a model requests a call, and is not the call.
-        let asks = node.row.kind == Kind::Producer && !node.children.is_empty();
+        let asks = node.kind == Kind::Producer && !node.children.is_empty();
         owner.push(same.or(node.model.filter(|_| !asks).map(|_| at)));
     }
     let mut wraps_a_call = vec![false; tree.branches.len()];
@@ -149,11 +171,23 @@ pub fn find_calls(tree: &mut Tree, interner: &Interner) {
         node.is_call = owner[at] == Some(at) && !wraps_a_call[at];
         // A deployment that calls others is a gateway, and they are its stages.
         node.model.take_if(|_| wraps_a_call[at] && interner.is_of_a_replica(node.row));
-        if let Some(parent) = node.parent.filter(|_| node.row.kind != Kind::Consumer) {
+        if let Some(parent) = node.parent.filter(|_| node.kind != Kind::Consumer) {
             wraps_a_call[parent] |= wraps_a_call[at] || node.is_call;
         }
     }
     mark_holders(tree);
+}
+
+impl Tree<'_> {
+    /// Whether a message's work is in no span, because its consumer's span ended before the work began.
+    pub fn has_untraced_work(&self, interner: &Interner) -> bool {
+        let is_all_the_work = self.answered_early && !self.root().holds_call;
+        let mut receipts = self.branches.iter().filter(|node| node.is_a_bare_receipt());
+        receipts.any(|node| {
+            let runs_a_model = stated(node.row, interner).or(inferred(node.row, false, interner));
+            !node.is_call && (is_all_the_work || (node.waited && runs_a_model.is_some()))
+        })
+    }
 }
 
 /// Marks each span that is a call or has one beneath it.

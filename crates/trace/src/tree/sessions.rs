@@ -25,7 +25,7 @@ pub fn close_pauses(tree: &mut Tree) {
     for &at in &tree.root().children {
         let request = &tree.branches[at];
         // The gap before a consumer is time in a queue, and not the person's pause.
-        if request.row.kind != Kind::Consumer && !request.adopted {
+        if request.kind != Kind::Consumer && !request.adopted {
             paused_ns += (request.start_ns - busy_until).max(0);
         }
         (shifts[at], busy_until) = (paused_ns, busy_until.max(request.end_ns));

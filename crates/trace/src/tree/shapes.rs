@@ -7,7 +7,7 @@
 use gpublame_telemetry::Kind;
 use rustc_hash::FxHashMap;
 
-use super::{SpanNode, Tree, link, models, path, stages, timing};
+use super::{SpanNode, SpanRole, Tree, link, models, path, stages, timing};
 use crate::assembly::SESSION;
 use crate::{End, Interner, SpanRow, Symbol};
 
@@ -32,6 +32,7 @@ struct Role {
 #[derive(Clone, Copy)]
 struct Derived {
     timing: usize,
+    role: SpanRole,
     stage: Symbol,
     operation: Symbol,
 }
@@ -73,6 +74,7 @@ fn features(tree: &Tree, node: &SpanNode, interner: &Interner) -> Features {
         node.adopted,
         node.remote,
         is_unanswered && row.error,
+        node.is_a_bare_receipt(),
         row.odd,
         row.parent.is_some(),
         row.span_id == SESSION,
@@ -80,7 +82,9 @@ fn features(tree: &Tree, node: &SpanNode, interner: &Interner) -> Features {
     ];
     [
         node.parent.unwrap_or(0) as u32,
-        flags.into_iter().fold(row.kind as u32, |bits, flag| 2 * bits + u32::from(flag)),
+        flags
+            .into_iter()
+            .fold(8 * node.kind as u32 + row.kind as u32, |bits, flag| 2 * bits + u32::from(flag)),
         row.name,
         row.service,
         interner.shape_id(row.attributes),
@@ -151,12 +155,14 @@ impl<T> Shapes<T> {
 impl<T> Shape<T> {
     /// Names the stages of a tree whose calls are marked.
     fn of(tree: &mut Tree, interner: &Interner) -> Shape<T> {
-        tree.branches
-            .iter_mut()
-            .for_each(|node| (node.stage, node.operation) = (node.row.name, node.row.name));
+        for node in &mut tree.branches {
+            node.stage = node.row.name;
+            node.operation = node.row.name;
+        }
         let fan_outs = stages::name(tree, interner);
         let derived = |node: &SpanNode| Derived {
             timing: timing_of(node),
+            role: node.role,
             stage: node.stage,
             operation: node.operation,
         };
@@ -168,6 +174,7 @@ impl<T> Shape<T> {
     fn fits(&self, tree: &mut Tree) -> bool {
         let agrees = |(node, known): (&mut SpanNode, &Derived)| {
             (node.stage, node.operation) = (known.stage, known.operation);
+            node.role = known.role;
             timing_of(node) == known.timing
         };
         tree.answered_early == self.answered_early

@@ -7,11 +7,11 @@ use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::time::MILLISECOND;
 
 use super::{SpanNode, Tree, messages, sessions};
-use crate::{End, Interner, SpanRow};
+use crate::{End, Interner};
 use gpublame_telemetry::stats::IntervalSet;
 
 fn is_detached(node: &SpanNode) -> bool {
-    node.row.follows || node.row.kind == Kind::Consumer
+    node.row.follows || node.kind == Kind::Consumer
 }
 
 /// Moves a synchronous call on another host into its caller, where it must have been. Work that
@@ -29,7 +29,7 @@ pub fn correct_clocks(tree: &mut Tree, interner: &Interner) {
         let shift_ns = match () {
             _ if node.row.odd => parent.start_ns - node.start_ns,
             _ if same_clock => parent.shift_ns,
-            _ if is_detached(node) || parent.row.kind == Kind::Producer => 0,
+            _ if is_detached(node) || parent.kind == Kind::Producer => 0,
             _ => shift_into(parent, node, tree.callee(above).is_some()),
         };
         let node = &mut tree.branches[at];
@@ -41,7 +41,7 @@ pub fn correct_clocks(tree: &mut Tree, interner: &Interner) {
 fn shift_into(parent: &SpanNode, child: &SpanNode, only_child: bool) -> i64 {
     let (early, late) = (parent.start_ns - child.start_ns, child.end_ns - parent.end_ns);
     let slack = parent.duration_ns() - child.duration_ns();
-    let is_hop = only_child && (parent.row.kind == Kind::Client || child.row.kind == Kind::Server);
+    let is_hop = only_child && (parent.kind == Kind::Client || child.kind == Kind::Server);
     // Without kinds, a child that starts after its parent's end is more likely asynchronous.
     let overlaps = only_child && child.start_ns < parent.end_ns;
     match () {
@@ -52,7 +52,7 @@ fn shift_into(parent: &SpanNode, child: &SpanNode, only_child: bool) -> i64 {
         _ if slack >= 0 && (is_hop || overlaps) => early + slack / 2,
         _ if slack >= 0
             && late > 0
-            && child.row.kind == Kind::Server
+            && child.kind == Kind::Server
             && child.start_ns < parent.end_ns =>
         {
             -late
@@ -62,7 +62,7 @@ fn shift_into(parent: &SpanNode, child: &SpanNode, only_child: bool) -> i64 {
 }
 
 pub fn find_waits(tree: &mut Tree, end: &End, interner: &Interner) {
-    tree.failed = tree.root().row.error;
+    tree.failed = interner.has_failed(tree.root().row);
     let mut needed = messages::lift(tree, end, interner);
     if tree.is_session() {
         sessions::close_pauses(tree);
@@ -79,7 +79,7 @@ pub fn find_waits(tree: &mut Tree, end: &End, interner: &Interner) {
         let lies_within = parent.start_ns <= child.start_ns && child.end_ns <= parent.end_ns;
         let waited = match () {
             _ if needed.get(at) == Some(&true) => true,
-            _ if is_message(child.row) => fills_a_hole(spans, parent, child, filled.entry(above)),
+            _ if is_message(child) => fills_a_hole(spans, parent, child, filled.entry(above)),
             _ => waits_for(parent, child),
         };
         if waited && !lies_within {
@@ -103,8 +103,8 @@ fn clamp_to_parents(spans: &mut [SpanNode]) {
 }
 
 #[inline]
-pub(super) fn is_message(row: &SpanRow) -> bool {
-    matches!(row.kind, Kind::Producer | Kind::Consumer)
+pub(super) fn is_message(node: &SpanNode) -> bool {
+    matches!(node.kind, Kind::Producer | Kind::Consumer)
 }
 
 /// Whether a parent waited for a message. It did only if no other child fills that time.
@@ -116,10 +116,10 @@ fn fills_a_hole(
 ) -> bool {
     let by_the_others = || {
         let children = parent.children.iter().map(|&child| &spans[child]);
-        let plain = children.filter(|child| !is_message(child.row) && waits_for(parent, child));
+        let plain = children.filter(|child| !is_message(child) && waits_for(parent, child));
         plain.map(|child| (child.start_ns, child.end_ns)).collect()
     };
-    (message.row.kind == Kind::Producer || message.holds_call)
+    (message.kind == Kind::Producer || message.holds_call)
         && !message.row.follows
         && (message.end_ns <= parent.end_ns || (message.lifted && parent.row.error))
         && filled.or_insert_with(by_the_others).share_of(message.start_ns, message.end_ns) < 0.5
@@ -133,7 +133,7 @@ pub(super) fn waits_for(parent: &SpanNode, child: &SpanNode) -> bool {
         return false;
     }
     let overshoot = child.end_ns - parent.end_ns;
-    let is_hop = || parent.row.kind == Kind::Client && parent.children.len() == 1;
+    let is_hop = || parent.kind == Kind::Client && parent.children.len() == 1;
     overshoot <= MILLISECOND
         || overshoot <= child.duration_ns() / 10
         || parent.row.error

@@ -5,6 +5,7 @@ pub mod demo;
 mod doctor;
 mod explain;
 mod export;
+mod gate;
 mod listings;
 mod nightly;
 mod plan;
@@ -15,9 +16,9 @@ use anyhow::Result;
 use gpublame_analysis::findings::{Findings, RootsChosen};
 use gpublame_analysis::{Query, Scope, Session, Shard};
 use gpublame_store::Store;
-use gpublame_telemetry::text::{counted, list, percent};
+use gpublame_telemetry::text::{counted, list};
 
-use crate::cli::{Command, Gate};
+use crate::cli::Command;
 use crate::config::Config;
 use crate::output::{Page, note, warn};
 use crate::{Exit, command_line};
@@ -49,8 +50,8 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
         Command::Analyze { query, output, gate } => {
             let query = config.query(query)?;
             let findings = findings(store, config, &query)?;
-            gate.after(
-                [findings.counts.breach_rate, findings.counts.failure_rate],
+            gate.judge(
+                &findings,
                 output.object(&findings, findings.incidents_table()?, || {
                     analyze::page(&findings, &query.zone, config.command_flags())
                 }),
@@ -65,8 +66,8 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
             } else {
                 (&findings.breach_list, findings.breaches_table())
             };
-            gate.after(
-                [findings.counts.breach_rate, findings.counts.failure_rate],
+            gate.judge(
+                &findings,
                 output.rows(table?, |_| listings::breaches(list, &findings, &query.zone)),
             )
         }
@@ -94,8 +95,8 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 &out,
                 &command_line::as_typed(),
             )?;
-            gate.after(
-                [findings.counts.breach_rate, findings.counts.failure_rate],
+            gate.judge(
+                &findings,
                 Page::default().line(&findings.verdict).print().map_err(Into::into),
             )
         }
@@ -152,24 +153,4 @@ fn findings(store: &Store, config: &Config, query: &Query) -> Result<Findings> {
     tell_scope(&findings.scope);
     tell_warnings(&findings.warnings, config);
     Ok(findings)
-}
-
-impl Gate {
-    /// A missed gate outranks the trouble of printing, so that `| head` cannot open it.
-    fn after(
-        &self,
-        [breach_rate, failure_rate]: [Option<f64>; 2],
-        printed: Result<()>,
-    ) -> Result<()> {
-        let missed = |(what, most, rate): (&str, Option<f64>, Option<f64>)| match (most?, rate) {
-            (_, None) => Some("there is no verification to measure".into()),
-            (most, Some(rate)) => (rate > most)
-                .then(|| format!("the {what} rate is {}, above {}", percent(rate), percent(most))),
-        };
-        let gates = [
-            ("breach", self.max_breach_rate, breach_rate),
-            ("failure", self.max_failure_rate, failure_rate),
-        ];
-        gates.into_iter().find_map(missed).map_or(printed, |why| Err(Exit::Gate(why).into()))
-    }
 }

@@ -158,9 +158,11 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         .line(&outlook.sentence)
         .print();
     let posted = hook.map_or(Ok(()), |hook| post(&hook, out, day, &outlook));
-    let gate = flags
-        .gate
-        .after([day.breach_rate, day.failure_rate.or(day.breach_rate.map(|_| 0.0))], Ok(()));
+    let gate = flags.gate.after(
+        [day.breach_rate, day.failure_rate.or(day.breach_rate.map(|_| 0.0))],
+        day.leeway,
+        Ok(()),
+    );
     // The first error gives the exit code, and the others are told before it.
     let mut errors = [gate, compacted, posted].into_iter().filter_map(Result::err).chain(blocked);
     let first = errors.next();

@@ -5,7 +5,7 @@
 //! and `sql` are lazy queries over those tables. Results are plain types; polars stays inside.
 
 mod cache;
-mod cause;
+
 mod columns;
 pub mod doctor;
 mod explain;
@@ -26,16 +26,14 @@ mod sql;
 mod tables;
 mod visit;
 
-pub use cause::Cause;
 pub use explain::{Explanation, PathPart, Waterfall, WaterfallSpan, explain};
 pub use frame::Frame;
-pub use gpublame_attribution::{Cause as RootCause, Confidence, Measurements, Reason};
+pub use gpublame_attribution::{Cause, Confidence, Measurements, Reason};
 pub use gpublame_trace::{End, Query};
-#[doc(hidden)]
-pub use session::Session as Survey;
+
 pub use session::{Scope, Session};
 pub use shard::Shard;
-pub use sql::{SQL_TABLES, SqlRows, TABLES};
+pub use sql::{SQL_TABLES, SqlRows};
 
 /// An analysis failed.
 #[derive(Debug, thiserror::Error)]

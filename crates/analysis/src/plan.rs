@@ -7,12 +7,11 @@ use gpublame_capacity::{self as capacity, Basis, MIN_CONTRAST, Observed};
 pub use gpublame_capacity::{
     Autoscaled, Autoscaler, BackTest, Colocation, Cost, Facts, Figures, Fleet, FleetModel,
     FleetRun, Headroom, HeldOut, Interval, Known, Limit, METRIC_WINDOW_S, ModelFacts, ModelPlan,
-    ModelTest, Order, Predicted, Purchase, PurchaseLine, Question, Routing, SCALE_DOWN_AFTER_S,
-    Serving, Sizing, times,
+    ModelTest, Order, Plan, Predicted, Purchase, PurchaseLine, Question, Routing,
+    SCALE_DOWN_AFTER_S, Serving, Sizing, orders_table, times,
 };
 use gpublame_store::Table;
 use gpublame_telemetry::time::{MINUTE, Window, plausible};
-use serde::Serialize;
 
 use crate::columns::Columns;
 use crate::findings::Incident;
@@ -24,74 +23,20 @@ use crate::{Error, Result, Session};
 /// Hours are read call by call while they hold no more traces than this. Of the others only the counts are read.
 const MAX_TRACES: f64 = 100_000.0;
 
-/// The answer to a [`Question`].
-#[derive(Debug, Default, Clone, Serialize)]
-pub struct Plan {
-    /// What to know, in a sentence or two.
-    pub verdict: String,
-    /// What limits the answer.
-    pub warnings: Vec<String>,
-    /// The multiple of the window's traffic.
-    pub load: f64,
-    /// The budget.
-    pub budget_ms: f64,
-    /// At that load: over the window, and in its busiest ten minutes.
-    pub verifications_a_second: f64,
-    #[allow(missing_docs)]
-    pub peak_verifications_a_second: f64,
-    /// The share of traces that the GPUs' utilisation suggests, where traced work cannot explain it. The load is scaled by it.
-    pub assumed_sample_rate: Option<f64>,
-    /// Over the whole window, for the cluster in `models`.
-    pub predicted: Predicted,
-    /// That cluster.
-    pub models: Vec<ModelPlan>,
-    /// Its GPUs.
-    pub gpus: usize,
-    /// Their price, where the config has one for every card.
-    pub cost: Option<Cost>,
-    /// Whether the replay can be trusted.
-    pub back_test: BackTest,
-    /// It is there only where the question changes nothing.
-    pub headroom: Option<Headroom>,
-    /// For the question's target, or where it changes nothing, for the objective.
-    pub sizing: Option<Sizing>,
-    /// For each pair of models that was put on one GPU.
-    pub colocations: Vec<Colocation>,
-    /// The pods and GPUs of today, which the question may then change.
-    pub fleet: Fleet,
-    /// The most calls that a replica gets in the plan, or at its headroom, as a multiple of what it had at the window's peak.
-    pub reach: f64,
-    /// The limits that are no GPU's.
-    pub limits: Vec<Limit>,
-    /// The GPUs for 1, 1.5, 2 and 3 times the window's peak, and for `load`.
-    pub orders: Vec<Order>,
-    /// Why what caused most breaches is not what gives out first, where the two differ.
-    pub culprit_differs: Option<String>,
-    /// It is there where an autoscaler was tried.
-    pub autoscaling: Option<Autoscaled>,
-}
-
-impl Plan {
-    /// A row a model.
-    pub fn models_table(&self) -> Result<Frame> {
-        Columns::of(&self.models)
-            .text("model", |m| &m.model)
-            .count("replicas", |m| m.replicas)
-            .text("routing", |m| m.routing.name())
-            .count("concurrency", |m| m.concurrency)
-            .count("max_batch", |m| m.max_batch)
-            .real("utilisation", |m| m.utilisation)
-            .real("gpu_util_pct", |m| m.gpu_util_pct)
-            .real("wait_ms", |m| m.wait_ms)
-            .real("p95_ms", |m| m.p95_ms)
-            .real("breaks_at_gpu_util_pct", |m| m.breaks_at_gpu_util_pct)
-            .frame()
-    }
-
-    /// The table of `orders` as text, with the header first. It has a column for each load.
-    pub fn orders_table(&self) -> Vec<Vec<String>> {
-        capacity::orders_table(&self.orders)
-    }
+/// A row a model.
+pub fn models_table(plan: &Plan) -> Result<Frame> {
+    Columns::of(&plan.models)
+        .text("model", |m| &m.model)
+        .count("replicas", |m| m.replicas)
+        .text("routing", |m| m.routing.name())
+        .count("concurrency", |m| m.concurrency)
+        .count("max_batch", |m| m.max_batch)
+        .real("utilisation", |m| m.utilisation)
+        .real("gpu_util_pct", |m| m.gpu_util_pct)
+        .real("wait_ms", |m| m.wait_ms)
+        .real("p95_ms", |m| m.p95_ms)
+        .real("breaks_at_gpu_util_pct", |m| m.breaks_at_gpu_util_pct)
+        .frame()
 }
 
 /// An hour's part of the window, and its verifications a nanosecond.
@@ -187,34 +132,9 @@ impl Session<'_> {
             Some((first, incidents)) => culprit_differs(&incidents?, first),
             None => None,
         };
-        Ok(Plan {
-            verdict: answer.verdict,
-            warnings: [
-                self.damage(),
-                Vec::from_iter(self.overview()?.too_many_models()),
-                answer.warnings,
-            ]
-            .concat(),
-            load: answer.load,
-            budget_ms: answer.budget_ms,
-            verifications_a_second: answer.verifications_a_second,
-            peak_verifications_a_second: answer.peak_verifications_a_second,
-            assumed_sample_rate: answer.assumed_sample_rate,
-            predicted: answer.predicted,
-            models: answer.models,
-            gpus: answer.gpus,
-            cost: answer.cost,
-            back_test: answer.back_test,
-            headroom: answer.headroom,
-            sizing: answer.sizing,
-            colocations: answer.colocations,
-            fleet: answer.fleet,
-            reach: answer.reach,
-            limits: answer.limits,
-            orders: answer.orders,
-            culprit_differs,
-            autoscaling,
-        })
+        let too_many_models = Vec::from_iter(self.overview()?.too_many_models());
+        let warnings = [self.damage(), too_many_models, answer.warnings.clone()].concat();
+        Ok(Plan { warnings, culprit_differs, autoscaling, ..answer })
     }
 
     fn hour_loads(&self) -> Result<Vec<HourLoad>> {

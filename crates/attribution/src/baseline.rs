@@ -3,7 +3,7 @@
 //! Times are cut into short runs, replica by replica, and the healthy value is that of the faster
 //! runs. So it holds when most of the data is degraded, as long as about a sixth of it is not.
 
-use gpublame_telemetry::stats::{median, quantiles};
+use gpublame_telemetry::stats::{median, quantile};
 use gpublame_telemetry::time::{MINUTE, ms};
 use gpublame_trace::{Name, Query};
 use index_vec::IndexVec;
@@ -11,10 +11,11 @@ use rustc_hash::FxHashMap as HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::release::Release;
-use crate::replicas::{CallIndex, ReplicaCalls, ServedCall, group};
-use crate::stats::weighted_quantile;
+use crate::replicas::{CallIndex, ReplicaCalls, group};
 use crate::thresholds::*;
 use crate::traces::{HourTraces, SpanClass, is_one_in, sampling_stride};
+use gpublame_pool::ServedCall;
+use gpublame_telemetry::stats::weighted_quantile;
 
 /// The baseline of an hour comes from this many hours before and after it, whatever the window.
 pub const HOURS_BEFORE: i64 = 6;
@@ -123,7 +124,7 @@ fn kind(work: &ReplicaCalls, call: &ServedCall) -> Kind {
 }
 
 fn typical(times: &mut [f32]) -> BaselineTime {
-    let [low, ms, high] = quantiles(times, [0.16, 0.5, 0.84]).unwrap_or_default();
+    let [low, ms, high] = [0.16, 0.5, 0.84].map(|share| quantile(times, share).unwrap_or_default());
     BaselineTime {
         ms,
         spread: if low > 0.0 { (high / low).ln() / 2.0 } else { 0.0 },

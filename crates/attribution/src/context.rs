@@ -9,10 +9,11 @@ use index_vec::IndexVec;
 use crate::baseline::{Baseline, CallBaselines};
 use crate::blame::Memos;
 use crate::gpu::{Fleet, GpuUsage};
-use crate::replicas::{CallIndex, ReplicaCalls, ReplicaIndex};
+use crate::replicas::{CallIndex, ReplicaCalls};
 use crate::roles::{Role, Roots};
 use crate::slowdowns::{self, Slowdown, SlowdownIndex};
 use crate::traces::{HourTraces, Trace};
+use gpublame_pool::ReplicaIndex;
 
 /// All that is needed to blame the breaches of one hour.
 pub struct HourContext<'a> {

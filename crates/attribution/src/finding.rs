@@ -47,7 +47,7 @@ macro_rules! measurements {
             pub const COLUMNS: &[(&str, fn(&Measurements) -> Option<f64>)] = &[$((stringify!($name), |all| all.$name),)*];
 
             pub(crate) fn rounded(self) -> Measurements {
-                Measurements { $($name: self.$name.map(crate::stats::rounded),)* }
+                Measurements { $($name: self.$name.map(gpublame_telemetry::stats::rounded),)* }
             }
         }
     };

@@ -27,8 +27,7 @@ pub mod roles;
 mod rules;
 #[doc(hidden)]
 pub mod slowdowns;
-#[doc(hidden)]
-pub mod stats;
+
 #[doc(hidden)]
 pub mod thresholds;
 #[doc(hidden)]

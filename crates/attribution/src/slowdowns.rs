@@ -10,8 +10,9 @@ use gpublame_telemetry::time::{Window, ms};
 use index_vec::IndexVec;
 
 use crate::baseline::{CallBaseline, CallBaselines};
-use crate::replicas::{ReplicaCalls, ReplicaIndex, ServedCall};
+use crate::replicas::ReplicaCalls;
 use crate::thresholds::*;
+use gpublame_pool::{ReplicaIndex, ServedCall};
 
 index_vec::define_index_type! {
     /// An index among an hour's slowdowns, which are in the order of their replicas.

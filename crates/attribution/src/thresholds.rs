@@ -13,17 +13,6 @@ pub const MIN_IN_GROUP: usize = 20;
 
 // Reconstructing queues.
 
-/// With the right concurrency, only clock error lets a call overtake an earlier one, which is rarer than this.
-pub const MAX_OVERTAKING: f64 = 0.03;
-/// Waiting does not make work faster. If the calls that waited would have worked in less than this share
-/// of the others' time, they did not wait. The margin allows for the spread of work times.
-pub const MIN_WORK_RATIO: f64 = 0.72;
-/// A millisecond in a queue costs a call a millisecond. If it costs less than this, there was no queue.
-pub const MIN_WAIT_COST: f64 = 0.4;
-/// With fewer calls that overlap, their lowest tenth is a single call.
-pub const MIN_OVERLAPS: usize = 20;
-/// A call has queued if it waited for this share of its work. Less is the cost of handing it over.
-pub const QUEUED: f64 = 0.1;
 /// A gap before a call is a wait if its process was busy for this share of it. The rest is network time.
 pub const BUSY_GAP: f64 = 0.7;
 /// Under sampling it is a wait if the weighted work around it is this share of the time. A healthy pool stays below it.

@@ -9,7 +9,6 @@ use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{MILLISECOND, MINUTE, Window};
 use gpublame_trace::roots::RootCounts;
 use gpublame_trace::{Labels, Name, Operation, ReplicaId, SpanRole};
-use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -202,15 +201,6 @@ pub struct Call {
     /// Its server had no room for it. That is an error too.
     pub refused: bool,
     pub error: bool,
-}
-
-impl Call {
-    /// Starts to fetch it, from its first field to its last, into the processor's cache.
-    #[inline]
-    pub fn prefetch(&self) {
-        prefetch_index(std::slice::from_ref(&self.site), 0);
-        prefetch_index(std::slice::from_ref(&self.error), 0);
-    }
 }
 
 /// Whether an attribute tells how a request ended. That follows from a fault, and so sets nothing apart.

@@ -3,18 +3,18 @@
 
 use std::collections::BTreeMap;
 
-use gpublame_attribution::stats::{rounded, union};
 use gpublame_attribution::thresholds::MOSTLY_UNTRACED;
 use gpublame_telemetry::stats::mean;
+use gpublame_telemetry::stats::{rounded, union};
 use gpublame_telemetry::time::{Time, Window, ms};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
-use crate::cluster::{Cluster, Pool};
-use crate::engine::{self, Arrival, Durations, Outcome, Rules};
 use crate::observe::Trace;
 use crate::simulation::percentiles;
 use crate::{BackTest, Basis, ModelTest};
+use gpublame_pool::cluster::{Cluster, Pool};
+use gpublame_pool::engine::{self, Arrival, Durations, Outcome, Rules};
 
 /// A window with more arrivals than twice this is tested on its busiest stretch, and one with fewer several times.
 const ARRIVALS: usize = 20_000;
@@ -103,7 +103,7 @@ impl<'a> Replay<'a> {
         for call in self.traces().flat_map(|(_, trace)| &observed.calls[trace.calls.clone()]) {
             pools[call.replica].into_iter().for_each(|&pool| calls[pool].push(call));
         }
-        let seen = |(pool, mut calls): (&Pool, Vec<&crate::observe::Call>)| {
+        let seen = |(pool, mut calls): (&Pool, Vec<&gpublame_pool::Call>)| {
             let served = calls.iter().map(|call| &call.served);
             let duration =
                 served.clone().map(|it| (ms(it.end_ns - it.arrival_ns) as f32, it.weight as f32));

@@ -5,10 +5,10 @@ use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::Query;
 
 use crate::back_test::Replay;
-use crate::cluster::{Cluster, Pool, Template};
 use crate::simulation::Simulation;
 use crate::traffic::Traffic;
 use crate::{Error, Facts, Observed, Question, Result, calibrate, learn};
+use gpublame_pool::cluster::{Cluster, Pool, Template};
 
 /// With fewer verifications than this there is no plan.
 const MIN_VERIFICATIONS: usize = 20;

@@ -5,8 +5,8 @@
 
 use gpublame_telemetry::stats::mean;
 
-use crate::engine::Durations;
 use crate::{Basis, Routing};
+use gpublame_pool::engine::Durations;
 
 const ROUNDS: usize = 6;
 const ARRIVALS: usize = 12_000;

@@ -1,8 +1,9 @@
 //! A trace as its calls and the fixed delays between them.
 
 use gpublame_attribution::order::{MAX_SIBLINGS, children};
-use gpublame_attribution::replicas::ServedCall;
 use gpublame_attribution::traces::{HourTraces, Node, Trace};
+use gpublame_pool::ServedCall;
+use gpublame_pool::cluster::Edge;
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::Name;
 use smallvec::{SmallVec, smallvec};
@@ -11,15 +12,6 @@ use smallvec::{SmallVec, smallvec};
 const MAX_TERMS: usize = 64;
 /// The most calls to dependencies that are told apart in one trace. Further ones are fixed delays.
 const MAX_OUTSIDE_CALLS: usize = 32;
-
-/// `to` begins no sooner than `ms` after `from` has ended. Calls count from 1, and 0 is the
-/// trace's start as `from` and its end as `to`.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Edge {
-    pub from: u32,
-    pub to: u32,
-    pub ms: f32,
-}
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Sent {

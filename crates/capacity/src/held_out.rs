@@ -1,14 +1,14 @@
 //! Predicts the busiest stretch from a quiet one alone. Unlike a replay, that can show what was learnt wrongly.
 
-use gpublame_attribution::stats::rounded;
+use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::{Time, Window};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
 use crate::back_test::Replay;
-use crate::engine::{self, Rules};
 use crate::traffic::PEAK_NS;
 use crate::{Basis, HeldOut, Observed};
+use gpublame_pool::engine::{self, Rules};
 
 /// The busy stretch has at least this many times the quiet one's traffic.
 pub const MIN_CONTRAST: f64 = 1.3;

@@ -1,18 +1,14 @@
 //! Will the budget hold at another load, and with how many GPUs? There is no I/O here, and no polars.
 //!
 //! The window's traces become a cluster and its work (`observe`, `graph`, `learn`) and a pattern of
-//! arrivals (`traffic`). These are played through queues (`engine`): first as they were, to see
+//! arrivals (`traffic`). These are played through `gpublame-pool`: first as they were, to see
 //! whether that gives what was observed (`back_test`, `held_out`), and then as asked (`simulation`,
 //! `search`, `order`, `autoscaler`).
-//!
-//! The hidden items are for `gpublame-analysis`, and may change in any release.
 
 mod autoscaler;
 mod back_test;
 mod basis;
 mod calibrate;
-mod cluster;
-mod engine;
 mod facts;
 mod graph;
 mod held_out;
@@ -22,7 +18,6 @@ mod order;
 mod planner;
 mod question;
 mod result;
-mod routing;
 mod search;
 mod simulation;
 mod traffic;
@@ -30,19 +25,20 @@ mod untraced;
 mod warnings;
 mod words;
 
-pub use autoscaler::{Autoscaled, Autoscaler, FleetRun, METRIC_WINDOW_S, SCALE_DOWN_AFTER_S};
+pub use autoscaler::{Autoscaled, Autoscaler, FleetRun};
+pub use basis::Basis;
 pub use facts::{Facts, ModelFacts};
+pub use gpublame_pool::engine::autoscaler::{METRIC_WINDOW_S, SCALE_DOWN_AFTER_S};
+pub use gpublame_pool::{Routing, Serving};
+pub use held_out::MIN_CONTRAST;
+pub use observe::Observed;
+pub use planner::plan;
 pub use question::Question;
 pub use result::*;
-pub use routing::Routing;
+pub use words::orders_table;
 pub use words::times;
-#[doc(hidden)]
-pub use {
-    basis::Basis, held_out::MIN_CONTRAST, observe::Observed, planner::plan, words::orders_table,
-};
 
 /// Why there is no answer.
-#[doc(hidden)]
 #[derive(Debug)]
 pub enum Error {
     /// The window has too little to plan from.

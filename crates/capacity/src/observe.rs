@@ -1,12 +1,15 @@
 //! What a plan rests on: the traces, calls and replicas of the window, or of its busiest hours.
 
+use gpublame_pool::Call;
+use gpublame_pool::cluster::Edge;
+use gpublame_pool::learn::stands_out;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use gpublame_attribution::Cause;
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::gpu::SampleJoin;
-use gpublame_attribution::replicas::{self, ServedCall, weight};
+use gpublame_attribution::replicas::{self, weight};
 use gpublame_attribution::roles::Role;
 use gpublame_attribution::slowdowns::{Slowdown, Symptom};
 use gpublame_attribution::traces;
@@ -16,15 +19,12 @@ use gpublame_telemetry::{Field, Values};
 use gpublame_trace::{JoinedBy, Name, ReplicaId};
 use rayon::prelude::*;
 
-use crate::cluster::Template;
-use crate::graph::{self, Edge};
+use crate::graph;
 use crate::{Known, held_out};
+use gpublame_pool::cluster::Template;
 
-/// A slowdown is left out of the service times from this ratio, over so many calls and so many standard
-/// errors. Less is the tail of everyday variation, and leaving that out would flatter the model.
-const FAULT_RATIO: f64 = 1.2;
+/// A slowdown of fewer calls than this stays in the service times.
 const FAULT_CALLS: usize = 5;
-const FAULT_STANDARD_ERRORS: f64 = 6.0;
 /// A minute is degraded when so many of its verifications, and such a share, breach for a fault outside the models.
 const DEGRADED_BREACHES: usize = 3;
 const DEGRADED_SHARE: f64 = 0.1;
@@ -33,19 +33,6 @@ const MAX_DEPENDENCIES: usize = 32;
 /// So many of a GPU's samples of an hour are read. One that is less busy than this may be at its idle clock.
 const SAMPLES: usize = 400;
 const AT_WORK: f64 = 0.1;
-
-#[derive(Clone)]
-pub struct Call {
-    pub served: ServedCall,
-    /// Its index among the observed replicas.
-    pub replica: usize,
-    /// By the caller's clock, so that calls to different hosts can be put in order.
-    pub sent_ns: i64,
-    /// How many times slower an incident made its host work and its GPU work.
-    pub slowed: [f64; 2],
-    /// How long its caller waited before it gave up.
-    pub gave_up_ms: Option<f32>,
-}
 
 /// A call to a service without a model.
 #[derive(Clone)]
@@ -147,11 +134,6 @@ fn is_a_fault(context: &HourContext, slowdown: &Slowdown) -> bool {
     matches!(slowdown.symptom, Symptom::Gpu | Symptom::Host)
         && slowdown.calls.len() >= FAULT_CALLS
         && stands_out(slowdown.ratio, slowdown.calls.len(), spread)
-}
-
-/// Whether calls that took `ratio` times the usual are past everyday variation, whose logarithm has this spread.
-pub fn stands_out(ratio: f64, calls: usize, spread: f64) -> bool {
-    ratio >= FAULT_RATIO && ratio.ln() * (calls as f64).sqrt() >= FAULT_STANDARD_ERRORS * spread
 }
 
 /// The traces that start before `until` and put load on the cluster, each with whether it is among `verifications`.

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpublame_attribution::stats::rounded;
+use gpublame_telemetry::stats::rounded;
 use gpublame_trace::Name;
 
-use crate::cluster::{Cluster, Deployment, Pool};
 use crate::{Basis, Cost, Fleet, FleetModel, Known, Purchase, PurchaseLine, learn};
+use gpublame_pool::cluster::{Cluster, Deployment, Pool};
 
 /// The multiples of the peak that every plan has an order for.
 pub const LOADS: [f64; 4] = [1.0, 1.5, 2.0, 3.0];
@@ -145,12 +145,16 @@ impl Basis<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::tests::{cluster, pool};
+    use gpublame_pool::cluster::Server;
+
+    fn pool(name: &str, numbers: std::ops::Range<usize>) -> Pool {
+        Pool::new(name.into(), numbers.map(Server::numbered).collect())
+    }
 
     #[test]
     fn a_card_that_is_given_up_is_used_before_one_is_bought_unless_it_is_slower() {
         let after_moving = |slowness: f64| {
-            let mut today = cluster(vec![pool("face", 0..1), pool("read", 1..3)]);
+            let mut today = Cluster::of(vec![pool("face", 0..1), pool("read", 1..3)]);
             for (pool, card) in today.pools.iter_mut().zip(["T4", "A10"]) {
                 pool.servers.iter_mut().for_each(|server| server.card = Some(card.into()));
                 pool.cards = [(Some("T4".into()), 1.0), (Some("A10".into()), slowness)].into();

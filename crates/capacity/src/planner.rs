@@ -1,14 +1,14 @@
 //! From what was learnt and what is asked to an answer.
 
-use gpublame_attribution::stats::rounded;
+use gpublame_telemetry::stats::rounded;
 use rayon::prelude::*;
 
-use crate::cluster::{Cluster, NO_LIMIT};
-use crate::engine::{Outcome, Rules};
 use crate::result::*;
 use crate::search::{Edge, Fewest, Hopeless, Search};
 use crate::simulation::{Simulation, percentiles};
 use crate::{Basis, Observed, Result, held_out, order, warnings, words};
+use gpublame_pool::cluster::{Cluster, NO_LIMIT};
+use gpublame_pool::engine::{Outcome, Rules};
 
 /// The points of a model's curve, as multiples of the highest load that holds, and the arrivals of each.
 const CURVE: [f64; 7] = [0.15, 0.4, 0.6, 0.8, 1.0, 1.12, 1.25];
@@ -26,7 +26,7 @@ struct Planner<'a> {
 }
 
 /// Answers a question. `quiet` is a quiet stretch from outside the hours that the plan rests on.
-pub fn plan(basis: &Basis, quiet: Option<&Observed>) -> Result<Answer> {
+pub fn plan(basis: &Basis, quiet: Option<&Observed>) -> Result<Plan> {
     let simulation = basis.simulation();
     let planner = Planner {
         basis,
@@ -53,7 +53,7 @@ pub fn plan(basis: &Basis, quiet: Option<&Observed>) -> Result<Answer> {
 
 impl Planner<'_> {
     /// Also gives what would be overloaded, as a sentence's end.
-    fn plan(&self) -> Result<(Answer, String)> {
+    fn plan(&self) -> Result<(Plan, String)> {
         let (basis, question) = (self.basis, self.basis.question);
         let (mut cluster, mut warnings) = (self.present.clone(), Vec::new());
         let colocations = question.change(&mut cluster, basis.observed, &mut warnings)?;
@@ -89,7 +89,7 @@ impl Planner<'_> {
         });
         // A headroom is a claim about the load at which it ends.
         let furthest = headroom.as_ref().and_then(|it| it.load).map_or(1.0, |load| load.max(1.0));
-        let plan = Answer {
+        let plan = Plan {
             warnings,
             load: self.load,
             budget_ms: self.simulation.budget_ms,
@@ -109,7 +109,7 @@ impl Planner<'_> {
             ),
             limits: words::limits(&cluster),
             orders: sized.iter().map(|(load, sized)| self.order(*load, sized)).collect(),
-            ..Answer::default()
+            ..Plan::default()
         };
         Ok((plan, words::overload(&cluster, &outcome)))
     }

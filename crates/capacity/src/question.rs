@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use gpublame_telemetry::text::list;
 
-use super::cluster::Cluster;
 use super::observe::Observed;
 use super::{Colocation, Routing};
 use crate::{Error, Result};
+use gpublame_pool::cluster::Cluster;
 use gpublame_trace::Name;
 
 /// What if. Each list names models.

@@ -3,31 +3,53 @@
 use gpublame_telemetry::time::Time;
 use serde::Serialize;
 
-use super::Routing;
+use crate::{Autoscaled, Routing, Serving};
 
-/// The fields of `gpublame_analysis::plan::Plan`, which describes them.
-#[doc(hidden)]
-#[derive(Default)]
-pub struct Answer {
+/// The answer to a [`crate::Question`].
+#[derive(Debug, Default, Clone, Serialize)]
+pub struct Plan {
+    /// What to know, in a sentence or two.
     pub verdict: String,
+    /// What limits the answer.
     pub warnings: Vec<String>,
+    /// The multiple of the window's traffic.
     pub load: f64,
+    /// The budget.
     pub budget_ms: f64,
+    /// At that load: over the window, and in its busiest ten minutes.
     pub verifications_a_second: f64,
+    #[allow(missing_docs)]
     pub peak_verifications_a_second: f64,
+    /// The share of traces that the GPUs' utilisation suggests, where traced work cannot explain it. The load is scaled by it.
     pub assumed_sample_rate: Option<f64>,
+    /// Over the whole window, for the cluster in `models`.
     pub predicted: Predicted,
+    /// That cluster.
     pub models: Vec<ModelPlan>,
+    /// Its GPUs.
     pub gpus: usize,
+    /// Their price, where the config has one for every card.
     pub cost: Option<Cost>,
+    /// Whether the replay can be trusted.
     pub back_test: BackTest,
+    /// It is there only where the question changes nothing.
     pub headroom: Option<Headroom>,
+    /// For the question's target, or where it changes nothing, for the objective.
     pub sizing: Option<Sizing>,
+    /// For each pair of models that was put on one GPU.
     pub colocations: Vec<Colocation>,
+    /// The pods and GPUs of today, which the question may then change.
     pub fleet: Fleet,
+    /// The most calls that a replica gets in the plan, or at its headroom, as a multiple of what it had at the window's peak.
     pub reach: f64,
+    /// The limits that are no GPU's.
     pub limits: Vec<Limit>,
+    /// The GPUs for 1, 1.5, 2 and 3 times the window's peak, and for `load`.
     pub orders: Vec<Order>,
+    /// Why what caused most breaches is not what gives out first, where the two differ.
+    pub culprit_differs: Option<String>,
+    /// It is there where an autoscaler was tried.
+    pub autoscaling: Option<Autoscaled>,
 }
 
 /// How a part of the fleet is known, from the most certain to the least.
@@ -69,23 +91,6 @@ pub struct FleetModel {
     pub cards: Vec<String>,
     /// The other models in its pods.
     pub scales_with: Vec<String>,
-}
-
-/// How a replica slows as it fills.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Serving {
-    /// Calls wait their turn.
-    OneAtATime,
-    /// Several run at once, and share the GPU's time.
-    SharedGpu,
-    /// Calls that wait together are served together.
-    DynamicBatches,
-    /// Calls join a batch that is under way, and each slows all a little.
-    RunningBatch,
-    /// Calls were not seen to slow one another.
-    SideBySide,
 }
 
 /// A limit that is no GPU's: the gateway's threads, a dependency that slows under load, or a timeout.

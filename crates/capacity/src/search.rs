@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
-use crate::cluster::Cluster;
-use crate::engine::{self, Arrival, Outcome, Rules};
 use crate::simulation::Simulation;
 use crate::traffic::Traffic;
 use crate::{Routing, order};
+use gpublame_pool::cluster::Cluster;
+use gpublame_pool::engine::{self, Arrival, Outcome, Rules};
 
 /// A trial has enough arrivals for about so many breaches at the target, within these bounds.
 const BREACHES: f64 = 150.0;
@@ -93,7 +93,7 @@ impl Trials<'_> {
         let mut unbounded = roomy.clone();
         unbounded.gateway.threads = None;
         for pool in &mut unbounded.pools[cluster.model_count..] {
-            (pool.concurrency, pool.interference) = (crate::cluster::NO_LIMIT, 0.0);
+            (pool.concurrency, pool.interference) = (gpublame_pool::cluster::NO_LIMIT, 0.0);
         }
         let limit = floor.bottleneck(&roomy);
         let is_limited = limit >= cluster.model_count && self.run(&unbounded).is_ok();

@@ -1,15 +1,15 @@
 //! One cluster under one load, and the figures that come of it.
 
-use gpublame_attribution::stats::weighted_quantile;
+use gpublame_telemetry::stats::weighted_quantile;
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 use rayon::prelude::*;
 
-use crate::cluster::{Cluster, Template};
-use crate::engine::{self, Durations, Outcome, Rules};
-use crate::learn::RUNNING_BATCH;
 use crate::traffic::Traffic;
 use crate::{Figures, Interval, Predicted, Serving};
+use gpublame_pool::cluster::{Cluster, Template};
+use gpublame_pool::engine::{self, Durations, Outcome, Rules};
+use gpublame_pool::learn::RUNNING_BATCH;
 
 /// The arrivals of a prediction, and of each of the runs behind its interval.
 const LONG_RUN: usize = 160_000;
@@ -109,22 +109,10 @@ impl<'a> Simulation<'a> {
 
     /// The milliseconds of each of a pool's replicas that a template takes, in full batches on busy cards.
     pub fn demand_ms(&self, cluster: &Cluster, at: usize) -> impl Fn(usize) -> f64 {
-        let pool = &cluster.pools[at];
-        let speeds = pool.servers.iter().map(|server| {
-            (server.slowness * pool.clocks.get(&server.card).map_or(1.0, |it| it.slowness(1.0)))
-                .recip()
-        });
-        let scale = [(0, pool.servers.len() as f64), (1, speeds.sum())].map(|(part, replicas)| {
-            pool.growth[part][pool.max_batch() - 1]
-                / pool.max_batch() as f64
-                / pool.speed
-                / replicas
-        });
+        let demand_ms = cluster.pools[at].demand_ms();
         move |template| {
             let jobs = || self.templates[template].jobs.iter().filter(|job| job.pool == at);
-            let [host, gpu] = [0, 1]
-                .map(|part| scale[part] * jobs().map(|job| f64::from(job.ms[part])).sum::<f64>());
-            ((host + gpu) / pool.concurrency as f64).max(gpu * pool.interference)
+            demand_ms([0, 1].map(|part| jobs().map(|job| f64::from(job.ms[part])).sum()))
         }
     }
 

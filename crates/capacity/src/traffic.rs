@@ -12,9 +12,9 @@ use rand::RngExt;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 use rand_distr::{Distribution, Gamma};
 
-use super::engine::Arrival;
 use super::learn::Learnt;
 use super::observe::Observed;
+use gpublame_pool::engine::Arrival;
 
 /// The most places at which the rate may change.
 const MAX_CELLS: usize = 1500;

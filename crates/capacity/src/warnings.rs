@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use gpublame_telemetry::text::{counted, list};
 use gpublame_telemetry::time::Time;
 
-use crate::{Answer, Basis, Serving, times};
+use crate::{Basis, Plan, Serving, times};
 
 /// With fewer verifications than this, a plan rests on little.
 const ENOUGH_VERIFICATIONS: usize = 500;
@@ -20,7 +20,7 @@ fn naming(
     (!names.is_empty()).then(|| sentence(list(&names)))
 }
 
-pub fn of(basis: &Basis, plan: &Answer) -> Vec<String> {
+pub fn of(basis: &Basis, plan: &Plan) -> Vec<String> {
     let (observed, question, back_test) = (basis.observed, basis.question, &plan.back_test);
     let verifications = observed.verifications().count();
     let changed = back_test.models.iter().filter(|model| model.replicas[0] != model.replicas[1]);

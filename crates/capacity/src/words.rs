@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
 
-use crate::cluster::{Cluster, NO_LIMIT};
-use crate::engine::Outcome;
 use crate::result::*;
 use crate::{Autoscaled, FleetRun};
+use gpublame_pool::cluster::{Cluster, NO_LIMIT};
+use gpublame_pool::engine::Outcome;
 
 /// `1.34×`.
 pub fn times(load: f64) -> String {
@@ -23,19 +23,6 @@ impl Known {
             Known::Labels => "GPU labels",
             Known::Behaviour => "utilisation",
             Known::Guess => "A GUESS",
-        }
-    }
-}
-
-impl Serving {
-    /// As a table's cell.
-    pub fn words(self) -> &'static str {
-        match self {
-            Serving::OneAtATime => "one at a time",
-            Serving::SharedGpu => "threads share the GPU",
-            Serving::DynamicBatches => "dynamic batches",
-            Serving::RunningBatch => "a running batch",
-            Serving::SideBySide => "side by side",
         }
     }
 }
@@ -348,7 +335,7 @@ impl Colocation {
     }
 }
 
-pub fn verdict(plan: &Answer, overload: &str, objective: f64) -> String {
+pub fn verdict(plan: &Plan, overload: &str, objective: f64) -> String {
     let (figures, budget, gpus) =
         (plan.predicted.figures, exact_millis(plan.budget_ms), counted(plan.gpus, "GPU"));
     let at = format!("At {} the traffic on {gpus}", times(plan.load));

@@ -79,7 +79,7 @@ impl<'a> IndexPage<'a> {
                 .causes
                 .iter()
                 .take(2)
-                .map(|cause| format!("{} ({})", cause.root_cause.title(), count(cause.breaches)))
+                .map(|cause| format!("{} ({})", cause.cause.title(), count(cause.breaches)))
                 .collect();
             let causes = or_dash(Some(causes.join(", ")).filter(|causes| !causes.is_empty()));
             rank(

@@ -25,7 +25,7 @@ fn model_verdict(findings: &Findings, model: &Model) -> String {
         .causes
         .iter()
         .take(3)
-        .map(|cause| format!("{} ({})", cause.root_cause.title(), count(cause.breaches)))
+        .map(|cause| format!("{} ({})", cause.cause.title(), count(cause.breaches)))
         .collect();
     match (model.breaches, findings.counts.breaches) {
         (0, 0) => format!(

@@ -79,7 +79,7 @@ fn gpu_table(report: &Report, gpus: &[&GpuSummary]) -> (Table, String) {
     let row = |gpu: &&GpuSummary| {
         let memory = gpu.vram_max_mib.zip(gpu.vram_total_mib).map(|(used, all)| 100.0 * used / all);
         let faults = incidents::numbers(report, |incident| {
-            incident.root_cause.is_gpu_fault() && incident.gpus.contains(&gpu.gpu)
+            incident.cause.is_gpu_fault() && incident.gpus.contains(&gpu.gpu)
         });
         let names = [
             gpu.label.clone(),

@@ -1,6 +1,6 @@
 //! The alerts, the change since the period before, and a model's pattern of use.
 
-use gpublame_analysis::RootCause;
+use gpublame_analysis::Cause;
 use gpublame_analysis::findings::{Difference, Incident, Pattern, Reading};
 use gpublame_analysis::plan::times;
 use gpublame_telemetry::text::{count, counted, millis, percent};
@@ -33,9 +33,10 @@ fn action(document: &Document, firing: &Firing) -> String {
     let reason = models.filter(|model| is_idle && firing.is_about(model)).find_map(|model| {
         let needs = capacity::needs_all_replicas(document, model)
             .map(|needed| format!("{model} needs {} at its peak", counted(needed, "replica")));
-        let was_short = findings.incidents.iter().any(|own| {
-            own.root_cause == RootCause::Saturation && !own.everyday && own.involves(model)
-        });
+        let was_short = findings
+            .incidents
+            .iter()
+            .any(|own| own.cause == Cause::Saturation && !own.everyday && own.involves(model));
         needs.or(was_short.then(|| format!("{model} ran out of capacity in this window")))
     });
     reason.map_or(firing.action.replace('_', " "), |reason| format!("keep it: {reason}"))

@@ -22,7 +22,7 @@ pub fn ranked_gpus<'a>(report: &'a Report, model: Option<&String>) -> Vec<&'a Gp
     let is_own = |own: &&Incident| model.is_none_or(|model| own.involves(model));
     let mut incidents = Vec::from_iter(crate::incidents::with_pages(report).filter(is_own));
     incidents.sort_by_key(|own| {
-        (!findings.verdict_incidents.contains(&own.number), !own.root_cause.is_gpu_fault())
+        (!findings.verdict_incidents.contains(&own.number), !own.cause.is_gpu_fault())
     });
     let turn = |gpu: &GpuSummary| {
         let turns = incidents.iter().enumerate().filter_map(|(rank, incident)| {

@@ -148,7 +148,7 @@ fn durations(
 
 fn replicas(period: &Period, calls: LazyFrame, incident: &Incident) -> Result<Panel> {
     let rate = col("weight").sum() / col("seconds").first();
-    let culprits = match incident.root_cause.is_gpu_fault() && incident.gpu.is_none() {
+    let culprits = match incident.cause.is_gpu_fault() && incident.gpu.is_none() {
         true => &incident.replicas,
         false => incident.replica.as_slice(),
     };

@@ -53,7 +53,7 @@ impl<'a> Choice<'a> {
             let own = known.iter().filter(|replica| replica.replica == name);
             Vec::from_iter(own.flat_map(|replica| replica.gpus.clone()))
         };
-        let culprits = match incident.root_cause.is_gpu_fault() {
+        let culprits = match incident.cause.is_gpu_fault() {
             true => incident.gpus.clone(),
             false => incident.replica.as_deref().map(gpus_of).unwrap_or_default(),
         };

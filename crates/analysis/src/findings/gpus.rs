@@ -114,7 +114,7 @@ impl Session<'_> {
                 breaches: findings
                     .breach_list
                     .iter()
-                    .filter(|b| b.root_cause.is_gpu_fault() && b.gpu.as_deref() == Some(name))
+                    .filter(|b| b.cause.is_gpu_fault() && b.gpu.as_deref() == Some(name))
                     .count(),
                 ..sampled.clone()
             })

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use gpublame_telemetry::time::{MILLISECOND, MINUTE, SECOND, Window};
 
 use super::Breach;
-use crate::{Confidence, Reason, RootCause};
+use crate::{Cause, Confidence, Reason};
 
 /// Breaches further apart than this are separate runs.
 const GAP_NS: i64 = 5 * MINUTE;
@@ -63,7 +63,7 @@ impl<'a> Run<'a> {
                 Some(Reason::WarmUp | Reason::IdleClocks) => a.model == b.model,
                 Some(_) if a.model.is_some() => {
                     (a.model == b.model && began_together)
-                        || (a.root_cause.is_gpu_fault() && a.gpu == b.gpu)
+                        || (a.cause.is_gpu_fault() && a.gpu == b.gpu)
                 }
                 _ => false,
             }
@@ -123,11 +123,11 @@ pub fn events<'a>(breaches: &[&'a Breach]) -> Vec<Event<'a>> {
         let stage =
             (breach.model.is_some() || breach.operation == breach.stage).then_some(&breach.stage);
         let place = (stage, &breach.model, breach.model.is_none().then_some(&breach.service));
-        let gpu = breach.gpu.as_ref().filter(|_| breach.root_cause.is_gpu_fault());
+        let gpu = breach.gpu.as_ref().filter(|_| breach.cause.is_gpu_fault());
         let replica =
             breach.replica.as_ref().filter(|_| breach.reason.is_some_and(Reason::is_of_a_replica));
         alike
-            .entry((place, breach.root_cause, breach.reason, breach.everyday, gpu, replica))
+            .entry((place, breach.cause, breach.reason, breach.everyday, gpu, replica))
             .or_default()
             .push(breach);
     }
@@ -175,9 +175,8 @@ fn join<'a>(events: &mut Vec<Event<'a>>, mut runs: Vec<Run<'a>>) {
     }
     // A queue of unknown cause may be larger than the fault that built it.
     for at in (0..events.len()).rev() {
-        let is_unexplained = |event: &Event| {
-            event.runs.iter().all(|run| run.typical.root_cause == RootCause::Unknown)
-        };
+        let is_unexplained =
+            |event: &Event| event.runs.iter().all(|run| run.typical.cause == Cause::Unknown);
         let explains = |event: &Event| {
             event.runs[0].typical.reason.is_some()
                 && event.len() as f64 >= STRAY_SHARE * events[at].len() as f64

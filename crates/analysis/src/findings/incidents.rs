@@ -11,7 +11,7 @@ use gpublame_trace::GpuInventory;
 use super::distinctions::Comparer;
 use super::grouping::{Event, Run, events};
 use super::{Breach, Consequence, Distinction, Incident};
-use crate::{Reason, RootCause};
+use crate::{Cause, Reason};
 
 /// A sentence names so many consequences or hosts, and counts the rest.
 const NAMED: usize = 4;
@@ -191,7 +191,7 @@ impl Describer<'_> {
             model: typical.model.clone(),
             replica,
             gpu,
-            cause: typical.root_cause,
+            cause: typical.cause,
             reason: typical.reason,
             breaches,
             failures,
@@ -210,8 +210,7 @@ impl Describer<'_> {
                 .runs
                 .iter()
                 .filter(|run| {
-                    run.typical.reason == typical.reason
-                        && run.typical.root_cause == typical.root_cause
+                    run.typical.reason == typical.reason && run.typical.cause == typical.cause
                 })
                 .flat_map(|run| &run.breaches)
                 .copied(),
@@ -261,7 +260,7 @@ impl Describer<'_> {
             gpu,
             gpu_label,
             cause: typical.cause,
-            root_cause: typical.root_cause,
+
             reason: typical.reason,
             confidence: typical.confidence,
             everyday: typical.everyday,
@@ -287,8 +286,7 @@ impl Describer<'_> {
     /// The summary and the next step of a fault that struck several GPUs at once, and so lies in what they share.
     fn of_many_gpus(&self, typical: &Breach, struck: &[&Breach]) -> Option<(String, String)> {
         let gpus = BTreeSet::from_iter(struck.iter().filter_map(|breach| breach.gpu.as_deref()));
-        let reason =
-            typical.reason.filter(|_| typical.root_cause.is_gpu_fault() && gpus.len() > 1)?;
+        let reason = typical.reason.filter(|_| typical.cause.is_gpu_fault() && gpus.len() > 1)?;
         let host = |gpu: &&str| {
             self.inventory
                 .gpus
@@ -322,7 +320,7 @@ fn summary(
     let on = gpu.or(replica).map(|place| format!(" on {place}")).unwrap_or_default();
     let in_service = if breach.operation == breach.stage { &breach.stage } else { &breach.service };
     let who = breach.model.as_ref().unwrap_or(in_service);
-    let is_plain = matches!(breach.root_cause, RootCause::Unknown | RootCause::NotGpu);
+    let is_plain = matches!(breach.cause, Cause::Unknown | Cause::NotGpu);
     match breach.reason {
         _ if has_only_failures && breach.rule == "failure" && is_plain => {
             format!("{who} failed{on}")
@@ -331,7 +329,7 @@ fn summary(
             format!("{who} took longest, and was no slower than usual")
         }
         _ if breach.everyday && is_plain => format!("{who} was slow within its everyday range"),
-        Some(reason) if breach.root_cause.is_gpu_fault() => {
+        Some(reason) if breach.cause.is_gpu_fault() => {
             format!("{} {}", gpu.unwrap_or("its GPU"), reason.title())
         }
         Some(reason) if reason.is_of_a_replica() => format!(
@@ -341,10 +339,10 @@ fn summary(
         ),
         Some(reason) => format!("{who} {}", reason.title()),
         None if breach.everyday => format!("{who} had short queues at its usual load"),
-        None if breach.root_cause == RootCause::Saturation => {
+        None if breach.cause == Cause::Saturation => {
             format!("{who} had a queue at its usual load")
         }
-        None if breach.root_cause == RootCause::Unknown => {
+        None if breach.cause == Cause::Unknown => {
             format!("{who} was slow{on} for an unknown reason")
         }
         None if breach.model.is_some() => format!("{who} was slow outside the GPU"),

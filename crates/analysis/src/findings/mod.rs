@@ -35,7 +35,7 @@ pub use gpus::GpuSummary;
 pub use panels::{Figure, Panel, Subject};
 pub(crate) use tables::{breaches_table, failures_table, incidents_table};
 
-use crate::{Cause, Confidence, Measurements, Reason, RootCause, Scope, Waterfall};
+use crate::{Cause, Confidence, Measurements, Reason, Scope, Waterfall};
 pub use gpublame_trace::roots::RootsChosen;
 
 /// The version of [`Findings`] and [`Report`] as JSON. Fields are added, and never renamed.
@@ -99,7 +99,6 @@ pub struct Counts {
     /// Breaches over verifications, each weighted by its sampling. None without verifications.
     pub breach_rate: Option<f64>,
     /// The same for those that failed.
-    #[serde(default)]
     pub failure_rate: Option<f64>,
     /// How many verifications the stored ones stand for.
     pub estimated_verifications: f64,
@@ -144,7 +143,6 @@ pub struct Group {
 
 /// A verification that missed the budget or failed, and its blame.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(remote = "Self")]
 #[allow(missing_docs)]
 pub struct Breach {
     pub trace_id: TraceId,
@@ -160,13 +158,8 @@ pub struct Breach {
     pub replica: Option<String>,
     /// The GPU at fault, or else the one that the call ran on.
     pub gpu: Option<String>,
-    /// It is `root_cause`, for programs that match on a closed list.
-    #[serde(skip)]
     pub cause: Cause,
-    #[serde(rename = "cause")]
-    pub root_cause: RootCause,
     /// What happened, within the cause. None where the evidence gives the cause alone.
-    #[serde(default)]
     pub reason: Option<Reason>,
     pub confidence: Confidence,
     pub evidence: String,
@@ -181,25 +174,10 @@ pub struct Breach {
     /// Its value of the attribute that the query divides by.
     pub group: Option<String>,
     /// The rule that gave the cause, and the numbers that it read.
-    #[serde(default)]
     pub rule: String,
-    #[serde(default)]
     pub measurements: Measurements,
     /// When the fault began, where the evidence shows that.
-    #[serde(default)]
     pub fault_start: Option<Time>,
-}
-
-impl Serialize for Breach {
-    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        Breach::serialize(self, to)
-    }
-}
-
-impl<'de> Deserialize<'de> for Breach {
-    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Breach, D::Error> {
-        Breach::deserialize(from).map(|breach| Breach { cause: breach.root_cause.into(), ..breach })
-    }
 }
 
 /// The breaches and failures of one event. Its place and cause are those of most of them.
@@ -221,11 +199,7 @@ pub struct Incident {
     /// The GPU, where all its breaches name the same, and that GPU as `host/index`.
     pub gpu: Option<String>,
     pub gpu_label: Option<String>,
-    /// It is `root_cause`, for programs that match on a closed list.
-    #[serde(skip)]
     pub cause: Cause,
-    #[serde(rename = "cause")]
-    pub root_cause: RootCause,
     /// What happened, within the cause. None where the evidence gives the cause alone.
     pub reason: Option<Reason>,
     /// The median of its breaches' confidence.
@@ -258,14 +232,13 @@ pub struct Incident {
 /// A part of an incident with a place or a cause of its own.
 #[derive(Debug, Clone, Serialize)]
 #[allow(missing_docs)]
-#[non_exhaustive]
 pub struct Consequence {
     pub summary: String,
     pub stage: String,
     pub model: Option<String>,
     pub replica: Option<String>,
     pub gpu: Option<String>,
-    pub cause: RootCause,
+    pub cause: Cause,
     pub reason: Option<Reason>,
     pub breaches: usize,
     pub failures: usize,
@@ -295,11 +268,7 @@ pub struct Model {
 #[derive(Debug, Clone, Serialize)]
 #[allow(missing_docs)]
 pub struct CauseCount {
-    /// It is `root_cause`, for programs that match on a closed list.
-    #[serde(skip)]
     pub cause: Cause,
-    #[serde(rename = "cause")]
-    pub root_cause: RootCause,
     pub breaches: usize,
 }
 

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use gpublame_attribution::stats::rounded;
 use gpublame_telemetry::stats::fraction;
+use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::ms;
 use polars::prelude::IntoLazy;
 
@@ -106,14 +106,10 @@ impl Session<'_> {
             replica.gpu_labels = replica.gpus.iter().map(|gpu| self.inventory.label(gpu)).collect();
         }
         let mut causes = BTreeMap::<_, Vec<_>>::new();
-        for ((model, cause), breaches) in count_by(
-            rollups.breaches.iter().map(|breach| (breach.model.as_deref(), breach.root_cause)),
-        ) {
-            causes.entry(model).or_default().push(CauseCount {
-                cause: cause.into(),
-                root_cause: cause,
-                breaches,
-            });
+        for ((model, cause), breaches) in
+            count_by(rollups.breaches.iter().map(|breach| (breach.model.as_deref(), breach.cause)))
+        {
+            causes.entry(model).or_default().push(CauseCount { cause, breaches });
         }
         let mut models = Vec::from_iter(rollups.models()?.into_iter().map(|own| {
             let model = own.name.unwrap_or_default();

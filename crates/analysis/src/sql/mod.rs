@@ -15,10 +15,6 @@ use crate::tables::Derived;
 use crate::{Error, Result, Session};
 use sources::Source;
 
-/// The first six of [`SQL_TABLES`].
-pub const TABLES: [&str; 6] =
-    ["spans", "gpu_samples", "gpu_owners", "verifications", "calls", "breaches"];
-
 /// The tables that a query may name.
 pub const SQL_TABLES: &[&str] = &[
     "spans",

@@ -1,9 +1,9 @@
 //! The table `calls`: a row a model call.
 
 use gpublame_attribution::context::HourContext;
-use gpublame_attribution::replicas::{AHEAD, CallIndex};
+use gpublame_attribution::replicas::CallIndex;
 use gpublame_attribution::roles::Role;
-use gpublame_attribution::stats::rounded;
+use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use polars::prelude::*;
 
@@ -42,13 +42,9 @@ pub struct Phases {
 }
 
 impl Phases {
-    /// The calls of a trace lie far apart in memory, which costs least in one tight loop.
     pub fn of_each(context: &HourContext) -> Vec<Option<Phases>> {
         let (work, count) = (&context.work, context.hour.calls.len());
         let of = |at: usize| {
-            if let Some(later) = (at + AHEAD < count).then(|| work.id(at + AHEAD)).flatten() {
-                work.served[later].prefetch();
-            }
             let id = work.id(at)?;
             let call = &work.served[id];
             let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };

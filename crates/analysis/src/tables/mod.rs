@@ -10,8 +10,8 @@ use gpublame_attribution::blame::Blame;
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::replicas::weight;
 use gpublame_attribution::roles::Role;
-use gpublame_attribution::stats::rounded;
 use gpublame_attribution::traces::Trace;
+use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::{Time, ms};
 use gpublame_trace::values;
 use polars::prelude::DataFrame;
@@ -109,8 +109,7 @@ impl Breach {
             operation: operation.name.to_string(),
             replica: finding.replica.as_deref().map(String::from),
             gpu: finding.gpu.as_deref().map(String::from),
-            cause: finding.cause.into(),
-            root_cause: finding.cause,
+            cause: finding.cause,
             reason: finding.reason,
             fault_start: finding.began_ns.map(Time),
             confidence: finding.confidence,

@@ -2,7 +2,7 @@
 
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::slowdowns::{SlowdownIndex, Symptom};
-use gpublame_attribution::stats::rounded;
+use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::Window;
 use polars::prelude::DataFrame;
 

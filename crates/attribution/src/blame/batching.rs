@@ -7,9 +7,10 @@ use gpublame_telemetry::stats::{mean, quantile};
 use gpublame_telemetry::time::{MILLISECOND, MINUTE, Window, ms};
 
 use crate::context::HourContext;
-use crate::replicas::{CallIndex, together};
+use crate::replicas::CallIndex;
 use crate::rules::BatchDelay;
 use crate::thresholds::{MIN_TIMED_BATCHES, TIMED_SHARE};
+use gpublame_pool::together;
 
 /// The calls that began this near to one are looked at, at most so many on each side.
 const NEAR_NS: i64 = MINUTE;

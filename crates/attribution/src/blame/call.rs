@@ -15,10 +15,11 @@ use super::supply::XID_REACH_NS;
 use crate::baseline::CallBaseline;
 use crate::context::HourContext;
 use crate::finding::{Cause, Finding, Reason};
-use crate::replicas::{CallIndex, ServedCall};
+use crate::replicas::CallIndex;
 use crate::rules::{self, Evidence, Failure, FailureKind};
 use crate::slowdowns::{SlowdownIndex, Symptom};
 use crate::thresholds::{LIGHT_CALL, SPILL_NS};
+use gpublame_pool::ServedCall;
 
 /// Calls further apart than this were not in one queue, whatever sampling left out between them.
 const LONGEST_LULL_NS: i64 = 3 * MINUTE;
@@ -164,7 +165,7 @@ impl HourContext<'_> {
                 " This call waited {} in the queue that built up.",
                 millis(call.wait_ms)
             ));
-            finding.measurements.wait_ms = Some(crate::stats::rounded(call.wait_ms));
+            finding.measurements.wait_ms = Some(gpublame_telemetry::stats::rounded(call.wait_ms));
         }
         finding
     }

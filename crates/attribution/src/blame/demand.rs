@@ -8,8 +8,8 @@ use gpublame_trace::Name;
 use super::traffic::seconds;
 use crate::context::HourContext;
 use crate::rules::{Demand, Rate};
-use crate::stats::weighted_quantile;
 use crate::traces::{Call, HourTraces};
+use gpublame_telemetry::stats::weighted_quantile;
 
 /// The usual demand is the median of about so many runs with equal numbers of verifications, each with at least the second number.
 const RUNS: f64 = 40.0;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpublame_telemetry::stats::{fraction, sort_nearly_sorted};
+use gpublame_telemetry::stats::fraction;
 use gpublame_telemetry::time::{MINUTE, Window};
 use gpublame_trace::{Name, ReplicaId};
 
@@ -78,7 +78,7 @@ impl Hops {
                 }
             }
         }
-        lists.iter_mut().for_each(|hops| sort_nearly_sorted(hops, |hop| hop.time_ns));
+        lists.iter_mut().for_each(|hops| hops.sort_by_key(|hop| hop.time_ns));
         Hops { indexes, lists }
     }
 

@@ -8,10 +8,11 @@ use gpublame_telemetry::stats::{fraction, mean};
 use gpublame_telemetry::time::{MINUTE, Window};
 
 use crate::context::HourContext;
-use crate::replicas::{CallIndex, ReplicaIndex};
+use crate::replicas::CallIndex;
 use crate::rules::{HeavyValue, Inputs};
 use crate::thresholds::*;
 use crate::traces::is_an_outcome;
+use gpublame_pool::ReplicaIndex;
 
 /// About so many of a window's calls are compared.
 const MAX_CALLS: usize = 600;

@@ -15,10 +15,11 @@ use super::traffic::{Traffic, seconds};
 use crate::context::HourContext;
 use crate::finding::{Cause, Confidence, Finding, Reason};
 use crate::gpu::on_the_grid;
-use crate::replicas::{CallIndex, Replica, ReplicaIndex, ServedCall};
+use crate::replicas::{CallIndex, Replica};
 use crate::rules::{self, Demand, Evidence, Inputs, Wait};
 use crate::slowdowns::{Slowdown, SlowdownIndex, Symptom};
 use crate::thresholds::*;
+use gpublame_pool::{ReplicaIndex, ServedCall};
 
 /// The time before a call over which its replica's speed is measured.
 const LOOK_BACK_NS: i64 = MINUTE;

@@ -9,9 +9,10 @@ use gpublame_trace::JoinedBy;
 use crate::context::HourContext;
 use crate::finding::{Cause, Finding};
 use crate::gpu::{GpuEvidence, SampleJoin};
-use crate::replicas::{Replica, ReplicaIndex};
+use crate::replicas::Replica;
 use crate::rules::{self, Evidence, GpuLink, SlowWork};
 use crate::slowdowns::{Slowdown, SlowdownIndex, Symptom};
+use gpublame_pool::ReplicaIndex;
 
 /// A slowdown's figures are taken from about so many of its calls.
 const MAX_SAMPLED: usize = 64;

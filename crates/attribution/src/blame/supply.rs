@@ -9,10 +9,10 @@ use gpublame_trace::Name;
 
 use crate::context::HourContext;
 use crate::release::workload;
-use crate::replicas::ReplicaIndex;
 use crate::rules::FailedGpu;
 use crate::thresholds::{ACTIVE_UTIL, EXPECTED_CALLS, STARVED};
 use crate::traces::MARGIN_NS;
+use gpublame_pool::ReplicaIndex;
 
 /// An XID shows within this long of the last call that its GPU served, since exporters collect only so often.
 pub const XID_REACH_NS: i64 = 2 * MINUTE;

@@ -1,14 +1,14 @@
 //! The rate of calls to each replica, at any time and usually.
 
-use gpublame_telemetry::stats::sort_nearly_sorted;
 use gpublame_telemetry::time::{SECOND, Window};
 use index_vec::IndexVec;
 
 use crate::baseline::CallBaselines;
-use crate::replicas::{CallIndex, Replica, ReplicaCalls, ReplicaIndex};
+use crate::replicas::{CallIndex, Replica, ReplicaCalls};
 use crate::rules::Rate;
-use crate::stats::weighted_quantile;
 use crate::thresholds::{BURST_DEVIATIONS, TRAFFIC_ROSE};
+use gpublame_pool::ReplicaIndex;
+use gpublame_telemetry::stats::weighted_quantile;
 
 /// A call's arrival, with the sum of the weights of the replica's calls up to it.
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ impl Traffic {
             let calls = replica.calls.iter().filter(is_served).map(|&id| &work.served[id]);
             let mut all = Vec::with_capacity(replica.calls.len());
             all.extend(calls.map(|call| Arrival { time_ns: call.sent_ns, calls: call.weight }));
-            sort_nearly_sorted(&mut all, |arrival| arrival.time_ns);
+            all.sort_by_key(|arrival| arrival.time_ns);
             (1..all.len()).for_each(|at| all[at].calls += all[at - 1].calls);
             // Runs of equal numbers of calls, each weighted by its length, give the rate that held most
             // of the time, however thin the traffic.

@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 use super::{Fleet, Interval, Reading, Readings, SampleStats};
 use crate::replicas::ReplicaCalls;
 use crate::slowdowns::Slowdown;
-use crate::stats::union;
 use crate::thresholds::*;
+use gpublame_telemetry::stats::union;
 
 /// A GPU's baseline is taken from about this many samples. More would show it no better.
 const MAX_SAMPLES: usize = 600;
@@ -289,7 +289,7 @@ impl<'a> GpuUsage<'a> {
                 return Regression::default();
             }
             // Samples from before the first traced call, or after the last, show nothing about calls.
-            let (mut share_of, mut last_call_ns) = (own.traced.shares_in_order(), i64::MIN);
+            let (share_of, mut last_call_ns) = (|a, b| own.traced.share_of(a, b), i64::MIN);
             let point = |&(time_ns, busy): &(i64, Option<f64>)| {
                 let share = share_of(time_ns - SECOND, time_ns);
                 last_call_ns = if share > 0.0 { time_ns - SECOND } else { last_call_ns };

@@ -2,11 +2,11 @@
 //!
 //! Every call counts here, whatever the query selects, because every call took up its replica.
 
-pub mod concurrency;
 mod pauses;
 mod queues;
 mod resolver;
 
+use gpublame_pool::{ReplicaIndex, ServedCall};
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,24 +15,17 @@ use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::{GpuInventory, Join, Name, Query, ReplicaId, values};
 use index_vec::{IndexVec, define_index_type};
-use prefetch_index::prefetch_index;
 
 use crate::gpu::Placement;
 use crate::release::Release;
-use crate::stats::union;
 use crate::traces::{Call, HourTraces, Trace, in_order};
-pub use queues::together;
+use gpublame_telemetry::stats::union;
+
 use resolver::ReplicaResolver;
 
 define_index_type! {
     /// An index in [`ReplicaCalls::served`].
     pub struct CallIndex = u32;
-}
-
-define_index_type! {
-    /// An index in [`ReplicaCalls::replicas`].
-    pub struct ReplicaIndex = u32;
-    DEFAULT = ReplicaIndex::new(0);
 }
 
 type Served = IndexVec<CallIndex, ServedCall>;
@@ -78,40 +71,6 @@ pub struct CallKind {
     pub calls: usize,
 }
 
-/// A call. Instants are by its host's clock.
-#[derive(Debug, Default, Clone)]
-pub struct ServedCall {
-    pub replica: ReplicaIndex,
-    /// Its index in [`ReplicaCalls::kinds`].
-    pub kind: u32,
-    /// How many calls it stands for.
-    pub weight: f64,
-    pub arrival_ns: i64,
-    pub start_ns: i64,
-    pub end_ns: i64,
-    /// When it was on the GPU. Where no span says, all of its work counts.
-    pub on_gpu: Window,
-    pub wait_ms: f64,
-    /// The part of the wait that passed before its span began.
-    pub unseen_ms: f64,
-    pub host_ms: f64,
-    pub gpu_ms: f64,
-    /// Its fair share of that: what it would have taken with no other traced call on the GPU.
-    pub alone_ms: f64,
-    pub batch: u32,
-    /// The traced calls in its batch, itself included.
-    pub batch_members: u16,
-    pub wait_measured: bool,
-    /// Spans tell GPU work from host work.
-    pub split: bool,
-    pub error: bool,
-    /// When its caller sent it, which is before it arrived by the gap in front of its span.
-    pub sent_ns: i64,
-    /// Its trace's index in its hour, and that hour's among those given.
-    pub trace: u32,
-    pub hour: u8,
-}
-
 #[derive(Debug, Default)]
 pub struct ReplicaCalls {
     pub served: Served,
@@ -135,8 +94,6 @@ struct Found<'a> {
 }
 
 const NOT_OWN: u32 = u32::MAX;
-/// Calls that lie far apart in memory are each fetched this many calls before their turn.
-pub const AHEAD: usize = 24;
 
 /// The set of traces that a trace is compared within, where the query divides them: staging is
 /// not measured against production, nor passports against identity cards.
@@ -191,9 +148,14 @@ impl ReplicaCalls {
                     } else {
                         weight
                     };
-                    let list = &mut found[alike.replica];
-                    prefetch_index(&*list, list.len() + 4);
-                    list.push(Found { call, weight, kind, own, trace: index, hour: slot as u8 });
+                    found[alike.replica].push(Found {
+                        call,
+                        weight,
+                        kind,
+                        own,
+                        trace: index,
+                        hour: slot as u8,
+                    });
                 }
             }
         }
@@ -209,12 +171,7 @@ impl ReplicaCalls {
             replica
                 .calls
                 .extend((work.served.len()..work.served.len() + calls.len()).map(CallIndex::new));
-            work.served.extend(calls.iter().enumerate().map(|(at, found)| {
-                if let Some(later) = calls.get(at + AHEAD) {
-                    later.call.prefetch();
-                }
-                ServedCall::new(found, id)
-            }));
+            work.served.extend(calls.iter().map(|found| served(found, id)));
             for (&call, found) in replica.calls.iter().zip(calls) {
                 if found.own != NOT_OWN {
                     work.ids[found.own as usize] = Some(call);
@@ -282,75 +239,34 @@ impl Replica {
     }
 }
 
-impl ServedCall {
-    #[inline]
-    fn new(
-        &Found { call, weight, kind, trace, hour, .. }: &Found,
-        replica: ReplicaIndex,
-    ) -> ServedCall {
-        let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
-        let Call { on_gpu, gpu_ns, .. } = *call;
-        let mut served = ServedCall {
-            replica,
-            kind,
-            weight,
-            arrival_ns,
-            start_ns: arrival_ns,
-            end_ns,
-            on_gpu: Window { since: arrival_ns + on_gpu.since, until: arrival_ns + on_gpu.until },
-            wait_ms: 0.0,
-            unseen_ms: 0.0,
-            host_ms: ms(call.duration_ns - gpu_ns),
-            gpu_ms: ms(gpu_ns),
-            alone_ms: ms(gpu_ns),
-            batch: call.batch.max(1),
-            batch_members: 1,
-            wait_measured: call.wait_measured,
-            split: call.split,
-            error: call.error,
-            sent_ns: arrival_ns - call.gap_ns,
-            trace,
-            hour,
-        };
-        served.begin_after(call.wait_ns);
-        served
-    }
-
-    /// Turns the first part of the call into waiting.
-    fn begin_after(&mut self, wait_ns: i64) {
-        let wait_ms = ms(wait_ns).min(if self.split { self.host_ms } else { self.gpu_ms });
-        self.wait_ms += wait_ms;
-        self.start_ns += wait_ns;
-        if self.split {
-            self.host_ms -= wait_ms;
-            self.start_ns = self.start_ns.min(self.on_gpu.since);
-        } else {
-            self.gpu_ms -= wait_ms;
-            (self.on_gpu.since, self.alone_ms) = (self.start_ns, self.gpu_ms);
-        }
-    }
-
-    /// Starts to fetch it into the processor's cache.
-    #[inline]
-    pub fn prefetch(&self) {
-        prefetch_index(std::slice::from_ref(&self.wait_ms), 0);
-        prefetch_index(std::slice::from_ref(&self.split), 0);
-    }
-
-    pub fn waiting(&self) -> Window {
-        Window { since: self.arrival_ns, until: self.start_ns }
-    }
-
-    pub fn working(&self) -> Window {
-        Window { since: self.start_ns, until: self.end_ns }
-    }
-
-    pub fn has_queued(&self) -> bool {
-        self.wait_ms > crate::thresholds::QUEUED * self.work_ms()
-    }
-
-    #[inline]
-    pub fn work_ms(&self) -> f64 {
-        self.host_ms + self.gpu_ms
-    }
+fn served(
+    &Found { call, weight, kind, trace, hour, .. }: &Found,
+    replica: ReplicaIndex,
+) -> ServedCall {
+    let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
+    let Call { on_gpu, gpu_ns, .. } = *call;
+    let mut served = ServedCall {
+        replica,
+        kind,
+        weight,
+        arrival_ns,
+        start_ns: arrival_ns,
+        end_ns,
+        on_gpu: Window { since: arrival_ns + on_gpu.since, until: arrival_ns + on_gpu.until },
+        wait_ms: 0.0,
+        unseen_ms: 0.0,
+        host_ms: ms(call.duration_ns - gpu_ns),
+        gpu_ms: ms(gpu_ns),
+        alone_ms: ms(gpu_ns),
+        batch: call.batch.max(1),
+        batch_members: 1,
+        wait_measured: call.wait_measured,
+        split: call.split,
+        error: call.error,
+        sent_ns: arrival_ns - call.gap_ns,
+        trace,
+        hour,
+    };
+    served.begin_after(call.wait_ns);
+    served
 }

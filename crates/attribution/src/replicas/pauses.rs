@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{MILLISECOND, Window, ms};
 
-use super::{ReplicaCalls, ReplicaIndex, ServedCall};
+use super::ReplicaCalls;
 use crate::thresholds::{MIN_PAUSE_NS, PAUSE_IN_CALLS, SLOW_AFTER_A_PAUSE};
+use gpublame_pool::{ReplicaIndex, ServedCall};
 
 /// A process's usual work is taken from about so many calls.
 const MAX_SAMPLED: usize = 64;

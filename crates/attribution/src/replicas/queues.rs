@@ -3,36 +3,23 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
-use gpublame_telemetry::stats::{IntervalSet, sort_nearly_sorted};
+use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{MILLISECOND, Window, ms};
 use gpublame_trace::Name;
 use index_vec::IndexVec;
 
-use super::{CallIndex, Replica, ReplicaCalls, ReplicaIndex, Served, ServedCall, concurrency};
-use crate::stats::union;
-use crate::thresholds::{BUSY_GAP, FULL_LOAD, HANDOVER_NS, HOPS_SLOW, QUEUED};
+use super::{CallIndex, Replica, ReplicaCalls, Served};
+use crate::thresholds::{BUSY_GAP, FULL_LOAD, HANDOVER_NS, HOPS_SLOW};
+use gpublame_pool::{QUEUED, ReplicaIndex, ServedCall, concurrency, together};
+use gpublame_telemetry::stats::union;
 
 /// A call is compared with so many of the calls that began before it, and as many after.
 const NEIGHBOURS: usize = 8;
 /// Under sampling, a process's load is estimated over this long on each side of a gap.
 const LOAD_REACH_NS: i64 = 30_000 * MILLISECOND;
 
-/// Calls of one batch leave the GPU together, but for the time that it takes to end their spans.
-pub fn together(a: &ServedCall, b: &ServedCall) -> bool {
-    let leeway = (a.on_gpu.length().min(b.on_gpu.length()) / 100).min(2 * MILLISECOND);
-    let near = |x: i64, y: i64| (x - y).abs() <= leeway;
-    near(a.on_gpu.until, b.on_gpu.until)
-        && (near(a.on_gpu.since, b.on_gpu.since) || !(a.split || a.wait_measured))
-}
-
-pub(super) fn sort_by<I: Ord + Copy, K: Ord + Copy>(calls: &mut [I], key: impl Fn(I) -> K) {
-    let mut keyed: Vec<(K, I)> = calls.iter().map(|&call| (key(call), call)).collect();
-    sort_nearly_sorted(&mut keyed, |&pair| pair);
-    calls.iter_mut().zip(keyed).for_each(|(slot, (_, call))| *slot = call);
-}
-
 fn batches<'a>(calls: &'a mut [CallIndex], served: &Served) -> Vec<&'a [CallIndex]> {
-    sort_by(calls, |call| (served[call].on_gpu.until, served[call].arrival_ns));
+    calls.sort_by_key(|&call| (served[call].on_gpu.until, served[call].arrival_ns, call));
     let mut batches = Vec::with_capacity(calls.len());
     batches.extend(calls.chunk_by(|&a, &b| together(&served[a], &served[b])));
     batches
@@ -74,8 +61,8 @@ pub fn reconstruct(replica: &mut Replica, served: &mut Served) {
     replica.overlaps = batches
         .windows(2)
         .any(|pair| served[pair[1][0]].on_gpu.since < served[pair[0][0]].on_gpu.until);
-    sort_by(&mut calls, |call| {
-        (served[call].start_ns, served[call].arrival_ns, served[call].end_ns)
+    calls.sort_by_key(|&call| {
+        (served[call].start_ns, served[call].arrival_ns, served[call].end_ns, call)
     });
     for call in calls.iter().map(|&call| &served[call]) {
         replica.longest_gap_ns = replica.longest_gap_ns.max(call.arrival_ns - call.sent_ns);
@@ -149,7 +136,7 @@ impl Process {
         let calls = own.flat_map(|other| work.calls_of(other));
         let mut ends =
             Vec::from_iter(calls.clone().map(|call| (call.end_ns, call.weight * call.work_ms())));
-        sort_nearly_sorted(&mut ends, |(end, _)| *end);
+        ends.sort_by_key(|(end, _)| *end);
         (1..ends.len()).for_each(|at| ends[at].1 += ends[at - 1].1);
         Process { busy: union(calls.map(ServedCall::working)), ends }
     }

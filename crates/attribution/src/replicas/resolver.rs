@@ -9,10 +9,11 @@ use rustc_hash::FxHashMap;
 use gpublame_trace::{GpuInventory, Join, JoinedBy, Name, ReplicaId};
 use index_vec::IndexVec;
 
-use super::{CallKind, Replica, ReplicaIndex};
+use super::{CallKind, Replica};
 use crate::gpu::Placement;
 use crate::release::Release;
 use crate::traces::{Call, HourTraces};
+use gpublame_pool::ReplicaIndex;
 
 /// Pods keep their GPUs for minutes at least, so a join holds for this long.
 const JOIN_NS: i64 = MINUTE / 6;

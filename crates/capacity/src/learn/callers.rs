@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use gpublame_telemetry::stats::{median, quantile, share};
 use gpublame_telemetry::time::{MILLISECOND, ms};
 
-use crate::cluster::{Gateway, Timeout};
-use crate::observe::{Call, Observed, Trace};
+use crate::observe::{Observed, Trace};
+use gpublame_pool::Call;
+use gpublame_pool::cluster::{Gateway, Timeout};
 
 /// A verification has waited for a thread if its first step came this much later than usual.
 const WAITED_MS: f32 = 50.0;

@@ -1,12 +1,12 @@
 //! The services without a model that slow under load. The others keep their times.
 
-use gpublame_attribution::replicas::{ServedCall, concurrency};
+use gpublame_pool::{ServedCall, concurrency};
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use gpublame_trace::Name;
 
-use super::crowding::{self, Law, Occupancy, Stay};
-use crate::cluster::{NO_LIMIT, Pool, Server};
 use crate::observe::Observed;
+use gpublame_pool::cluster::{NO_LIMIT, Pool, Server};
+use gpublame_pool::learn::crowding::{self, Law, Occupancy, Stay};
 
 /// Calls must have slowed one another by so many standard errors. Neighbouring calls share their luck,
 /// so the errors are understated.

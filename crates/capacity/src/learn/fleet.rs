@@ -6,9 +6,10 @@ use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{MINUTE, Window};
 use gpublame_trace::Name;
 
-use crate::cluster::Server;
-use crate::observe::{Call, Observed};
+use crate::observe::Observed;
 use crate::{Known, ModelFacts};
+use gpublame_pool::Call;
+use gpublame_pool::cluster::Server;
 
 /// A replica has stopped when it has had no call for this many of its usual gaps, and for half a minute.
 const GAPS_OF_ABSENCE: f64 = 25.0;

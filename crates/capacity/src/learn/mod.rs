@@ -1,35 +1,26 @@
 //! From the observed calls to a cluster and the work that it is given.
 
-mod batches;
 mod callers;
-mod clocks;
-mod crowding;
 mod dependencies;
-mod faults;
 mod fleet;
-mod model;
 
+use gpublame_pool::learn::clocks::{ClockPoint, MEMORIES_MS};
+use gpublame_pool::learn::crowding::Occupancy;
+use gpublame_pool::learn::{ClockCurve, Model};
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpublame_telemetry::stats::quantile;
 use gpublame_telemetry::time::ms;
 use gpublame_trace::Name;
 use rayon::prelude::*;
 
-use crate::cluster::{Cluster, Job, NO_LIMIT, Pool, Server, Template, Timeout};
 use crate::graph::{self, Outside};
-use crate::observe::{Call, Observed, Trace};
+use crate::observe::{Observed, Trace};
 use crate::{Facts, Known, ModelFacts, Routing};
-pub use clocks::ClockCurve;
-use clocks::{ClockPoint, MEMORIES_MS};
-use crowding::Occupancy;
-pub use crowding::RUNNING_BATCH;
 use fleet::Numbers;
 pub use fleet::known;
-use model::Model;
+use gpublame_pool::Call;
+use gpublame_pool::cluster::{Cluster, Job, NO_LIMIT, Pool, Server, Template, Timeout};
 
-/// With fewer calls than this, a kind of call has no time of its own.
-const LEAST_CALLS: usize = 10;
 /// The most samples of one kind of card that its clock is learnt from.
 const MAX_SAMPLES: usize = 2000;
 
@@ -42,32 +33,36 @@ pub struct Learnt {
     pub blurred: Vec<usize>,
 }
 
-fn typical(mut values: Vec<f64>) -> Option<f64> {
-    quantile(&mut values, 0.5).filter(|&value| values.len() >= LEAST_CALLS && value > 0.0)
-}
-
-fn models<'a>(
-    observed: &'a Observed,
-    facts: &Facts,
-    numbers: &mut Numbers,
-    is_sampled: bool,
-) -> Vec<Model<'a>> {
+/// The indexes of each model's calls, in the order in which they were sent.
+fn calls_by_model(observed: &Observed) -> BTreeMap<&Name, Vec<usize>> {
     let mut by_model = BTreeMap::<&Name, Vec<usize>>::new();
     for (at, call) in observed.calls.iter().enumerate() {
         by_model.entry(&observed.replicas[call.replica].model).or_default().push(at);
     }
-    let parts = by_model.into_iter().map(|(model, mut indexes)| {
+    for indexes in by_model.values_mut() {
         indexes.sort_by_key(|&at| observed.calls[at].sent_ns);
+    }
+    by_model
+}
+
+fn models<'a>(
+    observed: &'a Observed,
+    by_model: &BTreeMap<&Name, Vec<usize>>,
+    facts: &Facts,
+    numbers: &mut Numbers,
+    is_sampled: bool,
+) -> Vec<Model<'a>> {
+    let parts = by_model.iter().map(|(&model, indexes)| {
         let calls = Vec::from_iter(indexes.iter().map(|&at| &observed.calls[at]));
         let mut replicas =
             Vec::from_iter(BTreeSet::from_iter(calls.iter().map(|call| call.replica)));
         replicas
             .sort_by_key(|&at| (&observed.replicas[at].machine, &observed.replicas[at].process));
         let servers = numbers.servers(observed, &replicas, &calls, &facts.of(model));
-        (indexes, replicas, servers)
+        (model.clone(), calls, replicas, servers)
     });
     let model =
-        |(indexes, replicas, servers)| Model::new(observed, indexes, replicas, servers, is_sampled);
+        |(name, calls, replicas, servers)| Model::new(name, calls, replicas, servers, is_sampled);
     Vec::from_iter(parts).into_par_iter().map(model).collect()
 }
 
@@ -169,7 +164,8 @@ fn divide(pool: &mut Pool, servers: Vec<Server>, model: &Model) {
 
 pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool) -> Learnt {
     let mut numbers = Numbers::default();
-    let mut models = models(observed, facts, &mut numbers, is_sampled);
+    let by_model = calls_by_model(observed);
+    let mut models = models(observed, &by_model, facts, &mut numbers, is_sampled);
     let mut batches = vec![Vec::new(); numbers.devices()];
     models.iter().for_each(|model| model.occupy(&mut batches));
     let devices: Vec<Occupancy> =
@@ -187,16 +183,16 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool) -> Learnt {
         (model.pool(at, &devices, &curves), model.routing(observed.replicas.len()))
     });
     for (((mut pool, own), routing), model) in learnt.collect::<Vec<_>>().into_iter().zip(&models) {
-        model.indexes.iter().zip(own).for_each(|(&at, job)| jobs[at] = job);
-        let facts = facts.of(model.name);
+        by_model[&model.name].iter().zip(own).for_each(|(&at, job)| jobs[at] = job);
+        let facts = facts.of(&model.name);
         (pool.routing, pool.is_routing_known) =
             (routing.unwrap_or(Routing::Random), routing.is_some());
-        pool.timeout = timeout(observed, model.name, &facts);
-        let is_unnamed = known(observed, model.name, &ModelFacts::default())[0] == Known::Guess;
+        pool.timeout = timeout(observed, &model.name, &facts);
+        let is_unnamed = known(observed, &model.name, &ModelFacts::default())[0] == Known::Guess;
         if let Some(count) =
             facts.replicas.filter(|&count| is_unnamed && count > pool.servers.len())
         {
-            let servers = numbers.stated(model.name, count, &pool.servers[0], &facts);
+            let servers = numbers.stated(&model.name, count, &pool.servers[0], &facts);
             divide(&mut pool, servers, model);
             blurred.push(pools.len());
         } else if is_sampled

@@ -45,7 +45,7 @@ pub fn run(store: Store, config: &Config) -> Result<()> {
     diagnosis.model = incident.model.clone();
     diagnosis.replica = incident.replica.clone();
     diagnosis.gpu = incident.gpu.clone();
-    diagnosis.cause = incident.root_cause.name().into();
+    diagnosis.cause = incident.cause.name().into();
     diagnosis.reason = incident.reason.map(|reason| reason.name().into());
     diagnosis.confidence = incident.confidence.name().into();
     diagnosis.evidence = incident.evidence.clone();

@@ -1,6 +1,6 @@
 //! An incident's panels as charts, and as tables of each figure during it beside around it.
 
-use gpublame_analysis::RootCause;
+use gpublame_analysis::Cause;
 use gpublame_analysis::findings::{Incident, IncidentDetail, Panel, Subject};
 use gpublame_telemetry::text::{count, millis};
 
@@ -134,7 +134,7 @@ impl<'a> Comparison<'a> {
             return Comparison::of(&detail.stages, "Stage", &[PATH], vec![chart]);
         }
         let mut charts = vec![WORK.chart(panel), WAIT.chart(panel), CALLS.chart(panel).of_counts()];
-        if incident.root_cause == RootCause::Saturation {
+        if incident.cause == Cause::Saturation {
             charts.rotate_left(1);
         }
         let culprits = panel.subjects.iter().filter(|subject| subject.is_culprit).count();
@@ -166,11 +166,11 @@ impl<'a> Comparison<'a> {
             throttled(HOT),
             throttled(CAPPED),
         ];
-        let (first, throttle) = match incident.root_cause {
-            RootCause::ThermalThrottle => (CLOCK, Some(HOT)),
-            RootCause::PowerCap => (CLOCK, Some(CAPPED)),
-            RootCause::LowClock => (CLOCK, None),
-            RootCause::VramPressure => (MEMORY, None),
+        let (first, throttle) = match incident.cause {
+            Cause::ThermalThrottle => (CLOCK, Some(HOT)),
+            Cause::PowerCap => (CLOCK, Some(CAPPED)),
+            Cause::LowClock => (CLOCK, None),
+            Cause::VramPressure => (MEMORY, None),
             _ => (UTILISATION, None),
         };
         charts.sort_by_key(|chart| (chart.blank.is_some(), chart.title != first.title));

@@ -47,8 +47,8 @@ fn tiles(incident: &Incident, detail: &IncidentDetail) -> Vec<Tile> {
     let usual = story::traffic(detail, "p50_ms").and_then(|median| median.around);
     let usual = usual.map(|ms| format!("the median around it is {}", millis(ms.into())));
     let saved = format!("curing it would have saved {}", count(incident.saved));
-    let cause = incident.reason.map_or(incident.root_cause.name().into(), |reason| {
-        format!("{}, {}", incident.root_cause.name(), reason.name())
+    let cause = incident.reason.map_or(incident.cause.name().into(), |reason| {
+        format!("{}, {}", incident.cause.name(), reason.name())
     });
     vec![
         Tile {

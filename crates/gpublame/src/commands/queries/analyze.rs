@@ -1,7 +1,7 @@
 //! The findings, for a terminal.
 
 use gpublame_analysis::findings::{Findings, Latency};
-use gpublame_analysis::{Reason, RootCause};
+use gpublame_analysis::{Cause, Reason};
 use gpublame_telemetry::text::{count, millis, percent};
 use gpublame_telemetry::time::stretch;
 use jiff::tz::TimeZone;
@@ -16,7 +16,7 @@ fn percentiles(latency: Latency) -> [String; 3] {
     [latency.p50_ms, latency.p95_ms, latency.p99_ms].map(|ms| cell(ms.map(millis)))
 }
 
-pub fn cause_in_words(cause: RootCause, reason: Option<Reason>) -> String {
+pub fn cause_in_words(cause: Cause, reason: Option<Reason>) -> String {
     reason.map_or(cause.name().into(), |reason| format!("{} ({})", cause.name(), reason.name()))
 }
 
@@ -40,7 +40,7 @@ pub fn page(findings: &Findings, zone: &TimeZone, flags: &str) -> Page {
             model.model.clone(),
             count(model.breaches),
             percent(model.share),
-            cell(model.causes.first().map(|cause| cause.root_cause.title())),
+            cell(model.causes.first().map(|cause| cause.cause.title())),
         ];
         head.into_iter().chain([count(model.calls)]).chain(percentiles(model.latency)).collect()
     });
@@ -88,7 +88,7 @@ pub fn page(findings: &Findings, zone: &TimeZone, flags: &str) -> Page {
         );
         page.heading(format!("{when}  {}", incident.title()));
         let (cause, confidence) =
-            (cause_in_words(incident.root_cause, incident.reason), incident.confidence.name());
+            (cause_in_words(incident.cause, incident.reason), incident.confidence.name());
         page.line(format!(
             "  {}. Cause {cause}, confidence {confidence}.",
             incident.size_in_words()

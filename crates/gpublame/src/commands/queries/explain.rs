@@ -69,7 +69,7 @@ pub fn page(explanation: &Explanation) -> Page {
             page.heading(format!("Blame     stage {}{model}{replica}{gpu}", blame.stage));
             page.line(format!(
                 "Cause     {}, confidence {}",
-                super::analyze::cause_in_words(blame.root_cause, blame.reason),
+                super::analyze::cause_in_words(blame.cause, blame.reason),
                 blame.confidence.name()
             ));
             page.line(format!("Evidence  {}", blame.evidence))
@@ -85,7 +85,7 @@ pub fn page(explanation: &Explanation) -> Page {
                 "With every stage healthy it would have taken {}.",
                 millis(blame.healthy_ms)
             ));
-            if blame.root_cause != gpublame_analysis::RootCause::Unknown
+            if blame.cause != gpublame_analysis::Cause::Unknown
                 && blame.cured_ms < 0.8 * blame.duration_ms
             {
                 page.line(&blame.evidence);

@@ -25,7 +25,7 @@ pub fn breaches(list: &[Breach], findings: &Findings, zone: &TimeZone) -> Page {
             breach.service.clone(),
             cell(breach.replica.as_ref()),
             cell(breach.gpu.as_ref().map(label)),
-            breach.root_cause.name().into(),
+            breach.cause.name().into(),
             cell(breach.reason.map(|reason| reason.name())),
             breach.confidence.name().into(),
         ]

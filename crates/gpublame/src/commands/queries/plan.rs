@@ -57,7 +57,7 @@ pub fn run(store: &Store, config: &Config, flags: cli::Plan) -> Result<()> {
         plan => plan?,
     };
     plan.warnings.iter().for_each(warn);
-    flags.output.object(&plan, plan.models_table()?, || page(&plan))
+    flags.output.object(&plan, gpublame_analysis::plan::models_table(&plan)?, || page(&plan))
 }
 
 fn figures(name: &str, figures: Figures) -> Vec<String> {
@@ -145,7 +145,7 @@ fn orders(page: &mut Page, plan: &Plan) {
     page.heading(format!(
         "The peak is {peak:.2} verifications a second, over the busiest ten minutes."
     ));
-    if let [header, rows @ ..] = &plan.orders_table()[..] {
+    if let [header, rows @ ..] = &gpublame_analysis::plan::orders_table(&plan.orders)[..] {
         page.table(&Vec::from_iter(header.iter().map(String::as_str)), rows.to_vec());
     }
     let sizing = plan.sizing.as_ref().map(|sizing| sizing.sentence(plan.load));

@@ -154,6 +154,7 @@ impl Engine<'_> {
             sums.gpu_ms += weight * batch.gpu_ms / size as f64;
             if self.rules.with_calls {
                 sums.durations.push(((end - member.since) as f32, arrival.weight));
+                sums.arrivals.push(self.flights.items[member.flight as usize].arrival);
             }
             self.answer(member, end);
         }

@@ -1,6 +1,6 @@
 //! Dynamic batches: which calls formed one, how long the server waits for one to fill, and what it costs.
 
-use gpublame_attribution::replicas::ServedCall;
+use crate::ServedCall;
 use gpublame_telemetry::stats::{mean, quantile, share};
 
 use super::{LEAST_CALLS, typical};

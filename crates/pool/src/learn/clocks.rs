@@ -3,7 +3,7 @@
 //! Only the card's own clock is evidence of this. Calls that were slow in busy moments are not, since
 //! slow calls make a moment busy.
 
-use gpublame_attribution::stats::Line;
+use gpublame_telemetry::stats::Line;
 use gpublame_telemetry::stats::quantile;
 
 /// The times over which a card may average its load.

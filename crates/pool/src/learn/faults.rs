@@ -8,7 +8,11 @@ use std::collections::BTreeMap;
 use gpublame_telemetry::stats::median;
 
 use super::typical;
-use crate::observe::stands_out;
+
+/// A slowdown is a fault from this ratio, and from so many standard errors. Less is the tail of everyday
+/// variation, and leaving that out would flatter the model.
+const FAULT_RATIO: f64 = 1.2;
+const FAULT_STANDARD_ERRORS: f64 = 6.0;
 
 /// The standard deviation of a normal distribution, for each unit of its median deviation.
 const MAD_TO_SIGMA: f64 = 1.4826;
@@ -44,6 +48,11 @@ pub fn ratios(calls: &[Work]) -> BTreeMap<Fault, f64> {
         Some((fault, if stands_out(ratio, calls, spread) { ratio } else { 1.0 }))
     };
     ratios.into_iter().filter_map(ratio).collect()
+}
+
+/// Whether calls that took `ratio` times the usual are past everyday variation, whose logarithm has this spread.
+pub fn stands_out(ratio: f64, calls: usize, spread: f64) -> bool {
+    ratio >= FAULT_RATIO && ratio.ln() * (calls as f64).sqrt() >= FAULT_STANDARD_ERRORS * spread
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Plays arrivals through a cluster: its gateway, queues, batches, shared GPUs and timeouts.
 
+pub mod autoscaler;
 mod balancer;
 mod device;
 mod outcome;
@@ -12,12 +13,12 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use gpublame_telemetry::stats::IntervalSet;
-use prefetch_index::prefetch_index;
+
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
 use crate::Routing;
-use crate::autoscaler::{self, Controller};
 use crate::cluster::{Cluster, Template};
+use autoscaler::Controller;
 use device::Device;
 pub use outcome::{Durations, Outcome, PoolOutcome};
 use requests::Request;
@@ -179,7 +180,7 @@ pub fn run(rules: &Rules, arrivals: &[Arrival], random: &mut Random) -> Outcome 
         if engine.outcome.overloaded.is_some() || engine.outcome.breaches > rules.most_breaches {
             return engine.finish_after(next);
         }
-        engine.prefetch(next);
+
         engine.arrive(next);
     }
     engine.run_until(f64::INFINITY);
@@ -187,17 +188,6 @@ pub fn run(rules: &Rules, arrivals: &[Arrival], random: &mut Random) -> Outcome 
 }
 
 impl<'a> Engine<'a> {
-    /// Templates are drawn by chance, so each is fetched into the processor's cache shortly before its arrival.
-    fn prefetch(&self, next: usize) {
-        if let Some([soon, later]) = self.arrivals[next..].get(1..3) {
-            let Template { jobs, edges, .. } = &self.rules.templates[soon.template];
-            (0..=jobs.len()).for_each(|at| prefetch_index(jobs, at));
-            (0..edges.len() + 4).step_by(4).for_each(|at| prefetch_index(edges, at));
-            prefetch_index(self.rules.templates, later.template);
-            prefetch_index(self.rules.templates, later.template + 1);
-        }
-    }
-
     /// A burst may make calls wait very long, and still drain. An overload goes on.
     fn note_wait(&mut self, pool: usize, ms: f64) {
         let (overdue, late_ms) = (&mut self.overdue[pool], ms - self.rules.longest_wait_ms);

@@ -6,9 +6,10 @@ use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::Window;
 use gpublame_trace::Name;
 
-use crate::graph::Edge;
+use serde::Serialize;
+
+use crate::Routing;
 use crate::learn::ClockCurve;
-use crate::{Routing, Serving};
 
 /// The concurrency of a replica that runs calls side by side and was never seen to queue one.
 pub const NO_LIMIT: usize = 4096;
@@ -27,6 +28,32 @@ pub struct Job {
     pub beside_ms: f32,
 }
 
+/// `to` begins no sooner than `ms` after `from` has ended. Calls count from 1, and 0 is the
+/// trace's start as `from` and its end as `to`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Edge {
+    pub from: u32,
+    pub to: u32,
+    pub ms: f32,
+}
+
+/// How a replica slows as it fills.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Serving {
+    /// Calls wait their turn.
+    OneAtATime,
+    /// Several run at once, and share the GPU's time.
+    SharedGpu,
+    /// Calls that wait together are served together.
+    DynamicBatches,
+    /// Calls join a batch that is under way, and each slows all a little.
+    RunningBatch,
+    /// Calls were not seen to slow one another.
+    SideBySide,
+}
+
+/// A trace as its calls, and the delays between them.
 #[derive(Debug, Clone)]
 pub struct Template {
     pub jobs: Vec<Job>,
@@ -66,6 +93,8 @@ pub struct Pool {
 
     pub routing: Routing,
     pub is_routing_known: bool,
+    /// Each call goes to the server that really had it, whatever the routing.
+    pub is_pinned: bool,
     pub concurrency: usize,
     /// For host work and for GPU work: a batch's time by its size, from 1.
     pub growth: [Vec<f64>; 2],
@@ -105,7 +134,25 @@ pub struct Cluster {
 /// The pools that live in the same pods, such as the steps of an ensemble.
 pub type Deployment = Vec<usize>;
 
+impl Serving {
+    /// As a table's cell.
+    pub fn words(self) -> &'static str {
+        match self {
+            Serving::OneAtATime => "one at a time",
+            Serving::SharedGpu => "threads share the GPU",
+            Serving::DynamicBatches => "dynamic batches",
+            Serving::RunningBatch => "a running batch",
+            Serving::SideBySide => "side by side",
+        }
+    }
+}
+
 impl Server {
+    /// A server with the pod and the GPU of this number.
+    pub fn numbered(number: usize) -> Server {
+        Server { pod: number, device: number, gpus: 1, slowness: 1.0, ..Server::default() }
+    }
+
     pub fn serves_at(&self, time_ns: i64) -> bool {
         self.serving.is_empty() || self.serving.iter().any(|window| window.contains(time_ns))
     }
@@ -119,6 +166,7 @@ impl Pool {
 
             routing: Routing::Random,
             is_routing_known: false,
+            is_pinned: false,
             concurrency: 1,
             growth: [vec![1.0], vec![1.0]],
             batch_delay_ms: 0.0,
@@ -130,6 +178,25 @@ impl Pool {
             speed: 1.0,
             cards: BTreeMap::new(),
             servers,
+        }
+    }
+
+    /// The milliseconds of each replica that some host work and GPU work take, in full batches on busy cards.
+    pub fn demand_ms(&self) -> impl Fn([f64; 2]) -> f64 {
+        let speed = |server: &Server| {
+            let clock = self.clocks.get(&server.card).map_or(1.0, |curve| curve.slowness(1.0));
+            (server.slowness * clock).recip()
+        };
+        let replicas = [self.servers.len() as f64, self.servers.iter().map(speed).sum()];
+        let scale = [0, 1].map(|part| {
+            self.growth[part][self.max_batch() - 1]
+                / self.max_batch() as f64
+                / self.speed
+                / replicas[part]
+        });
+        move |work_ms| {
+            let [host, gpu] = [0, 1].map(|part| scale[part] * work_ms[part]);
+            ((host + gpu) / self.concurrency as f64).max(gpu * self.interference)
         }
     }
 
@@ -180,6 +247,11 @@ impl Pool {
 }
 
 impl Cluster {
+    /// Some models' pools, behind a gateway with no limit.
+    pub fn of(pools: Vec<Pool>) -> Cluster {
+        Cluster { model_count: pools.len(), pools, ..Cluster::default() }
+    }
+
     pub fn models(&self) -> &[Pool] {
         &self.pools[..self.model_count]
     }
@@ -318,20 +390,14 @@ impl Cluster {
 pub mod tests {
     use super::*;
 
-    /// A pool whose servers each have the pod and the device of their number.
     pub fn pool(name: &str, numbers: std::ops::Range<usize>) -> Pool {
-        let server = |n| Server { pod: n, device: n, gpus: 1, slowness: 1.0, ..Server::default() };
-        Pool::new(name.into(), numbers.map(server).collect())
-    }
-
-    pub fn cluster(pools: Vec<Pool>) -> Cluster {
-        Cluster { model_count: pools.len(), pools, ..Cluster::default() }
+        Pool::new(name.into(), numbers.map(Server::numbered).collect())
     }
 
     #[test]
     fn the_models_of_one_pod_are_added_and_taken_away_together() {
         let mut cluster =
-            cluster(vec![pool("detect", 0..2), pool("face", 2..3), pool("read", 0..2)]);
+            Cluster::of(vec![pool("detect", 0..2), pool("face", 2..3), pool("read", 0..2)]);
         assert_eq!(cluster.deployments(), [vec![0, 2], vec![1]]);
         for (pods, gpus) in [(5, 6), (1, 2)] {
             cluster.resize(&vec![0, 2], pods, None);

@@ -3,9 +3,9 @@ use rand::SeedableRng;
 use rand_distr::{Distribution, Exp1};
 
 use super::*;
-use crate::cluster::tests::{cluster, pool};
+use crate::cluster::Edge;
+use crate::cluster::tests::pool;
 use crate::cluster::{self, Job, NO_LIMIT, Timeout};
-use crate::graph::Edge;
 
 /// Plays calls that come at random, each with exponential work of 1 ms.
 fn play(rate: f64, cluster: &Cluster) -> Outcome {
@@ -44,7 +44,7 @@ fn play_at(rate: impl Fn(usize) -> f64, cluster: &Cluster) -> Outcome {
 fn replicas(count: usize, change: impl Fn(&mut cluster::Pool)) -> Cluster {
     let mut pool = pool("m", 0..count);
     change(&mut pool);
-    cluster(vec![pool])
+    Cluster::of(vec![pool])
 }
 
 #[test]

@@ -8,7 +8,7 @@ use gpublame_telemetry::stats::{fraction, mean};
 use gpublame_telemetry::time::MILLISECOND;
 use serde::{Deserialize, Serialize};
 
-use super::observe::Call;
+use crate::Call;
 
 /// The most calls that are looked at, and the fewest choices that show a rule.
 const MAX_CALLS: usize = 20_000;
@@ -58,7 +58,7 @@ impl Routing {
 
     /// Sampled traces show no order of calls. Still, under a rule that spreads them, two traced calls in
     /// a row meet the same replica less often than by chance. Each item is one model's calls, in order.
-    pub(super) fn spreads_calls(models: impl Iterator<Item = Vec<usize>>) -> bool {
+    pub fn spreads_calls(models: impl Iterator<Item = Vec<usize>>) -> bool {
         let (mut surplus, mut variance) = (0.0, 1e-9);
         for replicas in models {
             let mut counts = std::collections::BTreeMap::<usize, f64>::new();
@@ -74,7 +74,7 @@ impl Routing {
     }
 
     /// `calls` are one model's in the order in which they were sent. `serving` gives the replicas of a moment.
-    pub(super) fn of(
+    pub fn of(
         calls: &[&Call],
         replicas: usize,
         serving: impl Fn(i64) -> Vec<usize>,
@@ -227,7 +227,7 @@ impl FromStr for Routing {
 
 #[cfg(test)]
 mod tests {
-    use gpublame_attribution::replicas::ServedCall;
+    use crate::ServedCall;
     use rand::rngs::Xoshiro256PlusPlus as Random;
     use rand::seq::SliceRandom;
     use rand::{RngExt, SeedableRng};

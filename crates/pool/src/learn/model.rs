@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use gpublame_attribution::replicas::{ServedCall, concurrency, together};
-use gpublame_attribution::stats::Line;
+use crate::{Call, ServedCall, concurrency, together};
+use gpublame_telemetry::stats::Line;
 use gpublame_telemetry::stats::{mean, median, quantile, share};
 use gpublame_telemetry::time::Window;
 use gpublame_trace::Name;
@@ -16,7 +16,6 @@ use super::faults::{self, Fault, Work};
 use super::{ClockCurve, LEAST_CALLS, batches, typical};
 use crate::Routing;
 use crate::cluster::{Job, NO_LIMIT, Pool, Server};
-use crate::observe::{Call, Observed};
 
 /// A replica this much off its kind of card has a speed of its own.
 const OWN_SPEED: f64 = 0.1;
@@ -28,10 +27,10 @@ const MANY_BATCHES: (usize, f64) = (8, 3.0);
 const FELT: (f64, f64) = (0.15, 0.7);
 
 pub struct Model<'a> {
-    pub name: &'a Name,
-    /// Its calls in the order in which they were sent, and their indexes among the observed.
+    pub name: Name,
+    /// Its calls in the order in which they were sent.
     pub calls: Vec<&'a Call>,
-    pub indexes: Vec<usize>,
+
     /// Its replicas' indexes among the observed, and a server for each.
     pub replicas: Vec<usize>,
     pub servers: Vec<Server>,
@@ -47,13 +46,12 @@ pub struct Model<'a> {
 
 impl<'a> Model<'a> {
     pub fn new(
-        observed: &'a Observed,
-        indexes: Vec<usize>,
+        name: Name,
+        calls: Vec<&'a Call>,
         replicas: Vec<usize>,
         servers: Vec<Server>,
         is_sampled: bool,
     ) -> Self {
-        let calls = Vec::from_iter(indexes.iter().map(|&at| &observed.calls[at]));
         let place_of = BTreeMap::from_iter(replicas.iter().copied().zip(0..));
         let places: Vec<usize> = calls.iter().map(|call| place_of[&call.replica]).collect();
         let mut by_server = vec![Vec::new(); servers.len()];
@@ -67,11 +65,10 @@ impl<'a> Model<'a> {
                 batches::size(&served, concurrency.most, is_sampled)
             }
         };
-        let name = &observed.replicas[replicas[0]].model;
+
         Model {
             name,
             calls,
-            indexes,
             replicas,
             servers,
             places,

@@ -12,7 +12,9 @@ pub struct PoolOutcome {
     pub wait_ms: f64,
     /// The time that calls lost to one another, in queues and on GPUs.
     pub lost_ms: f64,
+    /// Where calls are kept: the duration of each, and the index of its arrival.
     pub durations: Durations,
+    pub arrivals: Vec<usize>,
     /// The time of its concurrency, and its work on GPUs.
     pub busy_ms: f64,
     pub gpu_ms: f64,

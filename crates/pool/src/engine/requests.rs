@@ -16,7 +16,7 @@ struct Step {
 /// A trace under way. Its end is the first step, and its calls follow.
 #[derive(Default)]
 pub struct Request {
-    arrival: usize,
+    pub arrival: usize,
     steps: Vec<Step>,
     has_failed: bool,
     /// The steps, tries and timers that still refer to it.
@@ -70,7 +70,7 @@ impl<'a> Engine<'a> {
         self.go_on(flight, 0, self.now);
     }
 
-    /// Lets follow what waited for a call, or for the trace's start.
+    /// Schedules the calls that were waiting for `from`, which is a call or the trace's start.
     fn go_on(&mut self, flight: u32, from: u32, ms: f64) {
         let (_, template) = self.arrival(flight);
         let first = template.edges.partition_point(|edge| edge.from < from);

@@ -6,11 +6,20 @@
 use gpublame_telemetry::stats::{fraction, median, quantile};
 use gpublame_telemetry::time::{Window, ms};
 
-use super::ServedCall;
-use super::queues::{sort_by, together};
-use crate::stats::Line;
-use crate::thresholds::{MAX_OVERTAKING, MIN_HISTORY, MIN_OVERLAPS, MIN_WAIT_COST, MIN_WORK_RATIO};
+use crate::{ServedCall, together};
+use gpublame_telemetry::stats::Line;
 
+/// With the right concurrency, only clock error lets a call overtake an earlier one, which is rarer than this.
+const MAX_OVERTAKING: f64 = 0.03;
+/// Waiting does not make work faster. If the calls that waited would have worked in less than this share
+/// of the others' time, they did not wait. The margin allows for the spread of work times.
+const MIN_WORK_RATIO: f64 = 0.72;
+/// A millisecond in a queue costs a call a millisecond. If it costs less than this, there was no queue.
+const MIN_WAIT_COST: f64 = 0.4;
+/// With fewer calls that overlap, their lowest tenth is a single call.
+const MIN_OVERLAPS: usize = 20;
+/// Fewer calls than this show nothing typical.
+const MIN_CALLS: usize = 10;
 /// The most calls at once that a replica is tried for. One that takes more has no queue to infer.
 const MAX_INFERRED: usize = 16;
 /// The concurrency of a replica that runs calls side by side and was never seen to queue one.
@@ -30,7 +39,7 @@ pub fn infer_starts(batches: &[Window]) -> Option<Vec<i64>> {
 /// None if the calls that waited would then have worked much faster than the others.
 fn behind_a_lock(batches: &[Window]) -> Option<Vec<i64>> {
     let mut by_end = Vec::from_iter(0..batches.len());
-    sort_by(&mut by_end, |batch| batches[batch].until);
+    by_end.sort_by_key(|&batch| batches[batch].until);
     let (mut starts, mut waited, mut direct) = (vec![0; batches.len()], Vec::new(), Vec::new());
     let (mut freed, mut busy_since) = (0, 0);
     for batch in by_end {
@@ -84,7 +93,7 @@ fn waits_cost_time(batches: &[Window], starts: &[i64]) -> bool {
     let waited = batches.iter().zip(starts).filter(|(batch, start)| **start > batch.since);
     let points =
         Vec::from_iter(waited.map(|(batch, start)| (ms(start - batch.since), ms(batch.length()))));
-    points.len() < MIN_HISTORY
+    points.len() < MIN_CALLS
         || Line::through(&points).is_none_or(|line| line.slope - 2.0 * line.error >= MIN_WAIT_COST)
 }
 
@@ -134,8 +143,7 @@ pub fn measure<'a>(replicas: impl Iterator<Item = Vec<&'a ServedCall>>) -> Concu
             }
         }
     }
-    let typical =
-        |values: Vec<f64>| (values.len() >= MIN_HISTORY).then(|| median(values)).flatten();
+    let typical = |values: Vec<f64>| (values.len() >= MIN_CALLS).then(|| median(values)).flatten();
     let usual = quantile(&mut overlapping, 0.5).unwrap_or(1.0);
     let most = quantile(&mut overlapping, 0.98).map_or(1, |batches| batches.round() as usize);
     // A call that waits for its batch to fill may do so beside a free instance.

@@ -1,0 +1,102 @@
+//! A call as its replica served it.
+
+use gpublame_telemetry::time::{MILLISECOND, Window, ms};
+use index_vec::define_index_type;
+
+/// A call has queued if it waited for this share of its work. Less is the cost of handing it over.
+pub const QUEUED: f64 = 0.1;
+
+define_index_type! {
+    /// An index among the replicas of some hours.
+    pub struct ReplicaIndex = u32;
+    DEFAULT = ReplicaIndex::new(0);
+}
+
+/// A call. Instants are by its host's clock.
+#[derive(Debug, Default, Clone)]
+pub struct ServedCall {
+    pub replica: ReplicaIndex,
+    /// Its index in the kinds of call.
+    pub kind: u32,
+    /// How many calls it stands for.
+    pub weight: f64,
+    pub arrival_ns: i64,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// When it was on the GPU. Where no span says, all of its work counts.
+    pub on_gpu: Window,
+    pub wait_ms: f64,
+    /// The part of the wait that passed before its span began.
+    pub unseen_ms: f64,
+    pub host_ms: f64,
+    pub gpu_ms: f64,
+    /// Its fair share of that: what it would have taken with no other traced call on the GPU.
+    pub alone_ms: f64,
+    pub batch: u32,
+    /// The traced calls in its batch, itself included.
+    pub batch_members: u16,
+    pub wait_measured: bool,
+    /// Spans tell GPU work from host work.
+    pub split: bool,
+    pub error: bool,
+    /// When its caller sent it, which is before it arrived by the gap in front of its span.
+    pub sent_ns: i64,
+    /// Its trace's index in its hour, and that hour's among those given.
+    pub trace: u32,
+    pub hour: u8,
+}
+
+/// A call that a pool is learnt from.
+#[derive(Clone)]
+pub struct Call {
+    pub served: ServedCall,
+    /// Its index among the observed replicas.
+    pub replica: usize,
+    /// By the caller's clock, so that calls to different hosts can be put in order.
+    pub sent_ns: i64,
+    /// How many times slower an incident made its host work and its GPU work.
+    pub slowed: [f64; 2],
+    /// How long its caller waited before it gave up.
+    pub gave_up_ms: Option<f32>,
+}
+
+impl ServedCall {
+    /// Turns the first part of the call into waiting.
+    pub fn begin_after(&mut self, wait_ns: i64) {
+        let wait_ms = ms(wait_ns).min(if self.split { self.host_ms } else { self.gpu_ms });
+        self.wait_ms += wait_ms;
+        self.start_ns += wait_ns;
+        if self.split {
+            self.host_ms -= wait_ms;
+            self.start_ns = self.start_ns.min(self.on_gpu.since);
+        } else {
+            self.gpu_ms -= wait_ms;
+            (self.on_gpu.since, self.alone_ms) = (self.start_ns, self.gpu_ms);
+        }
+    }
+
+    pub fn waiting(&self) -> Window {
+        Window { since: self.arrival_ns, until: self.start_ns }
+    }
+
+    pub fn working(&self) -> Window {
+        Window { since: self.start_ns, until: self.end_ns }
+    }
+
+    pub fn has_queued(&self) -> bool {
+        self.wait_ms > QUEUED * self.work_ms()
+    }
+
+    #[inline]
+    pub fn work_ms(&self) -> f64 {
+        self.host_ms + self.gpu_ms
+    }
+}
+
+/// Calls of one batch leave the GPU together, but for the time that it takes to end their spans.
+pub fn together(a: &ServedCall, b: &ServedCall) -> bool {
+    let leeway = (a.on_gpu.length().min(b.on_gpu.length()) / 100).min(2 * MILLISECOND);
+    let near = |x: i64, y: i64| (x - y).abs() <= leeway;
+    near(a.on_gpu.until, b.on_gpu.until)
+        && (near(a.on_gpu.since, b.on_gpu.since) || !(a.split || a.wait_measured))
+}

@@ -7,9 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use bytes::Bytes;
-use gpublame_attribution::baseline::{BaselineRuns, HOURS_AFTER, HOURS_BEFORE};
 use gpublame_attribution::gpu::{Fleet, Placement};
-use gpublame_attribution::replicas::ReplicaCalls;
 use gpublame_attribution::traces::{HourSummary, HourTraces, MARGIN_NS};
 use gpublame_store::{Snapshot, Store, Table};
 use gpublame_telemetry::TraceId;
@@ -24,11 +22,11 @@ use crate::fleets::{HourGpus, read_fleet};
 use crate::{Query, Result, placement, tables};
 
 /// A checksum of the sources that shape what is cached, made by `build.rs`. Any change of method is a new key.
-const METHOD: &str = env!("METHOD_CHECKSUM");
+pub const METHOD: &str = env!("METHOD_CHECKSUM");
 /// An hour's calls are joined to the GPUs that were seen within this many hours of it.
-const INVENTORY_HOURS: i64 = 2;
+pub const INVENTORY_HOURS: i64 = 2;
 /// An hour's [`Placement`] is filled in from those within this many hours of it.
-const PLACEMENT_HOURS: i64 = 1;
+pub const PLACEMENT_HOURS: i64 = 1;
 
 /// Where a result is cached, and the time whose rows it comes from.
 pub struct Key {
@@ -64,14 +62,34 @@ impl<T> Memo<T> {
     }
 }
 
+/// One large thing. It is locked while it is computed, because many hours ask for it at the same time.
+pub struct Once<T>(Mutex<Option<Arc<T>>>);
+
+impl<T> Default for Once<T> {
+    fn default() -> Self {
+        Once(Mutex::default())
+    }
+}
+
+impl<T> Once<T> {
+    pub fn known(&self) -> Option<Arc<T>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn get_once(&self, compute: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let value = slot.clone().map_or_else(|| compute().map(Arc::new), Ok)?;
+        Ok(slot.insert(value).clone())
+    }
+}
+
 pub struct Cache<'a> {
     pub store: &'a Store,
     pub query: &'a Query,
     pub snapshot: Arc<Snapshot>,
     summaries: Memo<HourSummary>,
     gpus: Memo<HourGpus>,
-    /// Each is locked while it is computed, because neighbouring hours ask for it at the same time.
-    placements: Memo<Mutex<Option<Placement>>>,
+    placements: Memo<Once<Placement>>,
     /// Why something could not be cached.
     pub write_error: OnceLock<gpublame_store::Error>,
 }
@@ -80,6 +98,11 @@ impl<'a> Cache<'a> {
     pub fn new(store: &'a Store, snapshot: Arc<Snapshot>, query: &'a Query) -> Self {
         let (summaries, gpus, placements, write_error) = Default::default();
         Cache { store, query, snapshot, summaries, gpus, placements, write_error }
+    }
+
+    /// An hour's traces from its spans, with no regard to the cache.
+    pub fn extract(&self, hour: i64) -> Result<HourTraces> {
+        extract::hour(&self.snapshot, hour, self.interner(hour)?, self.query)
     }
 
     /// An hour that is not in the cache comes whole.
@@ -95,7 +118,7 @@ impl<'a> Cache<'a> {
         {
             return Ok(cached);
         }
-        let built = extract::hour(&self.snapshot, hour, self.interner(hour)?, self.query)?;
+        let built = self.extract(hour)?;
         if let Some((index, body)) = self.query.cache.then(|| Index::cut(&built)).flatten() {
             self.put_bytes(&body_key, || Some(body));
             self.put(&index_key, &index);
@@ -116,40 +139,6 @@ impl<'a> Cache<'a> {
             self.get_or_compute(Table::Spans, &self.traces_key(hour, "summary")?, || {
                 Ok(self.traces(hour, ReadRange::ALL)?.summary)
             })
-        })
-    }
-
-    /// `traces` is the hour's, if it is at hand.
-    pub fn baseline_runs(&self, hour: i64, traces: Option<&HourTraces>) -> Result<BaselineRuns> {
-        let (query, own) = (self.query, Window::hour(hour));
-        let placement = self.placement_near(hour)?;
-        let settings = (&query.mapping, &query.end, &query.by, &query.conditions);
-        let key = self.key(
-            hour,
-            &self.variant("baseline", settings),
-            &[
-                (Table::Spans, own.widened(MARGIN_NS)),
-                (Table::GpuSamples, own.widened(INVENTORY_HOURS * HOUR)),
-            ],
-            (settings, &placement),
-        );
-        self.get_or_compute(Table::Spans, &key, || {
-            let of = |traces: &HourTraces| {
-                Ok(BaselineRuns::of(
-                    traces,
-                    &ReplicaCalls::of(
-                        &[traces],
-                        Window::ALL,
-                        &self.inventory_near(hour)?,
-                        &placement,
-                        query,
-                    ),
-                    query,
-                ))
-            };
-            traces
-                .filter(|own| !own.is_part)
-                .map_or_else(|| of(&self.traces(hour, ReadRange::ALL)?), of)
         })
     }
 
@@ -178,21 +167,20 @@ impl<'a> Cache<'a> {
     }
 
     fn placement(&self, hour: i64) -> Result<Placement> {
-        let slot = self.placements.get(hour, || Ok(Mutex::default()))?;
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        if slot.is_none() {
+        let slot = self.placements.get(hour, || Ok(Once::default()))?;
+        let placement = slot.get_once(|| {
             let (own, mapping) = (Window::hour(hour), &self.query.mapping);
             let inputs = [
                 (Table::Spans, own.widened(MARGIN_NS)),
                 (Table::GpuSamples, own.widened(INVENTORY_HOURS * HOUR)),
             ];
             let key = self.key(hour, "placement", &inputs, mapping);
-            *slot = Some(self.get_or_compute(Table::Spans, &key, || {
+            self.get_or_compute(Table::Spans, &key, || {
                 let (inventory, own) = (self.inventory_near(hour)?, self.gpus(hour)?);
                 placement::of_hour(&self.snapshot, hour, &inventory, &own.at_work, mapping)
-            })?);
-        }
-        Ok(slot.clone().unwrap_or_default())
+            })
+        })?;
+        Ok(Placement::clone(&placement))
     }
 
     /// What the hour shows of services and their GPUs, and where it shows nothing, what its neighbours do.
@@ -251,8 +239,8 @@ impl<'a> Cache<'a> {
         self.key(hour, kind, &[(Table::GpuSamples, Window::hour(hour))], ())
     }
 
-    /// All settings that blame depends on.
-    fn settings(&self) -> impl Serialize + Copy {
+    /// All settings that blame depends on, beside those that shape its reference.
+    pub fn settings(&self) -> impl Serialize + Copy {
         let Query {
             window: _,
             zone: _,
@@ -266,12 +254,13 @@ impl<'a> Cache<'a> {
             sample_rate,
             mapping,
             end,
+            accepted: _,
         } = self.query;
         (budget_ns, roots, model, conditions, by, sample_rate, mapping, end)
     }
 
     /// Queries with different settings cache one kind of result under different names.
-    fn variant(&self, kind: &str, settings: impl Serialize) -> String {
+    pub fn variant(&self, kind: &str, settings: impl Serialize) -> String {
         format!(
             "{kind}.{:08x}",
             xxh3_64(&postcard::to_stdvec(&(settings, self.snapshot.key())).unwrap_or_default())
@@ -284,20 +273,6 @@ impl<'a> Cache<'a> {
         self.variant(kind, self.settings())
     }
 
-    /// The key of such a result, which depends on the hours around too. Only a whole hour's is cached.
-    pub fn blame_key(&self, hour: i64, kind: &str) -> Option<Key> {
-        let around = Window {
-            since: Window::hour(hour - HOURS_BEFORE - PLACEMENT_HOURS).since,
-            until: Window::hour(hour + HOURS_AFTER + PLACEMENT_HOURS).until,
-        };
-        let inputs = [
-            (Table::Spans, around.widened(MARGIN_NS)),
-            (Table::GpuSamples, around.widened(INVENTORY_HOURS * HOUR)),
-        ];
-        self.is_whole(hour)
-            .then(|| self.key(hour, &self.blame_variant(kind), &inputs, self.settings()))
-    }
-
     /// Whether the window holds all of an hour.
     pub fn is_whole(&self, hour: i64) -> bool {
         self.query.window.intersect(Window::hour(hour)) == Window::hour(hour)
@@ -308,7 +283,7 @@ impl<'a> Cache<'a> {
         Ok(self.key(hour, kind, &[(Table::Spans, Window::hour(hour).widened(MARGIN_NS))], settings))
     }
 
-    fn key(
+    pub fn key(
         &self,
         hour: i64,
         kind: &str,
@@ -345,14 +320,14 @@ impl<'a> Cache<'a> {
     }
 
     fn put_bytes(&self, key: &Key, bytes: impl FnOnce() -> Option<Vec<u8>>) {
-        self.write(key, |store| {
+        self.write(key.reach, |store| {
             bytes().map_or(Ok(()), |bytes| store.cache(key.hour, &key.kind, key.hash, &bytes))
         });
     }
 
     /// Caches a Parquet file as it is, and beside it its checksum and what it assumed.
     pub fn put_table(&self, key: &Key, assumed: impl Serialize, file: &Bytes) {
-        self.write(key, |store| store.cache_table(key.hour, &key.kind, file.clone()));
+        self.write(key.reach, |store| store.cache_table(key.hour, &key.kind, file.clone()));
         self.put(key, &(assumed, xxh3_64(file)));
     }
 
@@ -366,18 +341,19 @@ impl<'a> Cache<'a> {
         ))
     }
 
-    fn write(&self, key: &Key, write: impl FnOnce(&Store) -> gpublame_store::Result<()>) {
+    /// Writes what was made of the rows of some time.
+    pub fn write(&self, reach: Window, write: impl FnOnce(&Store) -> gpublame_store::Result<()>) {
         // What was read around damage is not cached, so that every later query warns of it too.
         // What cannot be written is only computed again.
         if self.query.cache
-            && !self.snapshot.met_damage(key.reach)
+            && !self.snapshot.met_damage(reach)
             && let Err(error) = write(&self.store.as_of(&self.snapshot))
         {
             let _ = self.write_error.set(error);
         }
     }
 
-    fn get_or_compute<T: Serialize + DeserializeOwned + Default>(
+    pub fn get_or_compute<T: Serialize + DeserializeOwned + Default>(
         &self,
         table: Table,
         key: &Key,

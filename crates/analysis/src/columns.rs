@@ -5,12 +5,7 @@ use polars::series::IsSorted;
 use rustc_hash::FxHashMap;
 
 use crate::Result;
-use crate::frame::{Frame, stacked};
-
-/// So many rows stay in the processor's cache while one column after another is made of them.
-const BLOCK: usize = 4096;
-/// Groups are aggregated a few at a time, with about this many rows, so that their columns reuse one piece of memory.
-const ROWS_IN_A_QUERY: usize = 1 << 15;
+use crate::frame::Frame;
 
 pub struct Columns<'a, T> {
     rows: &'a [T],
@@ -114,11 +109,16 @@ impl<'a, T> Columns<'a, T> {
         self.with(name, |rows| BooleanChunked::from_iter_values("".into(), rows.map(cell)))
     }
 
-    pub fn time(self, name: &str, cell: impl Fn(&'a T) -> i64) -> Self {
+    pub fn optional_time(self, name: &str, cell: impl Fn(&'a T) -> Option<i64>) -> Self {
         self.with(name, |rows| {
-            let cells = Int64Chunked::from_vec("".into(), rows.map(cell).collect());
-            cells.into_datetime(TimeUnit::Nanoseconds, Some(TimeZone::UTC)).into_series()
+            Self::numbers::<Int64Type>(rows, cell)
+                .into_datetime(TimeUnit::Nanoseconds, Some(TimeZone::UTC))
+                .into_series()
         })
+    }
+
+    pub fn time(self, name: &str, cell: impl Fn(&'a T) -> i64) -> Self {
+        self.optional_time(name, |row| Some(cell(row)))
     }
 
     pub fn build(self) -> Result<DataFrame> {
@@ -141,37 +141,17 @@ pub fn aggregate<'a, T: Clone + 'a>(
     let inputs =
         Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
     let inputs = Vec::from_iter(inputs.iter().map(|name| name.as_str()));
-    let mut groups = groups.filter(|rows| !rows.is_empty()).peekable();
-    let (mut all, mut firsts) = (Vec::new(), Vec::new());
-    while all.is_empty() || groups.peek().is_some() {
-        let (mut some, mut keys) = (Vec::new(), Vec::new());
-        while let Some(rows) = groups.next_if(|_| keys.len() < ROWS_IN_A_QUERY) {
-            keys.resize(keys.len() + rows.len(), firsts.len() as u32);
-            firsts.push(rows[0].clone());
-            some.push(rows);
-        }
-        let mut frame = in_blocks(&some, |rows| table(rows, &inputs))?;
-        let keys =
-            UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
-        frame.with_column(keys.into_column())?;
-        all.push(frame.lazy().group_by_stable(["key"]).agg(&figures).collect()?.drop("key")?);
+    let mut rows = Vec::new();
+    let mut keys = Vec::new();
+    let mut firsts = Vec::new();
+    for group in groups.filter(|rows| !rows.is_empty()) {
+        rows.extend_from_slice(group);
+        keys.resize(rows.len(), firsts.len() as u32);
+        firsts.push(group[0].clone());
     }
-    Ok(stacked(all)?.collect()?.hstack(table(&firsts, labels)?.columns())?)
-}
-
-/// The table of some groups' rows, made a block at a time.
-fn in_blocks<T: Clone>(
-    groups: &[&[T]],
-    table: impl Fn(&[T]) -> Result<DataFrame>,
-) -> Result<DataFrame> {
-    let (mut frame, mut block) = (table(&[])?, Vec::with_capacity(BLOCK));
-    for some in groups.iter().flat_map(|rows| rows.chunks(BLOCK)) {
-        block.extend_from_slice(some);
-        if block.len() >= BLOCK {
-            frame.vstack_mut_owned(table(&block)?)?;
-            block.clear();
-        }
-    }
-    frame.vstack_mut_owned(table(&block)?)?.rechunk_mut();
-    Ok(frame)
+    let mut frame = table(&rows, &inputs)?;
+    let keys = UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
+    frame.with_column(keys.into_column())?;
+    let sums = frame.lazy().group_by_stable(["key"]).agg(&figures).collect()?.drop("key")?;
+    Ok(sums.hstack(table(&firsts, labels)?.columns())?)
 }

@@ -12,9 +12,9 @@ use crate::columns::Columns;
 use crate::extract::FARTHEST_NS;
 use crate::findings::Breach;
 use crate::frame::Frame;
-use crate::join::PolarsJoin;
+use crate::join;
 use crate::scan::Spans;
-use crate::{Error, Query, Result, Session};
+use crate::{Error, FactorReading, Query, Result, Rival, Session};
 use gpublame_trace::{Interner, Tree};
 
 /// A trace with its blame.
@@ -29,6 +29,10 @@ pub struct Explanation {
     pub waterfall: Waterfall,
     /// What made it slower than a healthy run, breach or not.
     pub blame: Option<Breach>,
+    /// Each factor of the pool that is blamed, beside its reference.
+    pub factors: Vec<FactorReading>,
+    /// The causes that lost, the weightiest first.
+    pub rivals: Vec<Rival>,
     pub warnings: Vec<String>,
 }
 
@@ -226,6 +230,8 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
     };
     let session = Session::on(Cache::new(store, snapshot.clone(), &moment))?;
     let (mut blame, mut breach, mut warnings) = (None, false, Vec::new());
+    let mut factors = Vec::new();
+    let mut rivals = Vec::new();
     if first != id {
         warnings.push(format!(
             "Trace {id} is part of the verification that begins with trace {first}."
@@ -241,10 +247,11 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
             let role = context.roots.roles(context.hour, query)(trace);
             breach = role == Role::Verification && query.is_breach(trace.duration_ns);
             if !trace.has_invalid_times {
-                blame = context
-                    .blame_all(&[trace], &PolarsJoin)?
-                    .pop()
-                    .map(|blame| Breach::of(context, trace, blame));
+                let causes = join::causes(context, &[trace])?;
+                let own = causes.blame(trace);
+                factors = causes.factors(&own);
+                rivals = own.rivals.clone();
+                blame = Some(Breach::of(context, trace, own));
             }
             warnings.extend(role.why_no_verification().map(String::from));
         }
@@ -258,6 +265,8 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         breach,
         waterfall,
         blame,
+        factors,
+        rivals,
         warnings,
     })
 }

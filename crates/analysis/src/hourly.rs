@@ -13,7 +13,7 @@ use crate::tables::{Derived, HourTables};
 use crate::{Result, Session};
 
 /// No store has rows in this hour, so it gives the columns of each table.
-const EMPTY_HOUR: i64 = i64::MIN / gpublame_telemetry::time::HOUR / 2;
+pub(crate) const EMPTY_HOUR: i64 = i64::MIN / gpublame_telemetry::time::HOUR / 2;
 
 /// The tables of hours with more stored spans than this are made one hour at a time, since they take as
 /// much memory as all else of the hour.
@@ -48,10 +48,12 @@ impl Session<'_> {
     }
 
     fn cached_rollups(&self, hour: i64) -> Result<Option<Arc<HourRollups>>> {
-        let cached = || self.cache.cached(&self.cache.blame_key(hour, "rollups")?);
         match self.rollups.known(hour) {
             None => self
-                .if_still_valid(hour, cached())?
+                .if_still_valid(
+                    hour,
+                    self.blame_key(hour, "rollups")?.and_then(|key| self.cache.cached(&key)),
+                )?
                 .map(|rollups| self.rollups.get(hour, || Ok(rollups)))
                 .transpose(),
             known => Ok(known),
@@ -71,13 +73,16 @@ impl Session<'_> {
         tables: &[Derived],
         take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
     ) -> Result<()> {
-        let key = |hour, kind| self.cache.blame_key(hour, kind).filter(|_| hour != EMPTY_HOUR);
+        let key =
+            |hour, kind| if hour == EMPTY_HOUR { Ok(None) } else { self.blame_key(hour, kind) };
+        // Every hour needs the history, which is made on all cores.
+        self.remembered()?;
         let lacks = |hour: i64| {
             let mut lacking = Vec::new();
             for &table in tables {
                 match self.if_still_valid(
                     hour,
-                    key(hour, table.name()).and_then(|key| self.cache.cached_table(&key)),
+                    key(hour, table.name())?.and_then(|key| self.cache.cached_table(&key)),
                 )? {
                     Some(file) => take(hour, table, file)?,
                     None => lacking.push(table),
@@ -98,7 +103,7 @@ impl Session<'_> {
                 let tables = HourTables::of(context)?;
                 self.rollups.get(hour, || {
                     let rollups = HourRollups::of(&tables)?;
-                    key(hour, "rollups")
+                    key(hour, "rollups")?
                         .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
                     Ok(rollups)
                 })?;
@@ -107,7 +112,7 @@ impl Session<'_> {
                         tables.table(table)?,
                         ParquetCompression::Zstd(None),
                     )?);
-                    key(hour, table.name())
+                    key(hour, table.name())?
                         .inspect(|key| self.cache.put_table(key, context.roots, &file));
                     take(hour, table, file)
                 })

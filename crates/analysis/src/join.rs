@@ -1,40 +1,63 @@
 //! The join of intervals to GPU samples, on which every cause that lies in a GPU rests.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use gpublame_attribution::gpu::{GpuUsage, Interval, Reading, SampleJoin, SampleStats};
+use gpublame_attribution::blame::{Blame, Causes};
+use gpublame_attribution::context::HourContext;
+use gpublame_attribution::gpu::{GpuUsage, Interval, Joined, Reading, SampleStats};
 use gpublame_attribution::thresholds::{ACTIVE_UTIL, BUSY_UTIL, EQUALLY_BUSY, UNTOUCHED_UTIL};
+use gpublame_attribution::traces::Trace;
 use gpublame_telemetry::throttle::{self, Reason};
 use gpublame_telemetry::time::{MINUTE, SECOND, Window};
 use gpublame_telemetry::{Field, Values};
 use gpublame_trace::Name;
 use polars::prelude::*;
 
+use crate::Result;
 use crate::columns::Columns;
 use crate::frame::records;
-use crate::{Error, Result};
 
 /// Intervals are joined a few at a time, which touch about this many minutes together.
 const MAX_MINUTES: usize = 4096;
 
-pub struct PolarsJoin;
+/// A clock is a card's best at this quantile, which leaves out the moments in which it had just woken.
+const BEST_QUANTILE: f64 = 0.97;
+/// Traced calls have nearly filled a sample's second from this share.
+const FILLED: f64 = 0.8;
 
-impl SampleJoin for PolarsJoin {
-    type Error = Error;
+/// A window, and about how many of each GPU's samples in it are used.
+type Thinning = Option<(Window, usize)>;
 
-    fn stats(&self, gpus: &GpuUsage, mut intervals: &[Interval]) -> Result<Vec<SampleStats>> {
-        let mut all = Vec::new();
-        while !intervals.is_empty() {
-            let touched = intervals.iter().scan(0, |sum, interval| {
-                Some(std::mem::replace(sum, *sum + minutes(interval).count()))
-            });
-            let some = intervals
-                .split_off(..touched.take_while(|&before| before < MAX_MINUTES).count())
-                .unwrap_or_default();
-            all.extend(records(statistics(joined(gpus, some)?)?)?);
-        }
-        Ok(all)
+/// Joins all that the blame of some of an hour's traces needs, and then judges and replays the hour.
+pub fn causes<'a>(context: &'a HourContext<'a>, traces: &[&Trace]) -> Result<Causes<'a>> {
+    let joined = join(&context.gpus, Causes::intervals(context, traces), None)?;
+    Ok(Causes::of(context, traces, joined))
+}
+
+pub fn blame(context: &HourContext, traces: &[&Trace]) -> Result<Vec<Blame>> {
+    let causes = causes(context, traces)?;
+    Ok(traces.iter().map(|trace| causes.blame(trace)).collect())
+}
+
+/// The statistics of each interval that has samples.
+pub fn join(gpus: &GpuUsage, intervals: Vec<Interval>, thinning: Thinning) -> Result<Joined> {
+    let mut intervals = Vec::from_iter(BTreeSet::from_iter(intervals));
+    intervals.retain(|interval| !gpus.readings(&interval.gpu).is_empty_in(interval.window));
+    let mut rest = &intervals[..];
+    let mut all = Joined::default();
+    while !rest.is_empty() {
+        let touched = rest.iter().scan(0, |sum, interval| {
+            Some(std::mem::replace(sum, *sum + minutes(interval).count()))
+        });
+        let some = rest
+            .split_off(..touched.take_while(|&before| before < MAX_MINUTES).count())
+            .unwrap_or_default();
+        let mut frame = statistics(joined(gpus, some, thinning)?)?.collect()?;
+        let indexes = frame.drop_in_place("interval")?;
+        let found = indexes.i64()?.into_no_null_iter().map(|at| some[at as usize].clone());
+        all.0.extend(found.zip(records::<SampleStats>(frame.lazy())?));
     }
+    Ok(all)
 }
 
 /// The minutes that an interval touches.
@@ -45,7 +68,7 @@ fn minutes(interval: &Interval) -> impl Iterator<Item = (&Name, i64)> {
 }
 
 /// Each interval with each of its samples, in the order of time. The join's key is a GPU and a minute.
-fn joined(gpus: &GpuUsage, intervals: &[Interval]) -> Result<LazyFrame> {
+fn joined(gpus: &GpuUsage, intervals: &[Interval], thinning: Thinning) -> Result<LazyFrame> {
     let keys = Vec::from_iter(BTreeSet::from_iter(intervals.iter().flat_map(minutes)));
     let parts = intervals
         .iter()
@@ -58,14 +81,23 @@ fn joined(gpus: &GpuUsage, intervals: &[Interval]) -> Result<LazyFrame> {
         .integer("since", |(_, window, _)| window.since)
         .integer("until", |(_, window, _)| window.until);
 
-    let readings = keys.iter().enumerate().flat_map(|(key, &(gpu, minute))| {
-        let own = gpus
-            .readings(gpu)
-            .between(Window { since: minute * MINUTE, until: (minute + 1) * MINUTE });
-        own.into_iter().map(move |reading| Sample {
-            key,
-            traced: gpus.traced_share(gpu, &reading),
-            reading,
+    let mut by_gpu = BTreeMap::<&Name, Vec<Window>>::new();
+    for &(gpu, minute) in &keys {
+        by_gpu
+            .entry(gpu)
+            .or_default()
+            .push(Window { since: minute * MINUTE, until: (minute + 1) * MINUTE });
+    }
+    let readings = by_gpu.into_iter().flat_map(|(gpu, minutes)| {
+        let all = gpus.readings(gpu);
+        let own = match thinning {
+            Some((window, most)) => all.spread(window, most),
+            None => minutes.into_iter().flat_map(|minute| all.between(minute)).collect(),
+        };
+        let keys = &keys;
+        own.into_iter().filter_map(move |reading| {
+            let key = keys.binary_search(&(gpu, reading.time_ns.div_euclid(MINUTE))).ok()?;
+            Some(Sample { key, traced: gpus.traced_share(gpu, &reading), reading })
         })
     });
     let join =
@@ -113,7 +145,7 @@ fn samples(rows: &[Sample]) -> Result<DataFrame> {
     columns.build()
 }
 
-/// A row for each interval, in order, with the fields of [`SampleStats`].
+/// A row for each interval, with the fields of [`SampleStats`].
 fn statistics(joined: LazyFrame) -> Result<LazyFrame> {
     let (field, of_interval) =
         (|field: Field| col(field.column()), |figure: Expr| figure.over([col("interval")]));
@@ -131,6 +163,10 @@ fn statistics(joined: LazyFrame) -> Result<LazyFrame> {
         )
     };
     let peak_power = field(Field::Power).filter(col("is_peak"));
+    let quantile =
+        |own: Field, share: f64| busy(field(own)).quantile(lit(share), QuantileMethod::Linear);
+    let with_calls = col("traced").gt_eq(lit(FILLED));
+    let without_calls = col("traced").eq(lit(0.0));
     let figures = [
         len().alias("samples"),
         col("util").mean(),
@@ -139,6 +175,14 @@ fn statistics(joined: LazyFrame) -> Result<LazyFrame> {
         ratio((col("util") * col("traced")).sum(), (col("traced") * col("traced")).sum())
             .alias("util_during_calls"),
         col("traced").sum().alias("traced_samples"),
+        with_calls.clone().sum().alias("samples_with_calls"),
+        without_calls.clone().sum().alias("samples_without_calls"),
+        col("util").filter(with_calls).mean().alias("util_with_calls"),
+        col("util").filter(without_calls).mean().alias("util_without_calls"),
+        quantile(Field::SmClock, 0.75).alias("high_clock_mhz"),
+        quantile(Field::SmClock, BEST_QUANTILE).alias("best_clock_mhz"),
+        quantile(Field::Power, 0.9).alias("top_power_w"),
+        busy(field(Field::PowerLimit)).max().alias("top_power_limit_w"),
         busy(field(Field::SmClock)).median().alias("clock_mhz"),
         busy(field(Field::MaxSmClock)).median().alias("max_clock_mhz"),
         busy(field(Field::Temp)).median(),
@@ -173,6 +217,5 @@ fn statistics(joined: LazyFrame) -> Result<LazyFrame> {
                 .alias("is_peak"),
         ])
         .group_by(["interval"])
-        .agg(figures)
-        .sort(["interval"], Default::default()))
+        .agg(figures))
 }

@@ -1,8 +1,8 @@
 //! The batch job: from stored spans and GPU samples to tables, and from those to answers.
 //!
-//! An hour at a time, `extract` turns spans into traces and `join` gives each slowdown its GPU's samples.
-//! The crate `gpublame-attribution` blames each breach, and `tables` holds the result. `rollups`, `findings`
-//! and `sql` are lazy queries over those tables. Results are plain types; polars stays inside.
+//! An hour at a time, `extract` turns spans into traces, `history` keeps their profile, and `join` gives
+//! intervals their GPUs' samples. The crate `gpublame-attribution` blames each breach, and `tables` holds the
+//! result. `rollups`, `findings` and `sql` are lazy queries over those tables. Results are plain types; polars stays inside.
 
 mod cache;
 
@@ -13,6 +13,7 @@ mod extract;
 pub mod findings;
 mod fleets;
 mod frame;
+mod history;
 mod hourly;
 mod join;
 mod pipeline;
@@ -28,6 +29,7 @@ mod visit;
 
 pub use explain::{Explanation, PathPart, Waterfall, WaterfallSpan, explain};
 pub use frame::Frame;
+pub use gpublame_attribution::blame::{FactorReading, Rival};
 pub use gpublame_attribution::{Cause, Confidence, Measurements, Reason};
 pub use gpublame_trace::{End, Query};
 

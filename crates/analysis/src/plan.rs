@@ -16,7 +16,7 @@ use gpublame_telemetry::time::{MINUTE, Window, plausible};
 use crate::columns::Columns;
 use crate::findings::Incident;
 use crate::frame::Frame;
-use crate::join::PolarsJoin;
+use crate::join;
 use crate::pipeline::side_by_side;
 use crate::{Error, Result, Session};
 
@@ -164,12 +164,12 @@ impl Session<'_> {
         self.visit(
             &numbers,
             |context| {
-                is_quiet(context).then(|| Observed::of_quiet_hour(context, &PolarsJoin)).transpose()
+                is_quiet(context).then(|| Observed::of_quiet_hour(context, join::blame)).transpose()
             },
             |context, own| {
                 match own {
                     Some(own) => quiet = own,
-                    None => observed.add(context, &PolarsJoin)?,
+                    None => observed.add(context, join::blame)?,
                 }
                 Ok(())
             },

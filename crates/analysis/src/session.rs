@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
-use gpublame_attribution::baseline::{HOURS_AFTER, HOURS_BEFORE};
+use gpublame_attribution::history::{HOURS_AFTER, HOURS_BEFORE, Profile};
 use gpublame_attribution::roles::{Roots, RootsChosen};
 use gpublame_attribution::traces::{HourSummary, MARGIN_NS};
 use gpublame_store::{Snapshot, Store, Table};
@@ -12,9 +12,10 @@ use gpublame_telemetry::time::{Time, Window};
 use gpublame_trace::GpuInventory;
 use serde::Serialize;
 
-use crate::cache::{Cache, Memo};
+use crate::cache::{Cache, Memo, Once};
 use crate::extract::{MAX_MODELS, OTHER_MODELS};
 use crate::findings::Incident;
+use crate::history::Remembered;
 use crate::rollups::HourRollups;
 use crate::{Query, Result};
 
@@ -72,7 +73,11 @@ pub struct Session<'a> {
     pub(crate) rollups: Memo<HourRollups>,
     /// Those of the findings, once they have been asked for.
     pub(crate) incidents: OnceLock<Vec<Incident>>,
-    /// The entry for the lowest number is the choice from all hours.
+    pub(crate) remembered: Once<Remembered>,
+    /// Each hour's times by the query's groups, and the checksum of its reference.
+    pub(crate) groups: Memo<Profile>,
+    pub(crate) reference_checksums: Memo<u128>,
+    /// The key `i64::MIN` holds the roots chosen from the whole store.
     roots: Memo<Roots>,
     overview: OnceLock<Overview>,
 }
@@ -112,6 +117,9 @@ impl<'a> Session<'a> {
             opened: Time::now(),
             rollups: Memo::default(),
             incidents: OnceLock::new(),
+            remembered: Once::default(),
+            groups: Memo::default(),
+            reference_checksums: Memo::default(),
             roots: Memo::default(),
             overview: OnceLock::new(),
         })
@@ -196,11 +204,13 @@ impl<'a> Session<'a> {
     /// A warning for each file that could not be read so far.
     pub fn damage(&self) -> Vec<String> {
         let around = self.query.window.widened(MARGIN_NS);
+        let history = self.remembered.known().into_iter().flat_map(|own| own.damage.clone());
         self.cache
             .snapshot
             .damage(around)
             .into_iter()
             .map(|damage| format!("The answer is partial: {damage}."))
+            .chain(history.map(|cause| format!("The history is partial: {cause}.")))
             .collect()
     }
 

@@ -49,7 +49,7 @@ impl Session<'_> {
         let own = shard.of(&all);
         // What the neighbours need comes first, so that they find it there.
         self.cache.map_hours(Table::Spans, own, |hour| {
-            self.cache.baseline_runs(hour, None)?;
+            self.cache.keep_profile(hour)?;
             self.cache.may_hold(hour, None).and(self.cache.may_repeat(hour, true))
         })?;
         let whole = |hours: &[i64]| {

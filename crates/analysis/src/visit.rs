@@ -3,11 +3,11 @@
 //! What surrounds an hour does not depend on the window, so the minutes of an incident get the same
 //! blame as they do within the whole day.
 
+use crate::hourly::EMPTY_HOUR;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use gpublame_attribution::baseline::{Baseline, BaselineRuns, HOURS_AFTER, HOURS_BEFORE};
 use gpublame_attribution::blame::NEAR_NS;
 use gpublame_attribution::context::{ContextInputs, HourContext};
 use gpublame_attribution::gpu::Fleet;
@@ -26,7 +26,7 @@ use crate::{Result, Session};
 const SIDE_BY_SIDE_BYTES: u64 = 80 << 20;
 
 enum Load {
-    /// An hour's baseline runs, and its traces if a context needs them.
+    /// An hour's traces if a context needs them, and else the summary from which roots are chosen.
     Traces(i64),
     Samples(i64),
 }
@@ -60,11 +60,6 @@ impl<T> Loaded<T> {
 /// The hours whose calls and samples an hour's context has.
 fn beside(hour: i64) -> RangeInclusive<i64> {
     hour - 1..=hour + 1
-}
-
-/// The hours that its baseline comes from.
-fn around(hour: i64) -> RangeInclusive<i64> {
-    hour - HOURS_BEFORE..=hour + HOURS_AFTER
 }
 
 fn limits() -> Limits {
@@ -105,17 +100,20 @@ impl Session<'_> {
         work: impl Fn(&HourContext) -> Result<T> + Sync,
         fold: impl FnMut(&HourContext, T) -> Result<()> + Send,
     ) -> Result<()> {
+        if hours.iter().any(|&hour| hour != EMPTY_HOUR) {
+            self.remembered()?;
+        }
         let (query, fold) = (self.query, Mutex::new(fold));
         let (traces, fleets) = (Loaded::<HourTraces>::new(), Loaded::<Fleet>::new());
-        let runs = Loaded::<BaselineRuns>::new();
+
         let load = |load: &Load| match *load {
             Load::Traces(hour) => {
                 let users = beside(hour).filter(|user| hours.binary_search(user).is_ok());
                 let need = users.map(|user| self.need(user)).reduce(ReadRange::and);
-                let own = need.map(|need| self.cache.traces(hour, need)).transpose()?;
-                runs.insert(hour, self.cache.baseline_runs(hour, own.as_ref())?);
-                own.into_iter().for_each(|own| traces.insert(hour, own));
-                Ok(())
+                match need {
+                    Some(need) => self.cache.traces(hour, need).map(|own| traces.insert(hour, own)),
+                    None => self.cache.summary(hour).map(drop),
+                }
             }
             Load::Samples(hour) => self.cache.fleet(hour).map(|fleet| fleets.insert(hour, fleet)),
         };
@@ -123,6 +121,8 @@ impl Session<'_> {
             let now = hours[turn.step];
             let roots = self.roots(now)?;
             let inventory = self.cache.inventory_near(now)?;
+            let reference =
+                if now == EMPTY_HOUR { Default::default() } else { self.reference(now)? };
             let (held, samples) = (traces.get([now, now - 1, now + 1]), fleets.get(beside(now)));
             let held: Vec<&HourTraces> = held.iter().map(Arc::as_ref).collect();
             let context = HourContext::new(ContextInputs {
@@ -132,14 +132,14 @@ impl Session<'_> {
                 number: now,
                 work: ReplicaCalls::of(
                     &held,
-                    held[0].reach(now),
+                    Window::hour(now).widened(MARGIN_NS),
                     &inventory,
                     &self.cache.placement_near(now)?,
                     query,
                 ),
                 hours: held,
                 fleets: samples.iter().map(Arc::as_ref).collect(),
-                baseline: Baseline::of(runs.get(around(now)).iter().map(Arc::as_ref)),
+                reference: &reference,
             });
             let result = work(&context)?;
             if !turn.wait() {
@@ -149,7 +149,6 @@ impl Session<'_> {
             if let Some(&next) = hours.get(turn.step + 1) {
                 traces.drop_before(beside(next));
                 fleets.drop_before(beside(next));
-                runs.drop_before(around(next));
             }
             Ok(())
         };
@@ -161,7 +160,7 @@ impl Session<'_> {
     fn inputs(&self, hours: &[i64]) -> Vec<Input<Load>> {
         let (mut inputs, mut traced, mut sampled) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for (step, &now) in hours.iter().enumerate() {
-            for hour in around(now).filter(|&hour| traced.insert(hour)) {
+            for hour in Session::around(now).filter(|&hour| traced.insert(hour)) {
                 inputs.push(Input { what: Load::Traces(hour), step, weight: self.bytes(hour) });
             }
             for hour in beside(now).filter(|&hour| sampled.insert(hour)) {

@@ -6,7 +6,6 @@ macro_rules! named {
     ($(#[$doc:meta])* $name:ident { $($(#[$each:meta])* $variant:ident $text:literal $title:literal,)* }) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-        #[non_exhaustive]
         pub enum $name { $(#[doc = $title] $(#[$each])* #[serde(rename = $text)] $variant,)* }
 
         impl $name {

@@ -1,21 +1,21 @@
-//! An hour with the calls, baselines and GPU samples around it.
+//! An hour with the calls and GPU samples around it, held against its reference.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
+use gpublame_pool::ReplicaIndex;
 use gpublame_trace::{GpuInventory, Name, Query};
 use index_vec::IndexVec;
 
-use crate::baseline::{Baseline, CallBaselines};
-use crate::blame::Memos;
+use crate::baseline::CallBaselines;
 use crate::gpu::{Fleet, GpuUsage};
+use crate::history::Reference;
 use crate::replicas::{CallIndex, ReplicaCalls};
 use crate::roles::{Role, Roots};
-use crate::slowdowns::{self, Slowdown, SlowdownIndex};
+use crate::shifts::{self, Shift, Sources};
+use crate::slowdowns::{self, Slowdown, SlowdownIndex, Symptom};
 use crate::traces::{HourTraces, Trace};
-use gpublame_pool::ReplicaIndex;
 
-/// All that is needed to blame the breaches of one hour.
+/// All that has moved in one hour. It is made once, and never changes.
 pub struct HourContext<'a> {
     pub query: &'a Query,
     pub inventory: &'a GpuInventory,
@@ -23,22 +23,18 @@ pub struct HourContext<'a> {
     /// The hour's number, counted from 1970.
     pub number: i64,
     pub roots: &'a Roots,
+    pub reference: &'a Reference,
     pub work: ReplicaCalls,
     pub usual: CallBaselines,
+    /// They are in the order of their replicas.
     pub slowdowns: IndexVec<SlowdownIndex, Slowdown>,
+    pub shifts: Vec<Shift>,
     pub gpus: GpuUsage<'a>,
-    /// The hour itself, and its neighbours.
+    /// The hour itself, and then its neighbours.
     pub hours: Vec<&'a HourTraces>,
-    pub(crate) baseline: Baseline,
-    pub(crate) memos: Memos,
-    pairing: OnceCell<Pairing>,
-}
-
-/// The commonest model of each stage, and the commonest stage of each model.
-#[derive(Default)]
-struct Pairing {
-    models: BTreeMap<Name, Name>,
-    stages: BTreeMap<Name, Name>,
+    /// The commonest model of each stage, and the commonest stage of each model.
+    pub(crate) model_by_stage: BTreeMap<Name, Name>,
+    pub(crate) stage_by_model: BTreeMap<Name, Name>,
 }
 
 /// What an [`HourContext`] is made of.
@@ -50,33 +46,56 @@ pub struct ContextInputs<'a> {
     /// These are in the order of time.
     pub fleets: Vec<&'a Fleet>,
     pub work: ReplicaCalls,
-    pub baseline: Baseline,
+    pub reference: &'a Reference,
     pub roots: &'a Roots,
     pub number: i64,
 }
 
+/// Each pair of a stage and a model, those with most calls last.
+fn pairs(work: &ReplicaCalls) -> Vec<(Name, Name)> {
+    let mut counts: BTreeMap<(&Name, &Name), usize> = BTreeMap::new();
+    for kind in &work.kinds {
+        *counts.entry((&kind.stage, &work.replicas[kind.replica].model)).or_default() += kind.calls;
+    }
+    let mut pairs = Vec::from_iter(counts.into_iter().rev());
+    pairs.sort_by_key(|(_, count)| *count);
+    pairs.into_iter().map(|((stage, model), _)| (stage.clone(), model.clone())).collect()
+}
+
 impl<'a> HourContext<'a> {
     pub fn new(inputs: ContextInputs<'a>) -> Self {
-        let ContextInputs { query, inventory, hours, fleets, work, baseline, roots, number } =
+        let ContextInputs { query, inventory, hours, fleets, work, reference, roots, number } =
             inputs;
-        let usual = baseline.usual_for_all(&work);
-        let slowdowns = slowdowns::find(&work, &usual);
-        let (gpus, memos) =
-            (GpuUsage::new(fleets, inventory, &work, &slowdowns.raw), Memos::new(slowdowns.len()));
+        let usual = CallBaselines::of(&work, reference);
+        let gpus = GpuUsage::new(fleets, inventory, &reference.gpus, &work);
+        let mut slowdowns = slowdowns::find(&work, &usual, reference);
+        let sources = Sources {
+            hours: &hours,
+            work: &work,
+            usual: &usual,
+            reference,
+            slowdowns: &slowdowns,
+            gpus: &gpus,
+        };
+        let shifts = shifts::find(sources);
+        slowdowns.extend(slowdowns::in_parallel(&work, &usual, &slowdowns, &shifts));
+        slowdowns.sort_by_key(|slowdown| slowdown.replica);
+        let pairs = pairs(&work);
         HourContext {
+            stage_by_model: pairs.iter().cloned().map(|(stage, model)| (model, stage)).collect(),
+            model_by_stage: pairs.into_iter().collect(),
+            slowdowns: slowdowns.into(),
+            hour: hours[0],
             query,
             inventory,
-            hour: hours[0],
             number,
             roots,
+            reference,
             work,
             usual,
-            slowdowns,
+            shifts,
             gpus,
             hours,
-            baseline,
-            memos,
-            pairing: OnceCell::new(),
         }
     }
 
@@ -110,36 +129,14 @@ impl<'a> HourContext<'a> {
         (first(replica)..first(replica + 1)).map(SlowdownIndex::new)
     }
 
-    fn pairing(&self) -> &Pairing {
-        self.pairing.get_or_init(|| {
-            let mut counts: BTreeMap<(&Name, &Name), usize> = BTreeMap::new();
-            for kind in &self.work.kinds {
-                *counts
-                    .entry((&kind.stage, &self.work.replicas[kind.replica].model))
-                    .or_default() += kind.calls;
-            }
-            let (mut pairs, mut pairing) = (Vec::from_iter(counts), Pairing::default());
-            pairs.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-            for ((stage, model), _) in pairs {
-                pairing.models.entry(stage.clone()).or_insert(model.clone());
-                pairing.stages.entry(model.clone()).or_insert(stage.clone());
-            }
-            pairing
+    /// The slowdown that a call is part of, on top of any lasting change.
+    pub(crate) fn slowdown_of(&self, call: CallIndex, symptom: Symptom) -> Option<SlowdownIndex> {
+        let turn = self.work.turn(call);
+        self.slowdowns_of(self.work.served[call].replica).find(|&id| {
+            let slowdown = &self.slowdowns[id];
+            slowdown.calls.contains(&turn)
+                && slowdown.symptom == symptom
+                && slowdown.change.is_none()
         })
-    }
-
-    /// The model of a trace's longest call in a stage, or else the stage's commonest.
-    pub(crate) fn model_of(&self, trace: &Trace, stage: &Name) -> Option<Name> {
-        let calls =
-            self.hour.calls[trace.calls()].iter().filter(|call| self.hour.stage_of(call) == stage);
-        let own = calls
-            .max_by_key(|call| call.duration_ns)
-            .and_then(|call| self.hour.site(call.site).model.clone());
-        own.or_else(|| self.pairing().models.get(stage).cloned())
-    }
-
-    /// A call whose parent was lost has its model's name for a stage. Other traces know the real one.
-    pub(crate) fn usual_stage(&self, stage: &Name) -> Name {
-        self.pairing().stages.get(stage).unwrap_or(stage).clone()
     }
 }

@@ -1,5 +1,7 @@
 //! How sure a cause is, and the numbers and sentences that go with it.
 
+use crate::history::Change;
+use gpublame_telemetry::time::Window;
 use serde::{Deserialize, Serialize};
 
 use gpublame_trace::Name;
@@ -37,7 +39,6 @@ macro_rules! measurements {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         /// The numbers that a cause rests on. Each is None where its rule does not use it, or no sample has it.
         #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
-        #[non_exhaustive]
         pub struct Measurements {
             $($(#[$doc])* pub $name: Option<f64>,)*
         }
@@ -45,6 +46,11 @@ macro_rules! measurements {
         impl Measurements {
             /// Each field's name, with a function that reads it.
             pub const COLUMNS: &[(&str, fn(&Measurements) -> Option<f64>)] = &[$((stringify!($name), |all| all.$name),)*];
+
+            /// These figures, and where one is missing, the other's.
+            pub(crate) fn or(self, other: Measurements) -> Measurements {
+                Measurements { $($name: self.$name.or(other.$name),)* }
+            }
 
             pub(crate) fn rounded(self) -> Measurements {
                 Measurements { $($name: self.$name.map(gpublame_telemetry::stats::rounded),)* }
@@ -70,7 +76,7 @@ measurements! {
     usual_verifications_a_second,
     /// The replicas that served the model.
     replicas,
-    /// How many would have served its first attempts with room to spare.
+    /// On how many a replay of its first attempts keeps the objective.
     replicas_needed,
     /// How many GPU samples the figures below rest on.
     gpu_samples,
@@ -99,15 +105,16 @@ measurements! {
 }
 
 /// What a rule concludes from a row of evidence.
-#[derive(Debug, Clone)]
-#[doc(hidden)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Finding {
     pub rule: &'static str,
     pub measurements: Measurements,
     pub cause: Cause,
     pub reason: Option<Reason>,
-    /// When the fault began, where the evidence shows that.
-    pub began_ns: Option<i64>,
+    /// When the fault lasted, where the evidence shows that. It begins at `i64::MIN` if the history does not reach back so far.
+    pub fault: Option<Window>,
+    /// The id of the lasting change that it is part of.
+    pub change_id: Option<String>,
     pub confidence: Confidence,
     pub gpu: Option<Name>,
     /// The replica most to blame, where one is.
@@ -116,6 +123,8 @@ pub struct Finding {
     pub next_step: String,
     /// It is the kind of thing that happens all day, and no fault.
     pub everyday: bool,
+    /// It is no cause itself: the work was slow, or seemed so, because the pool was busy.
+    pub follows_from_load: bool,
 }
 
 impl Finding {
@@ -140,18 +149,25 @@ impl Finding {
             measurements: Measurements::default(),
             cause,
             reason: None,
-            began_ns: None,
+            fault: None,
+            change_id: None,
             confidence,
             gpu: None,
             replica: None,
             evidence,
             next_step,
             everyday: false,
+            follows_from_load: false,
         }
     }
 
     pub(crate) fn unknown(evidence: String, next_step: String) -> Finding {
         Finding::without_reason(Cause::Unknown, evidence, next_step)
+    }
+
+    pub(crate) fn part_of(self, change: &Change) -> Finding {
+        let fault = Window { since: change.began_ns.unwrap_or(i64::MIN), ..change.during };
+        Finding { fault: Some(fault), change_id: Some(change.id.clone()), everyday: false, ..self }
     }
 
     /// Adds a reason for which the finding is not certain.

@@ -1,37 +1,34 @@
 //! Why a verification was slow. There is no I/O here, and no polars.
 //!
-//! An hour's `traces` show how each replica served its calls (`replicas`). Against a `baseline`, these
-//! show `slowdowns`. `blame` divides a breach's excess time among suspects and gathers a row of
-//! evidence for each, and `rules` turns such a row into a cause.
+//! The data runs forward, once:
 //!
-//! The hidden modules are for `gpublame-analysis` and `gpublame-capacity`, and may change in any release.
+//! 1. An hour's `traces` show how each replica served its calls (`replicas`).
+//! 2. Their figures go into the `history`, which gives the reference for any hour and the changes that lasted.
+//! 3. Against that reference the `context` finds what moved: `slowdowns` of work, and `shifts` of load.
+//! 4. The caller joins intervals to `gpu` samples. `slow_work` makes a row of evidence of each slowdown.
+//! 5. `replay` puts each thing that moved back, and sees which queues that cures.
+//! 6. `blame` divides a breach's excess time among them, and `rules` turns each row of evidence into a cause.
+#![allow(missing_docs)]
 
-#[doc(hidden)]
-pub mod baseline;
-#[doc(hidden)]
+mod baseline;
 pub mod blame;
 mod cause;
-#[doc(hidden)]
 pub mod context;
 mod finding;
-#[doc(hidden)]
 pub mod gpu;
-#[doc(hidden)]
+pub mod history;
 pub mod order;
-#[doc(hidden)]
 pub mod release;
-#[doc(hidden)]
+mod replay;
 pub mod replicas;
-#[doc(hidden)]
 pub mod roles;
 mod rules;
-#[doc(hidden)]
+mod shifts;
+pub mod site;
+mod slow_work;
 pub mod slowdowns;
-
-#[doc(hidden)]
 pub mod thresholds;
-#[doc(hidden)]
 pub mod traces;
 
 pub use cause::{Cause, Reason};
-pub use finding::{Confidence, Measurements};
+pub use finding::{Confidence, Finding, Measurements};

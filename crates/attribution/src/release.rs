@@ -42,6 +42,13 @@ impl Release {
         }
     }
 
+    /// The version that a resource states of its service, or else its image's tag.
+    pub fn stated_by(resource: &Labels) -> Option<Name> {
+        let Release { service_version, image_tag, .. } =
+            Release::of(&ReplicaId::default(), resource);
+        service_version.or(image_tag)
+    }
+
     /// Names this release and an earlier one by the first thing in which they differ.
     pub fn names_beside(&self, earlier: &Release) -> [String; 2] {
         let parts = |release: &Release| {

@@ -3,14 +3,17 @@
 //! One slow call may be a large input, and one GPU sample covers only a second. So neighbouring
 //! calls are weighed together, and the samples are then read over the whole interval.
 
+use crate::replicas::{CallIndex, Replica};
+use gpublame_telemetry::stats::union;
 use std::ops::Range;
 
 use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{Window, ms};
-use index_vec::IndexVec;
 
-use crate::baseline::{CallBaseline, CallBaselines};
+use crate::baseline::CallBaselines;
+use crate::history::{CallBaseline, Factor, Reference, Target};
 use crate::replicas::ReplicaCalls;
+use crate::shifts::Shift;
 use crate::thresholds::*;
 use gpublame_pool::{ReplicaIndex, ServedCall};
 
@@ -47,6 +50,10 @@ pub struct Slowdown {
     pub usual_ms: f64,
     /// The share of the replica's time that the slowness cost.
     pub loss: f64,
+    /// The index in the reference of the lasting change that it is. Other slowdowns are on top of such a one.
+    pub change: Option<usize>,
+    /// Only the time of calls that ran side by side shows it, and not their shares of the GPU.
+    pub is_in_parallel: bool,
 }
 
 /// A call's slow part and usual part in milliseconds, and the spread to expect of their ratio.
@@ -65,78 +72,161 @@ impl Comparison {
 }
 
 /// The slowdowns of every replica.
-pub fn find(work: &ReplicaCalls, usual: &CallBaselines) -> IndexVec<SlowdownIndex, Slowdown> {
-    let (mut slowdowns, mut comparisons) = (IndexVec::new(), Vec::new());
+pub fn find(work: &ReplicaCalls, usual: &CallBaselines, reference: &Reference) -> Vec<Slowdown> {
+    let mut slowdowns = Vec::new();
     for (id, replica) in work.replicas.iter_enumerated() {
         let pauses = work.pauses_in(replica, Window::ALL);
         slowdowns.extend(pauses.iter().filter_map(|&pause| of_pause(work, usual, id, pause)));
-        let has_slower_version = replica
-            .calls
-            .iter()
-            .any(|&call| usual[call].as_ref().is_some_and(|usual| usual.before.is_some()));
-        for symptom in [Symptom::Gpu, Symptom::Host]
-            .into_iter()
-            .chain(has_slower_version.then_some(Symptom::Version))
-        {
-            let compare = |turn: usize, call: &ServedCall, usual: &CallBaseline| {
-                let (actual, usual, rest, spread) = match symptom {
-                    Symptom::Gpu => (call.alone_ms, usual.alone.ms, 0.0, usual.alone.spread),
-                    // Host work that triples from 1 ms is nothing, so it is weighed within the call.
-                    Symptom::Host => (
-                        call.host_ms,
-                        usual.host.ms,
-                        usual.gpu,
-                        usual.host.spread * usual.host.ms / usual.work(),
-                    ),
-                    Symptom::Version | Symptom::Pause => {
-                        let (ratio, ms) = usual
-                            .before
-                            .as_ref()
-                            .map_or((1.0, 1.0), |before| (before.ratio, before.alone_ms));
-                        (ratio * ms, ms, 0.0, 0.0)
-                    }
-                };
-                let stopped_early = call.error && actual < usual;
-                // `rest` is what the rest of its work usually takes, where the ratio is that of all its work.
-                let ratio: f64 = (actual + rest).max(1e-3) / (usual + rest).max(1e-3);
-                let was_paused =
-                    !pauses.is_empty() && !work.pauses_in(replica, call.working()).is_empty();
-                (!stopped_early && !was_paused).then(|| Comparison {
-                    turn,
-                    actual,
-                    usual,
-                    spread: spread.max(MIN_SPREAD),
-                    ratio: ratio as f32,
-                })
-            };
-            let mut search = |comparisons: &mut Vec<Comparison>| {
-                let found = cusum(comparisons).into_iter();
-                slowdowns.extend(found.map(|slow| describe(work, usual, id, symptom, slow)));
-                comparisons.clear();
-            };
-            let mut last: Option<&ServedCall> = None;
-            for (turn, &id) in replica.calls.iter().enumerate() {
-                let call = &work.served[id];
-                // A batch is one observation, however many calls it holds.
-                if last.is_some_and(|last| last.on_gpu.until == call.on_gpu.until) {
-                    continue;
-                }
-                let Some(comparison) = usual[id].as_ref().and_then(|it| compare(turn, call, it))
-                else {
-                    continue;
-                };
-                if last
-                    .replace(call)
-                    .is_some_and(|last| call.start_ns - last.start_ns > LONGEST_CALL_GAP_NS)
-                {
-                    search(&mut comparisons);
-                }
-                comparisons.push(comparison);
-            }
-            search(&mut comparisons);
-        }
+        slowdowns.extend(search(work, usual, id, Symptom::Gpu, |call, usual| {
+            Some(Compared {
+                actual: call.alone_ms,
+                usual: usual.alone.ms,
+                rest: 0.0,
+                spread: usual.alone.spread,
+            })
+        }));
+        // Host work that triples from 1 ms is nothing, so it is weighed within the call.
+        slowdowns.extend(search(work, usual, id, Symptom::Host, |call, usual| {
+            let spread = usual.host.spread * usual.host.ms / usual.work();
+            call.split.then_some(Compared {
+                actual: call.host_ms,
+                usual: usual.host.ms,
+                rest: usual.gpu,
+                spread,
+            })
+        }));
+        slowdowns.extend(
+            (0..reference.changes.len())
+                .filter_map(|change| of_change(work, usual, reference, id, change)),
+        );
     }
     slowdowns
+}
+
+/// A replica that runs calls side by side holds more of them at once when it slows down, so that each
+/// call's share of the GPU looks as usual. Where its load has not moved, the overlap is no cause.
+pub fn in_parallel(
+    work: &ReplicaCalls,
+    usual: &CallBaselines,
+    known: &[Slowdown],
+    shifts: &[Shift],
+) -> Vec<Slowdown> {
+    let mut found = Vec::new();
+    for (id, replica) in work.replicas.iter_enumerated().filter(|(_, replica)| replica.overlaps) {
+        let shares_it = |other: &Replica| {
+            std::ptr::eq(other, replica)
+                || (replica.join.gpu().is_some() && other.join.gpus == replica.join.gpus)
+        };
+        let slow = known
+            .iter()
+            .filter(|own| own.change.is_none() && shares_it(&work.replicas[own.replica]));
+        let moved = shifts.iter().filter(|shift| {
+            work.pools[shift.pool].replicas.iter().any(|&other| shares_it(&work.replicas[other]))
+        });
+        let explained = union(slow.map(|own| own.during).chain(moved.map(|shift| shift.during)));
+        let all = search(work, usual, id, Symptom::Gpu, |call, usual| {
+            let runs_in_parallel = call.batch == 1 && usual.alone.ms < PARALLEL_SHARE * usual.gpu;
+            runs_in_parallel.then_some(Compared {
+                actual: call.gpu_ms,
+                usual: usual.gpu,
+                rest: 0.0,
+                spread: usual.alone.spread,
+            })
+        });
+        let stands_alone = |own: &Slowdown| {
+            own.ratio >= SLOW_IN_PARALLEL
+                && own.during.length() >= PARALLEL_NS
+                && explained.share_of(own.during.since, own.during.until) < PARALLEL_EXPLAINED
+        };
+        found.extend(
+            all.into_iter()
+                .filter(stands_alone)
+                .map(|own| Slowdown { is_in_parallel: true, ..own }),
+        );
+    }
+    found
+}
+
+/// A part of a call's work in milliseconds, beside what it should take. `rest` is what the rest of its work
+/// usually takes, where the ratio is that of all its work.
+struct Compared {
+    actual: f64,
+    usual: f64,
+    rest: f64,
+    spread: f64,
+}
+
+/// The slowdowns in one part of a replica's work.
+fn search(
+    work: &ReplicaCalls,
+    usual: &CallBaselines,
+    id: ReplicaIndex,
+    symptom: Symptom,
+    compare: impl Fn(&ServedCall, &CallBaseline) -> Option<Compared>,
+) -> Vec<Slowdown> {
+    let replica = &work.replicas[id];
+    let call = |turn: usize| &work.served[replica.calls[turn]];
+    let comparison = |turn: usize| {
+        let Compared { actual, usual, rest, spread } =
+            compare(call(turn), usual[replica.calls[turn]].as_ref()?)?;
+        let stopped_early = call(turn).error && actual < usual;
+        let ratio = ((actual + rest).max(1e-3) / (usual + rest).max(1e-3)) as f32;
+        let was_paused = !work.pauses_in(replica, call(turn).working()).is_empty();
+        (!stopped_early && !was_paused).then_some(Comparison {
+            turn,
+            actual,
+            usual,
+            spread: spread.max(MIN_SPREAD),
+            ratio,
+        })
+    };
+    let mut all = Vec::from_iter((0..replica.calls.len()).filter_map(comparison));
+    // A batch is one observation, however many calls it holds.
+    all.dedup_by_key(|own| call(own.turn).on_gpu.until);
+    let runs =
+        all.chunk_by(|a, b| call(b.turn).start_ns - call(a.turn).start_ns <= LONGEST_CALL_GAP_NS);
+    runs.flat_map(cusum).map(|slow| describe(work, usual, id, symptom, slow)).collect()
+}
+
+/// A lasting change, as a slowdown of those of a replica's calls that it is blamed for.
+fn of_change(
+    work: &ReplicaCalls,
+    usual: &CallBaselines,
+    reference: &Reference,
+    id: ReplicaIndex,
+    at: usize,
+) -> Option<Slowdown> {
+    let replica = &work.replicas[id];
+    let change =
+        Some(&reference.changes[at]).filter(|change| change.pool() == Some(&replica.pool))?;
+    let share = |call: &CallIndex| {
+        let usual = usual[*call].as_ref()?;
+        usual.standing.iter().find(|(own, _)| *own == at).map(|(_, ms)| (*ms, ms / usual.work()))
+    };
+    let first = replica.calls.iter().position(|call| share(call).is_some())?;
+    let last = replica.calls.iter().rposition(|call| share(call).is_some())?;
+    let (extra_ms, loss) = share(&replica.calls[last])?;
+    let during = Window {
+        since: work.served[replica.calls[first]].start_ns,
+        until: work.served[replica.calls[last]].end_ns,
+    };
+    let symptom = match change.target {
+        Target::Work { releases: Some(_), .. } => Symptom::Version,
+        _ if change.factor == Factor::HostWork => Symptom::Host,
+        _ => Symptom::Gpu,
+    };
+    Some(Slowdown {
+        replica: id,
+        symptom,
+        calls: first..last + 1,
+        during,
+        bounds: during,
+        ratio: 1.0 + extra_ms / change.before.max(1e-3),
+        usual_ms: change.before,
+        loss,
+        change: Some(at),
+        is_in_parallel: false,
+    })
 }
 
 /// A pause as a slowdown of the calls that a replica had in hand, or began as it ended.
@@ -165,6 +255,8 @@ fn of_pause(
         ratio,
         usual_ms,
         loss: 1.0,
+        change: None,
+        is_in_parallel: false,
     })
 }
 
@@ -239,7 +331,7 @@ fn describe(
         lost += match (symptom, usual) {
             // A slow GPU is shared more, and that is its slowness's doing too.
             (Symptom::Gpu, Some(usual)) => call.gpu_ms - usual.gpu.max(usual.alone.ms),
-            (Symptom::Version, _) => call.work_ms() * (1.0 - comparison.usual / comparison.actual),
+
             _ => comparison.actual - comparison.usual,
         };
     }
@@ -253,6 +345,8 @@ fn describe(
         ratio: median(slow.iter().map(|call| call.actual / call.usual.max(1e-3))).unwrap_or(1.0),
         usual_ms: median(slow.iter().map(|call| call.usual)).unwrap_or(0.0),
         loss: (lost / taken.max(1e-3)).clamp(0.0, 1.0),
+        change: None,
+        is_in_parallel: false,
     }
 }
 

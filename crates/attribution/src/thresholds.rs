@@ -1,15 +1,6 @@
-//! Every number at which blame decides one way or the other, with its reason.
+//! The numbers at which rules decide, and those that several steps share, each with its reason.
 
-use gpublame_telemetry::time::{MILLISECOND, MINUTE, SECOND};
-
-// Baselines.
-
-/// The run of times at this quantile is taken to be healthy, so a baseline survives faults in five sixths of the data.
-pub const HEALTHY_QUANTILE: f64 = 0.15;
-/// Runs within this share of that one are healthy too, since load alone moves a median that far.
-pub const MIN_RUN_NOISE: f64 = 0.15;
-/// A group or a batch size with fewer times than this has too noisy a median to be its own baseline.
-pub const MIN_IN_GROUP: usize = 20;
+use gpublame_telemetry::time::{HOUR, MILLISECOND, MINUTE};
 
 // Reconstructing queues.
 
@@ -38,6 +29,8 @@ pub const CUSUM_CLIP: f64 = 2.0;
 pub const CUSUM_RELAPSE: f64 = 4.0;
 /// Calls further apart than this say nothing of the time between them.
 pub const LONGEST_CALL_GAP_NS: i64 = 10 * MINUTE;
+/// Slow work that is described as this long is a lasting change. An hour with its margins is shorter.
+pub const LASTING_NS: i64 = 2 * HOUR;
 /// A slowdown of fewer calls than this may be a run of large inputs.
 pub const MIN_SLOW_CALLS: usize = 3;
 /// A baseline of fewer times than this is a guess.
@@ -67,8 +60,6 @@ pub const THROTTLED_SHARE: f64 = 0.5;
 pub const CLOCK_FELL: f64 = 0.9;
 /// With no slowdown to compare with, a clock counts only below this share, as in the live alert.
 pub const CLOCK_FELL_FAR: f64 = gpublame_telemetry::throttle::CLOCK_FELL_FAR;
-/// A card's best clock is the one at this quantile, which leaves out the moments in which it had just woken.
-pub const BEST_QUANTILE: f64 = 0.97;
 /// A lower clock is the cause only if it explains this share of the slowdown, in logarithms.
 pub const CLOCK_EXPLAINS: f64 = 0.4;
 /// Where no clock is reported, an equally busy GPU that draws less than this share of its power is throttled.
@@ -117,8 +108,6 @@ pub const MOST_CALLS_SLOW: f64 = 0.5;
 
 // Heavier inputs.
 
-/// Work for each call has grown from this ratio. Load alone moves it by less.
-pub const WORK_ROSE: f64 = 1.2;
 /// An attribute marks heavy calls if they take this many times the others' work, beyond what they did before.
 pub const HEAVY_CONTRAST: f64 = 1.2;
 /// That must be this many standard errors, since every value of every attribute is tried.
@@ -139,49 +128,33 @@ pub const TIMED_SHARE: f64 = 0.5;
 pub const NEW_REPLICA_NS: i64 = 2 * MINUTE;
 /// Slowness that outlasts this is no warm-up.
 pub const LONGEST_WARM_UP_NS: i64 = 3 * MINUTE;
-/// A version is slower than the one before it from this ratio.
-pub const SLOWER_VERSION: f64 = 1.2;
 /// A slower version is sure after this many calls.
 pub const SURE_VERSION_CALLS: usize = 10;
 
 // Queues and traffic.
 
+/// The calls that a request makes to a model are taken to vary by this share of their mean.
+pub const CALLS_EACH_SPREAD: f64 = 0.5;
+/// An XID shows within this long of the last call that its GPU served, since exporters collect only so often.
+pub const XID_REACH_NS: i64 = 2 * MINUTE;
 /// A wait is accounted for if traced work filled this share of it.
 pub const WAIT_ACCOUNTED: f64 = 0.6;
 /// A GPU below this utilisation during a wait was not serving calls that a sampler hid.
 pub const UNUSED_UTIL: f64 = 0.1;
-/// Traffic has risen from this ratio to the usual.
-pub const TRAFFIC_ROSE: f64 = 1.25;
-/// A replica's share of the traffic has fallen below this ratio to the usual.
-pub const TRAFFIC_FELL: f64 = 0.75;
-/// A rise of this many standard deviations of a count of random arrivals is a surge.
-pub const SURGE_DEVIATIONS: f64 = 3.0;
-/// More is asked of the time in which a queue grew, because that always had more than its share of arrivals.
-pub const BURST_DEVIATIONS: f64 = 3.5;
-/// A replica that should have had this many calls, and had none, is missing. Random routing skips it that often once in 20,000 times.
-pub const EXPECTED_CALLS: f64 = 10.0;
-/// A replica is starved, and not lost, if the others get this many times its calls. Chance gives that twice in a thousand times.
-pub const STARVED: f64 = 3.0;
-/// Lost replicas explain a queue if they raise the others' load this much.
-pub const LOST_LOAD: f64 = 1.15;
-/// A replica gets an unfair share from this multiple of its siblings' calls. Random routing stays well below it.
-pub const IMBALANCE: f64 = 2.0;
-/// Retries are a storm if they multiply the calls by this much.
-pub const RETRIES_ROSE: f64 = 1.4;
 /// Another model has taken a GPU if it used this share of the time.
 pub const CO_TENANT_SHARE: f64 = 0.3;
 /// A pool is too small from this utilisation, at which random arrivals wait for longer than they work.
 pub const UNDERSIZED_UTIL: f64 = 0.7;
-/// Advice to add replicas aims at this utilisation.
-pub const TARGET_UTIL: f64 = 0.7;
 /// A wait of this many calls' work is more than chance, whatever the traffic.
 pub const LONG_QUEUE: f64 = 4.0;
-/// A slow replica's calls can have started a queue at its sibling this long after it recovered.
-pub const SPILL_NS: i64 = 10 * SECOND;
 /// A replica runs calls side by side if a call's fair share of the GPU is usually below this share of its time there.
 pub const PARALLEL_SHARE: f64 = 0.75;
 /// A replica that runs calls side by side has slowed if they take this many times their usual time at its usual traffic.
 pub const SLOW_IN_PARALLEL: f64 = 2.0;
+/// That must last this long, since calls that come at random crowd a GPU for seconds, and nothing else
+/// may have moved for this share of the time.
+pub const PARALLEL_NS: i64 = MINUTE;
+pub const PARALLEL_EXPLAINED: f64 = 0.25;
 /// A call that waited through this share of another's time was in the same queue.
 pub const WAITED_ALONGSIDE: f64 = 0.5;
 /// A wait for a worker explains a span's excess only if it is this share of it.

@@ -10,17 +10,12 @@ use gpublame_telemetry::time::{MILLISECOND, MINUTE, Window};
 use gpublame_trace::roots::RootCounts;
 use gpublame_trace::{Labels, Name, Operation, ReplicaId, SpanRole};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::order::Order;
 
 /// How far beyond an hour its traces' spans are looked for. A longer trace is still counted, by its
 /// root, but its later spans are not seen beneath it.
 pub const MARGIN_NS: i64 = 20 * MINUTE;
-/// So many traces show what is usual about as well as any more do.
-const ENOUGH_TRACES: usize = 8192;
-/// After the last trace of an hour with that many, this long shows how its queues and slowdowns went on.
-const SHORT_MARGIN_NS: i64 = 4 * MINUTE;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct HourTraces {
@@ -210,17 +205,6 @@ pub fn is_an_outcome(key: &str) -> bool {
         .any(|word| key.contains(word))
 }
 
-/// One in how many of an hour's traces is enough to show what is usual.
-pub fn sampling_stride(traces: usize) -> u64 {
-    (traces / ENOUGH_TRACES).max(1) as u64
-}
-
-/// Picks about one trace in `count` by its id. A fixed stride would fall in with a balancer that takes turns.
-#[inline]
-pub fn is_one_in(count: u64, id: TraceId) -> bool {
-    xxh3_64(&id.to_bytes()).is_multiple_of(count)
-}
-
 pub fn wide(range: &Range<u32>) -> Range<usize> {
     range.start as usize..range.end as usize
 }
@@ -230,19 +214,6 @@ pub fn narrow(range: Range<usize>) -> Range<u32> {
 }
 
 impl HourTraces {
-    /// The time whose calls are looked at beside those of this hour, which has the given number.
-    pub fn reach(&self, number: i64) -> Window {
-        let (own, widest) = (Window::hour(number), Window::hour(number).widened(MARGIN_NS));
-        let roots = self.summary.roots.values();
-        // A session's duration leaves out its pauses, and so does not say when it ends.
-        if self.is_joined || roots.clone().map(|root| root.traces).sum::<usize>() < ENOUGH_TRACES {
-            return widest;
-        }
-        let longest_ns = roots.map(|root| root.longest_ns).max().unwrap_or(0).min(MARGIN_NS);
-        let after_ns = (longest_ns / MINUTE + 1) * MINUTE + SHORT_MARGIN_NS;
-        Window { until: widest.until.min(own.until + after_ns), ..widest }
-    }
-
     pub fn nodes_of(&self, trace: &Trace) -> &[Node] {
         &self.nodes[wide(&trace.nodes)]
     }
@@ -257,6 +228,11 @@ impl HourTraces {
 
     pub fn site(&self, site: u32) -> &ReplicaId {
         &self.sites[site as usize]
+    }
+
+    /// The index in `labels` of the resource of a trace's root.
+    pub fn resource_of(&self, trace: &Trace) -> usize {
+        self.label_sets[trace.labels.start as usize + 1] as usize
     }
 
     pub fn root_of(&self, trace: &Trace) -> &Operation {
@@ -392,33 +368,5 @@ impl Node {
     #[inline]
     pub fn call(&self) -> Option<usize> {
         (self.call as usize).checked_sub(1)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use gpublame_telemetry::time::SECOND;
-
-    use super::*;
-
-    /// The minutes before and after an hour whose calls are looked at.
-    fn margins(traces: usize, longest_ns: i64, is_joined: bool) -> [i64; 2] {
-        let (mut hour, mut counts) =
-            (HourTraces { is_joined, ..Default::default() }, RootCounts::default());
-        (counts.traces, counts.longest_ns) = (traces, longest_ns);
-        hour.summary
-            .roots
-            .insert(Operation { service: "api".into(), name: "verify".into() }, counts);
-        let (own, reach) = (Window::hour(500_000), hour.reach(500_000));
-        [own.since - reach.since, reach.until - own.until].map(|ns| ns / MINUTE)
-    }
-
-    #[test]
-    fn a_busy_hour_looks_less_far_ahead_unless_its_traces_may_run_long() {
-        assert_eq!(margins(ENOUGH_TRACES - 1, 30 * SECOND, false), [20, 20]);
-        assert_eq!(margins(ENOUGH_TRACES, 30 * SECOND, false), [20, 5]);
-        assert_eq!(margins(ENOUGH_TRACES, 630 * SECOND, false), [20, 15]);
-        assert_eq!(margins(ENOUGH_TRACES, i64::MAX, false), [20, 20]);
-        assert_eq!(margins(ENOUGH_TRACES, 30 * SECOND, true), [20, 20]);
     }
 }

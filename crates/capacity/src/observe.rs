@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use gpublame_attribution::Cause;
+use gpublame_attribution::blame::Blame;
 use gpublame_attribution::context::HourContext;
-use gpublame_attribution::gpu::SampleJoin;
 use gpublame_attribution::replicas::{self, weight};
 use gpublame_attribution::roles::Role;
 use gpublame_attribution::slowdowns::{Slowdown, Symptom};
@@ -34,6 +34,9 @@ const MAX_DEPENDENCIES: usize = 32;
 const SAMPLES: usize = 400;
 const AT_WORK: f64 = 0.1;
 
+/// Blames some of an hour's traces.
+pub type Blaming<E> = fn(&HourContext, &[&traces::Trace]) -> Result<Vec<Blame>, E>;
+
 /// A call to a service without a model.
 #[derive(Clone)]
 pub struct OutsideCall {
@@ -58,7 +61,9 @@ pub struct Trace {
 
 #[derive(Clone)]
 pub struct Replica {
+    /// The name of its pool: its model, with its site where the model runs at several.
     pub model: Name,
+    site: Name,
     pub process: String,
     /// Its pod or process, if it surely has one machine. With no GPU known, all its models are taken to share one.
     pub machine: Option<Name>,
@@ -109,7 +114,7 @@ pub struct Observed {
     pub(crate) degraded_minutes: BTreeSet<i64>,
     /// The window's other hours, each with its rate of verifications as a multiple of that in `window`.
     pub(crate) other_hours: Vec<(Window, f64)>,
-    indexes: BTreeMap<ReplicaId, usize>,
+    indexes: BTreeMap<(Name, ReplicaId), usize>,
 }
 
 /// A value's index in a list, which it joins while that is shorter than `most`.
@@ -131,7 +136,10 @@ fn is_a_fault(context: &HourContext, slowdown: &Slowdown) -> bool {
     let spread = usual.map_or(1.0, |usual| {
         if slowdown.symptom == Symptom::Gpu { usual.alone.spread } else { usual.host.spread }
     });
+    // A lasting change is how the pool now works.
     matches!(slowdown.symptom, Symptom::Gpu | Symptom::Host)
+        && slowdown.change.is_none()
+        && !slowdown.is_in_parallel
         && slowdown.calls.len() >= FAULT_CALLS
         && stands_out(slowdown.ratio, slowdown.calls.len(), spread)
 }
@@ -148,8 +156,23 @@ fn load<'a>(
         (context.roots.roles(hour, query), verifications.iter().peekable());
     // The verifications that were sampled already stand for the traces whose callers were not.
     let is_weighted = hour.traces.iter().any(|trace| weight(hour, trace, query) > 1.0);
+    // Another site's traffic never meets these verifications.
+    let pools_of = |trace: &traces::Trace| {
+        let calls = trace.calls().filter_map(|call| context.work.id(call));
+        calls.map(|call| context.work.replica_of(call).pool_index)
+    };
+    let mut is_reached = vec![false; context.work.pools.len()];
+    verifications
+        .clone()
+        .flat_map(|trace| pools_of(trace))
+        .for_each(|pool| is_reached[pool] = true);
+    let reached = context.work.pools.iter().zip(&is_reached).filter(|(_, is_reached)| **is_reached);
+    let sites = BTreeSet::from_iter(reached.map(|(pool, _)| &pool.id.site));
+    let is_here = |pool: usize| {
+        query.conditions.is_empty() || sites.contains(&context.work.pools[pool].id.site)
+    };
     let is_load = |trace: &traces::Trace| {
-        !(trace.calls().is_empty() || (is_weighted && role(trace) == Role::Unsampled))
+        pools_of(trace).any(is_here) && !(is_weighted && role(trace) == Role::Unsampled)
     };
     let traces =
         hour.traces.iter().filter(|it| window.contains(it.start_ns) && !it.has_invalid_times);
@@ -161,27 +184,27 @@ fn load<'a>(
 
 impl Observed {
     /// Adds the traces and GPUs of an hour.
-    pub fn add<J: SampleJoin>(&mut self, context: &HourContext, join: &J) -> Result<(), J::Error> {
-        self.add_first(usize::MAX, context, join)
+    pub fn add<E>(&mut self, context: &HourContext, blame: Blaming<E>) -> Result<(), E> {
+        self.add_first(usize::MAX, context, blame)
     }
 
     /// As much of a quiet hour as the back-test learns from.
-    pub fn of_quiet_hour<J: SampleJoin>(
+    pub fn of_quiet_hour<E>(
         context: &HourContext,
-        join: &J,
-    ) -> Result<Option<Observed>, J::Error> {
+        blame: Blaming<E>,
+    ) -> Result<Option<Observed>, E> {
         let mut observed = Observed::default();
-        observed.add_first(held_out::VERIFICATIONS.1, context, join)?;
+        observed.add_first(held_out::VERIFICATIONS.1, context, blame)?;
         Ok(observed.finish(vec![]))
     }
 
     /// Adds an hour up to about its `most`th verification.
-    fn add_first<J: SampleJoin>(
+    fn add_first<E>(
         &mut self,
         most: usize,
         context: &HourContext,
-        join: &J,
-    ) -> Result<(), J::Error> {
+        blame: Blaming<E>,
+    ) -> Result<(), E> {
         let verifications = context.selected().filter(|(_, role)| *role == Role::Verification);
         let mut verifications = Vec::from_iter(verifications.map(|(trace, _)| trace));
         let last_ns =
@@ -198,11 +221,12 @@ impl Observed {
                 .filter(|trace| context.query.is_breach(trace.duration_ns)),
         );
         let mut degraded = BTreeMap::<i64, usize>::new();
-        for (trace, blame) in breaches.iter().zip(context.blame_all(&breaches, join)?) {
+        for (trace, blame) in breaches.iter().zip(blame(context, &breaches)?) {
             let is_outside_models = blame.model.is_none() && blame.finding.cause == Cause::NotGpu;
             *degraded.entry(trace.start_ns / MINUTE).or_default() += usize::from(
                 is_outside_models
                     && !blame.finding.everyday
+                    && blame.finding.change_id.is_none()
                     && blame.cured_ms < ms(trace.duration_ns),
             );
         }
@@ -217,6 +241,7 @@ impl Observed {
 
     /// Cuts the window to the verifications. There is nothing to plan from without any.
     pub fn finish(mut self, other_hours: Vec<(Window, f64)>) -> Option<Observed> {
+        self.name_pools();
         self.traces.sort_by_key(|trace| trace.start_ns);
         let window = Window {
             since: self.verifications().next()?.start_ns,
@@ -224,6 +249,21 @@ impl Observed {
         };
         self.traces.retain(|trace| window.contains(trace.start_ns));
         Some(Observed { window, other_hours, ..self })
+    }
+
+    /// A model that runs at several sites is a pool at each, named `MODEL@SITE`.
+    fn name_pools(&mut self) {
+        let mut sites = BTreeMap::<Name, BTreeSet<Name>>::new();
+        for replica in &self.replicas {
+            sites.entry(replica.model.clone()).or_default().insert(replica.site.clone());
+        }
+        for replica in self
+            .replicas
+            .iter_mut()
+            .filter(|replica| sites[&replica.model].len() > 1 && !replica.site.is_empty())
+        {
+            replica.model = format!("{}@{}", replica.model, replica.site).into();
+        }
     }
 
     /// The traces that start in a part of the window, with their calls.
@@ -337,22 +377,24 @@ impl Observed {
 
     fn index(&mut self, replica: &replicas::Replica) -> usize {
         let (site, gpus) = (&replica.site, own_gpus(replica));
-        let at = *self.indexes.entry(site.clone()).or_insert_with(|| {
-            self.replicas.push(Replica {
-                model: replica.model.clone(),
-                process: site.process(),
-                machine: site
-                    .is_one_machine()
-                    .then(|| format!("{} {}", site.service, replica.name).into()),
-                known_by: if site.is_one_machine() { Known::Names } else { Known::Guess },
-                gpu: None,
-                gpus: 1,
-                gpu_known_by: Known::Guess,
-                card: None,
-                incidents: vec![],
+        let at =
+            *self.indexes.entry((replica.pool.site.clone(), site.clone())).or_insert_with(|| {
+                self.replicas.push(Replica {
+                    model: replica.model.clone(),
+                    site: replica.pool.site.clone(),
+                    process: site.process(),
+                    machine: site.is_one_machine().then(|| {
+                        format!("{} {} {}", replica.pool.site, site.service, replica.name).into()
+                    }),
+                    known_by: if site.is_one_machine() { Known::Names } else { Known::Guess },
+                    gpu: None,
+                    gpus: 1,
+                    gpu_known_by: Known::Guess,
+                    card: None,
+                    incidents: vec![],
+                });
+                self.replicas.len() - 1
             });
-            self.replicas.len() - 1
-        });
         // A replica stays one when its GPU's samples begin or end.
         let own = &mut self.replicas[at];
         own.card = replica.card.clone().or(own.card.take());

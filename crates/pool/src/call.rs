@@ -44,6 +44,13 @@ pub struct ServedCall {
     /// Its trace's index in its hour, and that hour's among those given.
     pub trace: u32,
     pub hour: u8,
+    /// When that trace began, by its root's clock, and how many traces it stands for.
+    pub trace_start_ns: i64,
+    pub trace_weight: f64,
+    /// It repeats a call of its trace that failed or was given up.
+    pub is_retry: bool,
+    /// It is no stray whose caller a sampler left out.
+    pub has_caller: bool,
 }
 
 /// A call that a pool is learnt from.
@@ -81,6 +88,11 @@ impl ServedCall {
 
     pub fn working(&self) -> Window {
         Window { since: self.start_ns, until: self.end_ns }
+    }
+
+    /// Whether no wait can hide in its work. Sampled traces do not show the calls that were ahead.
+    pub fn is_timed(&self) -> bool {
+        self.weight == 1.0 || self.wait_measured
     }
 
     pub fn has_queued(&self) -> bool {

@@ -93,8 +93,6 @@ pub struct Pool {
 
     pub routing: Routing,
     pub is_routing_known: bool,
-    /// Each call goes to the server that really had it, whatever the routing.
-    pub is_pinned: bool,
     pub concurrency: usize,
     /// For host work and for GPU work: a batch's time by its size, from 1.
     pub growth: [Vec<f64>; 2],
@@ -166,7 +164,6 @@ impl Pool {
 
             routing: Routing::Random,
             is_routing_known: false,
-            is_pinned: false,
             concurrency: 1,
             growth: [vec![1.0], vec![1.0]],
             batch_delay_ms: 0.0,

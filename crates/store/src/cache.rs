@@ -31,7 +31,7 @@ impl Store {
         Ok(())
     }
 
-    fn put_cached(&self, key: &str, bytes: Bytes) -> Result<()> {
+    pub(crate) fn put_cached(&self, key: &str, bytes: Bytes) -> Result<()> {
         self.refuse_other_user("cache in")?;
         let is_current =
             || self.seen_purge.as_ref().map_or(Ok(true), |seen| Ok(self.last_purge()? == *seen));

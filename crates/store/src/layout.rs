@@ -15,9 +15,11 @@ pub const KEYS: &str = "keys";
 pub const PUBLISHED: &str = "published";
 pub const LOG: &str = "log";
 pub const REDUCED: &str = "reduced";
+pub const HISTORY: &str = "history";
 /// Files that were set aside keep their paths beneath it.
 pub const DAMAGED: &str = "damaged";
-pub const FOLDERS: [&str; 4] = [Table::Spans.folder(), Table::GpuSamples.folder(), LOG, REDUCED];
+pub const FOLDERS: [&str; 5] =
+    [Table::Spans.folder(), Table::GpuSamples.folder(), LOG, REDUCED, HISTORY];
 
 /// A stored table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,7 +83,7 @@ pub fn generation(name: &str) -> u32 {
     name.strip_prefix('m').and_then(|rest| rest.get(..8)?.parse().ok()).unwrap_or(0)
 }
 
-fn partition(hour: i64) -> String {
+pub fn partition(hour: i64) -> String {
     Time(Window::hour(hour).since).format(&TimeZone::UTC, "date=%Y-%m-%d/hour=%H")
 }
 

@@ -18,6 +18,7 @@ mod encode;
 mod error;
 mod folder;
 mod footer;
+mod history;
 mod labels;
 mod layout;
 mod lock;

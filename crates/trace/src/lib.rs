@@ -22,7 +22,7 @@ pub use assembly::{Assembly, assemble};
 pub use interner::{Interner, ModelEvidence, SpanRow, Symbol};
 pub use inventory::{Device, GpuInventory, Identity, Join, JoinedBy, PodAllocation};
 pub use progress::{Progress, UsualParts};
-pub use query::{Condition, End, Labels, Query, values};
+pub use query::{Accepted, Condition, End, Labels, Query, values};
 pub use replica::{Operation, ReplicaId, ReplicaKey};
 pub use tree::{SpanRole, Tree};
 

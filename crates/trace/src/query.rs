@@ -57,6 +57,15 @@ impl FromStr for Condition {
     }
 }
 
+/// Some lasting changes that are the new normal.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Accepted {
+    /// Their model, stage or service.
+    pub name: String,
+    /// Only those that began before this instant are accepted.
+    pub before_ns: i64,
+}
+
 /// The settings of one query on a store.
 #[derive(Debug, Clone)]
 pub struct Query {
@@ -82,6 +91,8 @@ pub struct Query {
     pub mapping: Mapping,
     /// Where a verification ends.
     pub end: End,
+    /// The lasting changes that are blamed for nothing.
+    pub accepted: Vec<Accepted>,
     /// Whether each hour's extracted results are read from the store's cache and written to it.
     pub cache: bool,
 }
@@ -100,6 +111,7 @@ impl Default for Query {
             sample_rate: None,
             mapping: Mapping::default(),
             end: End::Root,
+            accepted: vec![],
             cache: true,
         }
     }

@@ -13,8 +13,6 @@ use crate::rollups::{Attribute, AttributeCounts};
 
 /// The healthy verifications are those of this long before the incident.
 const BEFORE_NS: i64 = 20 * MINUTE;
-/// About so many of an incident's verifications are compared.
-const MAX_COMPARED: usize = 256;
 /// An attribute is shown if at least this share of the incident has it, which is this much more than before.
 const MIN_SHARE: f64 = 0.5;
 const MIN_RISE: f64 = 0.3;
@@ -26,7 +24,6 @@ const MAX_SHOWN: usize = 3;
 
 /// A value of an attribute that was far more common in an incident than before it.
 #[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
 pub struct Distinction {
     /// The attribute's key.
     pub attribute: String,
@@ -76,11 +73,7 @@ impl<'a> Comparer<'a> {
     /// `breaches` are by start.
     pub fn distinctions(&self, breaches: &[&Breach]) -> Vec<Distinction> {
         let (mut counts, mut all) = (BTreeMap::<&Attribute, [f64; 2]>::new(), [0.0; 2]);
-        for (hour, own) in breaches
-            .iter()
-            .step_by((breaches.len() / MAX_COMPARED) | 1)
-            .filter_map(|breach| self.missed.get(&breach.trace_id))
-        {
+        for (hour, own) in breaches.iter().filter_map(|breach| self.missed.get(&breach.trace_id)) {
             all[0] += 1.0;
             own.iter().for_each(|&index| {
                 counts.entry(&hour.attributes[index as usize]).or_default()[0] += 1.0

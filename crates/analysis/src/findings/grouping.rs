@@ -11,8 +11,8 @@ use gpublame_telemetry::time::{MILLISECOND, MINUTE, SECOND, Window};
 use super::Breach;
 use crate::{Cause, Confidence, Reason};
 
-/// Breaches further apart than this are separate runs.
-const GAP_NS: i64 = 5 * MINUTE;
+/// Breaches further apart than this are separate runs, unless one fault lasted from the one to the other.
+pub const GAP_NS: i64 = 5 * MINUTE;
 /// Faults that began within this time of each other are one event. Cards in one room heat up at different speeds.
 const TOGETHER_NS: i64 = 90 * SECOND;
 /// A run may begin this long before its event's first breach, or end this long after its last.
@@ -44,14 +44,29 @@ impl<'a> Run<'a> {
         Run { breaches: breaches.to_vec(), typical: ranked[ranked.len() / 2], during, began_ns }
     }
 
+    /// The lasting change that caused it.
+    pub fn change_id(&self) -> Option<&'a str> {
+        self.typical.change_id.as_deref()
+    }
+
     /// Whether one thing hit both, as a cooling failure hits many GPUs and a surge many models.
     pub fn shares_the_fate_of(&self, other: &Run) -> bool {
         let (a, b) = (self.typical, other.typical);
         let overlap = self.during.widened(FRINGE_NS).intersect(other.during).length() > 0;
+        if self.change_id().is_some() && self.change_id() == other.change_id() {
+            return true;
+        }
+        // A change shows as a slowdown until it has lasted, and a drift leaves some behind.
+        let is_lasting = self.change_id().is_some() != other.change_id().is_some()
+            && place(a) == place(b)
+            && self.breaches.len() < other.breaches.len();
+        let is_same_gpu = a.gpu.is_some() && a.gpu == b.gpu;
         let began_together = (self.began_ns - other.began_ns).abs() <= TOGETHER_NS;
         overlap
             && a.reason == b.reason
+            && a.site == b.site
             && match a.reason {
+                Some(_) if is_lasting && (is_same_gpu || !a.cause.is_gpu_fault()) => true,
                 Some(Reason::Surge | Reason::Inputs) => true,
                 Some(
                     Reason::Heat
@@ -59,11 +74,11 @@ impl<'a> Run<'a> {
                     | Reason::PowerBrake
                     | Reason::Xid
                     | Reason::Network,
-                ) => began_together || a.gpu == b.gpu,
+                ) => began_together || is_same_gpu,
                 Some(Reason::WarmUp | Reason::IdleClocks) => a.model == b.model,
                 Some(_) if a.model.is_some() => {
                     (a.model == b.model && began_together)
-                        || (a.cause.is_gpu_fault() && a.gpu == b.gpu)
+                        || (a.cause.is_gpu_fault() && is_same_gpu)
                 }
                 _ => false,
             }
@@ -78,7 +93,11 @@ impl<'a> Run<'a> {
         });
         let is_within =
             reach.contains(self.during.since) && self.during.until <= reach.until + GAP_NS;
-        let is_stray = own.confidence < Confidence::High
+        // Days of one change must not swallow every short fault that comes meanwhile.
+        let may_be_misread =
+            own.reason.is_none() || own.everyday || event.runs[0].change_id().is_none();
+        let is_stray = may_be_misread
+            && own.confidence < Confidence::High
             && (self.breaches.len() as f64) < STRAY_SHARE * event.len() as f64;
         let is_a_queue = matches!(own.reason, None | Some(Reason::RetryStorm | Reason::Undersized));
         // What set a storm off ended as that began, and a full pool of threads stands in front of every stage.
@@ -87,6 +106,7 @@ impl<'a> Run<'a> {
             && self.during.widened(FRINGE_NS).contains(head.during.since);
         let is_upstream = own.rule == "full_pool" || (own.everyday && is_stray);
         !head.typical.everyday
+            && own.site == head.typical.site
             && ((is_within && is_upstream)
                 || (is_there && (is_the_trigger || (is_within && (is_a_queue || is_stray)))))
     }
@@ -111,6 +131,25 @@ impl Event<'_> {
     }
 }
 
+/// Its site, stage, model and service, as far as they tell places apart. A slow service is one place,
+/// whichever stages it sits beneath.
+fn place(breach: &Breach) -> [Option<&String>; 4] {
+    let stage =
+        (breach.model.is_some() || breach.operation == breach.stage).then_some(&breach.stage);
+    [
+        breach.site.as_ref(),
+        stage,
+        breach.model.as_ref(),
+        breach.model.is_none().then_some(&breach.service),
+    ]
+}
+
+/// Whether the fault of one breach lasted until that of a later one had begun.
+fn is_one_fault(earlier: &Breach, later: &Breach) -> bool {
+    let touch = earlier.fault_end.zip(later.fault_start).is_some_and(|(end, start)| start <= end);
+    touch || earlier.change_id.is_some()
+}
+
 fn end(breach: &Breach) -> i64 {
     breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64
 }
@@ -119,15 +158,19 @@ fn end(breach: &Breach) -> i64 {
 pub fn events<'a>(breaches: &[&'a Breach]) -> Vec<Event<'a>> {
     let mut alike: BTreeMap<_, Vec<&Breach>> = BTreeMap::new();
     for &breach in breaches {
-        // A slow service is one place, whichever stages it sits beneath.
-        let stage =
-            (breach.model.is_some() || breach.operation == breach.stage).then_some(&breach.stage);
-        let place = (stage, &breach.model, breach.model.is_none().then_some(&breach.service));
         let gpu = breach.gpu.as_ref().filter(|_| breach.cause.is_gpu_fault());
         let replica =
             breach.replica.as_ref().filter(|_| breach.reason.is_some_and(Reason::is_of_a_replica));
         alike
-            .entry((place, breach.cause, breach.reason, breach.everyday, gpu, replica))
+            .entry((
+                place(breach),
+                breach.cause,
+                breach.reason,
+                breach.everyday,
+                gpu,
+                replica,
+                &breach.change_id,
+            ))
             .or_default()
             .push(breach);
     }
@@ -159,7 +202,7 @@ pub fn events<'a>(breaches: &[&'a Breach]) -> Vec<Event<'a>> {
 }
 
 fn runs<'a>(alike: &[&'a Breach]) -> Vec<Run<'a>> {
-    alike.chunk_by(|a, b| b.start.0 - end(a) <= GAP_NS).map(Run::of).collect()
+    alike.chunk_by(|a, b| b.start.0 - end(a) <= GAP_NS || is_one_fault(a, b)).map(Run::of).collect()
 }
 
 fn join<'a>(events: &mut Vec<Event<'a>>, mut runs: Vec<Run<'a>>) {

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::text::{count, counted, list};
-use gpublame_telemetry::time::{Time, Window};
+use gpublame_telemetry::time::{MINUTE, Time, Window};
 use gpublame_trace::GpuInventory;
 
 use super::distinctions::Comparer;
-use super::grouping::{Event, Run, events};
+use super::grouping::{Event, GAP_NS, Run, events};
 use super::{Breach, Consequence, Distinction, Incident};
 use crate::{Cause, Reason};
 
@@ -146,6 +146,9 @@ pub struct Describer<'a> {
     pub inventory: &'a GpuInventory,
     pub comparer: Comparer<'a>,
     pub budget_ms: f64,
+    /// The time that the history has, and the query's window.
+    pub seen: Window,
+    pub window: Window,
 }
 
 impl Describer<'_> {
@@ -175,6 +178,22 @@ impl Describer<'_> {
             typical.gpu.clone().filter(|_| breaches.iter().all(|breach| breach.gpu == typical.gpu)),
             typical.replica.clone().filter(|_| naming as f64 >= NEARLY_ALL * breaches.len() as f64),
         )
+    }
+
+    /// When the fault behind some breaches began. Where their evidence does not say, the first of them does,
+    /// unless the window or the history shows too little of the time before it.
+    fn cause_since(&self, breaches: &[&Breach]) -> Option<i64> {
+        let lasting = breaches.iter().find(|breach| breach.change_id.is_some());
+        if let Some(breach) = lasting {
+            return breach.fault_start.map(|start| start.0);
+        }
+        let first_ns =
+            breaches.iter().filter(|breach| !breach.everyday).map(|breach| breach.start.0).min()?;
+        let stated = breaches.iter().filter_map(|breach| breach.fault_start).min();
+        let since = stated
+            .map(|start| start.0.min(first_ns))
+            .or((first_ns.saturating_sub(self.window.since) > GAP_NS).then_some(first_ns))?;
+        (since - self.seen.since > MINUTE).then_some(since)
     }
 
     fn consequence(&self, run: &Run) -> Consequence {
@@ -247,6 +266,10 @@ impl Describer<'_> {
         });
         Some(Incident {
             number: 0,
+            cause_since: self.cause_since(&struck).map(Time),
+            change_id: head.change_id().map(String::from),
+            site: typical.site.clone(),
+            failed: all.iter().filter(|breach| breach.failed).count(),
             replicas: commonest(struck.iter().filter_map(|breach| breach.replica.as_ref())),
             gpus: commonest(struck.iter().filter_map(|breach| breach.gpu.as_ref())),
             worst_trace_ids: worst_trace_ids(&all),
@@ -328,6 +351,9 @@ fn summary(
         _ if breach.cured_ms >= breach.duration_ms && is_plain && !has_only_failures => {
             format!("{who} took longest, and was no slower than usual")
         }
+        None if breach.rule == "chance_queue" => {
+            format!("{who} had queues by chance at its usual load")
+        }
         _ if breach.everyday && is_plain => format!("{who} was slow within its everyday range"),
         Some(reason) if breach.cause.is_gpu_fault() => {
             format!("{} {}", gpu.unwrap_or("its GPU"), reason.title())
@@ -338,10 +364,6 @@ fn summary(
             replica.map(|name| format!(" at {name}")).unwrap_or_default()
         ),
         Some(reason) => format!("{who} {}", reason.title()),
-        None if breach.everyday => format!("{who} had short queues at its usual load"),
-        None if breach.cause == Cause::Saturation => {
-            format!("{who} had a queue at its usual load")
-        }
         None if breach.cause == Cause::Unknown => {
             format!("{who} was slow{on} for an unknown reason")
         }

@@ -1,6 +1,7 @@
 //! What an analysis finds: the one result that the terminal, JSON and HTML are views of.
 
 mod change;
+mod changes;
 mod charts;
 pub(crate) mod correlations;
 mod details;
@@ -25,6 +26,7 @@ use gpublame_telemetry::time::Time;
 use serde::{Deserialize, Serialize};
 
 pub use change::{Change, Difference, Reading};
+pub use changes::LastingChange;
 pub use charts::{Charts, GpuCharts, Line, ModelCharts, Percentiles};
 pub use correlations::{Comparison, Pattern};
 pub use details::IncidentDetail;
@@ -33,7 +35,7 @@ pub use doubts::{Doubt, Leeway};
 pub use examples::Typical;
 pub use gpus::GpuSummary;
 pub use panels::{Figure, Panel, Subject};
-pub(crate) use tables::{breaches_table, failures_table, incidents_table};
+pub(crate) use tables::{breaches_table, changes_table, failures_table, incidents_table};
 
 use crate::{Cause, Confidence, Measurements, Reason, Scope, Waterfall};
 pub use gpublame_trace::roots::RootsChosen;
@@ -75,6 +77,10 @@ pub struct Findings {
     pub stages: Vec<Stage>,
     /// The incidents, by start.
     pub incidents: Vec<Incident>,
+    /// The lasting changes that touch the window, those that caused most breaches first.
+    pub changes: Vec<LastingChange>,
+    /// The start of the history that health was learnt from.
+    pub history_from: Option<Time>,
     /// The attribute that `groups` divide by.
     pub by: Option<String>,
     /// The counts for each of its values.
@@ -176,8 +182,13 @@ pub struct Breach {
     /// The rule that gave the cause, and the numbers that it read.
     pub rule: String,
     pub measurements: Measurements,
-    /// When the fault began, where the evidence shows that.
+    /// When the fault began, and until when it was seen, where the evidence shows that.
     pub fault_start: Option<Time>,
+    pub fault_end: Option<Time>,
+    /// The lasting change that caused it.
+    pub change_id: Option<String>,
+    /// The environment, region, cluster and namespace of its root, as far as that states them.
+    pub site: Option<String>,
 }
 
 /// The breaches and failures of one event. Its place and cause are those of most of them.
@@ -227,6 +238,13 @@ pub struct Incident {
     pub gpus: Vec<String>,
     /// Its two slowest verifications, and the slowest that failed.
     pub worst_trace_ids: Vec<TraceId>,
+    /// When its cause began, also if that was before the window. None if that is not known.
+    pub cause_since: Option<Time>,
+    /// The lasting change that caused it.
+    pub change_id: Option<String>,
+    pub site: Option<String>,
+    /// All its verifications that ended in an error, slow or not.
+    pub failed: usize,
 }
 
 /// A part of an incident with a place or a cause of its own.

@@ -36,10 +36,15 @@ impl Session<'_> {
             .for_each(Breach::complete_evidence);
         let (scope, strays) = self.scope_without_strays()?;
         let comparer = distinctions::Comparer::new(hours.iter().map(|hour| &hour.attributes));
+        let remembered = self.remembered()?;
+        let history = &remembered.history;
+        let sites = hours.iter().flat_map(|hour| hour.sites.iter().cloned()).collect();
         let describer = incidents::Describer {
             inventory: &self.inventory,
             comparer,
             budget_ms: ms(query.budget_ns),
+            seen: history.seen().unwrap_or_default(),
+            window: query.window,
         };
         let figures = || Ok((rollups.counts()?, rollups.quality()?, self.models(&rollups)?));
         let (incidents, figures): (_, Result<_>) =
@@ -78,6 +83,8 @@ impl Session<'_> {
             models,
             stages: stages.collect(),
             incidents,
+            changes: self.lasting_changes(history, &rollups.breaches, &sites),
+            history_from: history.seen().map(|seen| Time(seen.since)),
             by: query.by.clone(),
             groups: if query.by.is_some() { rollups.groups()? } else { vec![] },
             breach_list: rollups.breaches,
@@ -85,6 +92,10 @@ impl Session<'_> {
         };
         let mut named = Vec::new();
         findings.verdict = words::verdict(&findings, self, overview, &quality, &mut named);
+        let standing = findings.changes.iter().find(|change| change.stands());
+        findings
+            .verdict
+            .extend(standing.map(|change| format!(" {}", change.sentence(&query.zone))));
         findings.verdict_incidents = named;
         findings.warnings = words::warnings(&findings, self, overview, &quality);
         findings.warnings.extend(strays);

@@ -2,7 +2,7 @@
 
 use polars::prelude::DataFrame;
 
-use super::{Breach, Findings, GpuSummary, Incident};
+use super::{Breach, Findings, GpuSummary, Incident, LastingChange};
 use crate::columns::Columns;
 use crate::frame::Frame;
 use crate::{Measurements, Result};
@@ -16,6 +16,11 @@ impl Findings {
     /// A row for each verification that failed within the budget.
     pub fn failures_table(&self) -> Result<Frame> {
         failures_table(&self.failure_list).map(Frame)
+    }
+
+    /// A row a lasting change.
+    pub fn changes_table(&self) -> Result<Frame> {
+        changes_table(&self.changes).map(Frame)
     }
 
     /// A row an incident.
@@ -55,7 +60,9 @@ pub fn breaches_table(breaches: &[Breach]) -> Result<DataFrame> {
         .optional_text("group", |b| b.group.as_ref())
         .optional_text("replica", |b| b.replica.as_ref())
         .optional_text("reason", |b| b.reason.map(|reason| reason.name()))
-        .text("rule", |b| &b.rule);
+        .text("rule", |b| &b.rule)
+        .optional_text("site", |b| b.site.as_ref())
+        .optional_text("change_id", |b| b.change_id.as_ref());
     with_measurements(columns, |b| &b.measurements)
 }
 
@@ -85,8 +92,40 @@ pub fn incidents_table(incidents: &[Incident]) -> Result<DataFrame> {
         .count("failures", |i| i.failures)
         .optional_text("consequences", Incident::consequences_in_words)
         .optional_text("differences", Incident::differences_in_words)
-        .text("rule", |i| &i.rule);
+        .text("rule", |i| &i.rule)
+        .optional_time("cause_since", |i| i.cause_since.map(|time| time.0))
+        .count("failed", |i| i.failed)
+        .optional_text("site", |i| i.site.as_ref())
+        .optional_text("change_id", |i| i.change_id.as_ref());
     with_measurements(columns, |i| &i.measurements)
+}
+
+pub fn changes_table(changes: &[LastingChange]) -> Result<DataFrame> {
+    Columns::of(changes)
+        .time("since", |c| c.since.0)
+        .optional_time("until", |c| c.until.map(|time| time.0))
+        .text("stage", |c| &c.stage)
+        .optional_text("model", |c| c.model.as_ref())
+        .text("factor", |c| c.factor)
+        .real("before", |c| c.before)
+        .real("after", |c| c.after)
+        .text("cause", |c| c.cause.name())
+        .optional_text("reason", |c| c.reason.map(|reason| reason.name()))
+        .count("breaches", |c| c.breaches)
+        .count("saved", |c| c.saved)
+        .real("gpu_seconds", |c| c.gpu_seconds)
+        .optional_text("site", |c| c.site.as_ref())
+        .text("service", |c| &c.service)
+        .optional_text("replica", |c| c.replica.as_ref())
+        .optional_text("gpu", |c| c.gpu.as_ref())
+        .flag("gradual", |c| c.gradual)
+        .flag("accepted", |c| c.accepted)
+        .text("confidence", |c| c.confidence.name())
+        .text("evidence", |c| &c.evidence)
+        .text("next_step", |c| &c.next_step)
+        .optional_text("came_with", LastingChange::came_with_in_words)
+        .text("change_id", |c| &c.change_id)
+        .build()
 }
 
 impl GpuSummary {

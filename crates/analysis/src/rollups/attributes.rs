@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpublame_attribution::traces::{
-    HourTraces, MARGIN_NS, Trace, in_order, is_an_outcome, is_one_in,
-};
+use gpublame_attribution::traces::{HourTraces, MARGIN_NS, Trace, in_order, is_an_outcome};
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{MINUTE, Window};
 use indexmap::IndexSet;
@@ -13,9 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::tables::HourTables;
 
-/// Healthy verifications are counted in bins of this length, from about so many in each.
+/// Healthy verifications are counted in bins of this length.
 const BIN_NS: i64 = 2 * MINUTE;
-const MAX_IN_BIN: usize = 64;
 
 /// A value of an attribute. `service` is there if it describes that service's process.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -25,7 +22,7 @@ pub struct Attribute {
     pub value: String,
 }
 
-/// How many healthy verifications of a bin were looked at, and how many of them had each attribute.
+/// How many healthy verifications a bin has, and how many of them had each attribute.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Bin {
     pub verifications: u32,
@@ -102,13 +99,15 @@ impl AttributeCounts {
             let traces = Vec::from_iter(hour.traces.iter().filter(is_healthy));
             for alike in traces.chunk_by(|a, b| a.start_ns / BIN_NS == b.start_ns / BIN_NS) {
                 let bin = healthy.entry((alike[0].start_ns / BIN_NS + 1) * BIN_NS).or_default();
-                let stride = alike.len().div_ceil(MAX_IN_BIN) as u64;
-                for trace in alike.iter().filter(|trace| is_one_in(stride, trace.id)) {
-                    bin.verifications += 1;
-                    indexes
-                        .of((slot, hour), trace)
-                        .into_iter()
-                        .for_each(|index| *bin.counts.entry(index).or_default() += 1);
+                bin.verifications += alike.len() as u32;
+                let mut by_sets = FxHashMap::<&[u32], (&Trace, u32)>::default();
+                for trace in alike {
+                    by_sets.entry(&hour.label_sets[trace.labels()]).or_insert((trace, 0)).1 += 1;
+                }
+                for (trace, count) in by_sets.into_values() {
+                    for index in indexes.of((slot, hour), trace) {
+                        *bin.counts.entry(index).or_default() += count;
+                    }
                 }
             }
         }

@@ -6,6 +6,8 @@ mod attributes;
 mod gpus;
 mod window;
 
+use gpublame_attribution::site::site_of;
+use gpublame_trace::Name;
 use std::collections::BTreeSet;
 
 use gpublame_attribution::roles::Role;
@@ -41,6 +43,8 @@ pub struct HourRollups {
     pub attributes: AttributeCounts,
     /// Each attribute that names an environment, with each of its values in verifications.
     environments: BTreeSet<(String, String)>,
+    /// The sites that the selected traces came from or went to.
+    pub sites: BTreeSet<Name>,
     activity: Vec<Activity>,
 }
 
@@ -58,6 +62,7 @@ impl HourRollups {
             failures: tables.failures.clone(),
             attributes: AttributeCounts::of(tables),
             environments: environments(tables),
+            sites: sites(tables),
             activity: activity::of(tables),
         })
     }
@@ -145,4 +150,17 @@ fn environments(tables: &HourTables) -> BTreeSet<(String, String)> {
             .find_map(|key| Some((key.into(), hour.labels[set as usize].get(key)?.clone())))
     };
     of_roots.into_iter().filter_map(environment).collect()
+}
+
+fn sites(tables: &HourTables) -> BTreeSet<Name> {
+    let context = tables.context;
+    let roots = rustc_hash::FxHashSet::from_iter(
+        tables.traces.iter().map(|row| context.hour.resource_of(row.trace)),
+    );
+    let kinds = tables
+        .calls
+        .chunk_by(|a, b| a.kind == b.kind)
+        .map(|alike| &context.work.kinds[alike[0].kind as usize]);
+    let pools = kinds.map(|kind| context.work.replicas[kind.replica].pool.site.clone());
+    roots.into_iter().map(|resource| site_of(&context.hour.labels[resource])).chain(pools).collect()
 }

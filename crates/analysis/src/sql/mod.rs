@@ -28,6 +28,7 @@ pub const SQL_TABLES: &[&str] = &[
     "slowdowns",
     "gpu_evidence",
     "failures",
+    "changes",
 ];
 
 /// The source of each of [`SQL_TABLES`].
@@ -43,6 +44,7 @@ const SOURCES: [Source; SQL_TABLES.len()] = [
     Source::Hourly(Derived::Slowdowns),
     Source::Hourly(Derived::GpuEvidence),
     Source::Failures,
+    Source::Changes,
 ];
 
 /// A batch of a result has at most this many rows. In Parquet it is a row group.

@@ -11,7 +11,7 @@ use polars::prelude::*;
 
 use super::planner::Scan;
 use crate::columns::Columns;
-use crate::findings::{breaches_table, failures_table, incidents_table};
+use crate::findings::{breaches_table, changes_table, failures_table, incidents_table};
 use crate::fleets::read_fleet;
 use crate::frame::from_parquet;
 use crate::tables::{self, Derived};
@@ -33,6 +33,7 @@ pub enum Source {
     Breaches,
     Failures,
     Incidents,
+    Changes,
     Hourly(Derived),
 }
 
@@ -44,6 +45,7 @@ impl Source {
     fn time_column(self) -> &'static str {
         match self {
             Source::GpuSamples => "time",
+            Source::Changes => "since",
             Source::Hourly(Derived::Calls | Derived::StageTimes) => "trace_start",
             _ => "start",
         }
@@ -64,6 +66,7 @@ impl Session<'_> {
             Source::Breaches => breaches_table(&[]),
             Source::Failures => failures_table(&[]),
             Source::Incidents => incidents_table(&[]),
+            Source::Changes => changes_table(&[]),
             Source::Hourly(_) => Ok(derived.next().unwrap_or_default()),
         };
         sources.iter().map(empty).collect()
@@ -100,6 +103,7 @@ impl Session<'_> {
             Source::Breaches => return Ok(self.findings()?.breaches_table()?.0.lazy()),
             Source::Failures => return Ok(self.findings()?.failures_table()?.0.lazy()),
             Source::Incidents => return Ok(self.findings()?.incidents_table()?.0.lazy()),
+            Source::Changes => return Ok(self.findings()?.changes_table()?.0.lazy()),
             _ if slices.is_empty() => return Ok(empty.lazy()),
             Source::Spans => {
                 let may_repeat: Vec<bool> = slices

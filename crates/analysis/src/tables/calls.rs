@@ -108,7 +108,9 @@ impl HourTables<'_, '_> {
             .real("work_ms", |r| rounded(call(r).work_ms()))
             .real("host_ms", |r| call(r).split.then(|| rounded(call(r).host_ms)))
             .real("gpu_ms", |r| call(r).split.then(|| rounded(call(r).gpu_ms)))
-            .real("usual_work_ms", |r| usual[r.id].as_ref().map(|usual| rounded(usual.work())))
+            .real("usual_work_ms", |r| {
+                usual[r.id].as_ref().map(|usual| rounded(usual.healthy_work()))
+            })
             .integer("batch", |r| i64::from(call(r).batch))
             .flag("error", |r| call(r).error)
             .real("weight", |r| call(r).weight)

@@ -6,7 +6,7 @@ mod slowdowns;
 mod spans;
 mod stage_times;
 
-use gpublame_attribution::blame::Blame;
+use gpublame_attribution::blame::{Blame, Causes};
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::replicas::weight;
 use gpublame_attribution::roles::Role;
@@ -22,7 +22,7 @@ pub use spans::{has_repeats, spans, table as spans_table};
 use crate::Result;
 use crate::columns::Columns;
 use crate::findings::{Breach, breaches_table, correlations};
-use crate::join::PolarsJoin;
+use crate::join;
 
 /// Some columns' names. None stands for all.
 pub type Wanted<'a> = Option<&'a [&'a str]>;
@@ -82,6 +82,7 @@ pub struct TraceRow<'a> {
 /// An hour, blamed, and with the rows of its tables in order.
 pub struct HourTables<'a, 'c> {
     pub context: &'a HourContext<'c>,
+    causes: Causes<'a>,
     pub traces: Vec<TraceRow<'a>>,
     pub breaches: Vec<Breach>,
     pub failures: Vec<Breach>,
@@ -97,7 +98,7 @@ impl Breach {
     pub(crate) fn of(
         context: &HourContext,
         trace: &Trace,
-        Blame { stage, model, operation, finding, cured_ms, healthy_ms }: Blame,
+        Blame { site, stage, model, operation, finding, cured_ms, healthy_ms, .. }: Blame,
     ) -> Breach {
         Breach {
             trace_id: trace.id,
@@ -111,7 +112,13 @@ impl Breach {
             gpu: finding.gpu.as_deref().map(String::from),
             cause: finding.cause,
             reason: finding.reason,
-            fault_start: finding.began_ns.map(Time),
+            site: (!site.is_empty()).then(|| site.to_string()),
+            fault_start: finding
+                .fault
+                .filter(|fault| fault.since > i64::MIN)
+                .map(|fault| Time(fault.since)),
+            fault_end: finding.fault.map(|fault| Time(fault.until)),
+            change_id: finding.change_id,
             confidence: finding.confidence,
             evidence: finding.evidence,
             next_step: finding.next_step,
@@ -150,9 +157,9 @@ impl<'a, 'c> HourTables<'a, 'c> {
             Vec::from_iter(traces.iter_mut().filter(|row| {
                 row.over_budget || (row.role == Role::Verification && row.trace.failed)
             }));
-        let blames =
-            context.blame_all(&Vec::from_iter(missed.iter().map(|row| row.trace)), &PolarsJoin)?;
-        for (row, blame) in missed.into_iter().zip(blames) {
+        let causes = join::causes(context, &Vec::from_iter(missed.iter().map(|row| row.trace)))?;
+        for row in missed {
+            let blame = causes.blame(row.trace);
             if query.model.is_none() || blame.model.as_deref() == query.model.as_deref() {
                 (row.breach, row.failure) = (row.over_budget, !row.over_budget);
                 if row.breach { &mut breaches } else { &mut failures }
@@ -163,6 +170,7 @@ impl<'a, 'c> HourTables<'a, 'c> {
         let calls = calls::rows(context, &traces, &phases);
         Ok(HourTables {
             context,
+            causes,
             traces,
             breaches,
             failures,
@@ -180,8 +188,8 @@ impl<'a, 'c> HourTables<'a, 'c> {
             }
             Derived::Calls => self.calls_with_samples(),
             Derived::StageTimes => self.stage_times_table(&self.stage_rows().concat(), None),
-            Derived::Slowdowns => slowdowns::slowdowns(self.context),
-            Derived::GpuEvidence => slowdowns::gpu_evidence(self.context),
+            Derived::Slowdowns => slowdowns::slowdowns(self.context, &self.causes),
+            Derived::GpuEvidence => slowdowns::gpu_evidence(self.context, &self.causes),
             Derived::Breaches => breaches_table(&self.breaches),
             Derived::Moments => correlations::moments(self.calls_with_samples()?),
         }

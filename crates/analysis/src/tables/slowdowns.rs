@@ -8,7 +8,7 @@ use polars::prelude::DataFrame;
 
 use crate::Result;
 use crate::columns::Columns;
-use crate::join::PolarsJoin;
+use gpublame_attribution::blame::Causes;
 
 /// A slowdown's part of the hour and the window.
 #[derive(Clone, Copy)]
@@ -17,8 +17,7 @@ struct Row {
     during: Window,
 }
 
-fn rows(context: &HourContext) -> Result<Vec<Row>> {
-    context.join_slowdowns(&PolarsJoin)?;
+fn rows(context: &HourContext) -> Vec<Row> {
     let (own, model) = (
         Window::hour(context.number).intersect(context.query.window),
         context.query.model.as_deref(),
@@ -31,7 +30,7 @@ fn rows(context: &HourContext) -> Result<Vec<Row>> {
             .filter(|row| row.during.length() > 0),
     );
     rows.sort_by_key(|row| row.during);
-    Ok(rows)
+    rows
 }
 
 /// The columns that both tables begin with.
@@ -45,16 +44,15 @@ fn heads<'a, T>(context: &'a HourContext, rows: &'a [T], row: fn(&T) -> &Row) ->
         .text("replica", |r| &replica(r).name)
 }
 
-pub fn slowdowns(context: &HourContext) -> Result<DataFrame> {
-    let (slowdown, finding) =
-        (|r: &Row| &context.slowdowns[r.id], |r: &Row| context.slowdown_finding(r.id));
+pub fn slowdowns(context: &HourContext, causes: &Causes) -> Result<DataFrame> {
+    let (slowdown, finding) = (|r: &Row| &context.slowdowns[r.id], |r: &Row| causes.finding(r.id));
     let symptom = |r: &Row| match slowdown(r).symptom {
         Symptom::Gpu => "work",
         Symptom::Host => "host_work",
         Symptom::Version => "version",
         Symptom::Pause => "pause",
     };
-    heads(context, &rows(context)?, |row| row)
+    heads(context, &rows(context), |row| row)
         .text("symptom", symptom)
         .count("calls", |r| slowdown(r).calls.len())
         .real("ratio", |r| rounded(slowdown(r).ratio))
@@ -64,18 +62,17 @@ pub fn slowdowns(context: &HourContext) -> Result<DataFrame> {
         .optional_text("reason", |r| finding(r).reason.map(|reason| reason.name()))
         .text("confidence", |r| finding(r).confidence.name())
         .text("rule", |r| finding(r).rule)
-        .flag("from_load", |r| context.is_from_load(r.id))
+        .flag("from_load", |r| finding(r).follows_from_load)
         .text("evidence", |r| &finding(r).evidence)
+        .optional_text("change_id", |r| finding(r).change_id.as_ref())
         .build()
 }
 
 /// A row for each slowdown and each GPU that it may have been on.
-pub fn gpu_evidence(context: &HourContext) -> Result<DataFrame> {
-    let each = |row: Row| {
-        context.gpu_evidence(&context.slowdowns[row.id]).into_iter().map(move |gpu| (row, gpu))
-    };
+pub fn gpu_evidence(context: &HourContext, causes: &Causes) -> Result<DataFrame> {
+    let each = |row: Row| causes.gpu_evidence(row.id).into_iter().map(move |gpu| (row, gpu));
     let pct = |share: Option<f64>| share.map(|share| rounded(100.0 * share));
-    heads(context, &Vec::from_iter(rows(context)?.into_iter().flat_map(each)), |(row, _)| row)
+    heads(context, &Vec::from_iter(rows(context).into_iter().flat_map(each)), |(row, _)| row)
         .text("gpu", |(_, e)| &e.gpu)
         .count("samples", |(_, e)| e.during.samples)
         .real("coverage_pct", |(_, e)| pct(Some(e.coverage.min(1.0))))

@@ -6,7 +6,7 @@
 use gpublame_telemetry::stats::{mean, quantile};
 use gpublame_telemetry::time::{MILLISECOND, MINUTE, Window, ms};
 
-use crate::context::HourContext;
+use super::Blamer;
 use crate::replicas::CallIndex;
 use crate::rules::BatchDelay;
 use crate::thresholds::{MIN_TIMED_BATCHES, TIMED_SHARE};
@@ -26,7 +26,7 @@ struct Batch {
     idle_ms: f64,
 }
 
-impl HourContext<'_> {
+impl Blamer<'_> {
     pub(super) fn batch_delay(&self, id: CallIndex) -> Option<BatchDelay> {
         let (call, replica, usual) =
             (&self.work.served[id], self.work.replica_of(id), self.usual[id].as_ref()?);

@@ -3,6 +3,7 @@
 //! The longest stage is often innocent, and a slow one beside a slower sibling costs nothing. So
 //! the trace is replayed with parts made healthy, and the counterfactual totals are compared.
 
+use crate::site::Cohort;
 use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -11,9 +12,9 @@ use gpublame_telemetry::time::ms;
 use gpublame_trace::{Name, Operation};
 use smallvec::SmallVec;
 
+use super::Blamer;
 use super::retries::{self, Try};
-use crate::baseline::BaselineTime;
-use crate::context::HourContext;
+use crate::history::Level;
 use crate::order::{self, MAX_SIBLINGS};
 use crate::replicas::CallIndex;
 use crate::traces::{Node, Trace};
@@ -29,9 +30,9 @@ pub enum Why {
     /// A model call.
     Call(CallIndex),
     /// A span's self time, which usually takes this.
-    SelfTime(BaselineTime),
+    SelfTime(Level),
     /// A span whose children are missing, and which usually takes this with them.
-    Lost(BaselineTime),
+    Lost(Level),
     /// A try that failed.
     Retried,
     /// The time before a message that was sent again was taken.
@@ -84,9 +85,9 @@ impl End {
 }
 
 pub struct Excesses<'a, 's> {
-    context: &'a HourContext<'s>,
+    context: &'a Blamer<'s>,
     nodes: Cow<'a, [Node]>,
-    group: &'a Option<Name>,
+    cohort: &'a Cohort,
     /// The children of each node, by start.
     children: Vec<order::Children>,
     list: Vec<Excess>,
@@ -100,13 +101,13 @@ fn shadows(leaf: &Node, other: &Node) -> bool {
 }
 
 impl<'a, 's> Excesses<'a, 's> {
-    pub fn of(context: &'a HourContext<'s>, trace: &Trace, group: &'a Option<Name>) -> Self {
+    pub fn of(context: &'a Blamer<'s>, trace: &Trace, cohort: &'a Cohort) -> Self {
         let nodes = context.hour.nodes_of(trace);
         let mut children = order::children(nodes);
         let mut on_path: Vec<bool> = nodes.iter().map(|node| node.path_ns() > 0).collect();
         // The call that each node leads to, if it is the only thing beneath it.
         let mut leads_to: Vec<Option<CallIndex>> =
-            nodes.iter().map(|node| context.work.id(node.call()?)).collect();
+            nodes.iter().map(|node| context.call_id(node.call()?)).collect();
         for at in (1..nodes.len()).rev() {
             let parent = nodes[at].parent();
             on_path[parent] |= on_path[at];
@@ -127,7 +128,7 @@ impl<'a, 's> Excesses<'a, 's> {
 
         let (nodes, tries) = retries::find(context.hour, nodes, &children);
         let mut excesses =
-            Excesses { context, nodes: nodes.clone(), group, children, list: Vec::new() };
+            Excesses { context, nodes: nodes.clone(), cohort, children, list: Vec::new() };
         for (at, node) in nodes.iter().enumerate() {
             passed_over[at] |= at > 0 && passed_over[node.parent()];
             if passed_over[at] {
@@ -136,14 +137,15 @@ impl<'a, 's> Excesses<'a, 's> {
             let wasted = tries[at] == Try::Wasted;
             let (why, ms, whole) = match (
                 leads_to[at],
-                context.baseline.without_its_children(context.hour.class(node), group),
+                context.reference.without_its_children(context.hour.class(node), cohort),
             ) {
                 (call, _) if wasted => {
                     (call.map_or(Why::Retried, Why::Call), ms(node.duration_ns()), true)
                 }
                 (Some(call), _) if node.call().is_some() => {
-                    let usual =
-                        context.usual[call].as_ref().map_or(f64::INFINITY, |usual| usual.total());
+                    let usual = context.usual[call]
+                        .as_ref()
+                        .map_or(f64::INFINITY, |usual| usual.healthy_total());
                     (Why::Call(call), ms(node.duration_ns()) - usual, true)
                 }
                 (_, Some(usual)) => (Why::Lost(usual), ms(node.duration_ns()) - usual.ms, true),
@@ -182,15 +184,15 @@ impl<'a, 's> Excesses<'a, 's> {
     }
 
     /// With no history a span is taken to be as it always is, unless it failed.
-    fn usual_own(&self, node: &Node) -> BaselineTime {
-        let unknown = BaselineTime {
+    fn usual_own(&self, node: &Node) -> Level {
+        let unknown = Level {
             ms: if node.error() { 0.0 } else { ms(node.self_ns()) },
             spread: 0.0,
             count: 0,
         };
         self.context
-            .baseline
-            .self_time(self.context.hour.class(node), self.group)
+            .reference
+            .self_time(self.context.hour.class(node), self.cohort)
             .unwrap_or(unknown)
     }
 

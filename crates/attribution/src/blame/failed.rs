@@ -1,9 +1,9 @@
 //! Why a verification failed quickly. The span in which the error began is to blame.
 
-use gpublame_telemetry::time::{Window, ms};
+use gpublame_telemetry::time::ms;
 
 use super::Blame;
-use crate::context::HourContext;
+use super::Blamer;
 use crate::finding::Finding;
 use crate::rules::{self, Evidence, Failure, FailureKind};
 use crate::traces::{Node, Trace};
@@ -20,7 +20,7 @@ fn origin(nodes: &[Node]) -> usize {
         .unwrap_or(0)
 }
 
-impl HourContext<'_> {
+impl Blamer<'_> {
     /// Whether the error began in a caller, and not in what it called.
     pub(super) fn has_given_up(&self, trace: &Trace) -> bool {
         let nodes = self.hour.nodes_of(trace);
@@ -33,10 +33,11 @@ impl HourContext<'_> {
         let node = &nodes[origin(nodes)];
         let (class, site) = (self.hour.class(node), self.hour.site(node.site));
         let model = self.model_of(trace, &class.stage);
-        let unserved = model.as_ref().filter(|_| class.is_outgoing).and_then(|model| {
-            self.unserved(model, Window { until: trace.during(node).since, ..trace.during(node) })
-        });
-        let finding = match node.call().and_then(|call| self.work.id(call)) {
+        let unserved = model
+            .as_ref()
+            .filter(|_| class.is_outgoing)
+            .and_then(|model| self.unserved(trace, model, trace.during(node).since));
+        let finding = match node.call().and_then(|call| self.call_id(call)) {
             Some(call) => self.failed_call(call),
             None => unserved.unwrap_or_else(|| {
                 let failure = Failure {
@@ -54,6 +55,9 @@ impl HourContext<'_> {
         };
         let took_ms = ms(trace.duration_ns);
         Blame {
+            site: self.site(trace),
+            rivals: vec![],
+            call: None,
             stage: self.usual_stage(&class.stage),
             model,
             operation: class.operation.clone(),

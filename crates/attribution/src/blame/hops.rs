@@ -1,12 +1,16 @@
 //! The row of evidence for a slow hop, which is the gap between a client's span and its server's.
 
+use crate::context::HourContext;
+use crate::site::{Cohort, site_of};
+use gpublame_telemetry::stats::IntervalSet;
+use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::stats::fraction;
-use gpublame_telemetry::time::{MINUTE, Window};
+use gpublame_telemetry::time::MINUTE;
 use gpublame_trace::{Name, ReplicaId};
 
-use crate::context::HourContext;
+use super::Blamer;
 use crate::rules::Hop;
 use crate::thresholds::HOP_ALSO_SLOW;
 use crate::traces::{HourTraces, Node, Trace, in_order};
@@ -31,6 +35,7 @@ struct Seen {
 /// Every hop of each process, in either direction and by time.
 pub struct Hops {
     indexes: BTreeMap<Process, u32>,
+    services: Vec<Name>,
     lists: Vec<Vec<Seen>>,
 }
 
@@ -47,30 +52,35 @@ fn hops_in<'a>(hour: &'a HourTraces, trace: &Trace) -> impl Iterator<Item = (&'a
 }
 
 impl Hops {
-    fn of(context: &HourContext) -> Hops {
-        let (mut indexes, mut lists) = (BTreeMap::new(), Vec::new());
-        let own = Window::hour(context.number).intersect(context.query.window);
-        let traces = context.hour.traces.iter().filter(|trace| own.contains(trace.start_ns));
-        let reach =
-            Window { until: traces.map(Trace::end_ns).max().unwrap_or(0), ..own }.widened(NEAR_NS);
+    /// Those of the traces that ran at some times.
+    pub fn of(context: &HourContext, times: &IntervalSet) -> Hops {
+        let mut indexes = BTreeMap::new();
+        let mut lists = Vec::new();
         for hour in in_order(&context.hours).map(|(_, hour)| hour) {
-            let usual: Vec<f64> = hour
-                .classes
-                .iter()
-                .map(|class| context.baseline.self_time(class, &None).map_or(0.0, |usual| usual.ms))
-                .collect();
+            let mut usual = FxHashMap::default();
             let index = |site| {
                 let next = indexes.len() as u32;
                 *indexes.entry(process(site)).or_insert(next)
             };
             let processes: Vec<u32> = hour.sites.iter().map(index).collect();
             lists.resize(indexes.len(), Vec::new());
-            let is_near =
-                |trace: &&Trace| trace.start_ns <= reach.until && trace.end_ns() >= reach.since;
-            for trace in hour.traces.iter().filter(is_near) {
+            for trace in hour
+                .traces
+                .iter()
+                .filter(|trace| times.within(trace.start_ns, trace.end_ns() + 1) > 0)
+            {
                 for (caller, callee) in hops_in(hour, trace) {
                     let time_ns = trace.start_ns + caller.start_ns();
-                    let excess_ms = (caller.self_ms() - usual[caller.class as usize]) as f32;
+                    let resource = hour.resource_of(trace);
+                    let usual_ms = usual.entry((resource, caller.class)).or_insert_with(|| {
+                        let everyone =
+                            Cohort { site: site_of(&hour.labels[resource]), group: None };
+                        context
+                            .reference
+                            .self_time(hour.class(caller), &everyone)
+                            .map_or(0.0, |usual| usual.ms)
+                    });
+                    let excess_ms = (caller.self_ms() - *usual_ms) as f32;
                     let [caller, callee] =
                         [caller, callee].map(|node| processes[node.site as usize]);
                     lists[caller as usize].push(Seen { time_ns, peer: callee, excess_ms });
@@ -79,10 +89,15 @@ impl Hops {
             }
         }
         lists.iter_mut().for_each(|hops| hops.sort_by_key(|hop| hop.time_ns));
-        Hops { indexes, lists }
+        let mut services = vec![Name::default(); indexes.len()];
+        indexes.iter().for_each(|((service, _), &at): (&Process, &u32)| {
+            services[at as usize] = service.clone()
+        });
+        Hops { indexes, services, lists }
     }
 
-    /// The share of a process's hops that were slow: those with `peer`, or those with anyone else.
+    /// The share of a process's hops that were slow: those with `peer`, or those with other services. All
+    /// replicas of a service may stand still together, which says nothing against its caller.
     fn slow_share(
         &self,
         end: &Process,
@@ -97,7 +112,10 @@ impl Hops {
         let near = &hops[first..before(time + NEAR_NS + 1).min(middle + MAX_COMPARED)];
         let (mut all, mut slow) = (0, 0);
         for hop in near {
-            let counts = (hop.peer == *peer) == with_peer;
+            let counts = match with_peer {
+                true => hop.peer == *peer,
+                false => self.services[hop.peer as usize] != self.services[*peer as usize],
+            };
             all += usize::from(counts);
             slow += usize::from(counts & (f64::from(hop.excess_ms) >= slow_ms));
         }
@@ -105,7 +123,7 @@ impl Hops {
     }
 }
 
-impl HourContext<'_> {
+impl Blamer<'_> {
     /// A hop whose excess is mere noise is not compared with others.
     pub(super) fn hop(
         &self,
@@ -116,7 +134,7 @@ impl HourContext<'_> {
     ) -> Hop {
         let [caller, callee] = [from, to].map(|node| process(self.hour.site(node.site)));
         let like = (trace.start_ns + from.start_ns(), HOP_ALSO_SLOW * excess_ms);
-        let hops = (!is_noise).then(|| self.memos.hops.get_or_init(|| Hops::of(self)));
+        let hops = (!is_noise).then_some(&self.causes.hops);
         let share = |end, peer, with_peer| hops?.slow_share(end, peer, with_peer, like);
         Hop {
             between_them: share(&caller, &callee, true),

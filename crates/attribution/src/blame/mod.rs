@@ -6,70 +6,66 @@
 
 mod batching;
 mod call;
-mod demand;
+mod causes;
 mod excess;
+mod factors;
 mod failed;
 mod hops;
-mod inputs;
-mod load;
 mod pools;
+mod queue;
 mod retries;
-mod slowdown;
 mod span;
-mod supply;
-mod traffic;
 mod unreached;
 
-use std::cell::{OnceCell, RefCell};
+use gpublame_telemetry::stats::rounded;
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::text::millis;
 use gpublame_telemetry::time::ms;
 use gpublame_trace::{Name, Operation};
-use index_vec::{IndexVec, index_vec};
 
+pub use causes::Causes;
+pub use factors::FactorReading;
 pub use hops::NEAR_NS;
 
 use crate::context::HourContext;
-pub use crate::finding::Finding;
-use crate::finding::{Confidence, Reason};
-use crate::gpu::SampleJoin;
-use crate::replicas::group;
+
+use crate::finding::{Cause, Confidence, Finding, Reason};
+use crate::replicas::{CallIndex, group};
 use crate::rules::{self, Evidence, NoExcess};
-use crate::slowdowns::SlowdownIndex;
+use crate::site::{Cohort, site_of};
+
 use crate::thresholds::*;
-use crate::traces::{Node, Trace};
+use crate::traces::{HourTraces, Node, Trace};
 use excess::{Excesses, Ranked};
 
 /// A stage with more excesses or contributions than this is judged by its largest.
 const MAX_CONTRIBUTIONS: usize = 256;
+/// The most causes that lost which an answer names.
+const MAX_RIVALS: usize = 5;
 
-/// What is worked out when the first breach needs it, and then serves the hour's others.
-#[derive(Default)]
-pub(crate) struct Memos {
-    findings: IndexVec<SlowdownIndex, OnceCell<Finding>>,
-    from_load: IndexVec<SlowdownIndex, OnceCell<bool>>,
-    hops: OnceCell<hops::Hops>,
-    traffic: OnceCell<traffic::Traffic>,
-    demand: OnceCell<BTreeMap<Name, demand::ModelDemand>>,
-    loads: RefCell<load::Loads>,
-    pools: RefCell<pools::Pools>,
-    queues: RefCell<call::Queues>,
+/// Blames the traces of one of a context's hours. Those of the hours beside it are asked only what kept a worker.
+#[derive(Clone, Copy)]
+struct Blamer<'a> {
+    causes: &'a Causes<'a>,
+    hour: &'a HourTraces,
+    /// That hour's index among the context's.
+    slot: usize,
 }
 
-impl Memos {
-    pub fn new(slowdowns: usize) -> Memos {
-        Memos {
-            findings: index_vec![OnceCell::new(); slowdowns],
-            from_load: index_vec![OnceCell::new(); slowdowns],
-            ..Memos::default()
-        }
+impl<'a> std::ops::Deref for Blamer<'a> {
+    type Target = HourContext<'a>;
+
+    fn deref(&self) -> &HourContext<'a> {
+        self.causes.context
     }
 }
 
 /// The answer for one verification.
 #[derive(Debug, Clone)]
 pub struct Blame {
+    /// The site of the verification's root.
+    pub site: Name,
     pub stage: Name,
     pub model: Option<Name>,
     pub operation: Operation,
@@ -77,6 +73,22 @@ pub struct Blame {
     /// What it would have taken without this cause, and with everything healthy.
     pub cured_ms: f64,
     pub healthy_ms: f64,
+    /// What else cost it time, the weightiest first.
+    pub rivals: Vec<Rival>,
+    call: Option<CallIndex>,
+}
+
+/// A cause that lost.
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct Rival {
+    pub stage: Name,
+    pub cause: Cause,
+    pub reason: Option<Reason>,
+    /// It is everyday variation, which weighs less than a fault.
+    pub everyday: bool,
+    /// Its weight, as a share of that of the cause that won.
+    pub weight: f64,
+    pub evidence: String,
 }
 
 /// A share of a span's excess, with its explanation.
@@ -84,6 +96,9 @@ struct Contribution {
     /// The span's index among the trace's nodes.
     node: usize,
     ms: f64,
+    /// What undoing its cause alone would save.
+    saves_ms: f64,
+    call: Option<CallIndex>,
     /// The stage to name, where the span only waited behind another stage's fault.
     stage: Option<Name>,
     model: Option<Name>,
@@ -98,6 +113,8 @@ impl Contribution {
         Contribution {
             node: excess.node,
             ms: excess.ms,
+            saves_ms: excess.ms,
+            call: None,
             stage: None,
             model: None,
             operation: Some(operation.clone()),
@@ -162,34 +179,74 @@ impl Candidate {
     }
 }
 
-impl HourContext<'_> {
-    /// Blames some traces of the hour.
-    ///
-    /// All slowdowns are joined to their GPUs' samples first. A trace that asks for the samples of
-    /// some other interval is blamed again once those have been joined too.
-    pub fn blame_all<J: SampleJoin>(
-        &self,
-        traces: &[&Trace],
-        join: &J,
-    ) -> Result<Vec<Blame>, J::Error> {
-        let (mut blames, mut pending) = (vec![None; traces.len()], Vec::from_iter(0..traces.len()));
-        if !traces.is_empty() {
-            self.join_slowdowns(join)?;
+/// The other causes that cost a verification time, each against the one that won.
+fn rivals(candidates: &[Candidate], main: &Contribution) -> Vec<Rival> {
+    let score = |candidate: &Candidate, like: &Contribution| {
+        let all: f64 = candidate.contributions.iter().map(Contribution::weight).sum();
+        candidate.score * candidate.sum(like, Contribution::weight) / all.max(1e-9)
+    };
+    let won = score(&candidates[0], main).max(1e-9);
+    let mut named = vec![main];
+    let mut rivals = Vec::new();
+    for candidate in candidates {
+        for other in candidate.contributions.iter().take(MAX_RIVALS) {
+            if !named.iter().any(|known| known.is_same_fault(other)) {
+                named.push(other);
+                let Finding { cause, reason, everyday, evidence, .. } = other.finding.clone();
+                let weight = rounded(score(candidate, other) / won);
+                rivals.push(Rival {
+                    stage: candidate.stage.stage.clone(),
+                    cause,
+                    reason,
+                    everyday,
+                    weight,
+                    evidence,
+                });
+            }
         }
-        while !pending.is_empty() {
-            pending.retain(|&at| {
-                let asked = self.gpus.asked.borrow().len();
-                blames[at] = Some(self.blame(traces[at]));
-                self.gpus.asked.borrow().len() > asked
-            });
-            self.gpus.join_asked(join)?;
-        }
-        Ok(blames.into_iter().flatten().collect())
+    }
+    rivals.retain(|rival| rival.weight >= NEGLIGIBLE_STAGE);
+    rivals.sort_by(|a, b| b.weight.total_cmp(&a.weight));
+    rivals.truncate(MAX_RIVALS);
+    rivals
+}
+
+impl<'a> Blamer<'a> {
+    fn new(causes: &'a Causes<'a>, slot: usize) -> Self {
+        Blamer { causes, hour: causes.context.hours[slot], slot }
+    }
+
+    /// The id of one of its hour's calls.
+    fn call_id(&self, call: usize) -> Option<CallIndex> {
+        self.work.id_in(self.slot, call)
+    }
+
+    fn site(&self, trace: &Trace) -> Name {
+        site_of(&self.hour.labels[self.hour.resource_of(trace)])
+    }
+
+    fn cohort(&self, trace: &Trace) -> Cohort {
+        Cohort { site: self.site(trace), group: group(self.hour, trace, self.query) }
+    }
+
+    /// The model of a trace's longest call in a stage, or else the stage's commonest.
+    fn model_of(&self, trace: &Trace, stage: &Name) -> Option<Name> {
+        let calls =
+            self.hour.calls[trace.calls()].iter().filter(|call| self.hour.stage_of(call) == stage);
+        let own = calls
+            .max_by_key(|call| call.duration_ns)
+            .and_then(|call| self.hour.site(call.site).model.clone());
+        own.or_else(|| self.model_by_stage.get(stage).cloned())
+    }
+
+    /// A call whose parent was lost has its model's name for a stage. Other traces know the real one.
+    fn usual_stage(&self, stage: &Name) -> Name {
+        self.stage_by_model.get(stage).unwrap_or(stage).clone()
     }
 
     fn blame(&self, trace: &Trace) -> Blame {
-        let group = group(self.hour, trace, self.query);
-        let excesses = Excesses::of(self, trace, &group);
+        let cohort = self.cohort(trace);
+        let excesses = Excesses::of(self, trace, &cohort);
         let (total_ms, healthy_ms) =
             (ms(trace.duration_ns), excesses.total_without(|excess| excess.ms));
         // A verification that failed within the budget is blamed on its error, unless that was a timeout.
@@ -264,10 +321,13 @@ impl HourContext<'_> {
             .flat_map(|candidate| &candidate.contributions)
             .filter(|other| other.is_same_fault(contribution))
         {
-            *cuts.entry(cured.node).or_default() += cured.ms;
+            *cuts.entry(cured.node).or_default() += cured.saves_ms;
         }
         let stage = self.usual_stage(contribution.stage.as_ref().unwrap_or(&worst.stage.stage));
         Blame {
+            site: cohort.site.clone(),
+            rivals: rivals(&candidates, contribution),
+            call: contribution.call,
             model: contribution.model.clone().or_else(|| self.model_of(trace, &stage)),
             operation: contribution.operation.clone().unwrap_or_else(|| {
                 excesses.grew_most(&worst.stage.stage, contribution.model.as_ref())
@@ -275,7 +335,7 @@ impl HourContext<'_> {
             stage,
             finding,
             cured_ms: excesses
-                .total_without(|excess| cuts.get(&excess.node).copied().unwrap_or(0.0)),
+                .total_without(|excess| cuts.get(&excess.node).map_or(0.0, |ms| ms.min(excess.ms))),
             healthy_ms,
         }
     }
@@ -291,24 +351,27 @@ impl HourContext<'_> {
         let node = nodes.iter().max_by_key(length).unwrap_or(&nodes[0]);
         let class = self.hour.class(node);
         let model = self.model_of(trace, &class.stage);
-        let call = node.call().and_then(|call| self.work.id(call));
-        let finding =
-            call.and_then(|call| self.always_throttled(call, false)).unwrap_or_else(|| {
-                let row = NoExcess {
-                    longest_stage: class.stage.clone(),
-                    stage_ms: ms(on_path[&class.stage]),
-                    healthy_ms,
-                    budget_ms: ms(self.query.budget_ns),
-                    is_breach: self.query.is_breach(trace.duration_ns),
-                    history: self.baseline.self_time(class, &None).map_or(0, |usual| usual.count),
-                    may_hide_a_model: model.is_some() || self.may_hide_a_model(trace, node),
-                };
-                Finding {
-                    gpu: call.and_then(|call| self.gpu_of(call)),
-                    ..rules::judge(Evidence::NoExcess(&row))
-                }
-            });
+        let call = node.call().and_then(|call| self.call_id(call));
+        let everyone = Cohort { site: self.site(trace), group: None };
+        let row = NoExcess {
+            longest_stage: class.stage.clone(),
+            stage_ms: ms(on_path[&class.stage]),
+            healthy_ms,
+            budget_ms: ms(self.query.budget_ns),
+            is_breach: self.query.is_breach(trace.duration_ns),
+            history: self.reference.self_time(class, &everyone).map_or(0, |usual| usual.count),
+            may_hide_a_model: model.is_some() || self.may_hide_a_model(trace, node),
+            gpu: call.and_then(|call| self.gpu_during(call, |moments| moments.working)),
+        };
+        let finding = rules::judge(Evidence::NoExcess(&row));
+        let replica = call
+            .filter(|_| finding.cause.is_gpu_fault())
+            .map(|call| self.work.replica_of(call).name.clone());
+        let finding = Finding { gpu: call.and_then(|call| self.gpu_of(call)), replica, ..finding };
         Blame {
+            site: everyone.site,
+            rivals: vec![],
+            call,
             stage: class.stage.clone(),
             model,
             operation: class.operation.clone(),

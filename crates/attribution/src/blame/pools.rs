@@ -1,22 +1,22 @@
 //! Queues in front of a service that runs no model: in its broker, its socket, or its pool of threads.
 //! Such a wait is put down to whatever kept the workers.
 
+use crate::context::HourContext;
+use crate::site::site_of;
+use gpublame_telemetry::stats::IntervalSet;
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::Name;
 
+use super::Blamer;
 use super::excess::{Excess, Excesses};
 use super::{Contribution, NEAR_NS};
-use crate::context::HourContext;
-use crate::replicas::group;
 use crate::rules::{self, Evidence, PoolWait};
 use crate::thresholds::{HANDOVER_NS, KEPT_WORKERS, POOL_WAIT_SHARE};
 use crate::traces::Trace;
 
-/// So many of the longest requests before the wait's end are asked what kept them, unless their traces
-/// have more spans than the second number.
+/// How many long requests are inspected for the cause of a full pool, and the most spans that their traces may have.
 const WITNESSES: usize = 8;
 const MAX_WITNESS_SPANS: usize = 1000;
 /// The most requests on each side of a wait that are looked at.
@@ -24,57 +24,63 @@ const MAX_REQUESTS: usize = 4000;
 
 /// A request in the hands of a service's worker.
 #[derive(Clone, Copy)]
-pub struct Request {
+struct Request {
     during: Window,
+    /// Its hour's index among the context's, its trace's in that hour, and its span's in that trace.
+    slot: usize,
     trace: usize,
     node: usize,
 }
 
-/// Each service's requests in the hour, by their ends. They are gathered when they are first needed.
-pub type Pools = BTreeMap<Name, Rc<[Request]>>;
+/// The requests of each site's services, by their ends.
+pub struct Requests(BTreeMap<(Name, Name), Vec<Request>>);
 
-impl HourContext<'_> {
-    fn requests(&self, service: &Name) -> Rc<[Request]> {
-        let gather = || {
-            let serves = Vec::from_iter(
-                self.hour
-                    .classes
-                    .iter()
-                    .map(|class| !class.is_outgoing && class.operation.service == *service),
-            );
-            let (mut requests, mut taken) = (Vec::new(), Vec::new());
-            for (index, trace) in self.hour.traces.iter().enumerate() {
+impl Requests {
+    /// Those of the traces that ran at some times.
+    pub fn of(context: &HourContext, times: &IntervalSet) -> Requests {
+        let mut all = BTreeMap::<_, Vec<Request>>::new();
+        for (slot, hour) in context.hours.iter().enumerate() {
+            let mut by_class = rustc_hash::FxHashMap::<_, Vec<Request>>::default();
+            let mut taken = Vec::new();
+            let traces = hour.traces.iter().enumerate();
+            for (index, trace) in
+                traces.filter(|(_, trace)| times.within(trace.start_ns, trace.end_ns() + 1) > 0)
+            {
                 // A thread pool takes a request only after its span has begun, and then the first child begins.
-                let nodes = self.hour.nodes_of(trace);
+                let nodes = hour.nodes_of(trace);
                 taken.clear();
-                taken.resize(nodes.len(), None);
-                for child in nodes
-                    .iter()
-                    .skip(1)
-                    .filter(|child| serves[nodes[child.parent()].class as usize])
-                {
-                    let (first, since) = (&mut taken[child.parent()], trace.during(child).since);
-                    *first = Some(since.min(first.unwrap_or(since)));
+                taken.resize(nodes.len(), i64::MAX);
+                for child in nodes.iter().skip(1) {
+                    taken[child.parent()] = trace.during(child).since.min(taken[child.parent()]);
                 }
-                for (at, node) in nodes
-                    .iter()
-                    .enumerate()
-                    .filter(|(at, node)| (*at == 0 || node.remote()) && serves[node.class as usize])
-                {
+                let entries = nodes.iter().enumerate().filter(|(at, node)| {
+                    (*at == 0 || node.remote()) && !hour.class(node).is_outgoing
+                });
+                for (at, node) in entries {
                     let whole = trace.during(node);
-                    requests.push(Request {
-                        during: Window { since: taken[at].unwrap_or(whole.since), ..whole },
-                        trace: index,
-                        node: at,
-                    });
+                    let during = Window {
+                        since: if taken[at] < i64::MAX { taken[at] } else { whole.since },
+                        ..whole
+                    };
+                    by_class
+                        .entry((hour.resource_of(trace), node.class))
+                        .or_default()
+                        .push(Request { during, slot, trace: index, node: at });
                 }
             }
-            requests.sort_by_key(|request| request.during.until);
-            requests.into()
-        };
-        self.memos.pools.borrow_mut().entry(service.clone()).or_insert_with(gather).clone()
+            for ((resource, class), requests) in by_class {
+                let service = hour.classes[class as usize].operation.service.clone();
+                all.entry((site_of(&hour.labels[resource]), service)).or_default().extend(requests);
+            }
+        }
+        all.values_mut().for_each(|requests| {
+            requests.sort_by_key(|request| (request.during.until, request.during.since))
+        });
+        Requests(all)
     }
+}
 
+impl Blamer<'_> {
     /// Explains the time before a span's first child as a wait for a worker, if it was one.
     pub(super) fn explain_pool_wait(&self, trace: &Trace, excess: &Excess) -> Option<Contribution> {
         let nodes = self.hour.nodes_of(trace);
@@ -90,7 +96,8 @@ impl HourContext<'_> {
             return None;
         }
         let operation = &self.hour.class(server).operation;
-        let (all, around) = (self.requests(&operation.service), wait.widened(NEAR_NS / 2));
+        let all = self.causes.requests.0.get(&(self.site(trace), operation.service.clone()))?;
+        let around = wait.widened(NEAR_NS / 2);
         let before = |time: i64| all.partition_point(|request| request.during.until <= time);
         let middle = before(wait.until);
         let near = &all[before(around.since).max(middle.saturating_sub(MAX_REQUESTS))
@@ -117,7 +124,7 @@ impl HourContext<'_> {
 
         let is_witness = |request: &&Request| {
             request.during.since < wait.until
-                && self.hour.traces[request.trace].nodes.len() <= MAX_WITNESS_SPANS
+                && self.hours[request.slot].traces[request.trace].nodes.len() <= MAX_WITNESS_SPANS
         };
         let mut earlier = Vec::from_iter(near.iter().filter(is_witness));
         earlier.sort_by_key(|request| std::cmp::Reverse(request.during.length()));
@@ -126,7 +133,7 @@ impl HourContext<'_> {
             Some(mut kept) => {
                 kept.finding.doubt(&format!("That kept the workers. {}", finding.evidence));
                 kept.finding.measurements.wait_ms = finding.measurements.wait_ms;
-                Contribution { node: excess.node, ms: excess.ms, ..kept }
+                Contribution { node: excess.node, ms: excess.ms, saves_ms: excess.ms, ..kept }
             }
             None => Contribution::whole(excess, operation, finding),
         })
@@ -134,29 +141,32 @@ impl HourContext<'_> {
 
     /// The largest contribution of the stage in which some requests lost most, if that was much of their time.
     fn what_kept(&self, requests: &[&Request]) -> Option<Contribution> {
-        let mut by_stage: BTreeMap<&Name, (f64, &Trace, Excess)> = BTreeMap::new();
+        let mut by_stage: BTreeMap<&Name, (f64, (Blamer, &Trace), Excess)> = BTreeMap::new();
         for request in requests {
-            let trace = &self.hour.traces[request.trace];
-            let group = group(self.hour, trace, self.query);
-            for &excess in Excesses::of(self, trace, &group).beneath(request.node) {
-                let stage = &self.hour.class(&self.hour.nodes_of(trace)[excess.node]).stage;
+            let blamer = Blamer::new(self.causes, request.slot);
+            let trace = &blamer.hour.traces[request.trace];
+            let cohort = blamer.cohort(trace);
+            for &excess in Excesses::of(&blamer, trace, &cohort).beneath(request.node) {
+                let stage = &blamer.hour.class(&blamer.hour.nodes_of(trace)[excess.node]).stage;
                 let (sum, largest_in, largest) =
-                    by_stage.entry(stage).or_insert((0.0, trace, excess));
+                    by_stage.entry(stage).or_insert((0.0, (blamer, trace), excess));
                 *sum += excess.ms;
                 if excess.ms > largest.ms {
-                    (*largest_in, *largest) = (trace, excess);
+                    (*largest_in, *largest) = ((blamer, trace), excess);
                 }
             }
         }
         let all_ms = ms(requests.iter().map(|request| request.during.length()).sum());
-        let (stage, (_, trace, excess)) = by_stage
+        let (stage, (_, (blamer, trace), excess)) = by_stage
             .into_iter()
             .filter(|(_, (sum, ..))| *sum >= KEPT_WORKERS * all_ms)
             .max_by(|(_, (a, ..)), (_, (b, ..))| a.total_cmp(b))?;
-        let contribution =
-            self.explain(trace, &excess, true).into_iter().max_by(|a, b| a.ms.total_cmp(&b.ms))?;
+        let contribution = blamer
+            .explain(trace, &excess, true)
+            .into_iter()
+            .max_by(|a, b| a.ms.total_cmp(&b.ms))?;
         let operation = contribution.operation.clone().unwrap_or_else(|| {
-            self.hour.class(&self.hour.nodes_of(trace)[excess.node]).operation.clone()
+            blamer.hour.class(&blamer.hour.nodes_of(trace)[excess.node]).operation.clone()
         });
         (!contribution.finding.everyday).then(|| Contribution {
             stage: Some(stage.clone()),

@@ -3,15 +3,15 @@
 use gpublame_telemetry::time::ms;
 use gpublame_trace::JoinedBy;
 
+use super::Blamer;
 use super::Contribution;
 use super::excess::{Excess, Why};
-use crate::baseline::BaselineTime;
-use crate::context::HourContext;
 use crate::finding::Finding;
+use crate::history::Level;
 use crate::rules::{self, Evidence, Failure, FailureKind, SlowSpan};
 use crate::traces::{Node, Trace};
 
-impl HourContext<'_> {
+impl Blamer<'_> {
     /// Explains an excess. One that is mere noise is not compared with other traces.
     pub(super) fn explain(
         &self,
@@ -67,12 +67,21 @@ impl HourContext<'_> {
         &self,
         trace: &Trace,
         excess: &Excess,
-        usual: BaselineTime,
+        usual: Level,
         is_noise: bool,
     ) -> Contribution {
         let nodes = self.hour.nodes_of(trace);
         let (node, class) = (&nodes[excess.node], self.hour.class(&nodes[excess.node]));
+        let callee = excess.first_child.filter(|_| class.is_hop).map(|child| &nodes[child]);
+        let site = self.site(trace);
+        let callee_name = callee.map(|callee| self.hour.site(callee.site).replica());
+        let change = self.reference.change_of_span(
+            (&site, class, callee_name.as_deref()),
+            trace.start_ns,
+            node.self_ms(),
+        );
         let mut span = SlowSpan {
+            has_lasted: change.is_some(),
             operation: class.operation.clone(),
             self_ms: ms(node.self_ns()),
             usual,
@@ -90,7 +99,6 @@ impl HourContext<'_> {
         {
             return contribution;
         }
-        let callee = excess.first_child.filter(|_| class.is_hop).map(|child| &nodes[child]);
         span.leads_to_a_model = callee.is_some_and(|callee| {
             excess.call.is_some_and(|call| {
                 self.work.replica_of(call).site.service == self.hour.class(callee).operation.service
@@ -101,16 +109,21 @@ impl HourContext<'_> {
             .zip(span.hop.as_ref())
             .filter(|(_, hop)| !hop.is_the_callers_fault())
             .map_or(node, |(callee, _)| callee);
+        let finding = rules::judge(Evidence::SlowSpan(&span));
+        let finding = match change {
+            Some(change) => finding.part_of(change),
+            None if finding.everyday => finding,
+            None => Finding {
+                fault: self.reference.slow_span_around(&site, class, trace.start_ns),
+                ..finding
+            },
+        };
         // The time of a call that no traced server took is its peer's, and no replica's.
         let site = (callee.is_some() || !class.is_outgoing).then(|| self.hour.site(end.site));
         let replica = site
             .filter(|site| site.is_one_machine() || site.host.is_some())
             .map(|site| site.replica().into());
-        Contribution::whole(
-            excess,
-            &self.hour.class(end).operation,
-            Finding { replica, ..rules::judge(Evidence::SlowSpan(&span)) },
-        )
+        Contribution::whole(excess, &self.hour.class(end).operation, Finding { replica, ..finding })
     }
 
     /// Whether a span is the own work of the service that took the verification, and no call to another.

@@ -1,13 +1,16 @@
 //! A call that was given up before any server took it. It has no span at the model, so the calls that
 //! waited there at the same time speak for it.
 
+use crate::history::Factor;
+use crate::replicas::PoolCalls;
+use crate::shifts::Shift;
 use gpublame_telemetry::text::millis;
-use gpublame_telemetry::time::{Window, ms};
+use gpublame_telemetry::time::ms;
 use gpublame_trace::Name;
 
+use super::Blamer;
 use super::Contribution;
 use super::excess::Excess;
-use crate::context::HourContext;
 use crate::finding::{Finding, Reason};
 use crate::replicas::CallIndex;
 use crate::rules::{self, Evidence};
@@ -17,13 +20,30 @@ use crate::traces::Trace;
 /// The most calls of one replica that are looked at.
 const MAX_CALLS: usize = 512;
 
-impl HourContext<'_> {
+impl Blamer<'_> {
+    /// A model's pools at a trace's site, or at any site if it has none there.
+    fn pools_of(&self, trace: &Trace, model: &Name) -> Vec<&PoolCalls> {
+        let site = self.site(trace);
+        let all = self.work.pools.iter().filter(|pool| pool.id.model == *model);
+        let has_own = all.clone().any(|pool| pool.id.site == site);
+        all.filter(|pool| !has_own || pool.id.site == site).collect()
+    }
+
     /// The finding for a call that no server took, if one of the model's replicas had stopped serving by then.
-    pub(super) fn unserved(&self, model: &Name, sent: Window) -> Option<Finding> {
-        let replica = self.work.replicas.iter().find(|replica| replica.model == *model)?;
-        let supply = &self.model_load(replica, sent).supply;
-        let silent = || Some(Evidence::SilentReplica { model, replica: supply.lost.first()? });
-        supply.failed_gpu.as_ref().map(Evidence::FailedGpu).or_else(silent).map(rules::judge)
+    pub(super) fn unserved(&self, trace: &Trace, model: &Name, sent_ns: i64) -> Option<Finding> {
+        let pools = self.pools_of(trace, model);
+        let is_a_loss = |shift: &&Shift| {
+            shift.moved.factor == Factor::Replicas
+                && shift.during.contains(sent_ns)
+                && pools.iter().any(|pool| pool.id == self.work.pools[shift.pool].id)
+        };
+        let losses = self.shifts.iter().filter(is_a_loss);
+        let shift = losses.max_by_key(|shift| shift.moved.lost.failed_gpu.is_some())?;
+        let lost = &shift.moved.lost;
+        let silent = || Some(Evidence::SilentReplica { model, replica: lost.replicas.first()? });
+        let finding =
+            rules::judge(lost.failed_gpu.as_ref().map(Evidence::FailedGpu).or_else(silent)?);
+        Some(self.of_shift(finding, shift))
     }
 
     /// Explains it by a GPU that had failed, or else by the model's queue, or else by a replica that was gone.
@@ -34,9 +54,8 @@ impl HourContext<'_> {
         model: &Name,
     ) -> Option<Vec<Contribution>> {
         let node = &self.hour.nodes_of(trace)[excess.node];
-        let unserved = self
-            .unserved(model, Window { until: trace.during(node).since, ..trace.during(node) })
-            .filter(|_| node.error());
+        let unserved =
+            self.unserved(trace, model, trace.during(node).since).filter(|_| node.error());
         let is_failed =
             unserved.as_ref().is_some_and(|finding| finding.reason == Some(Reason::Xid));
         (!is_failed).then(|| self.as_a_wait(trace, excess, model)).flatten().or_else(|| {
@@ -51,7 +70,11 @@ impl HourContext<'_> {
         let waited_ns = |&call: &CallIndex| {
             served[call].start_ns.min(during.until) - served[call].arrival_ns.max(during.since)
         };
-        let replicas = self.work.replicas.iter().filter(|replica| replica.model == *model);
+        let replicas = self
+            .pools_of(trace, model)
+            .into_iter()
+            .flat_map(|pool| &pool.replicas)
+            .map(|&id| &self.work.replicas[id]);
         let calls = replicas.flat_map(|replica| {
             let first = self.work.turns(replica, during).start;
             replica.calls[first..].iter().take(MAX_CALLS).copied()
@@ -68,7 +91,8 @@ impl HourContext<'_> {
             excess.ms / contributions.iter().map(|contribution| contribution.ms).sum::<f64>();
         for contribution in &mut contributions {
             contribution.ms *= scale;
-            contribution.finding.doubt(&format!("That is said of a call that waited beside this one, which was given up after {} and reached no server.", millis(ms(during.length()))));
+            contribution.saves_ms *= scale;
+            contribution.finding.doubt(&format!("This call was given up after {} and reached no server. Its cause is inferred from another call in the same queue.", millis(ms(during.length()))));
         }
         (!contributions.is_empty()).then_some(contributions)
     }

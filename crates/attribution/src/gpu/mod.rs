@@ -5,11 +5,15 @@ mod evidence;
 mod fleet;
 mod readings;
 mod series;
+mod stats;
 mod usage;
+mod usual;
 
+pub use evidence::GpuEvidence;
 pub(crate) use evidence::on_the_grid;
-pub use evidence::{GpuEvidence, Interval, SampleStats, UsualGpu};
 pub use fleet::{Fleet, FleetBuilder, Placement};
 pub use readings::{Reading, Readings};
 pub use series::Series;
-pub use usage::{BestGpu, GpuUsage, SampleJoin, UtilisationFit};
+pub use stats::{Interval, Joined, SampleStats, UtilisationFit};
+pub use usage::GpuUsage;
+pub use usual::{BestGpu, GpuReference, UsualGpu};

@@ -149,14 +149,6 @@ impl<'a> Readings<'a> {
         self.rows(window, most).map(|(hour, row)| Readings::reading(hour, row)).collect()
     }
 
-    /// The time and [`Values::busy`] of all readings, thinned in the same way.
-    pub fn utilisation(&self, most: usize) -> impl Iterator<Item = (i64, Option<f64>)> {
-        self.rows(Window::ALL, most).map(|((series, _), row)| {
-            let busy = series.get(row, Field::Util).map(|pct| f64::from(pct as f32) / 100.0);
-            (series.times[row], busy)
-        })
-    }
-
     fn rows(
         &self,
         window: Window,

@@ -3,8 +3,10 @@
 //! Every call counts here, whatever the query selects, because every call took up its replica.
 
 mod pauses;
+mod pools;
 mod queues;
 mod resolver;
+mod retries;
 
 use gpublame_pool::{ReplicaIndex, ServedCall};
 use std::cell::OnceCell;
@@ -21,6 +23,10 @@ use crate::release::Release;
 use crate::traces::{Call, HourTraces, Trace, in_order};
 use gpublame_telemetry::stats::union;
 
+use crate::history::WorkKind;
+use crate::site::PoolId;
+use gpublame_trace::JoinedBy;
+pub use pools::{Member, PoolCalls, Request};
 use resolver::ReplicaResolver;
 
 define_index_type! {
@@ -38,6 +44,9 @@ pub struct Replica {
     /// See [`ReplicaId::replica`].
     pub name: Name,
     pub model: Name,
+    /// Its pool, and the index of that among the hour's.
+    pub pool: PoolId,
+    pub pool_index: usize,
     pub join: Join,
     /// No label ties it to its GPU, and its behaviour does.
     pub is_joined_by_behaviour: bool,
@@ -78,25 +87,16 @@ pub struct ReplicaCalls {
     pub kinds: Vec<CallKind>,
     /// For each process that stood still, when it did, in order.
     pub pauses: BTreeMap<ReplicaIndex, Vec<Window>>,
-    /// The id of each call of the first hour given.
-    ids: Vec<Option<CallIndex>>,
+    pub pools: Vec<PoolCalls>,
+    /// For each hour that was given, the id of each of its calls.
+    ids: Vec<Vec<Option<CallIndex>>>,
+    /// Each call's index among its replica's calls, and among its pool's.
+    turns: IndexVec<CallIndex, u32>,
+    places: IndexVec<CallIndex, u32>,
 }
 
-/// A call on its way to its replica.
-struct Found<'a> {
-    call: &'a Call,
-    weight: f64,
-    kind: u32,
-    /// Its index among the first hour's calls, or [`NOT_OWN`].
-    own: u32,
-    trace: u32,
-    hour: u8,
-}
-
-const NOT_OWN: u32 = u32::MAX;
-
-/// The set of traces that a trace is compared within, where the query divides them: staging is
-/// not measured against production, nor passports against identity cards.
+/// The set of traces that a trace is compared within, where the query divides them: passports are
+/// not measured against identity cards.
 #[inline]
 pub fn group(hour: &HourTraces, trace: &Trace, query: &Query) -> Option<Name> {
     if query.by.is_none() && query.conditions.is_empty() {
@@ -127,35 +127,37 @@ impl ReplicaCalls {
         query: &Query,
     ) -> ReplicaCalls {
         let mut resolver = ReplicaResolver::new(inventory, placement);
-        let mut found: IndexVec<ReplicaIndex, Vec<Found>> = IndexVec::new();
+        // Each call comes with its index in its hour.
+        let mut found: IndexVec<ReplicaIndex, Vec<(usize, ServedCall)>> = IndexVec::new();
         for (slot, hour) in in_order(hours) {
             resolver.begin(hour);
+            let traces = (0..).zip(&hour.traces).filter(|(_, trace)| !trace.calls().is_empty());
             for (index, trace) in
-                (0..).zip(&hour.traces).filter(|(_, trace)| !trace.calls().is_empty())
+                traces.filter(|(_, trace)| slot == 0 || reach.contains(trace.start_ns))
             {
-                if slot > 0 && !reach.contains(trace.start_ns) {
-                    continue;
-                }
-                let (group, weight) = (group(hour, trace, query), query.weight(Some(trace.weight)));
-                for (at, call) in trace.calls().zip(&hour.calls[trace.calls()]) {
+                let group = group(hour, trace, query);
+                let trace_weight = query.weight(Some(trace.weight));
+                let calls = &hour.calls[trace.calls()];
+                let retries = retries::retries(hour, calls);
+                for (at, call) in calls.iter().enumerate() {
                     let kind = resolver.kind(hour, call, &group);
                     found.raw.resize_with(resolver.replicas.len(), Vec::new);
-                    let own = if slot == 0 { at as u32 } else { NOT_OWN };
                     let alike = &mut resolver.kinds[kind as usize];
                     alike.calls += 1;
-                    let weight = if call.ignores_sampling && hour.has_unsampled_callers {
-                        1.0
-                    } else {
-                        weight
-                    };
-                    found[alike.replica].push(Found {
-                        call,
-                        weight,
+                    let is_unsampled = call.ignores_sampling && hour.has_unsampled_callers;
+                    let served = ServedCall {
+                        replica: alike.replica,
                         kind,
-                        own,
+                        weight: if is_unsampled { 1.0 } else { trace_weight },
                         trace: index,
                         hour: slot as u8,
-                    });
+                        trace_start_ns: trace.start_ns,
+                        trace_weight,
+                        is_retry: retries.binary_search(&at).is_ok(),
+                        has_caller: trace.has_root || !is_unsampled,
+                        ..timed(call)
+                    };
+                    found[alike.replica].push((trace.calls().start + at, served));
                 }
             }
         }
@@ -163,41 +165,73 @@ impl ReplicaCalls {
             served: IndexVec::with_capacity(found.iter().map(Vec::len).sum()),
             replicas: resolver.replicas,
             kinds: resolver.kinds,
-            ids: vec![None; hours[0].calls.len()],
-            pauses: BTreeMap::new(),
+            ids: hours.iter().map(|hour| vec![None; hour.calls.len()]).collect(),
+            ..ReplicaCalls::default()
         };
         // A replica's calls stand side by side, because all that follows goes through them replica by replica.
-        for ((id, replica), calls) in work.replicas.iter_mut_enumerated().zip(found) {
-            replica
-                .calls
-                .extend((work.served.len()..work.served.len() + calls.len()).map(CallIndex::new));
-            work.served.extend(calls.iter().map(|found| served(found, id)));
-            for (&call, found) in replica.calls.iter().zip(calls) {
-                if found.own != NOT_OWN {
-                    work.ids[found.own as usize] = Some(call);
-                }
+        for (replica, calls) in work.replicas.iter_mut().zip(found) {
+            for (at, call) in calls {
+                work.ids[usize::from(call.hour)][at] = Some(work.served.next_idx());
+                replica.calls.push(work.served.push(call));
             }
             queues::reconstruct(replica, &mut work.served);
         }
         queues::share_gpus(&work.replicas, &mut work.served);
         work.pauses = pauses::find(&work);
         queues::find_unseen_waits(&mut work);
+        work.pools = pools::of(&work);
+        work.number_calls();
         work
+    }
+
+    fn number_calls(&mut self) {
+        self.turns.resize(self.served.len(), 0);
+        self.places.resize(self.served.len(), 0);
+        for replica in &self.replicas {
+            (0..).zip(&replica.calls).for_each(|(turn, &call)| self.turns[call] = turn);
+        }
+        for (index, pool) in self.pools.iter().enumerate() {
+            (0..).zip(&pool.calls).for_each(|(place, &call)| self.places[call] = place);
+            pool.replicas.iter().for_each(|&replica| self.replicas[replica].pool_index = index);
+        }
     }
 
     /// The id of a call of the first hour, given its index there.
     #[inline]
     pub fn id(&self, call: usize) -> Option<CallIndex> {
-        self.ids[call]
+        self.id_in(0, call)
+    }
+
+    /// The same for any of the hours, by its index among those given.
+    pub fn id_in(&self, hour: usize, call: usize) -> Option<CallIndex> {
+        self.ids[hour][call]
+    }
+
+    pub fn turn(&self, call: CallIndex) -> usize {
+        self.turns[call] as usize
+    }
+
+    pub fn place(&self, call: CallIndex) -> usize {
+        self.places[call] as usize
+    }
+
+    pub fn pool_of(&self, replica: &Replica) -> &PoolCalls {
+        &self.pools[replica.pool_index]
+    }
+
+    pub fn work_kind(&self, call: &ServedCall) -> WorkKind {
+        let replica = &self.replicas[call.replica];
+        WorkKind {
+            pool: replica.pool.clone(),
+            card: replica.card.clone(),
+            entry: self.kind(call).entry.clone(),
+            split: call.split,
+        }
     }
 
     #[inline]
     pub fn replica_of(&self, call: CallIndex) -> &Replica {
         &self.replicas[self.served[call].replica]
-    }
-
-    pub fn replicas_where(&self, test: impl Fn(&Replica) -> bool) -> Vec<ReplicaIndex> {
-        self.replicas.indices().filter(|&id| test(&self.replicas[id])).collect()
     }
 
     /// The pauses of a replica's process that overlap a window.
@@ -211,7 +245,7 @@ impl ReplicaCalls {
     pub fn turns(&self, replica: &Replica, window: Window) -> Range<usize> {
         let before =
             |time| replica.calls.partition_point(|&call| self.served[call].start_ns < time);
-        before(window.since)..before(window.until)
+        before(window.since)..before(window.until.max(window.since))
     }
 
     #[inline]
@@ -233,22 +267,22 @@ impl Replica {
         if self.is_joined_by_behaviour { "behaviour" } else { self.join.by.name() }
     }
 
+    /// An index may be the process's own, under `CUDA_VISIBLE_DEVICES`, and not the host's.
+    pub fn is_joined_by_index(&self) -> bool {
+        matches!(self.join.by, JoinedBy::HostAndIndex | JoinedBy::Config)
+    }
+
     /// When it was working.
     pub fn busy(&self, served: &Served) -> &IntervalSet {
         self.busy.get_or_init(|| union(self.calls.iter().map(|&call| served[call].working())))
     }
 }
 
-fn served(
-    &Found { call, weight, kind, trace, hour, .. }: &Found,
-    replica: ReplicaIndex,
-) -> ServedCall {
+/// A call with its times, as its spans give them.
+fn timed(call: &Call) -> ServedCall {
     let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
     let Call { on_gpu, gpu_ns, .. } = *call;
     let mut served = ServedCall {
-        replica,
-        kind,
-        weight,
         arrival_ns,
         start_ns: arrival_ns,
         end_ns,
@@ -264,8 +298,7 @@ fn served(
         split: call.split,
         error: call.error,
         sent_ns: arrival_ns - call.gap_ns,
-        trace,
-        hour,
+        ..ServedCall::default()
     };
     served.begin_after(call.wait_ns);
     served

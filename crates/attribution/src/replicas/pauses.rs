@@ -53,6 +53,8 @@ fn pauses(mut calls: Vec<&ServedCall>, usual_ms: f64, shortest_ns: i64) -> Vec<W
     let mut by_end = calls.clone();
     by_end.sort_by_key(|call| call.end_ns);
     let mut events = Vec::from_iter(calls.iter().flat_map(|call| [call.arrival_ns, call.end_ns]));
+    // A process that was not there yet holds its first calls just as one that stands still does.
+    events.extend(calls.iter().map(|call| call.sent_ns).min());
     events.sort_unstable();
 
     let pause = |pair: &[i64]| {

@@ -1,5 +1,6 @@
 //! Finds each call's replica and kind.
 
+use crate::site::{PoolId, site_of};
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
@@ -18,6 +19,9 @@ use gpublame_pool::ReplicaIndex;
 /// Pods keep their GPUs for minutes at least, so a join holds for this long.
 const JOIN_NS: i64 = MINUTE / 6;
 
+/// A process is known by its site, name, service, instance and GPUs.
+type ProcessKey = (Name, Name, Name, Option<Name>, Vec<Name>);
+
 /// What is known of one of an hour's sites.
 struct AtSite {
     /// Its GPU does not depend on the time.
@@ -31,12 +35,11 @@ pub struct ReplicaResolver<'a> {
     placement: &'a Placement,
     pub replicas: IndexVec<ReplicaIndex, Replica>,
     pub kinds: Vec<CallKind>,
-    replica_ids: BTreeMap<(ReplicaId, Vec<Name>), ReplicaIndex>,
-    /// A process is known by its name, service, instance and GPUs.
-    processes: BTreeMap<(Name, Name, Option<Name>, Vec<Name>), ReplicaIndex>,
+    replica_ids: BTreeMap<(Name, ReplicaId, Vec<Name>), ReplicaIndex>,
+    processes: BTreeMap<ProcessKey, ReplicaIndex>,
     /// These three are of the hour at hand.
     sites: Vec<AtSite>,
-    joined: FxHashMap<(u32, i64), ReplicaIndex>,
+    joined: FxHashMap<(u32, u32, i64), ReplicaIndex>,
     kind_indexes: FxHashMap<(ReplicaIndex, [u32; 3], Option<Name>), u32>,
 }
 
@@ -91,7 +94,11 @@ impl<'a> ReplicaResolver<'a> {
         group: &Option<Name>,
     ) -> u32 {
         let site = hour.site(call.site);
-        let replica = *self.joined.entry((call.site, moment)).or_insert_with(|| {
+        let replica = *self.joined.entry((call.site, call.resource, moment)).or_insert_with(|| {
+            let pool = PoolId {
+                site: site_of(&hour.labels[call.resource as usize]),
+                model: site.model.clone().unwrap_or_default(),
+            };
             let by_labels = self.inventory.join(site, call.start_ns);
             let is_sampled =
                 by_labels.gpu().is_some_and(|gpu| self.inventory.gpus.contains_key(gpu));
@@ -99,31 +106,41 @@ impl<'a> ReplicaResolver<'a> {
             let join = matched
                 .map_or(by_labels, |gpu| Join { gpus: vec![gpu.clone()], by: JoinedBy::None });
             let site = ReplicaId { version: None, entry: None, ..site.clone() };
-            *self.replica_ids.entry((site.clone(), join.gpus.clone())).or_insert_with(|| {
-                let (id, name) = (self.replicas.next_idx(), Name::from(site.replica()));
-                let key =
-                    (name.clone(), site.service.clone(), site.instance.clone(), join.gpus.clone());
-                self.replicas.push(Replica {
-                    process: if site.is_one_machine() {
-                        *self.processes.entry(key).or_insert(id)
-                    } else {
-                        id
-                    },
-                    model: site.model.clone().unwrap_or_default(),
-                    card: self.inventory.card(&join),
-                    name,
-                    site,
-                    join,
-                    is_joined_by_behaviour: matched.is_some(),
-                    calls: vec![],
-                    busy: OnceCell::new(),
-                    overlaps: false,
-                    has_batches: false,
-                    longest_gap_ns: 0,
-                    longest_work_ns: 0,
-                    has_long_gaps: false,
+            *self
+                .replica_ids
+                .entry((pool.site.clone(), site.clone(), join.gpus.clone()))
+                .or_insert_with(|| {
+                    let (id, name) = (self.replicas.next_idx(), Name::from(site.replica()));
+                    let key = (
+                        pool.site.clone(),
+                        name.clone(),
+                        site.service.clone(),
+                        site.instance.clone(),
+                        join.gpus.clone(),
+                    );
+                    self.replicas.push(Replica {
+                        process: if site.is_one_machine() {
+                            *self.processes.entry(key).or_insert(id)
+                        } else {
+                            id
+                        },
+                        model: pool.model.clone(),
+                        pool,
+                        pool_index: 0,
+                        card: self.inventory.card(&join),
+                        name,
+                        site,
+                        join,
+                        is_joined_by_behaviour: matched.is_some(),
+                        calls: vec![],
+                        busy: OnceCell::new(),
+                        overlaps: false,
+                        has_batches: false,
+                        longest_gap_ns: 0,
+                        longest_work_ns: 0,
+                        has_long_gaps: false,
+                    })
                 })
-            })
         });
         let key = (replica, [call.site, call.class, call.resource], group.clone());
         let kind = *self.kind_indexes.entry(key).or_insert_with(|| {

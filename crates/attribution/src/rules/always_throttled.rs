@@ -1,20 +1,31 @@
 //! A GPU that was throttled through all the data at hand has made slowness its baseline. Its clock is
 //! then held against its own best and that of its kind.
 
-use super::{Evidence, throttling};
+use super::{Evidence, throttling, with_gpu};
 use crate::finding::Finding;
 use crate::gpu::GpuEvidence;
 use crate::thresholds::{CLOCK_FELL, CLOCK_FELL_FAR, THROTTLED_SHARE};
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
-    let Evidence::GpuOfCall { gpu, has_queued } = evidence else { return None };
+    let gpu = match evidence {
+        Evidence::LoneCall { gpu, .. } => gpu?,
+        Evidence::NoExcess(row) => row.gpu.as_ref()?,
+        _ => evidence.waited()?.gpu.as_ref()?,
+    };
+    let has_queued = evidence.waited().is_some();
     // A queue has other causes, which a mildly throttled card must not hide.
     let mut finding =
         far_below_its_kind(gpu).or_else(|| below_its_best(gpu).filter(|_| !has_queued))?;
     finding.doubt(
         "There is too little healthy data around it to say by how much that slowed the work.",
     );
-    Some(finding)
+    let measurements = finding.measurements.clone().or(with_gpu(Default::default(), Some(gpu)));
+    Some(Finding {
+        gpu: Some(gpu.gpu.clone()),
+        replica: evidence.waited().map(|call| call.replica.clone()),
+        measurements,
+        ..finding
+    })
 }
 
 pub(super) fn far_below_its_kind(gpu: &GpuEvidence) -> Option<Finding> {
@@ -51,7 +62,10 @@ fn below_its_best(gpu: &GpuEvidence) -> Option<Finding> {
 fn ran_below(gpu: &GpuEvidence, share: f64, usual: f64) -> Option<Finding> {
     let clock = gpu.during.clock_mhz.filter(|&clock| clock < share * usual)?;
     let clause = format!("{} ran at {clock:.0} of {usual:.0} MHz", gpu.label);
-    Some(throttling::heat_or_power(gpu, clause, true).after(""))
+    Some(throttling::with_clocks(
+        throttling::heat_or_power(gpu, clause, true).after(""),
+        Some([clock, usual]),
+    ))
 }
 
 #[cfg(test)]

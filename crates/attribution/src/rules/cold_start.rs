@@ -1,5 +1,6 @@
-//! A new replica was slow in its first calls, and then recovered.
+//! A new replica was slow in its first calls, and then recovered. Or its first calls had to wait until it was there.
 
+use crate::slowdowns::Symptom;
 use gpublame_telemetry::text::millis;
 use gpublame_telemetry::time::ms;
 
@@ -9,6 +10,18 @@ use crate::thresholds::{LONGEST_WARM_UP_NS, MIN_SLOW_CALLS, NEW_REPLICA_NS};
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
     let Evidence::SlowWork(work) = evidence else { return None };
+    if work.symptom == Symptom::Pause {
+        let evidence = format!(
+            "Calls waited up to {} for {} to serve its first one.",
+            millis(ms(work.length_ns)),
+            work.process
+        );
+        let next_step = format!(
+            "Keep one replica of {} running, or make a new one start sooner and take calls only once it is ready.",
+            work.model
+        );
+        return Some(Finding::new(Reason::WarmUp, Confidence::Medium, evidence, next_step));
+    }
     let is_new = work.model_age_ns? > NEW_REPLICA_NS;
     (is_new && work.length_ns <= LONGEST_WARM_UP_NS && work.later_calls >= MIN_SLOW_CALLS).then(
         || {

@@ -3,21 +3,18 @@
 use gpublame_telemetry::text::millis;
 use gpublame_trace::{Name, Operation};
 
-use super::Wait;
-use crate::baseline::BaselineTime;
+use super::{Inputs, Moved, Wait, Waited};
 use crate::finding::Measurements;
 use crate::gpu::GpuEvidence;
+use crate::history::{Factor, Level};
 use crate::slowdowns::Symptom;
 
 /// A row of any kind.
 #[derive(Debug, Clone, Copy)]
 pub enum Evidence<'a> {
     SlowWork(&'a SlowWork),
-    /// A call's GPU, where no slowdown was found.
-    GpuOfCall {
-        gpu: &'a GpuEvidence,
-        has_queued: bool,
-    },
+    /// A factor of load that moved, with a call that met its queue. A lasting change has no call.
+    Moved(&'a Moved, Option<&'a Waited>),
     Wait(&'a Wait),
     BatchDelay(&'a BatchDelay),
     FailedGpu(&'a FailedGpu),
@@ -26,9 +23,11 @@ pub enum Evidence<'a> {
         model: &'a Name,
         replica: &'a Name,
     },
+    /// `gpu` is there where some sample shows the call's GPU held back.
     LoneCall {
         took_ms: f64,
         usual_ms: f64,
+        gpu: Option<&'a GpuEvidence>,
     },
     Failure(&'a Failure),
     PoolWait(&'a PoolWait),
@@ -67,9 +66,19 @@ pub struct SlowWork {
     pub slow_siblings: usize,
     pub healthy_siblings: usize,
     pub is_sampled: bool,
+    /// The traces are sampled and no span shows a wait, so a queue looks like slow work.
+    pub may_hide_a_queue: bool,
+    /// By how many times its load had risen, if it had.
+    pub load_ratio: Option<f64>,
+    pub inputs: Option<Inputs>,
+    /// The other models on its device seem faster by about what it lost.
+    pub is_made_up_for: bool,
+    /// Its calls run side by side, and its pool's backlog only grew while that served more calls than before.
+    pub is_overloaded: bool,
     pub link: GpuLink,
-    /// Only an index ties the replica to its GPU, and the samples do not bear it out.
+    /// Only an index ties the replica to its GPU, and the samples do not bear it out, or speak against it.
     pub is_join_doubtful: bool,
+    pub is_join_contradicted: bool,
 }
 
 /// What is known of the GPU under a slowdown.
@@ -82,11 +91,22 @@ pub enum GpuLink {
     Unnamed,
     /// The spans name this GPU, whose utilisation does not follow the calls.
     Contradicted(String),
-    /// It was one of these, and the evidence does not single one out.
-    Several(Vec<String>),
+    /// It was one of these.
+    Several(Vec<GpuEvidence>),
     Known(GpuEvidence),
     /// It may have been this one, or another.
     Candidate(GpuEvidence),
+}
+
+impl GpuLink {
+    /// The link to the GPUs that a replica may have been on.
+    pub fn of(mut gpus: Vec<GpuEvidence>) -> GpuLink {
+        match gpus.len() {
+            0 => GpuLink::Unnamed,
+            1 => GpuLink::Known(gpus.remove(0)),
+            _ => GpuLink::Several(gpus),
+        }
+    }
 }
 
 impl SlowWork {
@@ -131,7 +151,7 @@ pub struct BatchDelay {
 }
 
 /// A GPU that reported a fault of its own when its replica stopped serving, or began to fail its calls.
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, serde::Serialize)]
 pub struct FailedGpu {
     pub replica: Name,
     pub gpu: Name,
@@ -188,7 +208,9 @@ pub struct PoolWait {
 pub struct SlowSpan {
     pub operation: Operation,
     pub self_ms: f64,
-    pub usual: BaselineTime,
+    pub usual: Level,
+    /// It is part of a lasting change.
+    pub has_lasted: bool,
     pub is_leaf: bool,
     /// Some span in the data is a model call.
     pub has_models: bool,
@@ -224,31 +246,38 @@ pub struct NoExcess {
     /// How many times the longest stage's baseline rests on.
     pub history: usize,
     pub may_hide_a_model: bool,
+    /// The GPU of that stage's call, where some sample shows it held back.
+    pub gpu: Option<GpuEvidence>,
 }
 
-impl Evidence<'_> {
+impl<'a> Evidence<'a> {
+    /// The call, if the row is of time that one lost to other calls.
+    pub(super) fn waited(self) -> Option<&'a Waited> {
+        match self {
+            Evidence::Moved(_, call) => call,
+            Evidence::Wait(wait) => Some(&wait.call),
+            _ => None,
+        }
+    }
+
     /// The main numbers, as results show them.
     pub(super) fn measurements(self) -> Measurements {
-        let times = |took_ms, usual_ms| Measurements {
-            took_ms: Some(took_ms),
-            usual_ms,
-            ..Default::default()
-        };
-        let all = match self {
+        match self {
             Evidence::SlowWork(work) => {
                 with_gpu(times(work.ratio * work.usual_ms, Some(work.usual_ms)), work.gpu())
             }
-            Evidence::GpuOfCall { gpu, .. } => with_gpu(Measurements::default(), Some(gpu)),
-            Evidence::Wait(wait) => Measurements {
-                wait_ms: Some(wait.wait_ms),
-                calls_a_second: Some(wait.demand.calls.now),
-                usual_calls_a_second: Some(wait.demand.calls.usual),
-                verifications_a_second: Some(wait.demand.verifications.now),
-                usual_verifications_a_second: Some(wait.demand.verifications.usual),
-                replicas: Some(wait.replicas as f64),
-                replicas_needed: wait.replicas_needed().map(|needed| needed as f64),
-                ..times(wait.work_ms, Some(wait.usual_work_ms))
-            },
+            Evidence::Moved(moved, call) => {
+                let rates = (moved.factor == Factor::Requests).then_some((moved.now, moved.usual));
+                let own = Measurements {
+                    verifications_a_second: rates.map(|(now, _)| now),
+                    usual_verifications_a_second: rates.map(|(_, usual)| usual),
+                    ..pool(moved.replicas, moved.replicas_needed)
+                };
+                own.or(call.map(waited).unwrap_or_default())
+            }
+            Evidence::Wait(wait) => {
+                pool(wait.replicas, wait.replicas_needed).or(waited(&wait.call))
+            }
             Evidence::BatchDelay(delay) => {
                 Measurements { wait_ms: Some(delay.delay_ms), ..Default::default() }
             }
@@ -256,7 +285,7 @@ impl Evidence<'_> {
                 Measurements { xid: Some(failed.code.into()), ..Default::default() }
             }
             Evidence::SilentReplica { .. } => Measurements::default(),
-            Evidence::LoneCall { took_ms, usual_ms } => times(took_ms, Some(usual_ms)),
+            Evidence::LoneCall { took_ms, usual_ms, .. } => times(took_ms, Some(usual_ms)),
             Evidence::Failure(Failure { took_ms, kind, .. }) => match kind {
                 FailureKind::Call(gpu) => with_gpu(times(*took_ms, None), gpu.as_deref()),
                 FailureKind::ChildrenLost { usual_ms } => times(*took_ms, Some(*usual_ms)),
@@ -267,12 +296,34 @@ impl Evidence<'_> {
             }
             Evidence::SlowSpan(span) => times(span.self_ms, Some(span.usual.ms)),
             Evidence::NoExcess(row) => times(row.stage_ms, None),
-        };
-        all.rounded()
+        }
     }
 }
 
-fn with_gpu(others: Measurements, gpu: Option<&GpuEvidence>) -> Measurements {
+fn times(took_ms: f64, usual_ms: Option<f64>) -> Measurements {
+    Measurements { took_ms: Some(took_ms), usual_ms, ..Default::default() }
+}
+
+fn pool(replicas: usize, needed: Option<usize>) -> Measurements {
+    Measurements {
+        replicas: Some(replicas as f64),
+        replicas_needed: needed.map(|needed| needed as f64),
+        ..Default::default()
+    }
+}
+
+fn waited(call: &Waited) -> Measurements {
+    Measurements {
+        wait_ms: Some(call.wait_ms),
+        calls_a_second: call.demand.map(|demand| demand.calls.now),
+        usual_calls_a_second: call.demand.map(|demand| demand.calls.usual),
+        verifications_a_second: call.demand.map(|demand| demand.verifications.now),
+        usual_verifications_a_second: call.demand.map(|demand| demand.verifications.usual),
+        ..times(call.work_ms, Some(call.usual_work_ms))
+    }
+}
+
+pub(super) fn with_gpu(others: Measurements, gpu: Option<&GpuEvidence>) -> Measurements {
     let Some(GpuEvidence { during, usual, traced_share, .. }) = gpu else { return others };
     let pct = |share: Option<f64>| share.map(|share| 100.0 * share);
     Measurements {

@@ -2,52 +2,44 @@
 
 use gpublame_telemetry::text::counted;
 
-use super::{Evidence, HeavyValue, Wait, whole_percent};
+use super::{Evidence, HeavyValue, Moved, moved_finding, whole_percent};
 use crate::finding::{Confidence, Finding, Reason};
+use crate::history::Factor;
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
-    let (wait, confidence) = Wait::mainly_from(evidence, Reason::Inputs)?;
-    let (model, inputs) = (&wait.model, wait.inputs.as_ref()?);
-    let grown = format!(
-        "The calls of {model} needed {:.1} times their usual work",
-        wait.demand.work_each.ratio()
-    );
-    Some(match &inputs.value {
-        Some(HeavyValue { key, value, share }) => wait.finding(
-            Reason::Inputs,
-            confidence,
-            format!("{grown}. The heavy ones were the {} with {key}={value}.", whole_percent(*share)),
-            format!("Limit or shrink the inputs of requests with {key}={value}, or give them a pool of their own."),
+    let (model, ratio, inputs) = match evidence {
+        Evidence::SlowWork(work) => (&work.model, work.ratio, work.inputs.as_ref()?),
+        _ => {
+            let moved = Moved::of(evidence, Factor::MeanWork)?;
+            (&moved.model, moved.now / moved.usual, moved.inputs.as_ref()?)
+        }
+    };
+    let grown = format!("The calls of {model} needed {ratio:.1} times their usual work");
+    let (at_most, why, next_step) = match &inputs.value {
+        Some(HeavyValue { key, value, share }) => (
+            Confidence::High,
+            format!(
+                "{grown}. The heavy ones were the {} with {key}={value}.",
+                whole_percent(*share)
+            ),
+            format!(
+                "Limit or shrink the inputs of requests with {key}={value}, or give them a pool of their own."
+            ),
         ),
         // On one replica alone, something that comes and goes would look the same.
-        None => wait.finding(
-            Reason::Inputs,
+        None => (
             if inputs.mixed_replicas > 1 { Confidence::Medium } else { Confidence::Low },
-            format!("{grown}, and heavy calls alternated with light ones at {}.", counted(inputs.mixed_replicas, "replica")),
-            format!("Limit the size of the inputs of {model}. To learn who sends them, keep an attribute that names the client."),
+            format!(
+                "{grown}, and heavy calls alternated with light ones at {}.",
+                counted(inputs.mixed_replicas, "replica")
+            ),
+            format!(
+                "Limit the size of the inputs of {model}. To learn who sends them, keep an attribute that names the client."
+            ),
         ),
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::rules::examples::*;
-
-    #[test]
-    fn it_is_sure_only_of_heavy_calls_that_an_attribute_marks() {
-        let with = |(value, mixed_replicas)| {
-            let mut wait = Wait { inputs: Some(Inputs { value, mixed_replicas }), ..long_wait() };
-            wait.demand.work_each.now = 2.0;
-            outcome(Evidence::Wait(&wait))
-        };
-        let found = [(Some(HeavyValue::default()), 0), (None, 2), (None, 1)].map(with);
-        assert_eq!(
-            found,
-            [High, Medium, Low].map(|confidence| (
-                "heavier_inputs",
-                Cause::HeavierInputs,
-                confidence
-            ))
-        );
-    }
+    };
+    let finding = moved_finding(evidence, Reason::Inputs, why, next_step);
+    // The pool's shift speaks for each heavy call and for the queue, so a slowdown among them only follows from it.
+    let follows_from_load = matches!(evidence, Evidence::SlowWork(work) if work.length_ns < crate::thresholds::LASTING_NS);
+    Some(Finding { confidence: finding.confidence.min(at_most), follows_from_load, ..finding })
 }

@@ -1,47 +1,37 @@
-//! One replica got the calls while its siblings had room, so more replicas would not have helped.
+//! One replica got more than its share for its speed while its siblings had room, so more replicas would not have helped.
 
 use gpublame_telemetry::text::list;
 
-use super::{Evidence, Wait};
+use super::{Evidence, Moved, Uneven, moved_finding};
 use crate::finding::{Finding, Reason};
+use crate::history::Factor;
+
+const SHOWN: usize = 3;
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
-    let (wait, confidence) = Wait::mainly_from(evidence, Reason::Imbalance)?;
-    let Wait { model, process, replica_rate, idle_pods, .. } = wait;
-    let why = format!(
-        "It got {replica_rate:.2} calls a second, and each other replica of {model} {:.2}.",
-        wait.sibling_rate?
-    );
-    let next_step = format!(
-        "Spread the calls of {model} away from {process}: balance each request and not each connection, or limit the age of connections. More replicas will not help."
-    );
-    let mut finding = wait.finding(Reason::Imbalance, confidence, why, next_step);
+    let Moved { model, now, usual, uneven, .. } = Moved::of(evidence, Factor::Share)?;
+    let Uneven { replica, process, slower_card, idle_pods } = uneven.as_ref()?;
+    let got = format!("{process} got {now:.0}% of the calls of {model}");
+    let (why, next_step) = match slower_card {
+        Some(card) => (
+            format!("{got}, and its slower {card} can take {usual:.0}%."),
+            format!(
+                "Send each call of {model} to its least busy replica, or weigh the replicas by their speed, or replace the {card}."
+            ),
+        ),
+        None => (
+            format!("{got}, where its share is {usual:.0}%."),
+            format!(
+                "Spread the calls of {model} away from {process}: balance each request and not each connection, or limit the age of connections. More replicas will not help."
+            ),
+        ),
+    };
+    let mut finding = moved_finding(evidence, Reason::Imbalance, why, next_step);
     if !idle_pods.is_empty() {
         finding.doubt(&format!(
             "{} held an idle GPU, and got no call.",
-            list(&idle_pods[..idle_pods.len().min(3)])
+            list(&idle_pods[..idle_pods.len().min(SHOWN)])
         ));
     }
-    Some(finding)
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::rules::examples::*;
-
-    #[test]
-    fn it_got_twice_its_siblings_calls_beyond_chance_and_they_were_quick() {
-        let at = |(others, counted_s, sibling_ms)| {
-            rule_of(Wait {
-                replica_rate: 2.0,
-                sibling_rate: Some(others),
-                counted_s,
-                sibling_ms,
-                ..long_wait()
-            }) == "imbalance"
-        };
-        assert_eq!([(1.0, 600.0, 300.0), (1.01, 600.0, 300.0)].map(at), [true, false]);
-        assert_eq!([(1.0, 28.0, 300.0), (1.0, 26.0, 300.0)].map(at), [true, false]);
-        assert_eq!([(1.0, 600.0, 1650.0), (1.0, 600.0, 1651.0)].map(at), [true, false]);
-    }
+    Some(Finding { replica: Some(replica.clone()), ..finding })
 }

@@ -6,7 +6,7 @@ use super::Evidence;
 use crate::finding::Finding;
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
-    let Evidence::LoneCall { took_ms, usual_ms } = evidence else { return None };
+    let Evidence::LoneCall { took_ms, usual_ms, .. } = evidence else { return None };
     let evidence = format!(
         "This call worked for {} against the usual {}, and the calls around it were not slow together.",
         millis(took_ms),

@@ -11,6 +11,7 @@ mod cold_start;
 mod cpu_fallback;
 mod evidence;
 mod failure;
+mod from_load;
 mod full_pool;
 mod gpu_fault;
 mod heavier_inputs;
@@ -24,11 +25,13 @@ mod more_calls;
 mod noisy_neighbour;
 mod out_of_memory;
 mod pause;
+mod queue;
 mod replica_lost;
 mod retry_storm;
 mod shared_gpu;
 mod slow_hop;
 mod slow_span;
+mod slow_work;
 mod slower_version;
 mod surge;
 mod throttling;
@@ -36,22 +39,18 @@ mod unaccounted_wait;
 mod undersized;
 mod unexplained;
 mod usual_power_limit;
-mod wait;
 
 pub use evidence::*;
 pub use longest_stage::too_slow_in_health;
-pub use wait::*;
+pub use queue::*;
 
-use gpublame_telemetry::text::{counted, percent};
+use gpublame_telemetry::text::percent;
 
-use crate::finding::{Cause, Confidence, Finding, Reason};
+use crate::finding::{Confidence, Finding, Reason};
 use crate::slowdowns::Symptom;
-use crate::thresholds::{MIN_COVERAGE, MIN_SLOW_CALLS};
 
 /// A rule gives None for evidence that it does not explain, or that is of another kind.
 type Rule = fn(Evidence) -> Option<Finding>;
-
-pub const USUAL_POWER_LIMIT: &str = "usual_power_limit";
 
 /// Every rule, under the name that results show. The first that gives a finding wins.
 const RULES: &[(&str, Rule)] = &[
@@ -64,14 +63,17 @@ const RULES: &[(&str, Rule)] = &[
     ("out_of_memory", out_of_memory::judge),
     ("cold_start", cold_start::judge),
     ("host_work", host_work::judge),
+    // What follows from load comes before all that a busy server can look like.
+    ("from_load", from_load::judge),
     ("cpu_fallback", cpu_fallback::judge),
-    ("low_clock", throttling::judge_without_reason),
     ("idle_gpu", idle_gpu::judge),
     ("noisy_neighbour", noisy_neighbour::judge),
-    (USUAL_POWER_LIMIT, usual_power_limit::judge),
+    ("usual_power_limit", usual_power_limit::judge),
+    ("heavier_inputs", heavier_inputs::judge),
+    ("low_clock", throttling::judge_without_reason),
     ("unexplained_slowdown", unexplained::judge),
-    // A call waited, or ran together with others, and no slowdown accounts for it. Of the five things that
-    // may have changed, the one that raised the load most wins. Retries come after, since they follow any queue.
+    // A call waited, or ran together with others. Each factor whose return cures that has a row of its own, and
+    // what none cures is a row too.
     ("batch_wait", batch_wait::judge),
     ("always_throttled", always_throttled::judge),
     ("unaccounted_wait", unaccounted_wait::judge),
@@ -79,7 +81,6 @@ const RULES: &[(&str, Rule)] = &[
     ("replica_lost", replica_lost::judge),
     ("surge", surge::judge),
     ("more_calls", more_calls::judge),
-    ("heavier_inputs", heavier_inputs::judge),
     ("imbalance", imbalance::judge),
     ("retry_storm", retry_storm::judge),
     ("shared_gpu", shared_gpu::judge),
@@ -98,39 +99,23 @@ const RULES: &[(&str, Rule)] = &[
 
 /// The finding of the first rule that explains the evidence.
 pub fn first_match(evidence: Evidence) -> Option<Finding> {
-    let (rule, mut finding) =
-        RULES.iter().find_map(|(name, rule)| Some((*name, rule(evidence)?)))?;
-    if let Evidence::SlowWork(work) = evidence {
-        add_caveats(&mut finding, work);
-    }
-    Some(Finding { rule, measurements: evidence.measurements(), ..finding })
+    let (rule, finding) = RULES.iter().find_map(|(name, rule)| Some((*name, rule(evidence)?)))?;
+    Some(Finding {
+        rule,
+        measurements: finding.measurements.clone().or(evidence.measurements()).rounded(),
+        ..finding
+    })
 }
 
 /// As [`first_match`], for the kinds of evidence whose last rule takes all that is left.
 pub fn judge(evidence: Evidence) -> Finding {
-    first_match(evidence).unwrap_or_else(|| {
+    let finding = match evidence {
+        Evidence::SlowWork(work) => slow_work::judge(work),
+        _ => first_match(evidence),
+    };
+    finding.unwrap_or_else(|| {
         Finding::unknown("No rule explains this.".into(), "Run `gpublame doctor`.".into())
     })
-}
-
-/// Lowers the confidence in a slowdown's cause where it rests on few samples, few calls or a weak join.
-fn add_caveats(finding: &mut Finding, work: &SlowWork) {
-    let is_named =
-        !matches!(finding.cause, Cause::Unknown | Cause::ColdStart | Cause::SlowerVersion);
-    if let Some(gpu) = work.gpu().filter(|_| finding.cause != Cause::ColdStart) {
-        if is_named && (gpu.coverage < MIN_COVERAGE || gpu.during.samples < 2) {
-            finding.doubt(&format!("That rests on {}.", counted(gpu.during.samples, "sample")));
-        }
-        if let Some(code) = gpu.new_xid {
-            finding.evidence.push_str(&format!(" The driver reported XID {code} then."));
-        }
-        if is_named && work.is_join_doubtful {
-            finding.doubt("The GPU is known only by its index, which may be the process's and not the host's.");
-        }
-    }
-    if is_named && work.calls < MIN_SLOW_CALLS && !finding.cause.is_reported_by_the_gpu() {
-        finding.doubt("Only one or two calls show it.");
-    }
 }
 
 /// A reason, with the clause that gives its evidence. A rule puts it after the symptom.

@@ -1,5 +1,6 @@
 //! Work that no trace accounts for used the GPU.
 
+use crate::slowdowns::Symptom;
 use gpublame_telemetry::text::{count, list};
 
 use super::{Evidence, SlowWork, Verdict, on_a_gpu, out_of_memory, whole_percent};
@@ -8,7 +9,13 @@ use crate::gpu::GpuEvidence;
 use crate::thresholds::*;
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
-    let (work, gpu) = on_a_gpu(evidence)?;
+    let (work, gpu) = match evidence {
+        // A new release may well take more memory, so there only work that no trace shows is a neighbour's.
+        Evidence::SlowWork(work @ SlowWork { symptom: Symptom::Version, .. }) => {
+            (work, work.gpu().filter(|gpu| traced_util(work, gpu).is_some())?)
+        }
+        _ => on_a_gpu(evidence)?,
+    };
     let mut verdict = neighbour(work, gpu)?;
     match out_of_memory::full_memory(gpu) {
         Some(full) => {

@@ -9,7 +9,8 @@ use crate::slowdowns::Symptom;
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
     let Evidence::SlowWork(work) = evidence else { return None };
-    (work.symptom == Symptom::Pause).then(|| {
+    // A process that had served no call before did not stand still. It was not there yet.
+    (work.symptom == Symptom::Pause && work.model_age_ns.is_none()).then(|| {
         let process = &work.process;
         let evidence = format!("No span began or ended in {process} for {}, and then its calls all went on at once.", millis(ms(work.length_ns)));
         let next_step = format!("Look for what stops all of {process}: garbage collection, a blocking call in its event loop, a model reload or swapping. More GPUs will not help.");

@@ -8,8 +8,10 @@ use crate::thresholds::{EVERYDAY_DEVIATIONS, EVERYDAY_RATIO, MIN_HISTORY};
 
 impl SlowSpan {
     pub fn is_everyday(&self) -> bool {
-        self.self_ms
-            <= self.usual.ms * (EVERYDAY_DEVIATIONS * self.usual.spread).exp().min(EVERYDAY_RATIO)
+        !self.has_lasted
+            && self.self_ms
+                <= self.usual.ms
+                    * (EVERYDAY_DEVIATIONS * self.usual.spread).exp().min(EVERYDAY_RATIO)
     }
 }
 
@@ -45,7 +47,7 @@ pub(super) fn finding(
     }
     // The self time of a span that has children may be a wait for something that no span shows.
     let is_sure = span.is_leaf
-        && span.self_ms >= 1.5 * span.usual.ms
+        && (span.has_lasted || span.self_ms >= 1.5 * span.usual.ms)
         && span.usual.count >= MIN_HISTORY
         && span.has_models;
     let finding = match reason.filter(|_| !everyday) {
@@ -57,17 +59,18 @@ pub(super) fn finding(
 
 #[cfg(test)]
 mod tests {
-    use crate::baseline::BaselineTime;
+    use crate::history::Level;
     use crate::rules::examples::*;
     use gpublame_trace::Operation;
 
     fn span(self_ms: f64, spread: f64, count: usize) -> SlowSpan {
         let operation = Operation { service: "gateway".into(), name: "POST vendor/screen".into() };
-        let usual = BaselineTime { ms: 100.0, spread, count };
+        let usual = Level { ms: 100.0, spread, count };
         SlowSpan {
             operation,
             self_ms,
             usual,
+            has_lasted: false,
             is_leaf: true,
             has_models: true,
             may_hide_a_model: false,

@@ -2,7 +2,7 @@
 
 use gpublame_telemetry::text::millis;
 
-use super::{Evidence, SlowWork, always_throttled};
+use super::{Evidence, SlowWork, always_throttled, noisy_neighbour};
 use crate::finding::{Confidence, Finding, Reason};
 use crate::slowdowns::Symptom;
 use crate::thresholds::SURE_VERSION_CALLS;
@@ -11,6 +11,10 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     let Evidence::SlowWork(work @ SlowWork { symptom: Symptom::Version, .. }) = evidence else {
         return None;
     };
+    // A restart may have moved the model onto a GPU that something else fills.
+    if noisy_neighbour::judge(evidence).is_some() {
+        return None;
+    }
     let SlowWork { model, releases: [new, old], ratio, usual_ms, .. } = work;
     let evidence = format!(
         "{model} takes {} a call in {new}, {ratio:.1} times the {} of {old} on the same kind of card.",

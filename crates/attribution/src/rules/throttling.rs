@@ -19,12 +19,19 @@ pub fn judge_without_reason(evidence: Evidence) -> Option<Finding> {
         return None;
     };
     let gpu = work.gpu().filter(|gpu| !usual_power_limit::holds(gpu))?;
-    let (clause, is_clock_known) = fall(work, gpu)?;
-    Some(heat_or_power(gpu, clause, is_clock_known).of(work))
+    let (clause, clocks) = fall(work, gpu)?;
+    Some(with_clocks(heat_or_power(gpu, clause, clocks.is_some()).of(work), clocks))
 }
 
-/// Says how the fall shows, and whether that is in the clock itself.
-fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, bool)> {
+/// Gives a finding the clock and the usual clock that its sentence names.
+pub(super) fn with_clocks(mut finding: Finding, clocks: Option<[f64; 2]>) -> Finding {
+    finding.measurements.clock_mhz = clocks.map(|[now, _]| now);
+    finding.measurements.usual_clock_mhz = clocks.map(|[_, usual]| usual);
+    finding
+}
+
+/// Says how the fall shows, with the clock and the usual clock if it shows in those.
+fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, Option<[f64; 2]>)> {
     let GpuEvidence { label, during, usual, .. } = gpu;
     // A baseline that was learnt from throttled samples is none, and what the card says of itself outranks it.
     let best = gpu.best.clock_mhz.filter(|_| says_it_is_held_back(gpu));
@@ -36,7 +43,10 @@ fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, bool)> {
             && (usual / effective).ln() >= CLOCK_EXPLAINS * work.ratio.ln();
         let clock = if clock <= CLOCK_FELL * usual { clock } else { effective };
         return fell.then(|| {
-            (format!("the clock of {label} fell from {usual:.0} to {clock:.0} MHz"), true)
+            (
+                format!("the clock of {label} fell from {usual:.0} to {clock:.0} MHz"),
+                Some([clock, usual]),
+            )
         });
     }
     if let Some((watts, usual)) =
@@ -44,17 +54,17 @@ fn fall(work: &SlowWork, gpu: &GpuEvidence) -> Option<(String, bool)> {
     {
         return Some((
             format!("{label} was as busy as ever and drew {watts:.0} W instead of {usual:.0}"),
-            false,
+            None,
         ));
     }
     if let Some(clause) = limit_holds_it_back(gpu) {
-        return Some((clause, false));
+        return Some((clause, None));
     }
     let is_new = |now: Option<f64>, usual: f64| now >= Some(THROTTLED_SHARE.max(2.0 * usual));
     let is_lowered = is_limit_lowered(gpu);
     (is_new(during.thermal_share, usual.thermal_share)
         || (is_lowered && is_new(during.power_share, usual.power_share)))
-    .then(|| (format!("{label} lowered its clock"), false))
+    .then(|| (format!("{label} lowered its clock"), None))
 }
 
 pub(super) fn is_limit_lowered(GpuEvidence { during, best, .. }: &GpuEvidence) -> bool {

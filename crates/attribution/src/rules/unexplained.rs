@@ -22,8 +22,11 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
             ),
             name_it(),
         ),
-        GpuLink::Several(labels) => (
-            format!(", on one of {}; the evidence does not single one out", list(labels)),
+        GpuLink::Several(gpus) => (
+            format!(
+                ", on one of {}; the evidence does not single one out",
+                list(&Vec::from_iter(gpus.iter().map(|gpu| &gpu.label)))
+            ),
             name_it(),
         ),
         GpuLink::Known(gpu) | GpuLink::Candidate(gpu) => {

@@ -29,7 +29,7 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     let (clock, usual) = gpu.during.effective_clock_mhz.zip(gpu.usual.clock_mhz)?;
     (clock <= CLOCK_FELL * usual && work.ratio <= SLOW_RATIO * usual / clock).then(|| {
         let evidence = format!("{}; {} was busy enough to meet its usual power limit, and ran at {clock:.0} of {usual:.0} MHz.", work.symptom_in_words(), gpu.label);
-        Finding::unknown(evidence, "Look at what made it so busy.".into())
+        Finding { follows_from_load: true, ..Finding::unknown(evidence, "Look at what made it so busy.".into()) }
     })
 }
 

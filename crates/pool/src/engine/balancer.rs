@@ -28,7 +28,6 @@ impl Engine<'_> {
                 .find(|&place| Some(place) != but && pool.servers[place].serves_at(real_ns))
         };
         let place = match pool.routing {
-            _ if pool.is_pinned => Some(job.server),
             Routing::InTurn => serving_from(state.turn + 1).next(),
             // A sick replica is at its limit, where the luck of the draw would drown all else.
             Routing::Random if state.incidents.contains(real_ns) => Some(job.server % count),

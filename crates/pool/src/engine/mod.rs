@@ -2,6 +2,7 @@
 
 pub mod autoscaler;
 mod balancer;
+pub mod calls;
 mod device;
 mod outcome;
 mod requests;

@@ -1,0 +1,113 @@
+//! All that blame reads, worked out once for an hour: the findings of its slowdowns, the replay of its
+//! queues, and its hops and requests side by side.
+
+use gpublame_telemetry::stats::IntervalSet;
+use gpublame_telemetry::time::{SECOND, Window};
+
+use super::hops::Hops;
+use super::pools::Requests;
+use super::{Blame, Blamer, NEAR_NS};
+use crate::context::HourContext;
+use crate::finding::Finding;
+use crate::gpu::{GpuEvidence, Interval, Joined, on_the_grid};
+use crate::replay::{Findings, Replay};
+use crate::replicas::CallIndex;
+use crate::slow_work;
+use crate::slowdowns::SlowdownIndex;
+use crate::traces::Trace;
+
+pub struct Causes<'a> {
+    pub(super) context: &'a HourContext<'a>,
+    pub(super) joined: Joined,
+    pub(super) findings: Findings,
+    pub(super) replay: Replay,
+    pub(super) hops: Hops,
+    pub(super) requests: Requests,
+}
+
+/// The times at which a call's GPU is asked what it did.
+pub(super) struct Moments {
+    pub working: Window,
+    /// The middle of its wait.
+    pub waiting: Window,
+    /// The second before it failed.
+    pub ending: Window,
+}
+
+impl Moments {
+    pub fn of(context: &HourContext, id: CallIndex) -> Moments {
+        let call = &context.work.served[id];
+        let middle = call.arrival_ns.midpoint(call.start_ns);
+        Moments {
+            working: on_the_grid(call.working()),
+            waiting: on_the_grid(Window { since: middle, until: middle }),
+            ending: Window { since: call.end_ns - SECOND, until: call.end_ns },
+        }
+    }
+}
+
+impl<'a> Causes<'a> {
+    /// The intervals whose samples the blame of some of the hour's traces needs.
+    pub fn intervals(context: &HourContext, traces: &[&Trace]) -> Vec<Interval> {
+        let gpus = &context.gpus;
+        let mut all = Vec::new();
+        for slowdown in &context.slowdowns {
+            let own = &context.work.replicas[slowdown.replica].join.gpus;
+            all.extend(own.iter().flat_map(|gpu| gpus.intervals_of(gpu, slowdown)));
+        }
+        let mut working = Vec::new();
+        for id in
+            traces.iter().flat_map(|trace| trace.calls()).filter_map(|call| context.work.id(call))
+        {
+            let Some(gpu) = context.work.replica_of(id).join.gpu() else { continue };
+            let call = &context.work.served[id];
+            let moments = Moments::of(context, id);
+            working.push(gpus.interval(gpu, moments.working));
+            if call.error {
+                all.push(gpus.interval(gpu, moments.ending));
+            }
+            if call.has_queued() && (call.weight > 1.0 || gpus.is_mostly_untraced(gpu)) {
+                all.push(gpus.interval(gpu, moments.waiting));
+            }
+        }
+        working.sort();
+        working.dedup();
+        all.extend(working.into_iter().filter(|interval| gpus.may_be_held_back(interval)));
+        all
+    }
+
+    /// `joined` has the [`Causes::intervals`] of the same traces.
+    pub fn of(context: &'a HourContext<'a>, traces: &[&Trace], joined: Joined) -> Causes<'a> {
+        let findings = context
+            .slowdowns
+            .iter()
+            .map(|slowdown| slow_work::finding(context, slowdown, &joined))
+            .collect();
+        // A wait is also explained by the calls that waited beside it.
+        let times = IntervalSet::from_iter(
+            traces.iter().map(|trace| (trace.start_ns - NEAR_NS, trace.end_ns() + NEAR_NS)),
+        );
+        Causes {
+            replay: Replay::of(context, &findings, &times),
+            hops: Hops::of(context, &times),
+            requests: Requests::of(context, &times),
+            context,
+            joined,
+            findings,
+        }
+    }
+
+    /// Blames one of the traces that it was made for.
+    pub fn blame(&self, trace: &Trace) -> Blame {
+        Blamer::new(self, 0).blame(trace)
+    }
+
+    pub fn finding(&self, slowdown: SlowdownIndex) -> &Finding {
+        &self.findings[slowdown]
+    }
+
+    /// The evidence of each GPU that a slowdown may have been on.
+    pub fn gpu_evidence(&self, slowdown: SlowdownIndex) -> Vec<GpuEvidence> {
+        slow_work::gpu_evidence(self.context, &self.context.slowdowns[slowdown], &self.joined)
+    }
+}

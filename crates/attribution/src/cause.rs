@@ -9,6 +9,9 @@ macro_rules! named {
         pub enum $name { $(#[doc = $title] $(#[$each])* #[serde(rename = $text)] $variant,)* }
 
         impl $name {
+            /// Every one of them.
+            pub const ALL: &[$name] = &[$($name::$variant,)*];
+
             /// The name that scripts see.
             pub fn name(self) -> &'static str {
                 match self { $($name::$variant => $text,)* }

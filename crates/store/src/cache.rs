@@ -90,7 +90,8 @@ impl Store {
 
     pub(crate) fn drop_old_variants(&self) -> Result<()> {
         let mut alike = BTreeMap::<_, Vec<Object>>::new();
-        for object in self.objects.list(layout::REDUCED)? {
+        let lists = [self.objects.list(layout::REDUCED)?, self.objects.list(layout::HISTORY)?];
+        for object in lists.into_iter().flatten() {
             let mut parts = object.key.split('.').map(String::from);
             alike.entry((parts.next(), parts.nth(1))).or_default().push(object);
         }

@@ -116,7 +116,7 @@ impl Store {
         Ok(sharing)
     }
 
-    /// Rewrites every file that holds such rows, and empties the cache. Rows in a running
+    /// Rewrites every file that holds such rows, deletes those hours' profiles, and empties the cache. Rows in a running
     /// receiver's log are waited for until it has flushed them, for `patience` at most.
     pub fn purge(&self, purge: &Purge, patience: Duration) -> Result<Purged> {
         if !self.exists()? {
@@ -135,6 +135,7 @@ impl Store {
             Purge::Traces(_) => Wanted { traces: Some(&is_purged), ..Wanted::ALL },
             Purge::Window(window) => Wanted { window: *window, ..Wanted::ALL },
         };
+        let mut rewritten = BTreeSet::new();
         for ((table, hour), parts) in Snapshot::take(self, false)?.parts {
             if !wanted.window.hours().contains(&hour)
                 || (table == Table::GpuSamples && wanted.traces.is_some())
@@ -158,6 +159,7 @@ impl Store {
                     self.replace(&[part], &rows, &layout::unique_name())?;
                     self.objects.delete(&part.object.key)?;
                     self.objects.settle(&part.object.key)?;
+                    rewritten.insert(hour);
                     (done.spans, done.samples) = (done.spans + spans, done.samples + samples);
                 }
             }
@@ -166,7 +168,11 @@ impl Store {
         // Both steps are always taken, since an earlier purge may have been killed just before them.
         let mark = format!("gpublame purge format {FORMAT}\n{}\n", layout::unique_name());
         let marked = self.objects.put(layout::PURGED, mark.into(), Put::Unique);
-        self.drop_cache(|_| true).and(marked)?;
+        let is_in_the_window =
+            |hour| matches!(purge, Purge::Window(window) if window.hours().contains(&hour));
+        let forgotten =
+            self.drop_profiles(|hour| rewritten.contains(&hour) || is_in_the_window(hour));
+        self.drop_cache(|_| true).and(forgotten).and(marked)?;
         self.objects.tidy()?;
         lock.check()?;
         done.unsearched.extend(self.snapshot()?.damage(wanted.window));

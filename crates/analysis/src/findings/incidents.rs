@@ -94,6 +94,11 @@ impl Incident {
         Window { since: self.start.0, until: self.end.0.max(self.start.0 + 1) }
     }
 
+    /// When its cause began, if that was well before its first breach.
+    pub fn lasting_since(&self) -> Option<Time> {
+        self.cause_since.filter(|since| self.start.0 - since.0 > GAP_NS)
+    }
+
     fn is_minor_beside(&self, largest: usize) -> bool {
         self.everyday && 2 * self.size() < largest
     }

@@ -72,6 +72,12 @@ fn ran_below(gpu: &GpuEvidence, share: f64, usual: f64) -> Option<Finding> {
 mod tests {
     use crate::rules::examples::*;
 
+    fn on(gpu: GpuEvidence, has_queued: bool) -> Option<Finding> {
+        let wait = Wait { call: Waited { gpu: Some(gpu.clone()), ..long_wait() }, ..unmoved() };
+        let alone = Evidence::LoneCall { took_ms: 900.0, usual_ms: 300.0, gpu: Some(&gpu) };
+        super::judge(if has_queued { Evidence::Wait(&wait) } else { alone })
+    }
+
     fn cause(
         mhz: f64,
         hot: f64,
@@ -83,8 +89,7 @@ mod tests {
         (gpu.usual.clock_mhz, gpu.usual.peers_clock_mhz, gpu.during.max_clock_mhz) =
             (Some(mhz), peers_clock_mhz, Some(2000.0));
         (gpu.during.thermal_share, gpu.during.power_share) = (Some(hot), Some(capped));
-        first_match(Evidence::GpuOfCall { gpu: &gpu, has_queued: true })
-            .map(|finding| (finding.cause, finding.confidence))
+        on(gpu, true).map(|finding| (finding.cause, finding.confidence))
     }
 
     #[test]
@@ -100,7 +105,7 @@ mod tests {
             set_clock(&mut gpu, mhz);
             (gpu.usual.clock_mhz, gpu.best.clock_mhz) = (Some(mhz), Some(2000.0));
             (gpu.during.power_limit_w, gpu.best.power_limit_w) = (Some(120.0), Some(200.0));
-            first_match(Evidence::GpuOfCall { gpu: &gpu, has_queued }).is_some()
+            on(gpu, has_queued).is_some()
         };
         assert_eq!([is_named(1399.0, true), is_named(1401.0, true)], [true, false]);
         assert_eq!([is_named(1799.0, false), is_named(1801.0, false)], [true, false]);

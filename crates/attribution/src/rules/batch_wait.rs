@@ -43,4 +43,17 @@ mod tests {
             [High, Medium].map(|confidence| ("batch_wait", Cause::NotGpu, confidence))
         );
     }
+
+    #[test]
+    fn example() {
+        let delay = BatchDelay {
+            model: "ocr".into(),
+            process: "ocr-0".into(),
+            delay_ms: 5000.0,
+            batches: 12,
+            mean_size: 1.5,
+            is_measured: true,
+        };
+        snapshot(Reason::BatchWait, Evidence::BatchDelay(&delay));
+    }
 }

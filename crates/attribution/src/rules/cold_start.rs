@@ -42,7 +42,6 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
 #[cfg(test)]
 mod tests {
     use crate::rules::examples::*;
-    use gpublame_telemetry::time::SECOND;
 
     fn first_calls(age_s: i64, length_s: i64, later_calls: usize, util: f64) -> &'static str {
         let work = slow_work(|gpu| gpu.during.util = Some(util));
@@ -69,5 +68,13 @@ mod tests {
     #[test]
     fn loading_a_model_is_no_neighbour() {
         assert_eq!(first_calls(600, 30, 50, 1.0), "cold_start");
+    }
+
+    #[test]
+    fn example() {
+        snapshot(
+            Reason::WarmUp,
+            Evidence::SlowWork(&SlowWork { model_age_ns: Some(10 * MINUTE), ..slow_work(|_| ()) }),
+        );
     }
 }

@@ -69,4 +69,14 @@ mod tests {
         );
         assert_eq!([at(0, 2.0, 7743.0), at(0, 2.0, 7745.0)], [sure, none]);
     }
+
+    #[test]
+    fn example() {
+        snapshot(
+            Reason::CpuFallback,
+            Evidence::SlowWork(&slow_work(|gpu| {
+                (gpu.during.used_samples, gpu.during.util) = (0, Some(0.0))
+            })),
+        );
+    }
 }

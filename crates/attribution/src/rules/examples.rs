@@ -1,9 +1,11 @@
 //! Rows for the rules' tests to start from, and the tests of the rules' order and caveats.
 
 pub use super::*;
+pub use crate::Cause;
 pub use crate::finding::Confidence::{High, Low, Medium};
 pub use crate::gpu::{GpuEvidence, SampleStats, UsualGpu, UtilisationFit};
-use gpublame_telemetry::time::MINUTE;
+pub use crate::history::Factor;
+pub use gpublame_telemetry::time::{MINUTE, SECOND};
 
 /// A GPU that is busy with traced work, and as it always is.
 pub fn healthy_gpu() -> GpuEvidence {
@@ -42,6 +44,9 @@ pub fn slow_work(change: impl FnOnce(&mut GpuEvidence)) -> SlowWork {
     let mut gpu = healthy_gpu();
     change(&mut gpu);
     SlowWork {
+        model: "ocr".into(),
+        service: "ocr".into(),
+        process: "ocr-0".into(),
         ratio: 2.0,
         usual_ms: 300.0,
         calls: 50,
@@ -58,32 +63,47 @@ pub fn set_clock(gpu: &mut GpuEvidence, mhz: f64) {
     (gpu.during.clock_mhz, gpu.during.effective_clock_mhz) = (Some(mhz), Some(mhz));
 }
 
-/// A long wait behind traced work, at the usual load, which keeps two replicas a third busy.
-pub fn long_wait() -> Wait {
-    let [rate, one] = [2.0, 1.0].map(|usual| Rate { now: usual, usual });
-    Wait {
+/// A call that waited for ten calls' work behind traced work, as a replay gives it too.
+pub fn long_wait() -> Waited {
+    let rate = Rate { now: 2.0, usual: 2.0 };
+    Waited {
         model: "ocr".into(),
+        replica: "ocr-0".into(),
+        process: "ocr-0".into(),
         wait_ms: 3000.0,
         work_ms: 300.0,
         usual_work_ms: 300.0,
-        demand: Demand {
-            verifications: rate,
-            calls: rate,
-            calls_each: one,
-            tries_each: one,
-            work_each: one,
-            stored: 999.0,
-        },
-        capacity: 3.0,
-        replicas: 2,
-        counted_s: 600.0,
+        demand: Some(Demand { verifications: rate, calls: rate }),
         traced_share: 1.0,
+        is_replayed: true,
         ..Default::default()
     }
 }
 
-pub fn rule_of(wait: Wait) -> &'static str {
-    judge(Evidence::Wait(&wait)).rule
+/// That wait while nothing had moved, in a pool of two replicas that are a third busy.
+pub fn unmoved() -> Wait {
+    Wait { call: long_wait(), replicas: 2, utilisation: Some(0.33), ..Default::default() }
+}
+
+pub fn moved(factor: Factor, usual: f64, now: f64) -> Moved {
+    Moved { model: "ocr".into(), factor, usual, now, replicas: 2, ..Default::default() }
+}
+
+/// Checks that the rules give a reason, and holds their words against that reason's file in `snapshots`.
+pub fn snapshot(reason: Reason, evidence: Evidence) {
+    let finding = judge(evidence);
+    assert_eq!(finding.reason, Some(reason), "{}", finding.evidence);
+    let Finding { rule, cause, confidence, evidence, next_step, .. } = finding;
+    let (cause, confidence) = (cause.name(), confidence.name());
+    let told = format!("{cause}, {confidence}, by {rule}\n{evidence}\n{next_step}");
+    insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
+        insta::assert_snapshot!(reason.name(), told);
+    });
+}
+
+/// The same for a factor that built [`long_wait`].
+pub fn snapshot_of_a_queue(reason: Reason, moved: Moved) {
+    snapshot(reason, Evidence::Moved(&moved, Some(&long_wait())));
 }
 
 /// The rule that wins, with its cause and confidence.
@@ -135,8 +155,7 @@ fn two_calls_are_enough_only_for_a_fault_that_the_gpu_reports() {
 
 #[test]
 fn the_sentence_and_the_measurements_hold_the_same_numbers() {
-    let finding =
-        judge(Evidence::SlowWork(&SlowWork { process: "ocr-0".into(), ..slow_work(overheat) }));
+    let finding = judge(Evidence::SlowWork(&slow_work(overheat)));
     assert_eq!(
         finding.evidence,
         "Work at ocr-0 took 2.0 times its usual 300 ms; the clock of node/0 fell from 1500 to 750 MHz at 80 °C, and it reported throttling for heat."
@@ -152,4 +171,27 @@ fn the_sentence_and_the_measurements_hold_the_same_numbers() {
         ],
         [600.0, 300.0, 750.0, 1500.0, 80.0].map(Some)
     );
+}
+
+#[test]
+fn a_factor_is_sure_only_where_a_replay_gave_the_long_queue_that_was_seen() {
+    let surge = moved(Factor::Requests, 2.0, 6.0);
+    let calls = [
+        long_wait(),
+        Waited { is_replayed: false, ..long_wait() },
+        Waited { wait_ms: 1199.0, ..long_wait() },
+    ];
+    assert_eq!(
+        calls.map(|call| outcome(Evidence::Moved(&surge, Some(&call))).2),
+        [High, Medium, Medium]
+    );
+}
+
+#[test]
+fn every_reason_has_a_snapshot() {
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src/rules/snapshots");
+    let names = Reason::ALL.iter().map(|reason| reason.name());
+    let missing =
+        Vec::from_iter(names.filter(|name| !folder.join(format!("{name}.snap")).exists()));
+    assert!(missing.is_empty(), "{missing:?}");
 }

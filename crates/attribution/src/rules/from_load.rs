@@ -30,3 +30,17 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     );
     Some(Finding { follows_from_load: true, ..finding })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn slow_work_follows_from_load_only_if_that_rose_by_more() {
+        let follows = |load_ratio| {
+            judge(Evidence::SlowWork(&SlowWork { load_ratio, ..slow_work(|_| ()) }))
+                .follows_from_load
+        };
+        assert_eq!([Some(2.1), Some(1.9), None].map(follows), [true, false, false]);
+    }
+}

@@ -21,3 +21,20 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     let finding = moved_finding(evidence, Reason::Xid, why, next_step);
     Some(Finding { gpu: Some(gpu.clone()), replica: Some(replica.clone()), ..finding })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        let failed = FailedGpu {
+            replica: "ocr-2".into(),
+            gpu: "GPU-2".into(),
+            label: "node/2".into(),
+            code: 79,
+        };
+        let lost = Lost { replicas: vec!["ocr-2".into()], failed_gpu: Some(failed) };
+        snapshot_of_a_queue(Reason::Xid, Moved { lost, ..moved(Factor::Replicas, 3.0, 2.0) });
+    }
+}

@@ -43,3 +43,19 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     let follows_from_load = matches!(evidence, Evidence::SlowWork(work) if work.length_ns < crate::thresholds::LASTING_NS);
     Some(Finding { confidence: finding.confidence.min(at_most), follows_from_load, ..finding })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        let value =
+            HeavyValue { key: "document.type".into(), value: "statement".into(), share: 0.3 };
+        let inputs = Some(Inputs { value: Some(value), mixed_replicas: 2 });
+        snapshot_of_a_queue(
+            Reason::Inputs,
+            Moved { inputs, ..moved(Factor::MeanWork, 300.0, 700.0) },
+        );
+    }
+}

@@ -53,4 +53,16 @@ mod tests {
             judge(Evidence::SlowWork(&SlowWork { symptom: Symptom::Host, ..slow_work(|_| ()) }));
         assert!(finding.confidence == Medium && finding.next_step.contains("PCIe"));
     }
+
+    #[test]
+    fn example() {
+        snapshot(
+            Reason::HostWork,
+            Evidence::SlowWork(&SlowWork {
+                symptom: Symptom::Host,
+                slow_siblings: 1,
+                ..slow_work(|_| ())
+            }),
+        );
+    }
 }

@@ -57,4 +57,16 @@ mod tests {
         );
         assert_eq!([rule(1000.0, 501.0, 0.0), rule(9000.0, 100.0, 1.0)], ["throttling"; 2]);
     }
+
+    #[test]
+    fn example() {
+        let work = slow_work(|gpu| {
+            set_clock(gpu, 400.0);
+            (gpu.during.lowest_clock_mhz, gpu.during.temp_c) = (Some(210.0), Some(40.0));
+        });
+        snapshot(
+            Reason::IdleClocks,
+            Evidence::SlowWork(&SlowWork { idle_ms: 9000.0, usual_idle_ms: Some(100.0), ..work }),
+        );
+    }
 }

@@ -35,3 +35,18 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     }
     Some(Finding { replica: Some(replica.clone()), ..finding })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        let uneven =
+            Uneven { replica: "ocr-0".into(), process: "ocr-0".into(), ..Default::default() };
+        snapshot_of_a_queue(
+            Reason::Imbalance,
+            Moved { uneven: Some(uneven), ..moved(Factor::Share, 50.0, 95.0) },
+        );
+    }
+}

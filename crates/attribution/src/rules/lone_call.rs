@@ -22,7 +22,7 @@ mod tests {
 
     #[test]
     fn however_slow_it_is_everyday_variation_of_unknown_cause() {
-        let finding = judge(Evidence::LoneCall { took_ms: 30_000.0, usual_ms: 300.0 });
+        let finding = judge(Evidence::LoneCall { took_ms: 30_000.0, usual_ms: 300.0, gpu: None });
         assert_eq!((finding.cause, finding.everyday), (Cause::Unknown, true));
     }
 }

@@ -18,3 +18,16 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     );
     Some(moved_finding(evidence, Reason::MoreCalls, why, next_step))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        snapshot_of_a_queue(
+            Reason::MoreCalls,
+            Moved { replicas_needed: Some(4), ..moved(Factor::CallsEach, 1.0, 3.0) },
+        );
+    }
+}

@@ -159,4 +159,9 @@ mod tests {
         assert_eq!(judge(Evidence::SlowWork(&work)).next_step, "Move trainer off node/0.");
         assert_eq!(outcome_of(work), found(Medium));
     }
+
+    #[test]
+    fn example() {
+        snapshot(Reason::OtherProcess, Evidence::SlowWork(&busy(1.0, 60)));
+    }
 }

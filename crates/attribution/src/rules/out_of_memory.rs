@@ -58,4 +58,14 @@ mod tests {
     fn with_no_healthy_time_to_compare_with_it_is_not_sure() {
         assert_eq!(with(0.99, None), ("out_of_memory", Cause::VramPressure, Medium));
     }
+
+    #[test]
+    fn example() {
+        snapshot(
+            Reason::MemoryFull,
+            Evidence::SlowWork(&slow_work(|gpu| {
+                (gpu.during.vram_share, gpu.during.vram_used_mib) = (Some(0.99), Some(15_840.0))
+            })),
+        );
+    }
 }

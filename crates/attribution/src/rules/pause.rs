@@ -27,4 +27,16 @@ mod tests {
         let work = SlowWork { symptom: Symptom::Pause, ..slow_work(|gpu| set_clock(gpu, 750.0)) };
         assert_eq!(outcome_of(work), ("pause", Cause::NotGpu, Medium));
     }
+
+    #[test]
+    fn example() {
+        snapshot(
+            Reason::Pause,
+            Evidence::SlowWork(&SlowWork {
+                symptom: Symptom::Pause,
+                length_ns: 4 * SECOND,
+                ..slow_work(|_| ())
+            }),
+        );
+    }
 }

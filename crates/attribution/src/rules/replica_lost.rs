@@ -30,3 +30,17 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     let replica = if let [only] = &lost.replicas[..] { Some(only.clone()) } else { None };
     Some(Finding { replica, ..moved_finding(evidence, Reason::ReplicaLost, why, next_step) })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        let lost = Lost { replicas: vec!["ocr-2".into()], failed_gpu: None };
+        snapshot_of_a_queue(
+            Reason::ReplicaLost,
+            Moved { lost, ..moved(Factor::Replicas, 3.0, 2.0) },
+        );
+    }
+}

@@ -14,3 +14,13 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     );
     Some(moved_finding(evidence, Reason::RetryStorm, why, next_step))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        snapshot_of_a_queue(Reason::RetryStorm, moved(Factor::AttemptsEach, 1.0, 2.8));
+    }
+}

@@ -27,3 +27,14 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
         }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        let wait = Wait { co_tenants: vec!["liveness".into()], co_tenant_share: 0.6, ..unmoved() };
+        snapshot(Reason::SharedGpu, Evidence::Wait(&wait));
+    }
+}

@@ -102,4 +102,29 @@ mod tests {
         assert_eq!(others.map(confidence), [Medium; 3]);
         assert_eq!(confidence(SlowSpan { may_hide_a_model: true, ..span(900.0, 0.0, 99) }), Low);
     }
+
+    #[test]
+    fn examples() {
+        snapshot(Reason::Dependency, Evidence::SlowSpan(&span(5000.0, 0.1, 99)));
+        let operation = Operation { service: "gateway".into(), name: "POST /verify".into() };
+        let own =
+            SlowSpan { operation, is_in_the_caller: true, is_leaf: false, ..span(5000.0, 0.1, 99) };
+        snapshot(Reason::Caller, Evidence::SlowSpan(&own));
+        let hop = Hop {
+            caller: "gateway".into(),
+            callee: "ocr".into(),
+            callee_process: "ocr-0".into(),
+            between_them: Some(0.9),
+            ..Default::default()
+        };
+        let operation = Operation { service: "gateway".into(), name: "POST ocr/read".into() };
+        let slow_hop = SlowSpan {
+            operation,
+            hop: Some(hop),
+            is_leaf: false,
+            leads_to_a_model: true,
+            ..span(5000.0, 0.1, 99)
+        };
+        snapshot(Reason::Network, Evidence::SlowSpan(&slow_hop));
+    }
 }

@@ -53,4 +53,17 @@ mod tests {
             [sure, likely, ("throttling", Cause::PowerCap, High)]
         );
     }
+
+    #[test]
+    fn example() {
+        let releases = ["2.0".into(), "1.9".into()];
+        snapshot(
+            Reason::Release,
+            Evidence::SlowWork(&SlowWork {
+                symptom: Symptom::Version,
+                releases,
+                ..slow_work(|_| ())
+            }),
+        );
+    }
 }

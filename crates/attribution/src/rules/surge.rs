@@ -24,3 +24,20 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     };
     Some(moved_finding(evidence, Reason::Surge, why, next_step))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        snapshot_of_a_queue(
+            Reason::Surge,
+            Moved {
+                has_earlier_days: true,
+                replicas_needed: Some(5),
+                ..moved(Factor::Requests, 2.0, 6.0)
+            },
+        );
+    }
+}

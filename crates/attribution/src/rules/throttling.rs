@@ -304,4 +304,27 @@ mod tests {
             [("throttling", Cause::ThermalThrottle, Medium), UNEXPLAINED]
         );
     }
+
+    #[test]
+    fn examples() {
+        let throttled = |change: fn(&mut SampleStats)| {
+            slow_work(|gpu| {
+                set_clock(gpu, 750.0);
+                change(&mut gpu.during)
+            })
+        };
+        snapshot(Reason::Heat, Evidence::SlowWork(&throttled(|now| now.thermal_share = Some(1.0))));
+        snapshot(
+            Reason::PowerLimit,
+            Evidence::SlowWork(&throttled(|now| now.power_share = Some(1.0))),
+        );
+        snapshot(
+            Reason::PowerBrake,
+            Evidence::SlowWork(&throttled(|now| now.brake_share = Some(1.0))),
+        );
+        snapshot(
+            Reason::ClocksSet,
+            Evidence::SlowWork(&throttled(|now| now.clocks_set_share = Some(1.0))),
+        );
+    }
 }

@@ -19,3 +19,24 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
         Finding { replica: Some(call.replica.clone()), ..Finding::unknown(evidence, next_step) }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn a_wait_needs_work_that_was_ahead_or_may_have_been() {
+        let rule = |traced_share, is_sampled, util| {
+            let call = Waited { traced_share, is_sampled, util, ..long_wait() };
+            outcome(Evidence::Moved(&moved(Factor::Requests, 2.0, 6.0), Some(&call))).0
+        };
+        assert_eq!(
+            [rule(0.6, false, None), rule(0.59, false, None)],
+            ["surge", "unaccounted_wait"]
+        );
+        assert_eq!(
+            [rule(0.1, true, Some(0.9)), rule(0.1, true, Some(0.05))],
+            ["surge", "unaccounted_wait"]
+        );
+    }
+}

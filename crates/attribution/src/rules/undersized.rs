@@ -60,3 +60,30 @@ pub fn judge_chance(evidence: Evidence) -> Option<Finding> {
     );
     Some(Finding { everyday: true, ..Finding::unknown(call.symptom() + &load(wait), next_step) })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::examples::*;
+
+    #[test]
+    fn example() {
+        let wait = Wait { utilisation: Some(0.9), replicas_needed: Some(3), ..unmoved() };
+        snapshot(Reason::Undersized, Evidence::Wait(&wait));
+    }
+
+    #[test]
+    fn a_queue_in_a_pool_with_room_is_everyday_variation() {
+        let finding = judge(Evidence::Wait(&unmoved()));
+        assert_eq!((finding.cause, finding.everyday), (Cause::Unknown, true));
+    }
+
+    #[test]
+    fn a_backlog_that_only_grows_is_an_overload() {
+        let finding = judge(Evidence::Wait(&Wait {
+            backlog: Some([4.0, 90.0]),
+            utilisation: None,
+            ..unmoved()
+        }));
+        assert_eq!((finding.cause, finding.everyday), (Cause::Saturation, false));
+    }
+}

@@ -128,6 +128,14 @@ pub enum Command {
         #[command(flatten)]
         gate: Gate,
     },
+    /// List what changed and stayed changed: since when, why, and what it has cost
+    #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame changes --since -7d")]
+    Changes {
+        #[command(flatten)]
+        query: QueryFlags,
+        #[command(flatten)]
+        output: Output,
+    },
     /// Show the verification that holds a trace: its waterfall, its critical path, and the evidence
     #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame explain 4bf92f3577b34da6a3ce929d0e0e4736")]
     Explain {
@@ -195,7 +203,7 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Run SQL over spans, gpu_samples, gpu_owners, verifications, calls, stage_times, slowdowns, gpu_evidence, breaches, failures and incidents
+    /// Run SQL over spans, gpu_samples, gpu_owners, verifications, calls, stage_times, slowdowns, gpu_evidence, breaches, failures, incidents and changes
     #[command(
         hide = IS_FOR_NODES,
         after_help = "Example:\n  gpublame sql \"select model, avg(wait_ms) from calls group by model\""
@@ -328,6 +336,7 @@ impl Command {
         match self {
             Analyze { query, .. }
             | Breaches { query, .. }
+            | Changes { query, .. }
             | Explain { query, .. }
             | Gpus { query, .. } => Some(query),
             Alerts { query, .. }

@@ -85,6 +85,10 @@ pub fn run(store: &Store, config: &Config, flags: &Retention) -> Result<()> {
             Some(Window::hour(hour).until) <= expired_before
         });
     }
+    #[cfg(feature = "analysis")]
+    if expired_before.is_some() && store.exists()? {
+        super::queries::keep_history(store, config);
+    }
     compact(store, Compaction { expired_before, ..config.store.compaction(store) })
 }
 

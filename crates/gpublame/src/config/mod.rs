@@ -12,8 +12,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use gpublame_store::Store;
 use gpublame_telemetry::conventions::{AttributeSettings, Mapping, MappingRule};
 use gpublame_telemetry::mask;
-use gpublame_telemetry::time::{Time, Window, parse_duration, parse_instant, parse_zone};
-use gpublame_trace::{End, Query};
+use gpublame_telemetry::time::{DAY, Time, Window, parse_duration, parse_instant, parse_zone};
+use gpublame_trace::{Accepted, End, Query};
 use jiff::tz::TimeZone;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -42,6 +42,7 @@ pub struct Config {
     pub attributes: AttributeSettings,
     spans: BTreeMap<String, MappingRule>,
     services: BTreeMap<String, MappingRule>,
+    accepted: Vec<AcceptedChanges>,
     pub serve: tables::Serve,
     pub diagnosis: tables::Diagnosis,
     pub store: tables::Store,
@@ -67,6 +68,14 @@ enum Ends {
     Work,
     Root,
     LastSpan,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AcceptedChanges {
+    name: String,
+    #[serde(deserialize_with = "fixed_time")]
+    before: Option<String>,
 }
 
 /// Every setting, commented out, with its default and its reason.
@@ -98,6 +107,18 @@ fn sample_rate<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Err
 
 fn zone<'de, D: Deserializer<'de>>(from: D) -> Result<Option<TimeZone>, D::Error> {
     parsed(from, parse_zone)
+}
+
+/// A time that means the same on every day. One such as `today` would accept each new change in its turn.
+fn fixed_time<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    parsed(from, |text| {
+        let on =
+            |now| parse_instant(text, &TimeZone::UTC, Time(now)).map_err(|error| error.to_string());
+        match on(Time::now().0)? == on(Time::now().0 - 7 * DAY)? {
+            true => Ok(text.to_owned()),
+            false => Err("expected a fixed date or time, such as \"2026-03-13\"".to_owned()),
+        }
+    })
 }
 
 fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
@@ -199,7 +220,12 @@ impl Config {
     /// The query that the config alone gives.
     pub fn default_query(&self) -> Query {
         let standard = Query::default();
+        let accepted = self.accepted.iter().filter_map(|AcceptedChanges { name, before }| {
+            let before_ns = parse_instant(before.as_ref()?, &self.zone(None), Time::now()).ok()?;
+            Some(Accepted { name: name.clone(), before_ns })
+        });
         Query {
+            accepted: accepted.collect(),
             zone: self.zone(None),
             budget_ns: self.budget.unwrap_or(standard.budget_ns),
             objective: self.objective.unwrap_or(standard.objective),

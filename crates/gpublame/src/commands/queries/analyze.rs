@@ -78,6 +78,14 @@ pub fn page(findings: &Findings, zone: &TimeZone, flags: &str) -> Page {
         page.line("").table(&[key, "Verifications", "Breaches", "Rate", "p50", "p95", "p99"], rows);
     }
 
+    let standing = Vec::from_iter(findings.changes.iter().filter(|change| change.stands()));
+    if !standing.is_empty() {
+        page.heading(format!("Standing changes (gpublame changes{flags})"));
+        for change in standing.into_iter().take(INCIDENTS_SHOWN) {
+            page.line(format!("  {} {}", change.sentence(zone), change.cost_in_words()));
+        }
+    }
+
     let (largest, rest) = findings.main_incidents(None, INCIDENTS_SHOWN);
     for incident in largest {
         let when = stretch(
@@ -95,6 +103,7 @@ pub fn page(findings: &Findings, zone: &TimeZone, flags: &str) -> Page {
         ));
         page.line(format!("  {}", incident.evidence));
         let parts = [
+            ("Since", incident.lasting_since().map(|time| time.format(zone, "%Y-%m-%d %H:%M"))),
             ("What changed", incident.differences_in_words()),
             ("With it", incident.consequences_in_words()),
             ("Next", Some(incident.next_step.clone())),

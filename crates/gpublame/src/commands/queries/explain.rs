@@ -1,7 +1,7 @@
 //! One trace, for a terminal.
 
 use anyhow::{Context, Result};
-use gpublame_analysis::{Explanation, Query, WaterfallSpan};
+use gpublame_analysis::{Explanation, FactorReading, Query, WaterfallSpan};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, exact_millis, millis};
 
@@ -49,6 +49,36 @@ fn bar(span: &WaterfallSpan, total_ms: f64) -> String {
     )
 }
 
+/// Each factor beside its reference, and the causes that lost.
+fn comparison(explanation: &Explanation, page: &mut Page) {
+    let row = |reading: &FactorReading| {
+        let verdict = match (reading.has_moved, reading.cures > 0.0) {
+            (false, _) => "within chance".into(),
+            (true, false) => "moved".into(),
+            (true, true) => {
+                format!("moved; its return cures {:.0}% of the queue", 100.0 * reading.cures)
+            }
+        };
+        let [now, reference] =
+            [reading.now, reading.reference].map(|value| reading.kind.in_words(value));
+        vec![reading.kind.title().into(), now, reference, verdict]
+    };
+    if !explanation.factors.is_empty() {
+        page.line("")
+            .table(&["Factor", "Then", "Reference", ""], explanation.factors.iter().map(row));
+    }
+    for rival in &explanation.rivals {
+        let cause = super::analyze::cause_in_words(rival.cause, rival.reason);
+        let what = if rival.everyday { "everyday variation" } else { &cause };
+        page.heading(format!(
+            "Lost      {what} in {}, which weighs {:.0}% of the cause above",
+            rival.stage,
+            100.0 * rival.weight
+        ));
+        page.line(format!("          {}", rival.evidence));
+    }
+}
+
 pub fn page(explanation: &Explanation) -> Page {
     let (waterfall, budget) = (&explanation.waterfall, exact_millis(explanation.budget_ms));
     let standing = if waterfall.duration_ms > explanation.budget_ms { "over" } else { "within" };
@@ -79,6 +109,7 @@ pub fn page(explanation: &Explanation) -> Page {
                 millis(blame.cured_ms),
                 millis(blame.healthy_ms)
             ));
+            comparison(explanation, &mut page);
         }
         Some(blame) => {
             page.line(format!(

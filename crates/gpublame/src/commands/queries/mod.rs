@@ -1,6 +1,7 @@
 //! The commands that need polars.
 
 mod analyze;
+mod changes;
 pub mod demo;
 mod doctor;
 mod explain;
@@ -71,6 +72,13 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 output.rows(table?, |_| listings::breaches(list, &findings, &query.zone)),
             )
         }
+        Command::Changes { query, output } => {
+            let query = config.query(query)?;
+            let findings = findings(store, config, &query)?;
+            note(changes::summary(&findings, &query.zone));
+            output
+                .rows(findings.changes_table()?, |_| changes::page(&findings.changes, &query.zone))
+        }
         Command::Explain { trace_id, key, query, output } => {
             let query = config.query(query)?;
             let explanation = match trace_id {
@@ -121,6 +129,15 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
             Ok(())
         }
         other => unreachable!("{other:?} needs no polars"),
+    }
+}
+
+/// Brings the history up to date before retention deletes spans. A full disk must not stop retention, so a failure is only told.
+pub fn keep_history(store: &Store, config: &Config) {
+    let query = config.default_query();
+    if let Err(error) = Session::open(store, &query).and_then(|mut session| session.keep_history())
+    {
+        warn(format!("The history may lack the hours that retention deletes now: {error}"));
     }
 }
 

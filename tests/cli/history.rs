@@ -76,7 +76,7 @@ fn a_release_of_two_days_ago_is_one_dated_incident() {
     assert_eq!(changes(&sandbox, LAST_DAY), [json!(["ocr", "release", CHANGE, null])]);
     sandbox
         .run(&format!("analyze {LAST_DAY}"))
-        .says(0, &["Since 2026-03-11 15:00, reader ran a slower release"]);
+        .says(0, &["Since 2026-03-11 15:00, reader ran a slower version"]);
     assert_eq!(sandbox.sql("select factor, breaches from changes"), ["work_ms,1710"]);
 }
 
@@ -170,7 +170,7 @@ fn a_damaged_profile_is_made_again_or_else_named() {
     assert_eq!(changes(&sandbox, ""), before);
     sandbox.run("compact --retention 1d").ok();
     std::fs::write(&first, b"rubbish").unwrap();
-    sandbox.run("changes").says(0, &["hour=09/profile.", "ran a slower release"]);
+    sandbox.run("changes").says(0, &["hour=09/profile.", "ran a slower version"]);
 }
 
 #[test]

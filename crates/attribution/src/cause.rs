@@ -62,7 +62,7 @@ named! {
         SharedGpu "shared_gpu" "lost its GPU to another model",
         Undersized "undersized" "had too few replicas for its everyday load",
         Inputs "inputs" "got heavier inputs",
-        Release "release" "ran a slower release",
+        Release "release" "ran a slower version",
         WarmUp "warm_up" "was warming up a new replica",
         Dependency "dependency" "was slow",
         HostWork "host_work" "was slow in its host work",

@@ -3,6 +3,7 @@
 //! Where no span shows a wait, [`infer_starts`] finds the queue that explains the calls' overlap.
 //! [`measure`] then reads the concurrency off the starts, whether they were stated or inferred.
 
+use crate::learn::crowding::{Law, Occupancy, RUNNING_BATCH};
 use gpublame_telemetry::stats::{fraction, median, quantile};
 use gpublame_telemetry::time::{Window, ms};
 
@@ -32,7 +33,32 @@ pub fn infer_starts(batches: &[Window]) -> Option<Vec<i64>> {
             is_plausible(batches, starts) && (concurrency == 1 || waits_cost_time(batches, starts))
         })
     };
-    behind_a_lock(batches).or_else(|| (1..=MAX_INFERRED).find_map(in_order))
+    behind_a_lock(batches).or_else(|| {
+        let (concurrency, starts) =
+            (1..=MAX_INFERRED).find_map(|count| Some((count, in_order(count)?)))?;
+        (concurrency == 1 || !is_a_running_batch(batches, &starts)).then_some(starts)
+    })
+}
+
+/// A running batch that is near its limit ends its calls in order, as a queue does. It is one if the calls'
+/// work varies far less with no queue than with it.
+fn is_a_running_batch(batches: &[Window], starts: &[i64]) -> bool {
+    let least_spread = |stays: &[Window], shares: &[f64]| {
+        let occupancy = Occupancy::of(stays);
+        let spread = |&share: &f64| {
+            let progress = occupancy.progress(Law::Linear(share));
+            let mut work =
+                Vec::from_iter(stays.iter().map(|&stay| ms(stay.length()) * progress.speed(stay)));
+            let [low, high] =
+                [0.16, 0.84].map(|share| quantile(&mut work, share).unwrap_or(0.0).max(1e-3));
+            (high / low).ln()
+        };
+        shares.iter().map(spread).fold(f64::INFINITY, f64::min)
+    };
+    let working = batches.iter().zip(starts).map(|(&batch, &since)| Window { since, ..batch });
+    let shares = Vec::from_iter((0..12).map(|step| RUNNING_BATCH * 0.75f64.powi(step)));
+    2.0 * least_spread(batches, &shares)
+        < least_spread(&Vec::from_iter(working), &[0.0, RUNNING_BATCH, 1.0])
 }
 
 /// Behind a lock, calls run one at a time in any order, and each begins when the one before it ended.

@@ -19,7 +19,7 @@ use crate::{Cause, Confidence, Reason, Session};
 pub struct LastingChange {
     /// The breaches and the incident that it caused have the same.
     pub change_id: String,
-    /// What is the case, as a clause: "paddleocr ran a slower release".
+    /// What is the case, as a clause: "paddleocr ran a slower version".
     pub summary: String,
     pub since: Time,
     /// None while it stands.
@@ -80,7 +80,7 @@ impl LastingChange {
         format!("It caused {breaches} in this window{}.", gpu_time.unwrap_or_default())
     }
 
-    /// `Since 2026-03-12 14:18, paddleocr ran a slower release: work for a call went from 2.0 s to 2.5 s.`
+    /// `Since 2026-03-12 14:18, paddleocr ran a slower version: work for a call went from 2.0 s to 2.5 s.`
     pub fn sentence(&self, zone: &TimeZone) -> String {
         let time = |time: Time| time.format(zone, "%Y-%m-%d %H:%M");
         let when = match self.until {

@@ -13,7 +13,7 @@ use crate::gpu::GpuEvidence;
 use crate::history::{CallBaseline, Factor};
 use crate::replay::{Suspect, queued_ms};
 use crate::replicas::CallIndex;
-use crate::rules::{self, Evidence, Failure, FailureKind};
+use crate::rules::{self, Evidence, Failure, FailureKind, SlowerCard};
 use crate::slowdowns::Symptom;
 use crate::thresholds::{LIGHT_CALL, MIN_SLOW_CALLS, XID_REACH_NS};
 
@@ -199,6 +199,18 @@ impl Blamer<'_> {
     ) -> Option<GpuEvidence> {
         let gpu = self.work.replica_of(id).join.gpu()?;
         self.gpus.evidence(gpu, moment(Moments::of(self, id)), &self.causes.joined)
+    }
+
+    pub(super) fn slower_card(&self, id: CallIndex) -> Option<SlowerCard> {
+        let replica = self.work.replica_of(id);
+        let (faster, extra_ms) =
+            self.reference.fastest_card(&self.work.work_kind(&self.work.served[id]))?;
+        Some(SlowerCard {
+            replica: replica.name.clone(),
+            card: replica.card.clone()?,
+            faster_card: faster.clone(),
+            extra_ms,
+        })
     }
 
     fn at_its_replica(&self, id: CallIndex, evidence: Evidence) -> Finding {

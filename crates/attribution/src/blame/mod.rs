@@ -362,11 +362,13 @@ impl<'a> Blamer<'a> {
             history: self.reference.self_time(class, &everyone).map_or(0, |usual| usual.count),
             may_hide_a_model: model.is_some() || self.may_hide_a_model(trace, node),
             gpu: call.and_then(|call| self.gpu_during(call, |moments| moments.working)),
+            slower_card: call.and_then(|call| self.slower_card(call)),
         };
         let finding = rules::judge(Evidence::NoExcess(&row));
         let replica = call
             .filter(|_| finding.cause.is_gpu_fault())
-            .map(|call| self.work.replica_of(call).name.clone());
+            .map(|call| self.work.replica_of(call).name.clone())
+            .or(finding.replica.clone());
         let finding = Finding { gpu: call.and_then(|call| self.gpu_of(call)), replica, ..finding };
         Blame {
             site: everyone.site,

@@ -432,6 +432,19 @@ impl Reference {
         })
     }
 
+    /// The kind of card on which a kind of call is fastest, and the milliseconds that it saves there.
+    pub fn fastest_card(&self, kind: &WorkKind) -> Option<(&Name, f64)> {
+        let work_ms = |level: &CallLevel| level.parts[HOST].ms + level.parts[GPU].ms;
+        let own_ms = work_ms(self.calls.get(&(kind.clone(), None))?);
+        let alike = self.calls.iter().filter(|((other, group), _)| {
+            group.is_none() && (&other.pool, &other.entry) == (&kind.pool, &kind.entry)
+        });
+        let cards =
+            alike.filter_map(|((other, _), level)| Some((other.card.as_ref()?, work_ms(level))));
+        let (card, ms) = cards.min_by(|a, b| a.1.total_cmp(&b.1))?;
+        (own_ms >= SLOW_RATIO * ms).then_some((card, own_ms - ms))
+    }
+
     fn span(&self, kind: SpanKind, cohort: &Cohort) -> [Option<Level>; 2] {
         let mut key = (cohort.clone(), kind);
         let in_group = self.spans.get(&key);

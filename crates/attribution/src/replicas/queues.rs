@@ -1,5 +1,6 @@
 //! What spans do not say and the overlap of calls does: batches, waits, and shared GPUs.
 
+use gpublame_pool::learn::crowding::{self, Law, Occupancy, RUNNING_BATCH, Stay};
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
@@ -162,7 +163,8 @@ impl Process {
     }
 }
 
-/// Divides the time of each GPU evenly among the batches that were on it.
+/// Finds what each call's GPU work would have taken alone. The batches on a GPU take turns, unless a pool's calls
+/// show that they are one running batch.
 pub fn share_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Served) {
     let mut devices: BTreeMap<(Option<&Name>, Option<ReplicaIndex>), Vec<&Replica>> =
         BTreeMap::new();
@@ -175,37 +177,34 @@ pub fn share_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Serve
             devices.entry((replica.join.gpu(), process)).or_default().push(replica);
         }
     }
+    let mut by_pool = BTreeMap::<_, (Vec<Occupancy>, Vec<(CallIndex, Stay)>)>::new();
     for users in devices.into_values().filter(|users| users.len() > 1 || users[0].overlaps) {
-        let mut edges: Vec<(i64, i32)> = Vec::new();
-        for replica in &users {
+        let pool = Some(&users[0].pool).filter(|&pool| users.iter().all(|user| user.pool == *pool));
+        let (occupancies, stays) = by_pool.entry(pool).or_default();
+        let mut on_gpu = Vec::new();
+        for replica in users {
             let mut calls = replica.calls.clone();
-            for batch in batches(&mut calls, served) {
-                let Window { since: from, until: to } = served[batch[0]].on_gpu;
-                edges.extend([(from, 1), (to, -1)]);
-            }
+            on_gpu.extend(batches(&mut calls, served).iter().map(|batch| served[batch[0]].on_gpu));
+            stays.extend(replica.calls.iter().map(|&id| {
+                let ServedCall { on_gpu: during, gpu_ms: ms, kind, batch, .. } = served[id];
+                let kind = (kind as usize) << 16 | batch as usize;
+                (id, Stay { device: occupancies.len(), during, ms, kind })
+            }));
         }
-        edges.sort_unstable();
-        // Each edge gets the fair share that a batch present all along would have had by then, and how many are present.
-        let mut progress: Vec<(i64, f64, i32)> = Vec::with_capacity(edges.len());
-        let share_at = |(since, share, present): (i64, f64, i32), now: i64| {
-            share + (now - since) as f64 / f64::from(present.max(1))
+        occupancies.push(Occupancy::of(&on_gpu));
+    }
+    for (pool, (occupancies, stays)) in by_pool {
+        let is_whole = pool.is_some() && stays.iter().all(|&(id, _)| served[id].weight <= 1.0);
+        let all = || Vec::from_iter(stays.iter().map(|(_, stay)| *stay));
+        let estimate =
+            is_whole.then(|| crowding::estimate(&occupancies, &all(), true, 0.0)).flatten();
+        let law = match estimate.map(|estimate| estimate.law) {
+            Some(Law::Linear(share)) if share < RUNNING_BATCH => Law::Linear(share),
+            _ => Law::Linear(1.0),
         };
-        for (now, change) in edges {
-            let last = progress.last().copied().unwrap_or((now, 0.0, 0));
-            progress.push((now, share_at(last, now), last.2 + change));
-        }
-        let share = |now: i64| {
-            share_at(
-                progress[progress.partition_point(|edge| edge.0 <= now).saturating_sub(1)],
-                now,
-            )
-        };
-        for &call in users.iter().flat_map(|replica| &replica.calls) {
-            let call = &mut served[call];
-            let Window { since: from, until: to } = call.on_gpu;
-            if to > from {
-                call.alone_ms = call.gpu_ms * (share(to) - share(from)) / (to - from) as f64;
-            }
+        let progress = Vec::from_iter(occupancies.iter().map(|device| device.progress(law)));
+        for (id, stay) in stays {
+            served[id].alone_ms = stay.ms * progress[stay.device].speed(stay.during);
         }
     }
 }

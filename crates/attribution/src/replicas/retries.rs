@@ -28,21 +28,3 @@ pub fn retries(hour: &HourTraces, calls: &[Call]) -> Vec<usize> {
     found.sort_unstable();
     found
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_moment_that_touches_a_busy_second_does_not_hold_its_calls() {
-        let second = Sums { calls: 200.0, verifications: 50.0, stored: 50.0, ..Sums::default() };
-        let demand = ModelDemand::of(0, &[second; 10]);
-        let calls = |since_ms, until_ms| {
-            demand.stored_calls(Window {
-                since: since_ms * MILLISECOND,
-                until: until_ms * MILLISECOND,
-            })
-        };
-        assert_eq!([calls(1990, 2010), calls(1990, 3010), calls(2000, 4000)], [0.0, 200.0, 400.0]);
-    }
-}

@@ -248,6 +248,16 @@ pub struct NoExcess {
     pub may_hide_a_model: bool,
     /// The GPU of that stage's call, where some sample shows it held back.
     pub gpu: Option<GpuEvidence>,
+    pub slower_card: Option<SlowerCard>,
+}
+
+/// A call ran on a kind of card that is slower than another of its pool.
+#[derive(Debug, Default, Clone)]
+pub struct SlowerCard {
+    pub replica: Name,
+    pub card: Name,
+    pub faster_card: Name,
+    pub extra_ms: f64,
 }
 
 impl<'a> Evidence<'a> {

@@ -32,6 +32,7 @@ mod shared_gpu;
 mod slow_hop;
 mod slow_span;
 mod slow_work;
+mod slower_card;
 mod slower_version;
 mod surge;
 mod throttling;
@@ -94,6 +95,7 @@ const RULES: &[(&str, Rule)] = &[
     ("slow_hop", slow_hop::judge),
     ("slow_span", slow_span::judge),
     // Nothing was slower than usual.
+    ("slower_card", slower_card::judge),
     ("longest_stage", longest_stage::judge),
 ];
 

@@ -13,6 +13,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -31,6 +32,22 @@ SETTINGS = {
     "Two faults at once": ("8s", ["--in-pairs", "--gpu-interval=10"]),
     "Mild faults, and a budget of 5.5 s": ("5.5s", ["--mild", "--gpu-interval=10"]),
 }
+# Each of these begins on the second of four days and stays. The last day is scored.
+LASTING = [
+    "slower_version",
+    "slow_dependency",
+    "heat",
+    "power_limit",
+    "neighbour",
+    "slow_host",
+    "network",
+    "lost_replicas",
+    "more_calls",
+    "heavy_inputs",
+]
+DAYS = ["--verifications=60000", "--duration=4d", "--start=2026-03-10", "--gpu-interval=30"]
+LAST_DAY = ["--since=2026-03-13", "--until=2026-03-14"]
+LASTING_BUDGET = "--budget=6s"
 CONFIG = '[attributes]\nkeep = ["client.name"]\n'
 LEAST_LABELS = 5
 CONFIDENCES = ("high", "medium", "low")
@@ -132,6 +149,30 @@ def row(title: str, ours: list[dict[str, float]], theirs: list[dict[str, float]]
     return f"| {title} | {len(ours)} | {' | '.join(cells)} |"
 
 
+def score_lasting(binary: str, seed: int) -> None:
+    print("\n| Lasting fault | Labelled breaches | Reason | In the largest incident | Its date is off by |")
+    print("|---|" + "--:|" * 4)
+    for name in LASTING:
+        with tempfile.TemporaryDirectory() as folder:
+            store, truth_file = Store(binary, Path(folder), CONFIG), Path(folder, "truth.json")
+            store.run("simulate", *DAYS, LASTING_BUDGET, f"--lasting={name}", f"--seed={seed}", f"--truth={truth_file}")
+            truth = json.loads(truth_file.read_text())
+            answers = store.rows("breaches", *LAST_DAY, LASTING_BUDGET)
+            incidents = json.loads(store.run("analyze", *LAST_DAY, LASTING_BUDGET, "--format=json"))["incidents"]
+        fault, labels = truth["faults"][0], truth["labels"]
+        right = [mark(fault, labels[one["trace_id"]], one)["reason"] for one in answers if one["trace_id"] in labels]
+        if len(right) < LEAST_LABELS:
+            print(f"| `{name}` | {len(right)} | - | - | - |", flush=True)
+            continue
+        largest = max(incidents, key=lambda incident: incident["breaches"])
+        off = "-"
+        if since := largest["cause_since"]:
+            error = abs(datetime.fromisoformat(since) - datetime.fromisoformat(fault["start"]))
+            off = f"{error / timedelta(minutes=1):.0f} min"
+        together = largest["breaches"] / len(answers)
+        print(f"| `{name}` | {len(right):,} | {mean(right):.1%} | {together:.1%} | {off} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
@@ -161,6 +202,8 @@ def main() -> None:
         print(row(title, ours, theirs), flush=True)
         for mistake, weight in mistakes.most_common(12 if options.mistakes else 0):
             print(f"    {weight / 10_000:5.2f} {mistake}")
+    if options.only in "Lasting faults":
+        score_lasting(options.binary, options.first_seed)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 //! When, where and how hard each fault strikes.
 
+use gpublame_telemetry::time::SECOND;
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt};
 
@@ -30,11 +31,14 @@ const HARSH: Severity = Severity { delay_s: 4.2, load: 1.06, pool_load: 1.0, lea
 /// Work, clocks and traffic change by little more than blame needs in order to see it.
 const MILD: Severity = Severity { delay_s: 1.2, load: 0.8, pool_load: 0.85, least_slowdown: 1.3 };
 
+/// A fault that stays must leave its queues room to drain at the busiest hour, or nobody would leave it.
+const BEARABLE: Severity = Severity { load: 0.85, pool_load: 0.9, least_slowdown: 1.3, ..HARSH };
+
 #[derive(Debug, Clone)]
 pub struct Fault {
     pub kind: FaultType,
-    /// Faults of one slot happen together.
-    pub slot: usize,
+    /// Faults of one slot happen together. One that lasts has none.
+    pub slot: Option<usize>,
     pub start_s: f64,
     pub end_s: f64,
     /// The replica that the fault hits. For a fault of a whole model, it is any replica of that model.
@@ -67,11 +71,16 @@ impl Fault {
         (self.is_on(now) && now < until).then_some(until)
     }
 
-    /// Sets the strength and the end, from the load at the start.
+    /// Sets the strength and the end, from the load at the start. One that lasts is sized for the busiest hour.
     fn size(&mut self, scenario: &Scenario, cluster: &Cluster, aim: &Severity, slot_s: f64) {
         use FaultType::*;
         let serving = serving(cluster, self.model, self.start_s);
-        let (replicas, rate) = (serving.len() as f64, workload::rate(scenario, self.start_s));
+        let replicas = serving.len() as f64;
+        let last_s = if self.slot.is_some() { self.start_s } else { scenario.seconds() };
+        let hours = (self.start_s as i64..=last_s as i64).step_by(3600);
+        let rate = hours
+            .map(|then| workload::rate(scenario, then as f64 + self.start_s.fract()))
+            .fold(0.0, f64::max);
         let rate_each = rate / replicas;
         let (spec, card) = (&MODELS[self.model], cluster.gpu_of(self.replica).card);
         let (work_s, used) = (spec.gpu_s * card.slowness, rate_each * spec.batched_s(card));
@@ -109,6 +118,7 @@ impl Fault {
         let until_full = |load: f64| (25.0 / (load - 1.0).max(0.1)).max(30.0);
         self.end_s = self.start_s
             + match self.kind {
+                _ if self.slot.is_none() => scenario.seconds() - self.start_s,
                 ColdStart => 40.0,
                 GpuFault => 90.0,
                 Surge | RetryStorm => 180.0,
@@ -159,34 +169,46 @@ pub fn schedule(scenario: &Scenario, conditions: &Conditions, cluster: &mut Clus
     let slot_s = scenario.seconds() / (room + 1) as f64;
     let mut random = stream(scenario.seed, 1);
     let mut faults: Vec<Fault> = Vec::new();
-    for (slot, kinds) in slots.take(room).enumerate() {
-        for &kind in kinds {
-            let start_s = slot_s * (slot as f64 + 0.7 + random.random_range(0.0..0.2));
-            let partner = faults.last().filter(|fault| fault.slot == slot);
-            let turn = slot / 2 + slot / 4 + slot % 2 + scenario.seed as usize % 2 + 1;
-            let model = match (kind, partner) {
-                (Surge | BatchWait, _) => FACE,
-                (LostReplicas | MoreCalls | RetryStorm, _) => LIVENESS,
-                (_, Some(partner)) if partner.model == OCR => LIVENESS,
-                (_, Some(_)) => OCR,
-                (_, None) => [OCR, LIVENESS][turn % 2],
-            };
-            let replica = victim(cluster, (kind, model, start_s), &mut random);
-            let struck = cluster.serving(model).filter(|&r| r == replica || kind == Cooling);
-            let mut fault = Fault {
-                kind,
-                slot,
-                start_s,
-                end_s: start_s,
-                replica,
-                model,
-                gpus: struck.map(|r| cluster.replicas[r].gpu).collect(),
-                dependency: random.random_range(0..DEPENDENCIES.len()),
-                strength: 1.0,
-            };
-            fault.size(scenario, cluster, if conditions.mild { &MILD } else { &HARSH }, slot_s);
-            faults.push(fault);
-        }
+    let short = slots
+        .take(room)
+        .enumerate()
+        .flat_map(|(slot, kinds)| kinds.iter().map(move |&kind| (kind, Some(slot), 0)));
+    let lasting = conditions.lasting.map(|(kind, after_ns)| (kind, None, after_ns));
+    for (kind, slot, after_ns) in short.chain(lasting) {
+        let start_s = match slot {
+            Some(slot) => slot_s * (slot as f64 + 0.7 + random.random_range(0.0..0.2)),
+            None => after_ns as f64 / SECOND as f64,
+        };
+        let partner = faults.last().filter(|fault| fault.slot == slot);
+        let turn =
+            slot.map_or(0, |slot| slot / 2 + slot / 4 + slot % 2) + scenario.seed as usize % 2 + 1;
+        let model = match (kind, partner) {
+            (Surge | BatchWait, _) => FACE,
+            (LostReplicas | MoreCalls | RetryStorm, _) => LIVENESS,
+            (_, Some(partner)) if partner.model == OCR => LIVENESS,
+            (_, Some(_)) => OCR,
+            (_, None) => [OCR, LIVENESS][turn % 2],
+        };
+        let replica = victim(cluster, (kind, model, start_s), &mut random);
+        let struck = cluster.serving(model).filter(|&r| r == replica || kind == Cooling);
+        let mut fault = Fault {
+            kind,
+            slot,
+            start_s,
+            end_s: start_s,
+            replica,
+            model,
+            gpus: struck.map(|r| cluster.replicas[r].gpu).collect(),
+            dependency: random.random_range(0..DEPENDENCIES.len()),
+            strength: 1.0,
+        };
+        let aim = match slot {
+            _ if conditions.mild => &MILD,
+            Some(_) => &HARSH,
+            None => &BEARABLE,
+        };
+        fault.size(scenario, cluster, aim, slot_s);
+        faults.push(fault);
     }
     faults
 }

@@ -6,11 +6,11 @@ macro_rules! fault_types {
     ($($(#[$doc:meta])* $variant:ident $name:literal $cause:literal $reason:expr,)*) => {
         /// Something that goes wrong.
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-        #[non_exhaustive]
+
         pub enum FaultType { $($(#[$doc])* $variant,)* }
 
         impl FaultType {
-            /// Every type. Those of [`FaultKind`] come first, in its order.
+            /// Every type.
             pub const ALL: &[FaultType] = &[$(FaultType::$variant,)*];
 
             /// The name in flags and in JSON.
@@ -87,6 +87,26 @@ fault_types! {
 }
 
 impl FaultType {
+    /// Those that are injected unless others are asked for.
+    pub const USUAL: &[FaultType] = FaultType::ALL.split_at(11).0;
+
+    /// Those that can stay for days.
+    pub const LASTING: &[FaultType] = {
+        use FaultType::*;
+        &[
+            SlowerVersion,
+            SlowDependency,
+            Heat,
+            PowerLimit,
+            Neighbour,
+            SlowHost,
+            Network,
+            LostReplicas,
+            MoreCalls,
+            HeavyInputs,
+        ]
+    };
+
     /// Whether it slows all the work on the GPUs that it strikes.
     pub(crate) fn slows_a_gpu(self) -> bool {
         use FaultType::*;
@@ -98,86 +118,10 @@ impl FaultType {
         use FaultType::*;
         matches!(self, Heat | Cooling | PowerLimit | PowerBrake | ClocksSet | IdleClocks)
     }
-
-    pub(crate) fn kind(self) -> FaultKind {
-        FaultKind::ALL.get(self as usize).copied().unwrap_or(FaultKind::Unobserved)
-    }
 }
 
 impl Serialize for FaultType {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.name())
-    }
-}
-
-/// The faults that a [`Scenario`](crate::Scenario) can list. [`FaultType`] has these and more.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FaultKind {
-    /// A GPU lowers its clock for heat.
-    Heat,
-    /// A bulk job sends a model more calls than it can serve.
-    Surge,
-    /// A leak fills a GPU's memory.
-    FullMemory,
-    /// A stage without a model slows down.
-    SlowDependency,
-    /// An untraced process takes turns on a GPU.
-    Neighbour,
-    /// A GPU's power limit is lowered.
-    PowerLimit,
-    /// A replica's work on the host slows down.
-    SlowHost,
-    /// A GPU slows down while its samples are missing.
-    Unobserved,
-    /// All replicas of a model but a few go away.
-    LostReplicas,
-    /// A slower version of a model is rolled out, and back.
-    SlowerVersion,
-    /// A new replica takes calls before it is warm.
-    ColdStart,
-}
-
-impl FaultKind {
-    /// Every kind.
-    pub const ALL: [FaultKind; 11] = {
-        use FaultKind::*;
-        [
-            Heat,
-            Surge,
-            FullMemory,
-            SlowDependency,
-            Neighbour,
-            PowerLimit,
-            SlowHost,
-            Unobserved,
-            LostReplicas,
-            SlowerVersion,
-            ColdStart,
-        ]
-    };
-
-    /// The cause that a right answer gives.
-    pub fn cause(self) -> &'static str {
-        FaultType::from(self).cause()
-    }
-}
-
-impl From<FaultKind> for FaultType {
-    fn from(kind: FaultKind) -> FaultType {
-        FaultType::ALL[kind as usize]
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_kind_is_the_type_of_the_same_name() {
-        for kind in FaultKind::ALL {
-            assert_eq!(serde_json::json!(kind), FaultType::from(kind).name());
-            assert_eq!(FaultType::from(kind).kind(), kind);
-        }
     }
 }

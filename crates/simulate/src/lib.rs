@@ -18,7 +18,7 @@ use gpublame_telemetry::Batch;
 use gpublame_telemetry::filter::AttributeFilter;
 use gpublame_telemetry::time::{DAY, SECOND};
 
-pub use kinds::{FaultKind, FaultType};
+pub use kinds::FaultType;
 pub use truth::{Injected, Label, Truth};
 
 use cluster::Cluster;
@@ -37,8 +37,6 @@ pub struct Scenario {
     pub start_ns: i64,
     /// For how long they arrive.
     pub duration_ns: i64,
-    /// The faults, in order. As many are injected as the duration has room for.
-    pub faults: Vec<FaultKind>,
     /// Face match runs on the GPUs of OCR instead of its own.
     pub shared_gpus: bool,
     /// All GPUs are of the faster kind.
@@ -46,14 +44,14 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    /// A day from `start_ns` with every [`FaultKind`].
+    /// A day from `start_ns`.
     pub fn day(verifications: usize, seed: u64, start_ns: i64) -> Scenario {
         Scenario {
             verifications,
             seed,
             start_ns,
             duration_ns: DAY,
-            faults: FaultKind::ALL.into(),
+
             shared_gpus: false,
             same_cards: false,
         }
@@ -69,12 +67,14 @@ impl Scenario {
     }
 }
 
-/// What a run may be asked for beyond its [`Scenario`].
+/// What goes wrong in a [`Scenario`], and on which cards.
 #[derive(Debug, Clone, Default)]
-#[non_exhaustive]
+
 pub struct Conditions {
-    /// The faults, in order. They take the place of the scenario's.
+    /// The faults, in order. As many are injected as the duration has room for.
     pub faults: Vec<FaultType>,
+    /// A fault that stays, and the nanoseconds after the start at which it begins.
+    pub lasting: Option<(FaultType, i64)>,
     /// All GPUs are small cards, which meet their power limit whenever they are busy.
     pub small_cards: bool,
     /// Each fault is only just strong enough to be seen, and breaks only a tight budget.
@@ -136,13 +136,7 @@ pub struct Simulation {
 
 impl Simulation {
     /// Sizes a cluster to the scenario's load and runs it.
-    pub fn run(scenario: Scenario) -> Simulation {
-        let faults = scenario.faults.iter().map(|&kind| kind.into()).collect();
-        Simulation::run_with(scenario, &Conditions { faults, ..Default::default() })
-    }
-
-    /// Does the same under further conditions.
-    pub fn run_with(scenario: Scenario, conditions: &Conditions) -> Simulation {
+    pub fn run(scenario: Scenario, conditions: &Conditions) -> Simulation {
         let mut cluster = Cluster::sized_for(&scenario, conditions.small_cards);
         let faults = faults::schedule(&scenario, conditions, &mut cluster);
         let workload = Workload::draw(&scenario, &cluster, &faults);
@@ -191,12 +185,9 @@ mod tests {
 
     use super::*;
 
-    fn hour(seed: u64, faults: &[FaultKind]) -> Simulation {
-        Simulation::run(Scenario {
-            duration_ns: HOUR,
-            faults: faults.into(),
-            ..Scenario::day(2000, seed, 500_000 * HOUR)
-        })
+    fn hour(seed: u64, faults: &[FaultType]) -> Simulation {
+        let scenario = Scenario { duration_ns: HOUR, ..Scenario::day(2000, seed, 500_000 * HOUR) };
+        Simulation::run(scenario, &Conditions { faults: faults.into(), ..Default::default() })
     }
 
     fn rows(simulation: &Simulation) -> Vec<Batch> {
@@ -205,7 +196,7 @@ mod tests {
 
     #[test]
     fn a_seed_fixes_every_row() {
-        assert!(rows(&hour(1, &FaultKind::ALL)) == rows(&hour(1, &FaultKind::ALL)));
+        assert!(rows(&hour(1, FaultType::USUAL)) == rows(&hour(1, FaultType::USUAL)));
         assert!(rows(&hour(1, &[])) != rows(&hour(2, &[])));
     }
 
@@ -222,16 +213,29 @@ mod tests {
         for &kind in FaultType::ALL {
             let conditions = Conditions { faults: vec![kind], ..Default::default() };
             let busy = Scenario { duration_ns: HOUR / 2, ..Scenario::day(4000, 4, 500_000 * HOUR) };
-            let simulation = Simulation::run_with(busy, &conditions);
+            let simulation = Simulation::run(busy, &conditions);
             assert!(simulation.truth(8 * SECOND).labels.len() >= 3, "{kind:?}");
         }
+    }
+
+    #[test]
+    fn a_lasting_fault_causes_breaches_to_the_end() {
+        let lasting = Some((FaultType::SlowDependency, HOUR / 4));
+        let truth =
+            Simulation::run(hour(6, &[]).scenario, &Conditions { lasting, ..Default::default() })
+                .truth(8 * SECOND);
+        assert_eq!(
+            [truth.faults[0].start.0, truth.faults[0].end.0],
+            [2_000_001 * (HOUR / 4), 500_001 * HOUR]
+        );
+        assert!(truth.labels.len() > 500, "{}", truth.labels.len());
     }
 
     #[test]
     fn two_faults_at_once_strike_two_stages_and_each_has_breaches_of_its_own() {
         let faults = vec![FaultType::Heat, FaultType::Network];
         let conditions = Conditions { faults, in_pairs: true, ..Default::default() };
-        let truth = Simulation::run_with(hour(5, &[]).scenario, &conditions).truth(8 * SECOND);
+        let truth = Simulation::run(hour(5, &[]).scenario, &conditions).truth(8 * SECOND);
         let [first, second] = &truth.faults[..] else { panic!("{:?}", truth.faults) };
         assert!(first.start.0.max(second.start.0) < first.end.0.min(second.end.0));
         assert_ne!(first.stage, second.stage);

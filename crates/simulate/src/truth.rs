@@ -10,7 +10,7 @@ use crate::cluster::MODELS;
 use crate::engine::{self, Run};
 use crate::faults::{Fault, STALL_S};
 use crate::workload::DEPENDENCIES;
-use crate::{FaultKind, FaultType, Simulation, traces};
+use crate::{FaultType, Simulation, traces};
 
 /// A breach is labelled when the fault's own stage accounts for this share of the time saved without faults.
 const CLEAR_SHARE: f64 = 0.7;
@@ -18,12 +18,8 @@ const CLEAR_SHARE: f64 = 0.7;
 /// A fault that was injected.
 #[derive(Debug, Clone, Serialize)]
 pub struct Injected {
-    /// What went wrong, or `Unobserved` for a fault that [`FaultKind`] does not have.
-    #[serde(skip)]
-    pub kind: FaultKind,
     /// What went wrong.
-    #[serde(rename = "kind")]
-    pub fault_type: FaultType,
+    pub kind: FaultType,
     /// The cause that a right answer gives.
     pub cause: &'static str,
     /// The reason that a right answer gives.
@@ -83,10 +79,14 @@ impl Simulation {
             }
             let trace_id = traces::trace_id(self, number);
             breaches.push(trace_id);
-            let slot =
-                self.faults.iter().rfind(|fault| fault.start_s < end_s).map(|fault| fault.slot);
+            let slot = self
+                .faults
+                .iter()
+                .filter(|fault| fault.start_s < end_s)
+                .filter_map(|fault| fault.slot)
+                .max();
             let mut culprits = (0..faults.len())
-                .filter(|&at| Some(self.faults[at].slot) == slot)
+                .filter(|&at| self.faults[at].slot.is_none_or(|own| Some(own) == slot))
                 .filter_map(|at| {
                     Some(Label {
                         fault: at,
@@ -144,8 +144,7 @@ impl Simulation {
     fn describe(&self, fault: &Fault) -> Injected {
         let (model, gpu) = (&MODELS[fault.model], &self.cluster.gpus[fault.gpus[0]]);
         Injected {
-            kind: fault.kind.kind(),
-            fault_type: fault.kind,
+            kind: fault.kind,
             cause: fault.kind.cause(),
             reason: fault.kind.reason(),
             start: Time(self.scenario.instant(fault.start_s.floor())),

@@ -48,6 +48,13 @@ pub struct Simulate {
     #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "healthy")]
     #[cfg_attr(feature = "analysis", arg(value_parser = fault_names()))]
     pub faults: Vec<String>,
+    /// A fault that begins and stays. Other faults then come only if --faults names them
+    #[arg(long, value_name = "NAME", conflicts_with = "healthy")]
+    #[cfg_attr(feature = "analysis", arg(value_parser = lasting_names()))]
+    pub lasting: Option<String>,
+    /// When that begins [default: after a third of the duration]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "lasting")]
+    pub lasting_after: Option<i64>,
     /// Make each fault only just strong enough to be seen. Such faults break a budget of about 5 s
     #[arg(long)]
     pub mild: bool,
@@ -89,4 +96,9 @@ pub struct Simulate {
 #[cfg(feature = "analysis")]
 fn fault_names() -> clap::builder::PossibleValuesParser {
     gpublame_simulate::FaultType::ALL.iter().map(|fault| fault.name()).chain(["all"]).into()
+}
+
+#[cfg(feature = "analysis")]
+fn lasting_names() -> clap::builder::PossibleValuesParser {
+    gpublame_simulate::FaultType::LASTING.iter().map(|fault| fault.name()).into()
 }

@@ -43,13 +43,20 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
         same_cards: flags.same_cards,
         ..Scenario::day(flags.verifications as usize, flags.seed, start_ns)
     };
-    let mut conditions = Conditions::default();
-    (conditions.mild, conditions.in_pairs) = (flags.mild, flags.in_pairs);
-    conditions.small_cards = flags.small_cards;
-    conditions.faults = if flags.healthy || !flags.faults.is_empty() {
-        flags.faults.iter().flat_map(|name| faults_named(name)).collect()
-    } else {
-        scenario.faults.iter().map(|&kind| kind.into()).collect()
+    let after_ns = flags.lasting_after.unwrap_or(flags.duration / 3);
+    if after_ns >= flags.duration {
+        return Err(Exit::Usage("--lasting-after must be shorter than --duration".into()).into());
+    }
+    let lasting = flags.lasting.as_deref().and_then(|name| faults_named(name).next());
+    let conditions = Conditions {
+        faults: match flags.healthy || lasting.is_some() || !flags.faults.is_empty() {
+            true => flags.faults.iter().flat_map(|name| faults_named(name)).collect(),
+            false => FaultType::USUAL.into(),
+        },
+        lasting: lasting.map(|kind| (kind, after_ns)),
+        small_cards: flags.small_cards,
+        mild: flags.mild,
+        in_pairs: flags.in_pairs,
     };
     let telemetry = Telemetry {
         style: match flags.style {
@@ -68,7 +75,7 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
 
     ensure_nothing_is_overwritten(flags)?;
     let store = if flags.out.is_some() { store.clone() } else { store.clone().for_simulation()? };
-    let simulation = Simulation::run_with(scenario, &conditions);
+    let simulation = Simulation::run(scenario, &conditions);
     if let Some(folder) = &flags.out {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
@@ -92,8 +99,9 @@ pub fn run(store: &Store, config: &Config, flags: &Simulate) -> Result<()> {
         fs::write(path, truth).with_context(|| format!("cannot write {}", path.display()))?;
     }
     let faults = simulation.faults();
-    if faults.len() < conditions.faults.len() && !flags.faults.is_empty() {
-        let room = counted(faults.len(), "fault");
+    let short = faults.len() - usize::from(lasting.is_some());
+    if short < conditions.faults.len() && !flags.faults.is_empty() {
+        let room = counted(short, "fault");
         note(format!(
             "The duration has room for {room} only. Each needs ten minutes, and so does the healthy start."
         ));

@@ -113,6 +113,15 @@ fn a_value_that_hovers_at_its_threshold_is_one_firing() {
 }
 
 #[test]
+fn throttling_is_one_firing_through_the_lulls_of_a_lightly_used_gpu() {
+    let util = |minute: f64| if minute % 10.0 < 3.0 { 90.0 } else { 0.0 };
+    let hot = history(|minute| vec![("CLOCKS_EVENT_REASONS", 32.0), ("GPU_UTIL", util(minute))]);
+    let mut throttling = firings(&hot, "");
+    throttling.retain(|firing| firing.starts_with("silent_throttling"));
+    assert_eq!(throttling, ["silent_throttling 09:00 -"]);
+}
+
+#[test]
 fn every_threshold_duration_and_severity_is_a_setting() {
     let sandbox = during(10.0..30.0, "GPU_TEMP", 78.0);
     sandbox.configure(

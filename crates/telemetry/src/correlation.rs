@@ -10,9 +10,9 @@ use std::fmt;
 use crate::{SpanId, TraceId};
 
 /// The attribute under which a span carries its links.
-pub const LINKS: &str = "gpublame.links";
+pub(crate) const LINKS: &str = "gpublame.links";
 /// The attribute under which a span carries the hashes of its keys.
-pub const KEYS: &str = "gpublame.keys";
+pub(crate) const KEYS: &str = "gpublame.keys";
 /// The most links that are kept of one span. OpenTelemetry's SDKs have the same limit by default.
 pub const MAX_LINKS: usize = 128;
 

@@ -151,8 +151,11 @@ impl GpuAlerts {
         let is_enough = self.throttled.weight() >= 2.0 || rule.duration_ns == 0;
         let pct = self.throttled.mean().filter(|_| is_enough).unwrap_or(0.0);
         let fires = pct > rule.threshold && self.throttled.covers(eval.now, rule.duration_ns);
-        let began = fires.then(|| self.throttled.first_positive()).flatten();
         let state = &mut self.states[Alert::SilentThrottling as usize];
+        // A lull in the work is no cure while the GPU still reports throttling.
+        let goes_on = state.is_firing() && !is_enough && gpu.throttled_share > 0.0;
+        let began = fires.then(|| self.throttled.first_positive()).flatten();
+        let began = began.or(goes_on.then_some(eval.now));
         state.set(alerter, Alert::SilentThrottling, eval.now, began, || {
             let why = match gpu.throttle {
                 Some(Throttle::Thermal) => " for heat",

@@ -47,7 +47,10 @@ pub fn run(cli: Cli) -> Result<()> {
     let Cli { mut command, store: named_store, config, .. } = cli;
     let root = named_store.as_deref().unwrap_or(Path::new(DEFAULT_STORE));
     let mut config = Config::read(config.as_deref())?;
-    config.suggest_store(root);
+    // Rules may be exported far from their store, so they name none that the user has not.
+    if named_store.is_some() || !matches!(command, Command::Export(_)) {
+        config.suggest_store(root);
+    }
     let must_exist =
         needs_store(&command) && (named_store.is_some() || matches!(command, Command::Purge(_)));
     let mut opened = None::<Store>;

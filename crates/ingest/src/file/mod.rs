@@ -16,9 +16,9 @@ use gpublame_telemetry::Batch;
 use crate::{Options, Rows, Tally, Unreadable};
 
 /// The most bytes, after decompression, in a line, a record, or a JSON document of several lines.
-pub const MAX_RECORD: usize = 1 << 30;
+pub(crate) const MAX_RECORD: usize = 1 << 30;
 /// The most problems of one file that are reported one by one.
-pub const MAX_PROBLEMS: usize = 10;
+pub(crate) const MAX_PROBLEMS: usize = 10;
 /// Rows are handed over in batches of about this many.
 const BATCH_ROWS: usize = 200_000;
 

@@ -13,6 +13,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::client::{HttpError, HttpErrorKind};
 use object_store::path::Path;
 use object_store::signer::Signer;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion};
@@ -22,6 +23,10 @@ use tokio::runtime::Runtime;
 use crate::lock::{Lock, Notice};
 use crate::objects::{Object, Objects, Put};
 use crate::{Error, Result};
+
+/// MinIO hangs up when a condition fails, which can cut off that write or the next. `object_store` never
+/// repeats a conditional write. A repeat of one that did arrive only finds its own condition false.
+const PUT_ATTEMPTS: usize = 5;
 
 static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
     tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()
@@ -100,6 +105,7 @@ impl Bucket {
                 object_store::Error::NotFound { .. } => io::ErrorKind::NotFound,
                 object_store::Error::AlreadyExists { .. }
                 | object_store::Error::Precondition { .. } => io::ErrorKind::AlreadyExists,
+                _ if is_cut_off(&cause) => io::ErrorKind::ConnectionReset,
                 _ => io::ErrorKind::Other,
             };
             // A server's refusal may quote the request's signature.
@@ -119,15 +125,35 @@ impl Bucket {
 
     /// The new version, or None if the condition did not hold.
     fn put_if(&self, key: &str, bytes: Bytes, mode: PutMode) -> Result<Option<UpdateVersion>> {
-        match self.ask("write", key, |client, path| async move {
-            client.put_opts(&path, bytes.into(), mode.into()).await
-        }) {
-            Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::AlreadyExists => {
-                Ok(None)
+        let attempt = || {
+            let (bytes, mode) = (bytes.clone(), mode.clone());
+            self.ask("write", key, |client, path| async move {
+                client.put_opts(&path, bytes.into(), mode.into()).await
+            })
+        };
+        let mut attempts = 1;
+        loop {
+            match attempt() {
+                Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                    return Ok(None);
+                }
+                Err(Error::Io { cause, .. })
+                    if cause.kind() == io::ErrorKind::ConnectionReset
+                        && attempts < PUT_ATTEMPTS =>
+                {
+                    attempts += 1;
+                }
+                written => return Ok(Some(written?.into())),
             }
-            written => Ok(Some(written?.into())),
         }
     }
+}
+
+/// Whether the connection broke during a request.
+fn is_cut_off(error: &object_store::Error) -> bool {
+    let chain = std::iter::successors(std::error::Error::source(error), |error| error.source());
+    let mut kinds = chain.filter_map(|error| error.downcast_ref().map(HttpError::kind));
+    kinds.any(|kind| matches!(kind, HttpErrorKind::Interrupted | HttpErrorKind::Unknown))
 }
 
 /// A plain DELETE. `object_store` deletes only through the bulk request, which some servers lack.

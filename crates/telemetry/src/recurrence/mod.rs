@@ -59,8 +59,8 @@ impl Sightings {
         self.starts_ns = Some((earliest.min(span.start_ns), latest.max(span.start_ns)));
     }
 
-    fn is_lasting(&self) -> bool {
-        self.starts_ns.is_some_and(|(first, last)| last.saturating_sub(first) >= LASTING_NS)
+    fn length_ns(&self) -> i64 {
+        self.starts_ns.map_or(0, |(first, last)| last.saturating_sub(first))
     }
 }
 
@@ -118,13 +118,19 @@ impl Counts {
         let PhraseCount { sightings, has_recurred } = self.phrases.entry(found.id).or_default();
         let is_parameter = match found.phrase.place {
             Place::Head => false,
-            Place::Elsewhere => context.phrases > CROWD,
+            Place::Elsewhere => context.phrases > CROWD || found.phrase.looks_like_a_name,
             Place::Parameter => true,
         };
         *has_recurred |= if is_parameter {
             let is_usual = sightings.traces as f64 >= LEAST_SHARE * context.sightings as f64;
             let is_in_most = 2 * sightings.traces > self.all.traces;
-            sightings.traces >= MANY && (is_in_most || (is_usual && sightings.is_lasting()))
+            // A short recording of a large system has crowded places, and nothing in it lasts for minutes.
+            let lasting_ns = match found.phrase.place {
+                Place::Parameter => LASTING_NS,
+                _ => LASTING_NS.min(self.all.length_ns() / 2),
+            };
+            let is_lasting = sightings.length_ns() >= lasting_ns;
+            sightings.traces >= MANY && (is_in_most || (is_usual && is_lasting))
         } else {
             sightings.traces >= SEVERAL
         };

@@ -9,14 +9,14 @@ use std::sync::LazyLock;
 
 use rustc_hash::FxHashSet;
 
-use crate::text::words;
+use crate::text::{has_any, words};
 
 static VOCABULARY: LazyLock<FxHashSet<&str>> =
     LazyLock::new(|| include_str!("vocabulary.txt").split_whitespace().collect());
 const ENDINGS: [&str; 8] = ["", "s", "es", "d", "ed", "r", "er", "ing"];
 /// The words that come before an operation's own name.
-const PREAMBLE: [&str; 11] =
-    ["get", "head", "post", "put", "patch", "delete", "options", "http", "api", "rest", "v"];
+const PREAMBLE: &str =
+    "get head post put patch delete options http api rest v select insert update";
 /// What follows one of these words says who is meant.
 const BEFORE_A_PERSON: [&str; 15] = [
     "user",
@@ -68,6 +68,8 @@ pub struct Phrase {
     pub place: Place,
     /// Whether it is spelt and placed as a programmer's identifier is.
     pub looks_like_code: bool,
+    /// Whether it is several unfamiliar words, as a first name and a surname are.
+    pub looks_like_a_name: bool,
 }
 
 fn is_familiar_word(word: &str) -> bool {
@@ -125,6 +127,15 @@ pub fn find(text: &str, source: Source) -> Vec<Phrase> {
     phrases
 }
 
+/// Whether a phrase is letters that end in a word of software, as `idlist` and `seatMatrixReport` do.
+fn is_compound(phrase: &str) -> bool {
+    /// Too many names end in a shorter word.
+    const SHORTEST: usize = 4;
+    let lower = phrase.to_ascii_lowercase();
+    lower.bytes().all(|b| b.is_ascii_lowercase())
+        && (1..=lower.len().saturating_sub(SHORTEST)).any(|at| VOCABULARY.contains(&lower[at..]))
+}
+
 /// A route's template names its parameters, as in `/{case_ref}`, `/:ref` or `/<int:page>`, and holds no value.
 fn is_placeholder(before: &str, field: &str) -> bool {
     let segment = before.rsplit_once('/').map_or("", |(_, segment)| segment);
@@ -148,6 +159,7 @@ fn in_host(host: &str, range: Range<usize>) -> Phrase {
     let is_domain = after.matches('.').count() <= 1;
     Phrase {
         context: after.into(),
+        looks_like_a_name: !is_one_identifier(&host[range.clone()]),
         place: if is_internal || is_numbered { Place::Head } else { Place::Elsewhere },
         looks_like_code: is_internal || (is_domain && is_one_identifier(&host[range.clone()])),
         range,
@@ -160,7 +172,9 @@ fn in_name(text: &str, range: Range<usize>, context: String, source: Source) -> 
     let words_before = letters(before);
     let place = if is_parameter(before, phrase, &text[range.end..]) {
         Place::Parameter
-    } else if words_before.iter().all(|word| PREAMBLE.contains(&word.as_str())) {
+    } else if before.ends_with('/') && !is_one_identifier(phrase) {
+        Place::Elsewhere
+    } else if words_before.iter().all(|word| has_any(std::slice::from_ref(word), PREAMBLE)) {
         Place::Head
     } else {
         Place::Elsewhere
@@ -171,12 +185,14 @@ fn in_name(text: &str, range: Range<usize>, context: String, source: Source) -> 
     let looks_like_code = source == Source::Name
         && place != Place::Parameter
         && (before.is_empty() || (is_one_identifier(phrase) && !is_proper_noun));
-    Phrase { range, context, place, looks_like_code }
+    Phrase { range, context, place, looks_like_code, looks_like_a_name: !is_one_identifier(phrase) }
 }
 
 fn is_parameter(before: &str, phrase: &str, after: &str) -> bool {
     let previous = letters(before).pop().unwrap_or_default();
-    let is_member = before.ends_with("s/") && !OF_THE_SYSTEM.contains(&previous.as_str());
+    let is_member = before.ends_with("s/")
+        && !OF_THE_SYSTEM.contains(&previous.as_str())
+        && !is_compound(phrase);
     let is_assigned = before.trim_end().ends_with(['=', ':', '$']) && !before.ends_with("::");
     let is_file = FILE_EXTENSIONS.iter().any(|extension| {
         format!("{phrase}{after}")

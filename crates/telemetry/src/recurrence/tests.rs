@@ -76,14 +76,29 @@ fn a_route_keeps_its_own_words_around_names_that_vary_or_are_polled() {
 }
 
 #[test]
+fn a_short_recording_keeps_its_many_tables_and_methods() {
+    let name = |n: u32| match char::from(b'a' + (n % 25) as u8) {
+        letter if n % 2 == 0 => format!("SELECT shop.zu{letter}"),
+        letter => format!("/orders/zu{letter}list"),
+    };
+    let mut spans = traces(1, (0..1000).map(name));
+    spans.iter_mut().for_each(|span| span.start_ns /= 20);
+    assert_eq!(stored(&screen(), spans), Vec::from_iter((0..1000).map(name)));
+}
+
+#[test]
 fn a_parameter_stays_if_it_lasts_and_one_persons_polling_does_not() {
     let names = (0..900).map(|n| match n {
         100..160 => "GET /cases/tom.bell",
+        200..260 => "GET /status/una.stone",
         _ if n % 10 == 0 => "POST /engines/kestrel",
         _ => "verify",
     });
     let stored = stored(&screen(), traces(1, names));
-    assert_eq!([&stored[0], &stored[101]], ["POST /engines/kestrel", "GET /cases/{id}"]);
+    assert_eq!(
+        [&stored[0], &stored[101], &stored[201]],
+        ["POST /engines/kestrel", "GET /cases/{id}", "GET /status/{id}"]
+    );
 }
 
 #[test]

@@ -108,7 +108,9 @@ fn explain_and_where_find_a_verification_by_its_key_and_store_no_value() {
     sandbox.run("explain --key A-77").says(1, &["no trace has that value"]);
 
     let before = state(&sandbox, "store");
-    for (condition, expected) in [("=A-0", [1, 1]), ("=A-4", [1, 0]), ("!=A-0", [9, 0])] {
+    for (condition, expected) in
+        [("=A-0", [1, 1]), ("=A-4", [1, 0]), ("!=A-0", [9, 0]), ("=A-77", [0, 0])]
+    {
         let found = sandbox.json(&format!("analyze --where applicant.ref{condition}"));
         assert_eq!([&found["verifications"], &found["breaches"]], expected, "{condition}");
         assert!(!found["warnings"].to_string().contains("dropped on arrival"));

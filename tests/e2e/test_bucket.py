@@ -60,7 +60,9 @@ def test_two_receivers_and_two_compactions_give_a_folders_answers(bucket, sample
     compactions = [bucket.start(BINARY, "compact") for _ in range(2)]
     for command in ("analyze", "gpus", "alerts", "plan", "doctor"):
         # A suggested command names its own store and config.
-        answers = {re.sub(r' --(store|config) [^ `"]+', "", box.run(command, "--format=json")) for box in (bucket, sample)}
+        answers = {
+            re.sub(r' --(store|config) [^ `"]+', "", box.run(command, "--format=json")) for box in (bucket, sample)
+        }
         assert len(answers) == 1, command
     assert [compaction.wait() for compaction in compactions] == [0, 0]
     assert bucket.json("breaches", "--no-cache") == sample.json("breaches")
@@ -85,8 +87,9 @@ def test_an_outage_and_a_kill_within_it_lose_nothing(bucket, sample, monkeypatch
         server.wait()
         bucket.serve("--log-dir=log")
         patch.undo()
-        assert bucket.count("spans") == 0
+        assert "there is no store" in bucket.attempt("analyze").stderr
         relay.is_up = True
+        eventually(lambda: not bucket.attempt("sql", "select 1").returncode)
         eventually(lambda: all(bucket.count(table) == sample.count(table) for table in ("spans", "gpu_samples")))
         relay.shutdown()
 

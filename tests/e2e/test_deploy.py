@@ -91,7 +91,10 @@ def test_the_agent_leaves_a_node_whose_driver_or_mig_layout_is_being_changed():
     def runs(**deploy):
         labels = {"nvidia.com/gpu.present": "true", "feature.node.kubernetes.io/pci-10de.present": "true"}
         labels |= {f"nvidia.com/gpu.deploy.{name.replace('_', '-')}": value for name, value in deploy.items()}
-        tests = {"In": lambda it: labels.get(it["key"]) in it["values"], "DoesNotExist": lambda it: it["key"] not in labels}
+        tests = {
+            "In": lambda it: labels.get(it["key"]) in it["values"],
+            "DoesNotExist": lambda it: it["key"] not in labels,
+        }
         terms = (term["matchExpressions"] for term in required["nodeSelectorTerms"])
         return any(all(tests[it["operator"]](it) for it in term) for term in terms)
 

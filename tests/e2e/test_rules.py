@@ -117,7 +117,7 @@ def test_exactly_the_right_rules_fire(rules, tmp_path, case, version):
 
 
 @VERSIONS
-def test_an_alert_names_the_gpu_its_pod_and_its_model(rules, tmp_path, version):
+def test_an_alert_names_the_gpu_its_pod_and_its_model(rules, sample, tmp_path, version):
     readings = {**HEALTHY, "GPU_TEMP": "86x60", "FB_USED": "22800x60", "FB_FREE": "1200x60"}
     series = scraped(version, readings, f'{GPU},exported_pod="ocr-0"')
     series['gpublame_model_gpu_info{gpu="GPU-a",model="reader"}'] = dict.fromkeys(range(61), 1)
@@ -126,7 +126,7 @@ def test_an_alert_names_the_gpu_its_pod_and_its_model(rules, tmp_path, version):
     def alert(name, action, summary):
         labels = {**own, "severity": "warning", "action": action}
         annotations = {"summary": f"GPU n1/0 (pod ocr-0, model reader) {summary}."}
-        annotations["command"] = "gpublame alerts --since -1h"
+        annotations["command"] = f"gpublame alerts --since -1h --store {sample.folder}/store"
         expected = {"exp_labels": labels, "exp_annotations": annotations}
         return {"alertname": name, "eval_time": "60m", "exp_alerts": [expected]}
 

@@ -84,7 +84,7 @@ pub enum Command {
     },
     /// Receive traces and GPU metrics over OTLP, scrape dcgm-exporter, alert, and serve /metrics
     #[command(
-        after_help = "Example:\n  gpublame serve --grpc 0.0.0.0:4317 --http 0.0.0.0:4318 --token-file token --scrape http://dcgm-exporter:9400/metrics"
+        after_help = "Example:\n  gpublame serve --grpc 0.0.0.0:4317 --token-file token --scrape http://dcgm-exporter:9400/metrics"
     )]
     Serve(Serve),
     /// Store traces and GPU samples from files, or from Prometheus, Jaeger or Tempo

@@ -39,25 +39,29 @@ pub fn run(store: Store, config: &Config) -> Result<()> {
     let incident = findings.incidents.iter().filter(|it| size(it) > 0).max_by_key(rank);
     let incident = incident.context("the analysis finds no incident in those minutes")?;
 
-    let mut diagnosis = Diagnosis::default();
-    diagnosis.summary = incident.title();
-    diagnosis.stage = incident.stage.clone();
-    diagnosis.model = incident.model.clone();
-    diagnosis.replica = incident.replica.clone();
-    diagnosis.gpu = incident.gpu.clone();
-    diagnosis.cause = incident.root_cause.name().into();
-    diagnosis.reason = incident.reason.map(|reason| reason.name().into());
-    diagnosis.confidence = incident.confidence.name().into();
-    diagnosis.evidence = incident.evidence.clone();
-    diagnosis.next_step = incident.next_step.clone();
-    diagnosis.extent = format!(
-        "{} of {} recent {}",
-        count(size(incident)),
-        count(findings.incidents.iter().map(size).sum::<usize>()),
-        if request.is_of_failures { "breaches and failures" } else { "breaches" }
-    );
-    diagnosis.explain =
-        Some(format!("gpublame explain {}{}", incident.worst_trace_id, request.command_flags));
+    let diagnosis = Diagnosis {
+        summary: incident.title(),
+        stage: incident.stage.clone(),
+        model: incident.model.clone(),
+        replica: incident.replica.clone(),
+        gpu: incident.gpu.clone(),
+        cause: incident.root_cause.name().into(),
+        reason: incident.reason.map(|reason| reason.name().into()),
+        confidence: incident.confidence.name().into(),
+        evidence: incident.evidence.clone(),
+        next_step: incident.next_step.clone(),
+        extent: format!(
+            "{} of {} recent {}",
+            count(size(incident)),
+            count(findings.incidents.iter().map(size).sum::<usize>()),
+            if request.is_of_failures { "breaches and failures" } else { "breaches" }
+        ),
+        explain: Some(format!(
+            "gpublame explain {}{}",
+            incident.worst_trace_id, request.command_flags
+        )),
+        is_update: false,
+    };
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&diagnosis)?)?)
 }
 

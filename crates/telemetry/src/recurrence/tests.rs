@@ -78,7 +78,7 @@ fn a_route_keeps_its_own_words_around_names_that_vary_or_are_polled() {
 #[test]
 fn a_short_recording_keeps_its_many_tables_and_methods() {
     let name = |n: u32| match char::from(b'a' + (n % 25) as u8) {
-        letter if n % 2 == 0 => format!("SELECT shop.zu{letter}"),
+        letter if n.is_multiple_of(2) => format!("SELECT shop.zu{letter}"),
         letter => format!("/orders/zu{letter}list"),
     };
     let mut spans = traces(1, (0..1000).map(name));

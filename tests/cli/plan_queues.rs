@@ -294,7 +294,7 @@ fn an_autoscaler_saves_gpu_hours_and_one_that_starts_too_slowly_holds_no_target(
     let hours = |fleet: &str| replay[fleet]["gpu_hours"].as_f64().unwrap();
     assert!(replay["holds"] == true && hours("autoscaled") < 0.8 * hours("fixed"), "{replay}");
     assert_near(&replay["fixed"]["gpu_hours"], 5.0 * 6600.0 / 3600.0, 0.05);
-    let target = format!("averageValue: '{}'", replay["targets_pct"]["ocr"]);
+    let target = format!("averageValue: \"{}\"", replay["targets_pct"]["ocr"]);
     sandbox.run("export hpa --from-plan --min 2 --start-up 10s").says(0, &[&target]);
 
     let slow = sandbox.json("plan --autoscale 70 --min 1 --start-up 10m");

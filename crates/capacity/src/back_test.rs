@@ -1,18 +1,18 @@
 //! Replays the window as it was, and holds the result against what was observed, model by model,
 //! since errors cancel in the total.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_attribution::thresholds::MOSTLY_UNTRACED;
 use gpublame_telemetry::stats::mean;
 use gpublame_telemetry::stats::{rounded, union};
-use gpublame_telemetry::time::{Time, Window, ms};
+use gpublame_telemetry::time::{MINUTE, Time, Window, ms};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
 use crate::observe::Trace;
 use crate::simulation::percentiles;
-use crate::{BackTest, Basis, ModelTest};
+use crate::{BackTest, Basis, Figures, ModelTest, Today};
 use gpublame_pool::cluster::{Cluster, Pool};
 use gpublame_pool::engine::{self, Arrival, Durations, Outcome, Rules};
 
@@ -38,6 +38,14 @@ pub struct Seen {
     /// The share of the window in which its replicas, one with another, had a call at work.
     utilisation: Option<f64>,
     gpu_util: Option<f64>,
+}
+
+fn duration((_, trace): (usize, &Trace)) -> Option<(f32, f32)> {
+    Some((trace.duration_ms? as f32, trace.weight as f32))
+}
+
+fn p95(mut durations: Durations) -> Option<f64> {
+    percentiles(&mut durations, [0.95])[0]
 }
 
 impl<'a> Replay<'a> {
@@ -136,8 +144,6 @@ impl<'a> Replay<'a> {
     }
 
     pub fn verifications(&self) -> Durations {
-        let duration =
-            |(_, trace): (usize, &Trace)| Some((trace.duration_ms? as f32, trace.weight as f32));
         self.traces().filter_map(duration).collect()
     }
 
@@ -208,7 +214,7 @@ impl<'a> Replay<'a> {
         };
         let models = Vec::from_iter(self.as_observed().into_iter().enumerate().map(test));
         let (mut durations, simulation) = (self.verifications(), self.basis.simulation());
-        let p95 = |mut durations: Durations| percentiles(&mut durations, [0.95])[0];
+
         BackTest {
             holds: outcome.overloaded.is_none()
                 && self.agrees(&durations, (&outcome.durations, rounds), p95, TOLERANCE.0)
@@ -219,11 +225,55 @@ impl<'a> Replay<'a> {
             replayed: simulation.figures(&mut outcome.durations),
             models,
             held_out: None,
+            today: None,
         }
+    }
+
+    /// A replay keeps each trace's own arrival and incident, and so can hide what the answer's model gets wrong.
+    fn today(&self) -> Option<Today> {
+        let (basis, cluster) = (self.basis, self.basis.present());
+        let mut pools = basis.cluster.models().iter().zip(cluster.models());
+        if !pools.all(|(seen, today)| self.replicas(seen) == [today.servers.len(); 2]) {
+            return None;
+        }
+        let is_left_out = |&(at, trace): &(usize, &Trace)| {
+            !basis.question.with_incidents
+                && basis.observed.met_incident(trace, &basis.templates[at])
+        };
+        // The queue behind an incident outlasts it, so its minute and the next are left out.
+        let struck = self.traces().filter(is_left_out).map(|(_, trace)| trace.start_ns / MINUTE);
+        let struck = BTreeSet::from_iter(struck.flat_map(|minute| [minute, minute + 1]));
+        let calm = self.traces().filter(|(_, trace)| !struck.contains(&(trace.start_ns / MINUTE)));
+        let mut observed = Vec::from_iter(calm.filter_map(duration));
+        let all = self.verifications().len();
+        if 2 * observed.len() < all {
+            return None;
+        }
+        let simulation = basis.simulation();
+        let traffic = basis.traffic.within(self.window);
+        let rounds = (ARRIVALS as f64 / traffic.arrivals()).ceil().max(1.0);
+        let count = (rounds * traffic.arrivals()).ceil() as usize;
+        let mut outcome = simulation.run(&simulation.rules(&cluster), &traffic, 1.0, count, 0);
+        let is_stable = outcome.overloaded.is_none();
+        Some(Today {
+            holds: is_stable
+                && self.agrees(&observed, (&outcome.durations, rounds as usize), p95, TOLERANCE.0),
+            observed: simulation.figures(&mut observed),
+            predicted: if is_stable {
+                simulation.figures(&mut outcome.durations)
+            } else {
+                Figures::default()
+            },
+        })
     }
 
     pub fn test(&self) -> BackTest {
         let (outcome, rounds) = self.play(ARRIVALS);
-        self.compare(&self.basis.cluster, outcome, rounds)
+        let (test, today) = (self.compare(&self.basis.cluster, outcome, rounds), self.today());
+        BackTest {
+            holds: test.holds && today.as_ref().is_none_or(|today| today.holds),
+            today,
+            ..test
+        }
     }
 }

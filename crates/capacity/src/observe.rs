@@ -6,13 +6,13 @@ use gpublame_pool::learn::stands_out;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use gpublame_attribution::Cause;
 use gpublame_attribution::blame::Blame;
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::replicas::{self, weight};
 use gpublame_attribution::roles::Role;
 use gpublame_attribution::slowdowns::{Slowdown, Symptom};
 use gpublame_attribution::traces;
+use gpublame_attribution::{Cause, Reason};
 use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use gpublame_telemetry::{Field, Values};
@@ -25,7 +25,9 @@ use gpublame_pool::cluster::Template;
 
 /// A slowdown of fewer calls than this stays in the service times.
 const FAULT_CALLS: usize = 5;
-/// A minute is degraded when so many of its verifications, and such a share, breach for a fault outside the models.
+/// So many slowdowns of one replica, each shorter than a minute, are how it works and no incidents.
+const RECURRING: usize = 4;
+/// A minute is degraded when so many of its verifications, and such a share, breach for a passing fault that is no traffic.
 const DEGRADED_BREACHES: usize = 3;
 const DEGRADED_SHARE: f64 = 0.1;
 /// The most dependencies that are told apart. Further ones keep their times.
@@ -110,7 +112,7 @@ pub struct Observed {
     pub(crate) dependencies: Vec<Name>,
     pub(crate) gateways: Vec<ReplicaId>,
     pub(crate) gpus: BTreeMap<Name, Gpu>,
-    /// The minutes of incidents outside the models.
+    /// The minutes of passing faults.
     pub(crate) degraded_minutes: BTreeSet<i64>,
     /// The window's other hours, each with its rate of verifications as a multiple of that in `window`.
     pub(crate) other_hours: Vec<(Window, f64)>,
@@ -136,9 +138,13 @@ fn is_a_fault(context: &HourContext, slowdown: &Slowdown) -> bool {
     let spread = usual.map_or(1.0, |usual| {
         if slowdown.symptom == Symptom::Gpu { usual.alone.spread } else { usual.host.spread }
     });
+    let is_brief = |own: &Slowdown| own.during.length() < MINUTE;
+    let alike =
+        context.slowdowns.iter().filter(|own| own.replica == slowdown.replica && is_brief(own));
     // A lasting change is how the pool now works.
     matches!(slowdown.symptom, Symptom::Gpu | Symptom::Host)
         && slowdown.change.is_none()
+        && !(is_brief(slowdown) && alike.count() >= RECURRING)
         && !slowdown.is_in_parallel
         && slowdown.calls.len() >= FAULT_CALLS
         && stands_out(slowdown.ratio, slowdown.calls.len(), spread)
@@ -222,9 +228,12 @@ impl Observed {
         );
         let mut degraded = BTreeMap::<i64, usize>::new();
         for (trace, blame) in breaches.iter().zip(blame(context, &breaches)?) {
-            let is_outside_models = blame.model.is_none() && blame.finding.cause == Cause::NotGpu;
+            let is_a_fault = match blame.finding.reason {
+                Some(Reason::Surge | Reason::Undersized | Reason::SharedGpu) => false,
+                reason => reason.is_some() || blame.finding.cause == Cause::NotGpu,
+            };
             *degraded.entry(trace.start_ns / MINUTE).or_default() += usize::from(
-                is_outside_models
+                is_a_fault
                     && !blame.finding.everyday
                     && blame.finding.change_id.is_none()
                     && blame.cured_ms < ms(trace.duration_ns),

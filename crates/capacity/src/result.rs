@@ -223,6 +223,18 @@ pub struct BackTest {
     pub models: Vec<ModelTest>,
     /// It is there where the data has a quiet and a busy stretch.
     pub held_out: Option<HeldOut>,
+    /// It is there where today's replicas are those that the window had throughout.
+    pub today: Option<Today>,
+}
+
+/// What the answer's own model gives at the window's load, beside the verifications that met no incident.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Today {
+    pub holds: bool,
+    pub observed: Figures,
+    /// It has no figures if the model is overloaded.
+    pub predicted: Figures,
 }
 
 /// A busy stretch, predicted from a quiet one alone.

@@ -50,10 +50,12 @@ fn doubted(cluster: &Cluster, reach: &[f64], errors: f64) -> Cluster {
         let is_plain = pool.serving() == Serving::OneAtATime && pool.clocks.is_empty();
         let doubt = if is_plain { DOUBT_PAST_THE_DATA.0 } else { DOUBT_PAST_THE_DATA.1 };
         pool.speed /= (errors * doubt * (reach - 1.0).clamp(0.0, 4.0)).exp();
-        // The times that were seen stay as they are, so an error in their slope counts only beyond them.
-        if pool.interference < RUNNING_BATCH && *reach > 1.0 {
-            let error = errors * pool.interference_error * (1.0 - reach.recip());
-            pool.interference = (pool.interference + error).clamp(0.0, 1.0);
+        // The times that were seen stay as they are, so an error in their slope counts only away from them.
+        if pool.interference < RUNNING_BATCH {
+            let other = (pool.interference + errors * pool.interference_error).clamp(0.0, 1.0);
+            let slowed = |interference: f64| 1.0 + interference * (pool.usually_at_once - 1.0);
+            pool.speed *= slowed(other) / slowed(pool.interference);
+            pool.interference = other;
         }
     }
     other

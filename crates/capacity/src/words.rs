@@ -86,8 +86,15 @@ impl BackTest {
                 [played, observed].map(|it| it.p95_ms.map_or("nothing".into(), millis));
             format!("gives a p95 of {played} where {observed} was observed{}", misses(models))
         };
-        let replay =
+        let mut replay =
             format!("replaying the window {}", gives(self.replayed, self.observed, &self.models));
+        if let Some(today) = self.today.as_ref().filter(|today| !today.holds) {
+            let outcome = match today.predicted.p95_ms {
+                Some(_) => gives(today.predicted, today.observed, &[]) + " outside incidents",
+                None => "is overloaded".into(),
+            };
+            replay += &format!(", but at that same load the model behind the answer {outcome}");
+        }
         let held_out = match &self.held_out {
             Some(test) => format!(
                 "Predicting its busiest stretch, at {} the traffic, from a quiet one alone {}.",

@@ -101,6 +101,8 @@ pub struct Pool {
     /// What each further call on a GPU adds to the time of all, from 0 to 1, and the standard error of that.
     pub interference: f64,
     pub interference_error: f64,
+    /// How many batches a replica commonly had at work.
+    pub usually_at_once: f64,
     /// The part of a call that was found to be GPU work, where no span tells it from host work.
     pub gpu_share: f64,
     /// How each kind of card slows it as the card gets busier.
@@ -169,6 +171,7 @@ impl Pool {
             batch_delay_ms: 0.0,
             interference: 1.0,
             interference_error: 0.0,
+            usually_at_once: 1.0,
             gpu_share: 1.0,
             clocks: BTreeMap::new(),
             timeout: None,

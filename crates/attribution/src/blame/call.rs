@@ -11,7 +11,7 @@ use super::{Blamer, Contribution};
 use crate::finding::Finding;
 use crate::gpu::GpuEvidence;
 use crate::history::{CallBaseline, Factor};
-use crate::replay::{Suspect, queued_ms};
+use crate::replay::{Cure, Suspect, queued_ms};
 use crate::replicas::CallIndex;
 use crate::rules::{self, Evidence, Failure, FailureKind, SlowerCard};
 use crate::slowdowns::Symptom;
@@ -84,7 +84,8 @@ impl Blamer<'_> {
         }
         parts.extend(excess.wasted.then_some(Part::of(Source::Failure, left)));
         let explained = parts.into_iter().map(|part| {
-            let mut finding = self.finding(id, part.source);
+            let finding = self.finding(id, part.source);
+            let mut finding = self.standing_like(id, &finding).cloned().unwrap_or(finding);
             if excess.wasted {
                 finding.evidence.push_str(" It was tried again.");
             }
@@ -150,8 +151,15 @@ impl Blamer<'_> {
 
     /// Divides time that a call lost to other calls. Each factor weighs by what it cures and by the work that it added.
     fn in_the_queue(&self, id: CallIndex, ms: f64) -> Vec<Part> {
-        let cures = self.causes.replay.cures(id);
-        let cured = cures.iter().map(|cure| cure.share).sum::<f64>().min(1.0);
+        let share_of = |cures: &[Cure]| cures.iter().map(|cure| cure.share).sum::<f64>().min(1.0);
+        // How the pool is built is a cause only of what nothing that moved explains.
+        let all = self.causes.replay.cures(id);
+        let mut moved = all.to_vec();
+        moved.retain(
+            |cure| !matches!(cure.suspect, Suspect::Shift(at) if self.shifts[at].is_built_in()),
+        );
+        let cures = if share_of(&moved) >= CURED { &moved } else { all };
+        let cured = share_of(cures);
         if cured < CURED {
             return vec![Part::of(Source::Chance, ms)];
         }
@@ -189,6 +197,18 @@ impl Blamer<'_> {
             }
             Source::Failure => self.failed_call(id),
         }
+    }
+
+    /// The finding of a lasting change that has the same fault of the same GPU. Such a change wavers, and stays one fault.
+    fn standing_like(&self, id: CallIndex, like: &Finding) -> Option<&Finding> {
+        let own = self.slowdowns_of(self.work.served[id].replica);
+        let current = own.filter(|&own| self.slowdowns[own].calls.contains(&self.work.turn(id)));
+        current.map(|own| self.causes.finding(own)).find(|standing| {
+            like.change_id.is_none()
+                && standing.change_id.is_some()
+                && like.cause.is_gpu_fault()
+                && (standing.reason, &standing.gpu) == (like.reason, &like.gpu)
+        })
     }
 
     /// What a call's GPU did at one of its moments, where that was joined.

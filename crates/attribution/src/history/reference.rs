@@ -524,6 +524,14 @@ impl Reference {
 }
 
 impl Change {
+    /// The replicas that stopped serving with it.
+    pub fn lost_replicas(&self) -> &[Name] {
+        match &self.target {
+            Target::Load { lost, .. } => &lost.replicas,
+            _ => &[],
+        }
+    }
+
     /// The row of evidence for a change of load, at some time within it.
     pub fn moved_at(&self, time_ns: i64) -> Moved {
         let [ratio, _] = self.ratios_at(time_ns).unwrap_or([1.0; 2]);

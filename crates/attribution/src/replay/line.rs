@@ -97,7 +97,11 @@ impl<'a> Line<'a> {
     pub fn cures(&self, undoing: &Undoing) -> Vec<(CallIndex, Cure)> {
         let reach = self.reach(undoing.during);
         let entries = &self.entries[reach.clone()];
-        let is_asked = |entry: &Entry| entry.is_wanted && entry.end_ns > undoing.during.since;
+        let is_asked = |entry: &Entry| {
+            entry.is_wanted
+                && entry.end_ns > undoing.during.since
+                && !undoing.silent.contains(entry.sent.time_ns)
+        };
         if !entries.iter().any(is_asked) {
             return vec![];
         }

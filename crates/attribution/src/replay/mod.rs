@@ -110,7 +110,10 @@ impl Replay {
                 let line = Line::of(&model, replica, findings, &wanted);
                 for undoing in undoings.iter().filter(|undoing| undoing.reaches(replica)) {
                     for (call, cure) in line.cures(undoing) {
-                        replay.cures.entry(call).or_default().push(cure);
+                        // Of two replays for one suspect, the later speaks.
+                        let cures = replay.cures.entry(call).or_default();
+                        cures.retain(|known| known.suspect != cure.suspect);
+                        cures.push(cure);
                     }
                 }
             }

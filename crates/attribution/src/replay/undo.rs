@@ -27,6 +27,8 @@ pub struct Undoing<'a> {
     siblings_kept: f64,
     /// When the pool's retries followed from some other suspect.
     other_faults: IntervalSet,
+    /// It says nothing of the calls that were sent at these times.
+    pub silent: IntervalSet,
 }
 
 /// A call with one suspect undone.
@@ -57,6 +59,7 @@ pub fn of_pool<'a>(
         stolen_share: 0.0,
         siblings_kept: 1.0,
         other_faults: IntervalSet::default(),
+        silent: IntervalSet::default(),
     };
     let mut all = Vec::new();
     for (id, slowdown) in
@@ -86,15 +89,16 @@ pub fn of_pool<'a>(
         let replicas = shift.member.map_or(&pool.replicas, |member| &pool.members[member].replicas);
         all.push(undoing(Suspect::Shift(at), shift.during, replicas.clone()));
     }
-    // Retries follow from any queue. They are a cause of their own only once what set them off is over.
+    // Retries follow from any queue, so those of a fault's time are its doing. Once the fault has been over for
+    // as long as it lasted, a queue that first attempts alone would have drained is the doing of all retries.
     let short = all.iter().filter(|other| other.is_a_known_fault(findings));
     let faults = Vec::from_iter(short.map(|other| other.during));
+    let with_its_backlog =
+        |own: &Window| Window { until: own.until.saturating_add(own.length()), ..*own };
     for (at, shift) in shifts.filter(|(_, shift)| is_of_retries(shift)) {
-        let other_faults = union(faults.iter().copied());
-        all.push(Undoing {
-            other_faults,
-            ..undoing(Suspect::Shift(at), shift.during, pool.replicas.clone())
-        });
+        let of_retries = || undoing(Suspect::Shift(at), shift.during, pool.replicas.clone());
+        all.push(Undoing { other_faults: union(faults.iter().copied()), ..of_retries() });
+        all.push(Undoing { silent: union(faults.iter().map(with_its_backlog)), ..of_retries() });
     }
     all
 }
@@ -129,7 +133,7 @@ impl Undoing<'_> {
             Suspect::Slowdown(id) => {
                 findings[id].reason.is_some() || self.context.slowdowns[id].loss >= 0.5
             }
-            Suspect::Shift(_) => true,
+            Suspect::Shift(at) => !self.context.shifts[at].is_built_in(),
         }
     }
 
@@ -153,7 +157,7 @@ impl Undoing<'_> {
     fn without_slowdown(&self, slowdown: &Slowdown, id: CallIndex, call: &ServedCall) -> Undone {
         if call.replica != slowdown.replica {
             let kept =
-                if slowdown.during.contains(call.sent_ns) { self.siblings_kept } else { 1.0 };
+                if slowdown.bounds.contains(call.sent_ns) { self.siblings_kept } else { 1.0 };
             return Undone { kept, work: 1.0 };
         }
         let usual = self.context.usual[id]

@@ -33,7 +33,8 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
             list(&idle_pods[..idle_pods.len().min(SHOWN)])
         ));
     }
-    Some(Finding { replica: Some(replica.clone()), ..finding })
+    let everyday = slower_card.is_some() && evidence.waited().is_some_and(|call| call.is_short());
+    Some(Finding { replica: Some(replica.clone()), everyday, ..finding })
 }
 
 #[cfg(test)]

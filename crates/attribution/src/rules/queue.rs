@@ -53,7 +53,7 @@ pub struct Lost {
 pub struct Uneven {
     pub replica: Name,
     pub process: String,
-    /// Its kind of card, if it is slower than the pool's others.
+    /// Its kind of card, if it got an even share and that is slower than the pool's others.
     pub slower_card: Option<Name>,
     /// The pods of the same workload that hold an idle GPU, and get no calls.
     pub idle_pods: Vec<Name>,

@@ -51,6 +51,11 @@ impl Shift {
         self.during.contains(time_ns).then(|| self.kept[last].1)
     }
 
+    /// Nothing moved: a slower card gets as many calls as the others, as it always has.
+    pub fn is_built_in(&self) -> bool {
+        self.moved.uneven.as_ref().is_some_and(|uneven| uneven.slower_card.is_some())
+    }
+
     /// By how many times it raised the load of the replicas that it reached.
     pub fn load_ratio(&self) -> f64 {
         let Moved { now, usual, factor, .. } = self.moved;

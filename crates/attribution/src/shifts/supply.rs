@@ -17,6 +17,8 @@ use crate::thresholds::{ACTIVE_UTIL, SLOW_RATIO, XID_REACH_NS};
 const IDLE_SAMPLES: usize = 36;
 /// Spreading the calls helps only if those at the other replicas lost at most this share of the time.
 const SIBLINGS_LOST: f64 = 0.5;
+/// A replica got an even share of the calls if it got no more than this many times that. A run is found where chance raised it.
+const EVEN: f64 = 1.4;
 /// A replica's usual work is taken from about so many of its calls.
 const CALLS_ASKED: usize = 32;
 
@@ -153,13 +155,18 @@ impl Finder<'_> {
             .iter()
             .filter_map(|&replica| self.sources.work.replicas[replica].site.pod.as_deref());
         let Some(own) = pods.map(workload).next() else { return vec![] };
+        // A pod that served once, and is part of a lasting loss, was not passed over by the balancer.
+        let changes = self.sources.reference.load_changes(&self.pool.id);
+        let lost = Vec::from_iter(changes.flat_map(|(_, change)| change.lost_replicas()));
         let holds = gpus
             .inventory
             .gpus
             .iter()
             .flat_map(|(gpu, device)| device.holds.iter().map(move |hold| (gpu, hold)));
         let uncalled = holds.filter(|(_, hold)| {
-            workload(&hold.pod) == own && !gpus.traced_pods.contains(&hold.pod)
+            workload(&hold.pod) == own
+                && !gpus.traced_pods.contains(&hold.pod)
+                && !lost.contains(&&hold.pod)
         });
         let pods = uncalled.map(|(gpu, hold)| UncalledPod {
             name: hold.pod.clone(),
@@ -243,8 +250,12 @@ impl Finder<'_> {
                 let mut shift =
                     self.shift(Factor::Share, run, 100.0 * fair(run[run.len() / 2].time_ns));
                 shift.member = Some(at);
+                let even_pct =
+                    100.0 / self.pool.serving_at(run[run.len() / 2].time_ns).max(1) as f64;
+                let is_on_a_slower_card =
+                    SLOW_RATIO * speed.usual < idle_speed && shift.moved.now <= EVEN * even_pct;
                 shift.moved.uneven =
-                    Some(self.uneven(member, shift.during, speed.usual / idle_speed, &idle_pods));
+                    Some(self.uneven(member, shift.during, is_on_a_slower_card, &idle_pods));
                 shifts.extend(self.had_room_elsewhere(member, shift.during).then_some(shift));
             }
         }
@@ -264,12 +275,11 @@ impl Finder<'_> {
         lost_ms(false) <= SIBLINGS_LOST * lost_ms(true)
     }
 
-    /// `speed` is the member's, against the pool's mean.
     fn uneven(
         &self,
         member: &Member,
         during: Window,
-        speed: f64,
+        is_on_a_slower_card: bool,
         idle_pods: &[UncalledPod],
     ) -> Uneven {
         let replica = &self.sources.work.replicas[member.replicas[0]];
@@ -279,7 +289,7 @@ impl Finder<'_> {
         Uneven {
             replica: member.name.clone(),
             process: replica.site.process(),
-            slower_card: replica.card.clone().filter(|_| SLOW_RATIO * speed < 1.0),
+            slower_card: replica.card.clone().filter(|_| is_on_a_slower_card),
             idle_pods: idle.map(|pod| pod.name.clone()).collect(),
         }
     }

@@ -254,7 +254,9 @@ pub fn estimate(
     let significance = fit.misfit(fit.work(Law::Linear(0.0), 0.0));
     let is_crowded = 1.0 + others + unseen >= CROWDED;
     let (law, error) = match () {
-        _ if high >= 0.95 && (share > 0.5 || !is_crowded) => (Law::Linear(1.0), (1.0 - low) / 4.0),
+        _ if high >= 0.95 && (low >= RUNNING_BATCH || !is_crowded) => {
+            (Law::Linear(1.0), (1.0 - low) / 4.0)
+        }
         _ if significance < 2.0 => (Law::Linear(0.0), high / 2.0),
         _ if share < RUNNING_BATCH || is_split => (Law::Linear(share), (high - low) / 3.0),
         _ if hidden > 0.0 => (Law::Threads(share.sqrt()), (high - low) / 6.0),

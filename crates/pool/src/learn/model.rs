@@ -329,6 +329,7 @@ impl<'a> Model<'a> {
             batch_delay_ms,
             interference,
             interference_error: self.crowding.map_or(0.0, |crowding| crowding.error),
+            usually_at_once: self.concurrency.usual,
             gpu_share,
             clocks: clocks.collect(),
             cards,

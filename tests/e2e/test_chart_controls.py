@@ -46,6 +46,8 @@ def test_charts_share_their_cursor_and_their_zoom(visit, day):
     whole = point_at(page, 0.9)
     first, last = drag(page, 0.1, 0.3)
     assert first < point_at(page, 0.9) <= last < whole
+    start, end = (int(seconds) % 3600 for seconds in page.url.split("#zoom=")[1].split("-"))
+    assert [start, end] == pytest.approx([360, 1080], abs=15)
     page.locator(".u-over").first.dblclick()
     assert point_at(page, 0.9) == whole
 

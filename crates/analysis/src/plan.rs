@@ -8,7 +8,7 @@ pub use gpublame_capacity::{
     Autoscaled, Autoscaler, BackTest, Colocation, Cost, Facts, Figures, Fleet, FleetModel,
     FleetRun, Headroom, HeldOut, Interval, Known, Limit, METRIC_WINDOW_S, ModelFacts, ModelPlan,
     ModelTest, Order, Plan, Predicted, Purchase, PurchaseLine, Question, Routing,
-    SCALE_DOWN_AFTER_S, Serving, Sizing, orders_table, times,
+    SCALE_DOWN_AFTER_S, Serving, Sizing, Today, orders_table, shopping_table, times,
 };
 use gpublame_store::Table;
 use gpublame_telemetry::time::{MINUTE, Window, plausible};

@@ -35,7 +35,7 @@ pub use observe::Observed;
 pub use planner::plan;
 pub use question::Question;
 pub use result::*;
-pub use words::orders_table;
+pub use words::orders_table, shopping_table;
 pub use words::times;
 
 /// Why there is no answer.

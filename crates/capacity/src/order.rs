@@ -11,6 +11,9 @@ use gpublame_pool::cluster::{Cluster, Deployment, Pool};
 /// The multiples of the peak that every plan has an order for.
 pub const LOADS: [f64; 4] = [1.0, 1.5, 2.0, 3.0];
 
+/// A twelfth of a year.
+const HOURS_A_MONTH: f64 = 730.0;
+
 /// With one more pod in each deployment, any one pod may be lost.
 pub fn with_spare(cluster: &Cluster) -> Cluster {
     let deployments = cluster.deployments();
@@ -137,7 +140,8 @@ impl Basis<'_> {
             moved: sum(usize::min),
             give_back: sum(|lack, over| over.saturating_sub(lack)),
             cost: self.cost(needed, load),
-            lines,
+extra_a_month: self.cost(needed, load).zip(self.cost(present, load)).map(|(then, today)| (HOURS_A_MONTH * (then.an_hour - today.an_hour)).round()),
+lines,
         }
     }
 }

@@ -113,15 +113,35 @@ impl BackTest {
 }
 
 impl Purchase {
-    /// "buy 3, move 1".
-    pub fn action(&self) -> String {
-        let steps = [("buy", self.buy), ("move", self.moved), ("give back", self.give_back)];
-        let steps =
-            steps.iter().filter(|step| step.1 > 0).map(|(verb, gpus)| format!("{verb} {gpus}"));
-        Some(Vec::from_iter(steps).join(", "))
-            .filter(|all| !all.is_empty())
-            .unwrap_or("no change".into())
+/// "buy 3 A10, move 1 T4 from read to detect".
+pub fn action(&self) -> String {
+    let mut by_card = BTreeMap::<Option<&str>, Vec<&PurchaseLine>>::new();
+    self.lines.iter().for_each(|line| by_card.entry(line.card.as_deref()).or_default().push(line));
+    let mut steps = Vec::new();
+    for (card, lines) in by_card {
+        let side = |gpus: fn(&PurchaseLine) -> usize| {
+            let own = lines.iter().filter(|line| gpus(line) > 0);
+            let models = Vec::from_iter(own.clone().map(|line| line.models.join(" + ")));
+            (own.map(|line| gpus(line)).sum::<usize>(), list(&models))
+        };
+        let (lack, to) = side(|line| line.gpus.saturating_sub(line.gpus_today));
+        let (over, from) = side(|line| line.gpus_today.saturating_sub(line.gpus));
+        let card = card.map(|name| format!(" {name}")).unwrap_or_default();
+        let moved = lack.min(over);
+        steps.extend((lack > moved).then(|| format!("buy {}{card}", lack - moved)));
+        steps.extend((moved > 0).then(|| format!("move {moved}{card} from {from} to {to}")));
+        steps.extend((over > moved).then(|| format!("give back {}{card}", over - moved)));
     }
+    if steps.is_empty() { "no change".into() } else { steps.join(", ") }
+}
+
+/// The same with what it adds to a month's cost, where there are prices.
+pub fn shopping_list(&self) -> String {
+    match self.extra_a_month.filter(|&extra| extra != 0.0) {
+        Some(extra) => format!("{} ({extra:+.0} a month)", self.action()),
+        None => self.action(),
+    }
+}
 }
 
 impl PurchaseLine {
@@ -138,6 +158,17 @@ impl Order {
         let name = self.limited_by.as_ref().map(|name| format!("{name} gives out"));
         self.fewest.is_none().then(|| name.unwrap_or("not a capacity problem".into()))
     }
+}
+
+/// What to do at each load, without a spare for each model and with one. The header comes first.
+pub fn shopping_table(orders: &[Order]) -> Vec<Vec<String>> {
+    let row = |order: &Order| {
+        let to_do = |purchase: &Option<Purchase>| purchase.as_ref().map(Purchase::shopping_list);
+        let fewest = to_do(&order.fewest).or(order.obstacle()).unwrap_or_default();
+        vec![format!("{} peak", times(order.load)), fewest, to_do(&order.with_spare).unwrap_or("-".into())]
+    };
+    let header = ["Load", "To do", "With a spare for each"].map(String::from).into();
+    [header].into_iter().chain(orders.iter().map(row)).collect()
 }
 
 /// A column for each load, and a row for each kind of pod and card. The header comes first.
@@ -165,9 +196,6 @@ pub fn orders_table(orders: &[Order]) -> Vec<Vec<String>> {
     for (name, purchase) in kinds {
         rows.push(row(name.into(), all_today.clone(), &|order| {
             Some(count(purchase(order).as_ref()?.gpus))
-        }));
-        rows.push(row("  to do".into(), String::new(), &|order| {
-            purchase(order).as_ref().map(Purchase::action).or(order.obstacle())
         }));
         let cost = |order: &Order| Some(format!("{:.2}", purchase(order).as_ref()?.cost?.an_hour));
         let is_priced = orders.iter().any(|order| cost(order).is_some());

@@ -158,7 +158,8 @@ function options(chart, box, lane) {
     height: (chart.budget_ms ? 190 : 135) + lane,
     padding: [lane || 10, 26, null, null],
     tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), data.zone),
-    cursor: { sync: { key: "time", setSeries: false }, y: false, drag: { setScale: false }, bind: { dblclick: () => null } },
+    // Only moves are shared. A chart that heard of another's drag would zoom a second time.
+    cursor: { sync: { key: "time", setSeries: false, filters: { pub: (type) => type !== "mousedown" && type !== "mouseup" } }, y: false, drag: { setScale: false }, bind: { dblclick: () => null } },
     legend: { markers: { dash: (_plot, n) => ["solid", "dashed", "dotted", "dashed"][dashes.indexOf(series[n - 1].dash)] } },
     scales: { x: { ...whole }, y: { range: range(chart) } },
     axes: [

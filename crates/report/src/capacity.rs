@@ -61,6 +61,7 @@ impl Purchase {
         });
         Purchase {
             headline: match purchase.buy {
+                0 if purchase.moved > 0 => format!("GPUs to buy: none, but {}", purchase.action()),
                 0 => "GPUs to buy: none".into(),
                 more => format!("GPUs to buy: {}", count(more)),
             },
@@ -130,17 +131,11 @@ fn orders(plan: &Plan) -> Table {
         });
         let with_spare = with_spare
             .zip(order.with_spare.as_ref())
-            .map(|(gpus, own)| format!("{gpus}: {}", own.action()));
+            .map(|(gpus, own)| format!("{gpus}: {}", own.shopping_list()));
         let lines = fewest.lines.iter().filter(|line| line.gpus > 0);
         let lines =
             Vec::from_iter(lines.map(|line| format!("{} for {}", count(line.gpus), line.name())));
-        vec![
-            load,
-            fewest.action().replace(' ', "\u{a0}").replace(",\u{a0}", ", "),
-            or_dash(gpus),
-            or_dash(with_spare),
-            lines.join(", "),
-        ]
+        vec![load, fewest.shopping_list(), or_dash(gpus), or_dash(with_spare), lines.join(", ")]
     };
     let header = ["Load", "To do", "GPUs", "With a spare for each", "By model and card"];
     Table::new(&header, header.len(), plan.orders.iter().map(row))

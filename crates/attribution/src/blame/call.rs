@@ -19,6 +19,8 @@ use crate::thresholds::{LIGHT_CALL, MIN_SLOW_CALLS, XID_REACH_NS};
 
 /// The factors that moved explain a queue only if together they cure this share of it.
 const CURED: f64 = 0.5;
+/// This share will do where it is enough to keep the budget.
+const CURED_THE_BREACH: f64 = 0.25;
 
 /// Where a part of a call's excess went.
 #[derive(Debug, Clone, Copy)]
@@ -159,7 +161,15 @@ impl Blamer<'_> {
             |cure| !matches!(cure.suspect, Suspect::Shift(at) if self.shifts[at].is_built_in()),
         );
         let cures = if share_of(&moved) >= CURED { &moved } else { all };
-        let cured = share_of(cures);
+        let call = &self.work.served[id];
+        let trace = &self.hours[usize::from(call.hour)].traces[call.trace as usize];
+        let late_ms = gpublame_telemetry::time::ms(trace.duration_ns - self.query.budget_ns);
+        let cured = match share_of(cures) {
+            share if share >= CURED_THE_BREACH && (0.0..=share * ms).contains(&late_ms) => {
+                share.max(CURED)
+            }
+            share => share,
+        };
         if cured < CURED {
             return vec![Part::of(Source::Chance, ms)];
         }

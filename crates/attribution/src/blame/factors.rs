@@ -86,6 +86,7 @@ impl Causes<'_> {
                 Factor::Work
             }
             Suspect::Shift(at) => context.shifts[at].moved.factor,
+            Suspect::Slowdown(id) if context.slowdowns[id].replica != call.replica => Factor::Share,
             Suspect::Slowdown(id) if context.slowdowns[id].symptom == Symptom::Host => {
                 Factor::HostWork
             }

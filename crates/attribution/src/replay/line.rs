@@ -26,6 +26,7 @@ const LEAST_CURE: f64 = 0.1;
 struct Entry {
     id: CallIndex,
     sent: Sent,
+    trace_start_ns: i64,
     end_ns: i64,
     /// The work that it stands for, less what it shares with its batch.
     load_ms: f64,
@@ -71,6 +72,7 @@ impl<'a> Line<'a> {
             entries.push(Entry {
                 id,
                 sent: Sent { time_ns: call.arrival_ns, job: model.jobs[place] },
+                trace_start_ns: call.trace_start_ns,
                 end_ns: call.end_ns,
                 load_ms: call.weight * (call.host_ms + call.alone_ms)
                     / f64::from(call.batch_members.max(1)),
@@ -87,8 +89,13 @@ impl<'a> Line<'a> {
         let arrived = |time: i64| self.entries.partition_point(|entry| entry.sent.time_ns < time);
         let first =
             self.entries.get(arrived(during.since).saturating_sub(1)).map_or(0, |entry| entry.head);
-        // A call that was sent just after the window may still have met its last call.
-        let last = arrived(during.until);
+        // A request of the window makes its calls later, and one that comes after them may still meet the last.
+        let soon = &self.entries[..arrived(during.until.saturating_add(LONGEST_LULL_NS))];
+        let last = soon
+            .iter()
+            .rposition(|entry| entry.trace_start_ns < during.until)
+            .map_or(0, |at| at + 1)
+            .max(first);
         let later = self.entries[last..].iter().take_while(|entry| entry.head <= last);
         first..last + later.count()
     }

@@ -9,6 +9,13 @@ use super::{promql, series, yaml};
 /// The name under which the adapter serves the utilisation in percent, whatever the exporter calls it.
 const METRIC: &str = "DCGM_FI_DEV_GPU_UTIL";
 
+/// A MIG slice reports no utilisation, and its graphics engine's activity stands in.
+const ACTIVITY: [Field; 2] = [Field::Util, Field::EngineActive];
+/// Kubernetes cuts a pod's name to so many characters, and then adds five.
+const POD_PREFIX: usize = 58;
+/// The hash of a pod's template has at most so many.
+const HASH: usize = 10;
+
 /// A Deployment, and the utilisation in percent to hold it at.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
@@ -80,7 +87,10 @@ impl Autoscaling {
 
     fn adapter_rule(&self) -> String {
         let [pod, namespace] = self.labels();
-        let names = format!("{METRIC}|{}", dcgm::UTIL_RATIO);
+        let metrics = dcgm::UNTIL_4_8.iter().chain(dcgm::SINCE_4_9);
+        let names =
+            metrics.filter(|metric| ACTIVITY.contains(&metric.field)).map(|metric| metric.name);
+        let names = Vec::from_iter(names).join("|");
         let rule = json!({
             "seriesQuery": format!("{{__name__=~\"{names}\",{pod}!=\"\",{namespace}!=\"\"}}"),
             "resources": {"overrides": {pod: {"resource": "pod"}, namespace: {"resource": "namespace"}}},
@@ -102,8 +112,7 @@ impl Autoscaling {
 
     fn scaled_object(&self, workload: &Workload, prometheus: &str) -> String {
         let [pod, namespace] = self.labels();
-        let pods =
-            promql(&format!("{}-[a-z0-9]+-[a-z0-9]+", workload.deployment)).replace(r"\x5b", "[");
+        let pods = promql(&pods_of(&workload.deployment)).replace(r"\x5b", "[");
         let series = utilisation(&format!("{namespace}={},{pod}=~{pods}", promql(&self.namespace)));
         // KEDA divides by the replicas, so the query is a sum. A mean outlives its pod, and would
         // double the sum during a rollout, so only pods that still report count.
@@ -138,11 +147,39 @@ impl Autoscaling {
     }
 }
 
+/// A regular expression for the names of a Deployment's pods.
+fn pods_of(deployment: &str) -> String {
+    match deployment.get(..POD_PREFIX) {
+        Some(cut) => format!("{cut}[a-z0-9]{{5}}"),
+        None if deployment.len() + HASH + 2 > POD_PREFIX => {
+            format!("{deployment}-[a-z0-9]*-?[a-z0-9]{{5}}")
+        }
+        None => format!("{deployment}-[a-z0-9]+-[a-z0-9]+"),
+    }
+}
+
 fn utilisation(matchers: &str) -> String {
-    series::each(Field::Util, |name| format!("{name}{{{matchers}}}"))
+    let each = ACTIVITY.map(|field| series::each(field, |name| format!("{name}{{{matchers}}}")));
+    format!("({})", each.join(" or "))
 }
 
 /// A series' mean over two minutes. Impossible readings are left out, since one would ruin it.
 fn mean(series: &str) -> String {
     format!("avg_over_time(({series} >= 0 <= 100)[{}m:5s])", METRIC_WINDOW_S / 60)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pods_of_a_long_deployment_have_their_names_cut() {
+        let after_the_name =
+            |length| pods_of(&"a".repeat(length)).trim_start_matches('a').to_owned();
+        assert_eq!(
+            [46, 47, 60].map(after_the_name),
+            ["-[a-z0-9]+-[a-z0-9]+", "-[a-z0-9]*-?[a-z0-9]{5}", "[a-z0-9]{5}"]
+        );
+        assert!(pods_of(&"a".repeat(60)).starts_with(&format!("{}[", "a".repeat(58))));
+    }
 }

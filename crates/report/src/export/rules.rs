@@ -15,7 +15,7 @@ const WHO: &str = "GPU {{ or $labels.node $labels.Hostname $labels.hostname }}/{
                    {{ range printf \"group by (model) (gpublame_model_gpu_info{gpu=%q})\" $labels.UUID | query }}, model {{ .Labels.model }}{{ end }})";
 
 fn util() -> String {
-    per_gpu(&format!("{} >= 0 <= 100", now(Field::Util)))
+    per_gpu(&format!("({} or {}) >= 0 <= 100", now(Field::Util), now(Field::EngineActive)))
 }
 
 fn memory(field: Field, shape: impl Fn(&str) -> String) -> String {

@@ -47,17 +47,19 @@ fn tiles(incident: &Incident, detail: &IncidentDetail) -> Vec<Tile> {
     let usual = story::traffic(detail, "p50_ms").and_then(|median| median.around);
     let usual = usual.map(|ms| format!("the median around it is {}", millis(ms.into())));
     let saved = format!("curing it would have saved {}", count(incident.saved));
-    let cause = incident.reason.map_or(incident.cause.name().into(), |reason| {
-        format!("{}, {}", incident.cause.name(), reason.name())
-    });
+    let cause = format!("cause: {}", incident.cause.title());
     vec![
         Tile {
             is_bad: incident.breaches > 0,
             ..Tile::new("Breaches", count(incident.breaches), saved)
         },
         Tile {
-            is_bad: incident.failures > 0,
-            ..Tile::new("Failures", count(incident.failures), "errors within the budget".into())
+            is_bad: incident.failed > 0,
+            ..Tile::new(
+                "Failed",
+                count(incident.failed),
+                format!("{} of them within the budget", count(incident.failures)),
+            )
         },
         Tile::new("Slowest", millis(incident.worst_ms), usual.unwrap_or_default()),
         Tile::new("Confidence", incident.confidence.name().into(), cause),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use gpublame_analysis::plan::{Autoscaler, Figures, ModelPlan, ModelTest, Plan, Question, times};
+use gpublame_analysis::plan::{orders_table, shopping_table};
 use gpublame_analysis::{Error, Session};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, millis, percent};
@@ -145,8 +146,10 @@ fn orders(page: &mut Page, plan: &Plan) {
     page.heading(format!(
         "The peak is {peak:.2} verifications a second, over the busiest ten minutes."
     ));
-    if let [header, rows @ ..] = &gpublame_analysis::plan::orders_table(&plan.orders)[..] {
-        page.table(&Vec::from_iter(header.iter().map(String::as_str)), rows.to_vec());
+    for table in [orders_table(&plan.orders), shopping_table(&plan.orders)] {
+        if let [header, rows @ ..] = &table[..] {
+            page.table(&Vec::from_iter(header.iter().map(String::as_str)), rows.to_vec()).line("");
+        }
     }
     let sizing = plan.sizing.as_ref().map(|sizing| sizing.sentence(plan.load));
     if let Some(sentence) = sizing.filter(|sentence| !plan.verdict.contains(sentence)) {

@@ -19,6 +19,7 @@ mod incident_pages;
 mod intact;
 mod invariance;
 mod joined;
+mod leftovers;
 mod limits;
 mod nightly;
 mod output;

@@ -39,7 +39,9 @@ fn bursts(wrap: impl Fn(&Call, [Span; 4]) -> Vec<Span>) -> Sandbox {
 
 #[track_caller]
 fn assert_is_transparent(sandbox: &Sandbox) {
-    assert_eq!(sandbox.blamed("stage, model, cause"), ["ocr-worker,ocr-worker,saturation"]);
+    let answers = |sandbox: &Sandbox| sandbox.blamed("stage, model, cause, reason");
+    assert_eq!(answers(sandbox), answers(&bursts(|_, spans| spans.into())));
+    assert!(sandbox.blamed("model, cause").contains(&"ocr-worker,saturation".into()));
     assert_eq!(sandbox.count("calls"), 465);
     let stages = "select stage from stage_times group by stage having avg(path_ms) > 50 order by 1";
     assert_eq!(sandbox.sql(stages), [VENDOR, "ocr-worker"]);

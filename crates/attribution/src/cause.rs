@@ -71,6 +71,7 @@ named! {
         Network "network" "was slow to reach",
         BatchWait "batch_wait" "waited for batches that did not fill",
         Caller "caller" "was slow in its own work",
+        Upload "upload" "was slow to come from the client",
     }
 }
 
@@ -91,7 +92,7 @@ impl Reason {
             Inputs => Cause::HeavierInputs,
             Release => Cause::SlowerVersion,
             WarmUp => Cause::ColdStart,
-            Dependency | HostWork | CpuFallback | Pause | Network | BatchWait | Caller => {
+            Dependency | HostWork | CpuFallback | Pause | Network | BatchWait | Caller | Upload => {
                 Cause::NotGpu
             }
         }

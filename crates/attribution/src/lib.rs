@@ -13,10 +13,12 @@
 mod baseline;
 pub mod blame;
 mod cause;
+mod completeness;
 pub mod context;
 mod finding;
 pub mod gpu;
 pub mod history;
+mod holds;
 pub mod order;
 pub mod release;
 mod replay;

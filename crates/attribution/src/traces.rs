@@ -115,6 +115,8 @@ pub struct Trace {
     /// How many traces it is made of.
     pub parts: u8,
     pub failed: bool,
+    /// Some span in it was refused for load.
+    pub was_refused: bool,
     /// Its root has impossible times.
     pub has_invalid_times: bool,
     /// Some span in it states a stage.
@@ -193,8 +195,6 @@ pub struct Call {
     pub ignores_sampling: bool,
     /// Its caller gave up on it, or got an error.
     pub caller_failed: bool,
-    /// Its server had no room for it. That is an error too.
-    pub refused: bool,
     pub error: bool,
 }
 

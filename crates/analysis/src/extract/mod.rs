@@ -164,6 +164,8 @@ impl Builder {
                 1
             },
             failed: tree.failed,
+            was_refused: tree.failed
+                && tree.branches.iter().any(|span| interner.was_refused(span.row)),
             has_invalid_times: root.row.odd,
             staged: shape.staged,
             weight: root.row.weight.unwrap_or(1.0),
@@ -234,7 +236,6 @@ impl Builder {
                 ignores_sampling: call.ignores_sampling,
                 caller_failed: tree.caller_failed(&call.spans),
                 error: tree.call_failed(&call.spans, interner),
-                refused: interner.was_refused(row),
             });
         }
     }
@@ -257,7 +258,11 @@ impl Builder {
             Node {
                 parent_and_flags: Node::pack(
                     node.parent,
-                    [branch.row.error || interner.was_refused(branch.row), cut_short, node.remote],
+                    [
+                        branch.row.error || branch.is_given_up || interner.was_refused(branch.row),
+                        cut_short,
+                        node.remote,
+                    ],
                 ),
                 class: node.class,
                 site,

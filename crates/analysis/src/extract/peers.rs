@@ -14,6 +14,9 @@ use super::shape::{Indexed, OperationKey, SpanClassKey, index_of};
 const MAX_CLIENTS: usize = 64;
 const MAX_SEQUENCES: usize = 64;
 
+/// A sequence that is this many times rarer than the commonest is an oddity.
+const RARE: usize = 20;
+
 /// A client span of one shape of trace.
 pub struct Client {
     /// These two are indexes among the tree's branches.
@@ -116,7 +119,14 @@ impl Peers {
     /// Gives each call that reached nobody the stage and the operation of those in its place.
     pub fn resolve(self, nodes: &mut [Node], classes: &mut Indexed<SpanClassKey>) {
         let commonest = |(place, known): (_, Vec<(Vec<_>, usize)>)| {
-            Some((place, known.into_iter().max_by_key(|(_, count)| *count)?.0))
+            let (commonest, most) = known.iter().max_by_key(|(_, count)| *count)?;
+            // Spans get lost, and none comes from nowhere. So a fuller sequence wins even if it is rarer.
+            let alike = known
+                .iter()
+                .filter(|(other, count)| other.len() == commonest.len() && RARE * count >= *most);
+            let fullest =
+                alike.max_by_key(|(other, count)| (other.iter().flatten().count(), *count))?;
+            Some((place, fullest.0.clone()))
         };
         let usual: FxHashMap<Place, Vec<Option<u32>>> =
             self.sequences.into_iter().filter_map(commonest).collect();
@@ -138,6 +148,26 @@ impl Peers {
                 }
             }
         }
+        mark_unanswered(nodes, classes);
+    }
+}
+
+/// A client span with a name of its own lacks its server's span if others of its stage and name have one.
+fn mark_unanswered(nodes: &mut [Node], classes: &mut Indexed<SpanClassKey>) {
+    let renamed = Vec::from_iter((0..classes.len()).map(|at| {
+        let class = classes[at];
+        let answered = SpanClassKey { is_leaf: false, is_hop: true, ..class };
+        let lacks_its_server = class.is_leaf
+            && class.is_outgoing
+            && class.role == SpanRole::Other
+            && classes.contains(&answered);
+        match lacks_its_server {
+            true => index_of(classes, SpanClassKey { role: SpanRole::Unanswered, ..class }),
+            false => at as u32,
+        }
+    }));
+    for node in nodes.iter_mut().filter(|node| node.call().is_none()) {
+        node.class = renamed[node.class as usize];
     }
 }
 
@@ -150,9 +180,14 @@ fn usual_class(
     classes: &Indexed<SpanClassKey>,
 ) -> Option<u32> {
     let (this, node) = (siblings[at], &nodes[siblings[at].node as usize]);
-    // An address that has never answered may be a replica that died before the hour began.
-    let mut places = this.places().take(1 + usize::from(node.error()));
-    let (place, sequence) = places.find_map(|place| Some((place, usual.get(&place)?)))?;
+    // An address that has never answered may be a replica that died before the hour began, or one that
+    // exports nothing, if others answer the same route.
+    let may_be_silent =
+        this.place.route.is_some() && classes[node.class as usize].role != SpanRole::Dependency;
+    let places = this.places().take(1 + usize::from(node.error() || may_be_silent));
+    let mut known = places.filter_map(|place| Some((place, usual.get(&place)?)));
+    let (place, sequence) =
+        known.find(|(_, sequence)| !may_be_silent || sequence.iter().any(Option::is_some))?;
     if place == this.place && sequence.iter().all(|class| *class == sequence[0]) {
         return sequence[0];
     }

@@ -7,9 +7,11 @@ use gpublame_telemetry::time::{SECOND, Window};
 use super::hops::Hops;
 use super::pools::Requests;
 use super::{Blame, Blamer, NEAR_NS};
+use crate::completeness::Completeness;
 use crate::context::HourContext;
 use crate::finding::Finding;
 use crate::gpu::{GpuEvidence, Interval, Joined, on_the_grid};
+use crate::holds::Holds;
 use crate::replay::{Findings, Replay};
 use crate::replicas::CallIndex;
 use crate::slow_work;
@@ -23,6 +25,8 @@ pub struct Causes<'a> {
     pub(super) replay: Replay,
     pub(super) hops: Hops,
     pub(super) requests: Requests,
+    pub(super) holds: Holds,
+    pub(super) completeness: Completeness<'a>,
 }
 
 /// The times at which a call's GPU is asked what it did.
@@ -91,6 +95,8 @@ impl<'a> Causes<'a> {
             replay: Replay::of(context, &findings, &times),
             hops: Hops::of(context, &times),
             requests: Requests::of(context, &times),
+            holds: Holds::of(context, &times),
+            completeness: Completeness::of(context, &times),
             context,
             joined,
             findings,

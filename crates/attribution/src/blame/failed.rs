@@ -38,6 +38,16 @@ impl Blamer<'_> {
             .filter(|_| class.is_outgoing)
             .and_then(|model| self.unserved(trace, model, trace.during(node).since));
         let finding = match node.call().and_then(|call| self.call_id(call)) {
+            _ if model.is_some() && trace.was_refused => {
+                rules::judge(Evidence::Failure(&Failure {
+                    kind: FailureKind::Refused,
+                    took_ms: ms(node.duration_ns()),
+                    name: format!("`{}` in {}", class.operation.name, class.operation.service),
+                    stage: class.stage.clone(),
+                    may_hide_a_model: true,
+                    is_in_the_caller: false,
+                }))
+            }
             Some(call) => self.failed_call(call),
             None => unserved.unwrap_or_else(|| {
                 let failure = Failure {

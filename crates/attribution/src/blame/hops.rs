@@ -6,19 +6,23 @@ use gpublame_telemetry::stats::IntervalSet;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
-use gpublame_telemetry::stats::fraction;
-use gpublame_telemetry::time::MINUTE;
-use gpublame_trace::{Name, ReplicaId};
+use gpublame_telemetry::stats::{fraction, share};
+use gpublame_telemetry::time::{MILLISECOND, MINUTE};
+use gpublame_trace::{Name, ReplicaId, SpanRole};
 
 use super::Blamer;
+use crate::holds::broker_of;
 use crate::rules::Hop;
-use crate::thresholds::HOP_ALSO_SLOW;
+use crate::thresholds::{HOP_ALSO_SLOW, MIN_HISTORY};
 use crate::traces::{HourTraces, Node, Trace, in_order};
 
 /// Hops this near in time are compared.
 pub const NEAR_NS: i64 = MINUTE;
 /// The most hops of one process that are compared, on each side of the one in question.
 const MAX_COMPARED: usize = 2000;
+
+/// A call that waited for a connection reaches its server within this time of getting one.
+const CONNECTION_NS: i64 = 10 * MILLISECOND;
 
 /// A process is known by its service, and its pod or host.
 type Process = (Name, Option<Name>);
@@ -32,15 +36,38 @@ struct Seen {
     excess_ms: f32,
 }
 
+/// A hop as its caller saw it.
+#[derive(Clone, Copy)]
+struct Sent {
+    /// When its server's span began, and when its client's span ended.
+    taken_ns: i64,
+    end_ns: i64,
+    /// Its hour's index, and its server's site in that hour.
+    server: (usize, u32),
+    excess_ms: f32,
+}
+
 /// Every hop of each process, in either direction and by time.
 pub struct Hops {
     indexes: BTreeMap<Process, u32>,
     services: Vec<Name>,
     lists: Vec<Vec<Seen>>,
+    /// The requests that each process sent, by their ends.
+    sent: Vec<Vec<Sent>>,
+    /// All hops through a broker, by time. A message's peer is its consumer.
+    messages: Vec<Seen>,
 }
 
 fn process(site: &ReplicaId) -> Process {
     (site.service.clone(), site.pod.clone().or(site.host.clone()))
+}
+
+/// The hops that are compared with one at a time.
+fn near<T>(hops: &[T], time: i64, time_of: fn(&T) -> i64) -> &[T] {
+    let before = |time: i64| hops.partition_point(|hop| time_of(hop) < time);
+    let middle = before(time);
+    let first = before(time - NEAR_NS).max(middle.saturating_sub(MAX_COMPARED));
+    &hops[first..before(time + NEAR_NS + 1).min(middle + MAX_COMPARED)]
 }
 
 /// The two ends of each hop in a trace.
@@ -56,7 +83,9 @@ impl Hops {
     pub fn of(context: &HourContext, times: &IntervalSet) -> Hops {
         let mut indexes = BTreeMap::new();
         let mut lists = Vec::new();
-        for hour in in_order(&context.hours).map(|(_, hour)| hour) {
+        let mut sent: Vec<Vec<Sent>> = Vec::new();
+        let mut messages = Vec::new();
+        for (slot, hour) in in_order(&context.hours) {
             let mut usual = FxHashMap::default();
             let index = |site| {
                 let next = indexes.len() as u32;
@@ -64,6 +93,7 @@ impl Hops {
             };
             let processes: Vec<u32> = hour.sites.iter().map(index).collect();
             lists.resize(indexes.len(), Vec::new());
+            sent.resize(indexes.len(), Vec::new());
             for trace in hour
                 .traces
                 .iter()
@@ -81,8 +111,20 @@ impl Hops {
                             .map_or(0.0, |usual| usual.ms)
                     });
                     let excess_ms = (caller.self_ms() - *usual_ms) as f32;
+                    let is_message = hour.class(caller).role == SpanRole::Message;
+                    let own = Sent {
+                        taken_ns: trace.during(callee).since,
+                        end_ns: trace.during(caller).until,
+                        server: (slot, callee.site),
+                        excess_ms,
+                    };
                     let [caller, callee] =
                         [caller, callee].map(|node| processes[node.site as usize]);
+                    if is_message {
+                        messages.push(Seen { time_ns, peer: callee, excess_ms });
+                    } else {
+                        sent[caller as usize].push(own);
+                    }
                     lists[caller as usize].push(Seen { time_ns, peer: callee, excess_ms });
                     lists[callee as usize].push(Seen { time_ns, peer: caller, excess_ms });
                 }
@@ -93,7 +135,33 @@ impl Hops {
         indexes.iter().for_each(|((service, _), &at): (&Process, &u32)| {
             services[at as usize] = service.clone()
         });
-        Hops { indexes, services, lists }
+        sent.iter_mut().for_each(|hops| hops.sort_by_key(|hop| hop.end_ns));
+        messages.sort_by_key(|hop| hop.time_ns);
+        Hops { indexes, services, lists, sent, messages }
+    }
+
+    /// The share of the messages around a time that were slow, among those to other services.
+    fn slow_messages(&self, consumer: &Name, (time, slow_ms): (i64, f64)) -> Option<f64> {
+        let others = near(&self.messages, time, |hop| hop.time_ns).iter();
+        let others = others.filter(|hop| self.services[hop.peer as usize] != *consumer);
+        share(others.map(|hop| f64::from(hop.excess_ms) >= slow_ms))
+    }
+
+    /// How much more often than by chance a caller's slow hops were taken up just as its call to another
+    /// replica ended. A replica's own backlog moves on when a call to that same replica ends.
+    fn handed_over(&self, caller: &Process, (time, slow_ms): (i64, f64)) -> Option<f64> {
+        let hops = near(&self.sent[*self.indexes.get(caller)? as usize], time, |hop| hop.end_ns);
+        let follows_another = |hop: &Sent, earlier_ns: i64| {
+            let moment_ns = hop.taken_ns - earlier_ns;
+            let first = hops.partition_point(|other| other.end_ns < moment_ns - CONNECTION_NS);
+            let mut ended =
+                hops[first..].iter().take_while(|other| other.end_ns <= moment_ns + MILLISECOND);
+            ended.clone().next().is_some() && ended.all(|other| other.server != hop.server)
+        };
+        let slow = hops.iter().filter(|hop| f64::from(hop.excess_ms) >= slow_ms);
+        let [seen, by_chance] = [0, 3 * CONNECTION_NS]
+            .map(|earlier_ns| share(slow.clone().map(|hop| follows_another(hop, earlier_ns))));
+        Some(seen? - by_chance?).filter(|_| slow.count() >= MIN_HISTORY)
     }
 
     /// The share of a process's hops that were slow: those with `peer`, or those with other services. All
@@ -106,12 +174,8 @@ impl Hops {
         (time, slow_ms): (i64, f64),
     ) -> Option<f64> {
         let (hops, peer) = (&self.lists[*self.indexes.get(end)? as usize], self.indexes.get(peer)?);
-        let before = |time: i64| hops.partition_point(|hop| hop.time_ns < time);
-        let middle = before(time);
-        let first = before(time - NEAR_NS).max(middle.saturating_sub(MAX_COMPARED));
-        let near = &hops[first..before(time + NEAR_NS + 1).min(middle + MAX_COMPARED)];
         let (mut all, mut slow) = (0, 0);
-        for hop in near {
+        for hop in near(hops, time, |hop| hop.time_ns) {
             let counts = match with_peer {
                 true => hop.peer == *peer,
                 false => self.services[hop.peer as usize] != self.services[*peer as usize],
@@ -140,6 +204,11 @@ impl Blamer<'_> {
             between_them: share(&caller, &callee, true),
             callers_others: share(&caller, &callee, false),
             callees_others: share(&callee, &caller, false),
+            handed_over: hops.and_then(|hops| hops.handed_over(&caller, like)).unwrap_or(0.0),
+            broker: (self.hour.class(from).role == SpanRole::Message).then(|| {
+                let others = hops.and_then(|hops| hops.slow_messages(&callee.0, like));
+                (broker_of(self.hour, trace), others)
+            }),
             caller: caller.0,
             callee_process: callee.1.unwrap_or(callee.0.clone()),
             callee: callee.0,

@@ -10,6 +10,7 @@ mod causes;
 mod excess;
 mod factors;
 mod failed;
+mod held;
 mod hops;
 mod pools;
 mod queue;

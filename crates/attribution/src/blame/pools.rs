@@ -7,14 +7,14 @@ use gpublame_telemetry::stats::IntervalSet;
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::time::{Window, ms};
-use gpublame_trace::Name;
+use gpublame_trace::{Name, SpanRole};
 
 use super::Blamer;
 use super::excess::{Excess, Excesses};
 use super::{Contribution, NEAR_NS};
 use crate::rules::{self, Evidence, PoolWait};
 use crate::thresholds::{HANDOVER_NS, KEPT_WORKERS, POOL_WAIT_SHARE};
-use crate::traces::Trace;
+use crate::traces::{HourTraces, Node, Trace};
 
 /// How many long requests are inspected for the cause of a full pool, and the most spans that their traces may have.
 const WITNESSES: usize = 8;
@@ -35,6 +35,14 @@ struct Request {
 /// The requests of each site's services, by their ends.
 pub struct Requests(BTreeMap<(Name, Name), Vec<Request>>);
 
+/// Whether a span is the request's body, or middleware. No worker need have taken the request when it begins.
+fn stands_before_the_work(hour: &HourTraces, nodes: &[Node], node: &Node) -> bool {
+    let class = hour.class(node);
+    let is_middleware =
+        class.role == SpanRole::Gateway && class.stage == hour.class(&nodes[0]).stage;
+    class.role == SpanRole::Upload || (is_middleware && !node.remote())
+}
+
 impl Requests {
     /// Those of the traces that ran at some times.
     pub fn of(context: &HourContext, times: &IntervalSet) -> Requests {
@@ -50,8 +58,10 @@ impl Requests {
                 let nodes = hour.nodes_of(trace);
                 taken.clear();
                 taken.resize(nodes.len(), i64::MAX);
-                for child in nodes.iter().skip(1) {
-                    taken[child.parent()] = trace.during(child).since.min(taken[child.parent()]);
+                for (at, child) in nodes.iter().enumerate().skip(1).rev() {
+                    let is_work = !stands_before_the_work(hour, nodes, child);
+                    let began_ns = if is_work { trace.during(child).since } else { taken[at] };
+                    taken[child.parent()] = began_ns.min(taken[child.parent()]);
                 }
                 let entries = nodes.iter().enumerate().filter(|(at, node)| {
                     (*at == 0 || node.remote()) && !hour.class(node).is_outgoing
@@ -84,9 +94,19 @@ impl Blamer<'_> {
     /// Explains the time before a span's first child as a wait for a worker, if it was one.
     pub(super) fn explain_pool_wait(&self, trace: &Trace, excess: &Excess) -> Option<Contribution> {
         let nodes = self.hour.nodes_of(trace);
-        let (node, child) = (&nodes[excess.node], &nodes[excess.first_child?]);
-        let wait = Window { since: trace.during(node).since, until: trace.during(child).since };
-        let is_entry = excess.node == 0 || node.remote();
+        let node = &nodes[excess.node];
+        let mut since = trace.during(node).since;
+        let mut child = &nodes[excess.first_child?];
+        // A framework reads the body before it asks for a worker.
+        if stands_before_the_work(self.hour, nodes, child) && self.hour.class(child).is_leaf {
+            since = trace.during(child).until;
+            let children = nodes.iter().skip(1).filter(|other| other.parent() == excess.node);
+            let later = children.filter(|other| !std::ptr::eq(*other, child));
+            child = later.min_by_key(|other| other.start_ns())?;
+        }
+        let wait = Window { since, until: trace.during(child).since };
+        let is_entry =
+            excess.node == 0 || node.remote() || stands_before_the_work(self.hour, nodes, node);
         let server =
             if self.hour.class(node).is_outgoing { child } else { is_entry.then_some(node)? };
         if ms(wait.length()) < POOL_WAIT_SHARE * excess.ms
@@ -111,7 +131,8 @@ impl Blamer<'_> {
         };
         let finding = rules::first_match(Evidence::PoolWait(&PoolWait {
             service: operation.service.clone(),
-            is_the_caller: operation.service == self.hour.root_of(trace).service,
+            is_the_caller: self.hour.class(server).role == SpanRole::Gateway
+                || operation.service == self.hour.root_of(trace).service,
             wait_ms: ms(wait.length()),
             in_hand: (1..=5)
                 .map(|part| in_hand(wait.since + wait.length() * part / 6))

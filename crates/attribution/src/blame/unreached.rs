@@ -5,7 +5,7 @@ use crate::history::Factor;
 use crate::replicas::PoolCalls;
 use crate::shifts::Shift;
 use gpublame_telemetry::text::millis;
-use gpublame_telemetry::time::ms;
+use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::Name;
 
 use super::Blamer;
@@ -66,33 +66,55 @@ impl Blamer<'_> {
 
     fn as_a_wait(&self, trace: &Trace, excess: &Excess, model: &Name) -> Option<Vec<Contribution>> {
         let node = &self.hour.nodes_of(trace)[excess.node];
-        let (during, served) = (trace.during(node), &self.work.served);
-        let waited_ns = |&call: &CallIndex| {
-            served[call].start_ns.min(during.until) - served[call].arrival_ns.max(during.since)
-        };
-        let replicas = self
-            .pools_of(trace, model)
-            .into_iter()
-            .flat_map(|pool| &pool.replicas)
-            .map(|&id| &self.work.replicas[id]);
-        let calls = replicas.flat_map(|replica| {
-            let first = self.work.turns(replica, during).start;
-            replica.calls[first..].iter().take(MAX_CALLS).copied()
-        });
-        let witness = calls
-            .max_by_key(waited_ns)
-            .filter(|call| waited_ns(call) as f64 >= WAITED_ALONGSIDE * during.length() as f64)?;
+        let during = trace.during(node);
+        let witness = self.witness(trace, model, during)?;
         // A refused connection fails at once, whatever the queue.
         self.usual[witness]
             .as_ref()
             .filter(|usual| node.error() && ms(during.length()) > usual.work())?;
+        let given_up = millis(ms(during.length()));
+        let why = format!("This call was given up after {given_up} and reached no server.");
+        self.like(witness, excess, &why)
+    }
+
+    /// A broker's queue serves all replicas, so a message may have waited in it before its own replica was there.
+    pub(super) fn explain_shared_queue(
+        &self,
+        trace: &Trace,
+        excess: &Excess,
+        id: CallIndex,
+    ) -> Option<Vec<Contribution>> {
+        let call = &self.work.served[id];
+        let gap = Window { since: call.sent_ns, until: call.arrival_ns };
+        let witness = self.witness(trace, &self.work.replica_of(id).model, gap)?;
+        let why = format!("This call's message lay in its queue for {}.", millis(ms(gap.length())));
+        self.like(witness, excess, &why)
+    }
+
+    /// The call that waited at a model for most of a time.
+    fn witness(&self, trace: &Trace, model: &Name, during: Window) -> Option<CallIndex> {
+        let waited_ns =
+            |&call: &CallIndex| self.work.served[call].waiting().intersect(during).length();
+        let replicas = self.pools_of(trace, model).into_iter().flat_map(|pool| &pool.replicas);
+        let calls = replicas.map(|&id| &self.work.replicas[id]).flat_map(|replica| {
+            let first = self.work.turns(replica, during).start;
+            replica.calls[first..].iter().take(MAX_CALLS).copied()
+        });
+        let least_ns = WAITED_ALONGSIDE * during.length() as f64;
+        calls.max_by_key(waited_ns).filter(|call| waited_ns(call) as f64 >= least_ns.max(1.0))
+    }
+
+    /// Divides an excess as the wait of another call in the same queue is divided.
+    fn like(&self, witness: CallIndex, excess: &Excess, why: &str) -> Option<Vec<Contribution>> {
         let mut contributions = self.explain_call(witness, &excess.as_a_wait());
         let scale =
             excess.ms / contributions.iter().map(|contribution| contribution.ms).sum::<f64>();
         for contribution in &mut contributions {
             contribution.ms *= scale;
             contribution.saves_ms *= scale;
-            contribution.finding.doubt(&format!("This call was given up after {} and reached no server. Its cause is inferred from another call in the same queue.", millis(ms(during.length()))));
+            contribution.finding.doubt(&format!(
+                "{why} Its cause is inferred from another call in the same queue."
+            ));
         }
         (!contributions.is_empty()).then_some(contributions)
     }

@@ -467,7 +467,15 @@ impl Reference {
         };
         let commonest =
             [true, false].into_iter().filter_map(with_children).max_by_key(|whole| whole.count);
-        commonest.filter(|whole| whole.count > 2 * as_leaf)
+        commonest.filter(|whole| {
+            class.role == gpublame_trace::SpanRole::Unanswered || whole.count > 2 * as_leaf
+        })
+    }
+
+    /// The healthy length of a span class, with all beneath it.
+    pub fn duration(&self, class: &SpanClass, cohort: &Cohort) -> Option<Level> {
+        let [own, whole] = self.span(SpanKind::of(class), cohort);
+        whole.or(own)
     }
 
     /// The lasting change that a span's time is part of. A span far above that change's level met something else.

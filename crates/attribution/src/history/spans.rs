@@ -205,6 +205,9 @@ impl Series<'_> {
             .iter()
             .any(|other| other.callee.as_ref().is_some_and(|own| own.1 == service));
         let span = SlowSpan {
+            role: Default::default(),
+            may_lack_children: false,
+            spare_gpus: 0,
             self_ms,
             usual,
             is_leaf,

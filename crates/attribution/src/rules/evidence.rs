@@ -1,9 +1,9 @@
 //! The rows of numbers that rules read. Each kind answers one question about a span's excess time.
 
 use gpublame_telemetry::text::millis;
-use gpublame_trace::{Name, Operation};
+use gpublame_trace::{Name, Operation, SpanRole};
 
-use super::{Inputs, Moved, Wait, Waited};
+use super::{Held, Incomplete, Inputs, Moved, Wait, Waited};
 use crate::finding::Measurements;
 use crate::gpu::GpuEvidence;
 use crate::history::{Factor, Level};
@@ -32,6 +32,8 @@ pub enum Evidence<'a> {
     Failure(&'a Failure),
     PoolWait(&'a PoolWait),
     SlowSpan(&'a SlowSpan),
+    Held(&'a Held<'a>),
+    Incomplete(&'a Incomplete<'a>),
     NoExcess(&'a NoExcess),
 }
 
@@ -182,6 +184,8 @@ pub enum FailureKind {
         usual_ms: f64,
     },
     NeverArrived,
+    /// A model, or what stands in front of it, had no room for the call.
+    Refused,
     /// A message was sent again, and `took_ms` is the time until it was taken.
     Backoff,
     Retried {
@@ -211,6 +215,11 @@ pub struct SlowSpan {
     pub usual: Level,
     /// It is part of a lasting change.
     pub has_lasted: bool,
+    pub role: SpanRole,
+    /// It has children, and its trace lacks spans that may have been among them.
+    pub may_lack_children: bool,
+    /// How many GPUs no traced replica uses, if it asks a server in the cluster that sends no spans.
+    pub spare_gpus: usize,
     pub is_leaf: bool,
     /// Some span in the data is a model call.
     pub has_models: bool,
@@ -233,6 +242,10 @@ pub struct Hop {
     pub between_them: Option<f64>,
     pub callers_others: Option<f64>,
     pub callees_others: Option<f64>,
+    /// The share of the slow hops from this caller that were taken up just as its call to another replica ended.
+    pub handed_over: f64,
+    /// The broker, if the hop is a message's, and the share of the messages to other services that were slow.
+    pub broker: Option<(Name, Option<f64>)>,
 }
 
 /// A verification in which nothing took much longer than usual.
@@ -305,6 +318,11 @@ impl<'a> Evidence<'a> {
                 Measurements { wait_ms: Some(pool.wait_ms), ..Default::default() }
             }
             Evidence::SlowSpan(span) => times(span.self_ms, Some(span.usual.ms)),
+            Evidence::Held(held) => Measurements {
+                wait_ms: held.wait_ms,
+                ..times(gpublame_telemetry::time::ms(held.hold.during.length()), None)
+            },
+            Evidence::Incomplete(_) => Measurements::default(),
             Evidence::NoExcess(row) => times(row.stage_ms, None),
         }
     }

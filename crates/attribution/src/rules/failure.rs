@@ -3,7 +3,7 @@
 use gpublame_telemetry::text::millis;
 
 use super::{Evidence, Failure, FailureKind, out_of_memory};
-use crate::finding::{Confidence, Finding, Reason};
+use crate::finding::{Cause, Confidence, Finding, Reason};
 
 pub fn judge(evidence: Evidence) -> Option<Finding> {
     let Evidence::Failure(Failure {
@@ -27,6 +27,11 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
                 None => Finding::unknown(symptom, format!("Read the log of {name} for why it failed.")),
             });
         }
+        FailureKind::Refused => {
+            let evidence = format!("{name} was refused for load after {took}.");
+            let next_step = format!("{stage} sheds load. Give it more replicas or a longer queue, or check its rate limit.");
+            return Some(Finding::without_reason(Cause::Saturation, evidence, next_step));
+        }
         FailureKind::ChildrenLost { usual_ms } => (
             format!("{name} took {took} against its usual {}, and the spans beneath it never came.", millis(*usual_ms)),
             "Find out why spans are lost: a worker that was killed or never reached, or an exporter whose queue was full.".into(),
@@ -41,6 +46,9 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     let reason = if *is_in_the_caller { Reason::Caller } else { Reason::Dependency };
     Some(if *may_hide_a_model {
         Finding::unknown(evidence, next_step)
+    } else if matches!(kind, FailureKind::ChildrenLost { .. }) {
+        // The time went to whatever the missing spans would have shown.
+        Finding::new(reason, Confidence::Low, evidence, next_step)
     } else {
         Finding::new(reason, Confidence::Medium, evidence, next_step)
     })

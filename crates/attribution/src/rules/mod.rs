@@ -15,12 +15,14 @@ mod from_load;
 mod full_pool;
 mod gpu_fault;
 mod heavier_inputs;
+mod held;
 mod host_work;
 mod idle_clocks;
 mod idle_gpu;
 mod imbalance;
 mod lone_call;
 mod longest_stage;
+mod missing_spans;
 mod more_calls;
 mod noisy_neighbour;
 mod out_of_memory;
@@ -31,6 +33,7 @@ mod retry_storm;
 mod shared_gpu;
 mod slow_hop;
 mod slow_span;
+mod slow_upload;
 mod slow_work;
 mod slower_card;
 mod slower_version;
@@ -42,8 +45,11 @@ mod unexplained;
 mod usual_power_limit;
 
 pub use evidence::*;
+pub use held::Held;
 pub use longest_stage::too_slow_in_health;
+pub use missing_spans::{Incomplete, Lack};
 pub use queue::*;
+pub use slow_hop::Side;
 
 use gpublame_telemetry::text::percent;
 
@@ -91,9 +97,14 @@ const RULES: &[(&str, Rule)] = &[
     ("lone_call", lone_call::judge),
     ("failure", failure::judge),
     // The time went to a span outside all model calls.
+    ("held", held::judge),
     ("full_pool", full_pool::judge),
+    ("slow_upload", slow_upload::judge),
+    ("missing_children", missing_spans::judge_self_time),
     ("slow_hop", slow_hop::judge),
     ("slow_span", slow_span::judge),
+    // A finding about a pool was drawn from traces that lack some of its calls.
+    ("missing_spans", missing_spans::judge),
     // Nothing was slower than usual.
     ("slower_card", slower_card::judge),
     ("longest_stage", longest_stage::judge),

@@ -1,6 +1,6 @@
 //! A span outside all model calls spent more time by itself than usual.
 
-use gpublame_telemetry::text::millis;
+use gpublame_telemetry::text::{counted, millis};
 
 use super::{Evidence, SlowSpan};
 use crate::finding::{Cause, Confidence, Finding, Reason};
@@ -54,7 +54,17 @@ pub(super) fn finding(
         Some(reason) => Finding::new(reason, Confidence::high_if(is_sure), evidence, next_step),
         None => Finding::without_reason(Cause::NotGpu, evidence, next_step),
     };
-    Finding { everyday, ..finding }
+    if span.spare_gpus == 0 {
+        return Finding { everyday, ..finding };
+    }
+    let evidence = format!(
+        "{} Its server sends no spans, and may run a model: no traced replica uses {}.",
+        finding.evidence,
+        counted(span.spare_gpus, "GPU")
+    );
+    let next_step =
+        format!("Look into what answers `{}`, and let it send spans.", span.operation.name);
+    Finding { everyday, confidence: Confidence::Low, evidence, next_step, ..finding }
 }
 
 #[cfg(test)]
@@ -71,6 +81,9 @@ mod tests {
             self_ms,
             usual,
             has_lasted: false,
+            role: Default::default(),
+            may_lack_children: false,
+            spare_gpus: 0,
             is_leaf: true,
             has_models: true,
             may_hide_a_model: false,

@@ -274,6 +274,7 @@ fn attach<'a>(
             process_top,
             gained_children: false,
             is_moved: false,
+            is_given_up: false,
             lifted: false,
             shift_ns: 0,
             start_ns,

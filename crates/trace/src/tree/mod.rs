@@ -4,6 +4,7 @@
 //! recurses, so depth has no limit.
 
 mod calls;
+mod hedges;
 mod link;
 mod messages;
 mod models;
@@ -81,6 +82,8 @@ pub struct SpanNode<'a> {
     /// Corrected times. Those of a span that was waited for lie within its parent's.
     pub start_ns: i64,
     pub end_ns: i64,
+    /// Its caller sent its request again, and went on with that answer.
+    pub is_given_up: bool,
     /// The root waited for it, and so could not end before it did.
     pub waited: bool,
     /// The model that it states, or that the client span above it states for it.

@@ -6,9 +6,12 @@ use gpublame_telemetry::Kind;
 use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::time::MILLISECOND;
 
-use super::{SpanNode, Tree, messages, sessions};
+use super::{SpanNode, Tree, hedges, messages, sessions};
 use crate::{End, Interner};
 use gpublame_telemetry::stats::IntervalSet;
+
+/// By this much a server's span may stick out of its client's although their clocks agree.
+const SLIGHT_NS: i64 = 10 * MILLISECOND;
 
 fn is_detached(node: &SpanNode) -> bool {
     node.row.follows || node.kind == Kind::Consumer
@@ -46,6 +49,9 @@ fn shift_into(parent: &SpanNode, child: &SpanNode, only_child: bool) -> i64 {
     let overlaps = only_child && child.start_ns < parent.end_ns;
     match () {
         _ if early <= 0 && late <= 0 => 0,
+        // A server ends its span just after it has answered. That says nothing against its clock, and
+        // the gap in front of it stays where it was.
+        _ if slack >= 0 && early.max(late) <= SLIGHT_NS => early.max(0) - late.max(0),
         // A server goes on with a request that its caller has given up.
         _ if early <= 0 && is_hop && parent.row.error && !child.row.error => 0,
         _ if slack < 0 && is_hop => early,
@@ -70,6 +76,7 @@ pub fn find_waits(tree: &mut Tree, end: &End, interner: &Interner) {
     if end.is_past_the_root() {
         needed = extend_to_end(tree, end, interner);
     }
+    let unneeded = hedges::resolve(tree, interner);
     let (mut filled, mut some_stick_out) = (BTreeMap::new(), false);
     let spans = &mut tree.branches[..];
     for at in 1..spans.len() {
@@ -78,6 +85,7 @@ pub fn find_waits(tree: &mut Tree, end: &End, interner: &Interner) {
         let parent = &spans[above];
         let lies_within = parent.start_ns <= child.start_ns && child.end_ns <= parent.end_ns;
         let waited = match () {
+            _ if unneeded.contains(&at) => false,
             _ if needed.get(at) == Some(&true) => true,
             _ if is_message(child) => fills_a_hole(spans, parent, child, filled.entry(above)),
             _ => waits_for(parent, child),

@@ -71,17 +71,18 @@ $(TARGET)/crates/bin/cargo-fuzz:
 example: build $(TARGET)/example-venv/ready
 	$(TARGET)/example-venv/bin/python examples/kyc-pipeline/run.py $(BIN) $(TARGET)/example
 
-STACKS := http celery triton
-stacks: build $(STACKS_VENV)/ready $(if $(filter celery%,$(STACKS)),programs) \
+STACKS := http celery triton node rabbitmq temporal
+stacks: build $(STACKS_VENV)/ready $(if $(filter-out http triton,$(STACKS)),programs) \
 		$(if $(filter triton,$(STACKS)),$(STACKS_VENV)/triton-ready)
 	for name in $(STACKS); do \
 		rm -rf $(TARGET)/stacks/$$name && \
 		$(STACKS_VENV)/bin/python -m examples.stacks $(BIN) $$name --folder $(TARGET)/stacks/$$name $(OPTIONS) || exit; \
 	done
 
+FORECAST := $(filter http celery% triton,$(STACKS))
 forecast: build $(STACKS_VENV)/ready $(if $(filter celery%,$(STACKS)),programs) \
 		$(if $(filter triton,$(STACKS)),$(STACKS_VENV)/triton-ready)
-	for name in $(STACKS); do \
+	for name in $(FORECAST); do \
 		$(STACKS_VENV)/bin/python -m examples.stacks.forecast $(BIN) $$name $(TARGET)/forecast/$$name || exit; \
 	done
 

@@ -6,7 +6,7 @@ folder=$1
 
 debian=()
 # Each is a package, or a program and its package.
-for entry in prometheus promtool:prometheus prometheus-alertmanager victoria-metrics chromium openssl curl systemd-analyze:systemd npm; do
+for entry in prometheus promtool:prometheus prometheus-alertmanager victoria-metrics chromium openssl curl systemd-analyze:systemd npm ip:iproute2; do
   command -v "${entry%:*}" >/dev/null || debian+=("${entry#*:}")
 done
 if ((${#debian[@]})); then
@@ -18,7 +18,8 @@ if ((${#debian[@]})); then
   fi
 fi
 
-conda=(jaeger seaweedfs minio-server etcd kubernetes-server kubernetes-client docker-compose redis-server)
+conda=(jaeger seaweedfs minio-server etcd kubernetes-server kubernetes-client docker-compose redis-server
+  traefik postgresql rabbitmq-server temporalio-cli)
 # The marker lists what was installed, so that a folder gains the packages that were added since.
 if [[ $(cat "$folder/ready" 2>/dev/null) != "${conda[*]}" ]]; then
   if command -v micromamba >/dev/null; then
@@ -31,6 +32,10 @@ if [[ $(cat "$folder/ready" 2>/dev/null) != "${conda[*]}" ]]; then
 fi
 
 if command -v npm >/dev/null; then
-  cd "$(dirname "$0")/../tests/e2e/javascript"
-  [[ node_modules -nt package.json ]] || npm install --silent --no-package-lock --ignore-scripts --no-audit --no-fund
+  for package in tests/e2e/javascript examples/stacks/node; do
+    (
+      cd "$(dirname "$0")/../$package"
+      [[ node_modules -nt package.json ]] || npm install --silent --no-package-lock --ignore-scripts --no-audit --no-fund
+    )
+  done
 fi

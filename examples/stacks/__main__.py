@@ -8,22 +8,26 @@ import sys
 import tempfile
 from pathlib import Path
 
+from .isolation import isolate
 from .launch import STACKS
 from .record import record
-from .scenario import FULL, SHORT, Setup
+from .scenario import Setup, full_script, short_script
 from .score import score
 from .table import table
 
 parser = argparse.ArgumentParser(prog="python -m examples.stacks", description=__doc__)
 parser.add_argument("gpublame", help="the binary")
 parser.add_argument("stack", choices=STACKS)
-parser.add_argument("--short", action="store_true", help="about a minute with two faults, not five with four")
+parser.add_argument("--short", action="store_true", help="a few seconds of load, and not five minutes")
 parser.add_argument("--json", action="store_true", help="print the score as JSON")
 parser.add_argument("--folder", type=Path, help="a new or empty folder in which the store and the logs are kept")
 parser.add_argument("--rescore", action="store_true", help="run nothing, and score the run that --folder holds")
 parser.add_argument("--seed", type=int, default=1, help="the seed of the arrivals")
 options = parser.parse_args()
 gpublame = str(Path(shutil.which(options.gpublame) or parser.error(f"{options.gpublame} is no program")).absolute())
+
+if not options.rescore:
+    isolate()
 
 # An orderly exit stops the stack.
 for number in (signal.SIGTERM, signal.SIGHUP):
@@ -37,7 +41,7 @@ with tempfile.TemporaryDirectory() as scratch:
     elif any(folder.glob("*")):
         parser.error(f"{folder} is not empty")
     else:
-        script = SHORT if options.short else FULL
+        script = (short_script if options.short else full_script)(options.stack)
         print(f"Running {options.stack} under load for {sum(seconds for seconds, _ in script)} s.", file=sys.stderr)
         record(gpublame, options.stack, Setup(), script, folder, options.seed)
     result = score(gpublame, folder)

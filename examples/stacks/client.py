@@ -4,13 +4,16 @@ import asyncio
 import random
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 
+from .faults import inject
+from .launch import Stack
 from .scenario import Stretch, arrivals
 
 GIVE_UP_SECONDS, POLL_SECONDS, PROBE_SECONDS = 60, 0.5, 2
+# This is the size of a photographed document.
+UPLOAD = bytes(400_000)
 
 
 async def verify(client: httpx.AsyncClient, url: str, moment: float) -> float | None:
@@ -19,7 +22,7 @@ async def verify(client: httpx.AsyncClient, url: str, moment: float) -> float | 
     start = time.time()
     with suppress(httpx.HTTPError, TimeoutError):
         async with asyncio.timeout(GIVE_UP_SECONDS):
-            answer = (await client.post(url)).raise_for_status().json()
+            answer = (await client.post(url, content=UPLOAD)).raise_for_status().json()
             while answer["status"] == "PENDING":
                 await asyncio.sleep(POLL_SECONDS)
                 answer = (await client.get(f"{url}/{answer['id']}")).raise_for_status().json()
@@ -36,24 +39,16 @@ async def probe(client: httpx.AsyncClient, url: str, until: float) -> None:
         await asyncio.sleep(PROBE_SECONDS)
 
 
-async def inject(switch: Path, stretch: Stretch) -> None:
-    await asyncio.sleep(stretch.since - time.time())
-    switch.touch()
-    await asyncio.sleep(stretch.until - time.time())
-    switch.unlink()
-
-
-async def play(
-    gateway: str, probes: list[str], stretches: list[Stretch], rate: float, folder: Path, seed: int
-) -> list[float | None]:
+async def play(gateway: str, stack: Stack, stretches: list[Stretch], rate: float, seed: int) -> list[float | None]:
     """Gives what `verify` gave for each customer."""
     chance = random.Random(seed)
     moments = [moment for stretch in stretches for moment in arrivals(stretch, rate, chance)]
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    # Connections are kept alive, as a load balancer's are.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=4, keepalive_expiry=2)
     async with httpx.AsyncClient(timeout=None, limits=limits, trust_env=False) as client, asyncio.TaskGroup() as tasks:
-        for url in probes:
+        for url in stack.probes:
             tasks.create_task(probe(client, url, stretches[-1].until))
         for stretch in stretches:
             if stretch.fault:
-                tasks.create_task(inject(folder / "faults" / stretch.fault, stretch))
+                tasks.create_task(inject(stack, stretch))
         return await asyncio.gather(*(verify(client, f"{gateway}/verifications", moment) for moment in moments))

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .isolation import isolate
 from .launch import STACKS
 from .processes import ENVIRONMENT
 from .record import record
@@ -72,6 +73,7 @@ def main() -> None:
     options = parser.parse_args()
     gpublame, stack, folder = str(options.gpublame.absolute()), options.stack, options.folder.resolve()
     # An orderly exit stops the stack.
+    isolate()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit("Stopped."))
 

@@ -1,13 +1,12 @@
-"""Starts each stack, with `opentelemetry-instrument` before every Python service but the vendor."""
+"""Starts each stack, with the official auto-instrumentation on every service but the vendor."""
 
 import json
-import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
-from . import triton
+from . import servers, triton
 from .processes import HOST, Processes
 from .scenario import Replica
 
@@ -20,9 +19,10 @@ class Stack:
     otlp: str
     fleet: tuple[Replica, ...]
     probes: list[str] = field(default_factory=list)
+    database: str = ""
 
-    def traced(self, service: str, pod: str, command: list[str], env: dict[str, str], ready: str) -> None:
-        otel = {
+    def otel(self, service: str, pod: str) -> dict[str, str]:
+        return {
             "OTEL_SERVICE_NAME": service,
             "OTEL_RESOURCE_ATTRIBUTES": f"k8s.pod.name={pod}",
             "OTEL_EXPORTER_OTLP_ENDPOINT": self.otlp,
@@ -30,7 +30,16 @@ class Stack:
             "OTEL_METRICS_EXPORTER": "none",
             "OTEL_LOGS_EXPORTER": "none",
         }
-        self.processes.start(pod, ["opentelemetry-instrument", *command], otel | env | {"REPLICA": pod}, ready=ready)
+
+    def traced(self, service: str, pod: str, command: list[str], env: dict[str, str], ready: str) -> None:
+        env = self.otel(service, pod) | env | {"REPLICA": pod}
+        self.processes.start(pod, ["opentelemetry-instrument", *command], env, ready=ready)
+
+    def workers(self, module: str, others: list[Replica], env: dict[str, str], ready: str) -> None:
+        """Runs a module for each replica of the fleet, and for some others."""
+        for each in [*self.fleet, *others]:
+            self.traced(each.model, each.name, ["python", "-m", f"stacks.services.{module}"], env, ready)
+        self.processes.wait_until_ready()
 
     def uvicorn(self, module: str) -> tuple[list[str], str]:
         """Gives the command that serves a module, and the URL that it will have."""
@@ -49,25 +58,22 @@ class Stack:
         self.processes.start("vendor", command, {}, ready=UVICORN_IS_READY)
         return f"{url}/screen"
 
-    def http_gateway(self, urls: list[str]) -> str:
-        """Starts the gateway, given the URL of each replica in the fleet."""
+    def http_workers(self) -> list[str]:
+        return [f"{self.web('http_worker', each.model, each.name, {})}/infer" for each in self.fleet]
+
+    def callees(self, urls: list[str]) -> dict[str, str]:
+        """Starts the vendor, and gives a gateway's variables, given the URL of each replica in the fleet."""
         callees = {"vendor": [self.vendor()]}
         for replica, url in zip(self.fleet, urls, strict=True):
             callees.setdefault(replica.model, []).append(url)
-        return self.web("http_gateway", "gateway", "gateway-0", {"CALLEES": json.dumps(callees)})
+        return {"CALLEES": json.dumps(callees)}
 
-    def redis(self) -> str:
-        if not shutil.which("redis-server"):
-            sys.exit("redis-server is not on the PATH; see tools/programs.sh.")
-        port = self.processes.free_port()
-        command = ["redis-server", "--bind", HOST, "--port", str(port), "--save", ""]
-        self.processes.start("redis", command, {}, ready="Ready to accept connections")
-        self.processes.wait_until_ready()
-        return f"redis://{HOST}:{port}"
+    def http_gateway(self, urls: list[str]) -> str:
+        return self.web("http_gateway", "gateway", "gateway-0", self.callees(urls))
 
 
 def on_http(stack: Stack) -> str:
-    return stack.http_gateway([f"{stack.web('http_worker', each.model, each.name, {})}/infer" for each in stack.fleet])
+    return stack.http_gateway(stack.http_workers())
 
 
 def on_triton(stack: Stack) -> str:
@@ -80,12 +86,45 @@ def on_triton(stack: Stack) -> str:
 
 
 def on_celery(stack: Stack, span_links: bool = False) -> str:
-    env = {"REDIS": stack.redis(), "VENDOR": stack.vendor(), "SPAN_LINKS": "1" if span_links else ""}
+    env = {"REDIS": servers.redis(stack.processes), "VENDOR": stack.vendor(), "SPAN_LINKS": "1" if span_links else ""}
     workers = [(replica.model, replica.name, ["--concurrency=1"]) for replica in stack.fleet]
     for queue, pod, pool in [*workers, ("sanctions", "sanctions-0", ["--pool=threads", "--concurrency=32"])]:
         flags = [f"--queues={queue}", f"--hostname=celery@{pod}", "--loglevel=info", *pool]
         stack.traced(queue, pod, ["celery", "--app=stacks.services.celery_tasks", "worker", *flags], env, " ready.")
     return stack.web("celery_gateway", "gateway", "gateway-0", env)
+
+
+def on_node(stack: Stack) -> str:
+    port = stack.processes.free_port()
+    folder = Path(__file__).with_name("node")
+    stack.database = servers.postgresql(stack.processes)
+    env = {
+        "HOST": HOST,
+        "PORT": str(port),
+        "DATABASE": stack.database,
+        "NODE_PATH": str(folder / "node_modules"),
+        # The default detectors ask the metadata addresses of clouds.
+        "OTEL_NODE_RESOURCE_DETECTORS": "env",
+    }
+    env |= stack.otel("gateway", "gateway-0") | stack.callees(stack.http_workers())
+    command = ["node", "--require=@opentelemetry/auto-instrumentations-node/register", str(folder / "gateway.js")]
+    stack.processes.start("gateway-0", command, env, ready="Listening")
+    url = servers.traefik(stack.processes, f"http://{HOST}:{port}", stack.otlp)
+    stack.probes.append(f"{url}/healthz")
+    return url
+
+
+def on_rabbitmq(stack: Stack) -> str:
+    env = {"VENDOR": stack.vendor(), "RABBITMQ": servers.rabbitmq(stack.processes)}
+    stack.workers("rabbit_worker", [Replica("sanctions", f"sanctions-{n}") for n in range(2)], env, "Consuming")
+    return stack.web("rabbit_gateway", "gateway", "gateway-0", env)
+
+
+def on_temporal(stack: Stack) -> str:
+    env = {"VENDOR": stack.vendor(), "TEMPORAL": servers.temporal(stack.processes)}
+    others = [Replica("sanctions", "sanctions-0"), Replica("workflows", "workflows-0")]
+    stack.workers("temporal_worker", others, env, "Polling")
+    return stack.web("temporal_gateway", "gateway", "gateway-0", env)
 
 
 # Each starts a stack, and gives its gateway's URL.
@@ -94,4 +133,7 @@ STACKS: dict[str, Callable[[Stack], str]] = {
     "celery": on_celery,
     "celery-links": partial(on_celery, span_links=True),
     "triton": on_triton,
+    "node": on_node,
+    "rabbitmq": on_rabbitmq,
+    "temporal": on_temporal,
 }

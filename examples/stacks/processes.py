@@ -1,6 +1,7 @@
 """Starts programs on loopback, waits until they are ready, and stops them all."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,7 +25,7 @@ class Processes:
     def __init__(self, folder: Path, env: dict[str, str]) -> None:
         self.folder = folder
         self.env = ENVIRONMENT | env
-        self.running: list[subprocess.Popen[bytes]] = []
+        self.running: dict[str, subprocess.Popen[bytes]] = {}
         self.starting: list[tuple[subprocess.Popen[bytes], Path, str]] = []
         self.ports: set[int] = set()
 
@@ -38,12 +39,14 @@ class Processes:
 
     def start(self, name: str, command: list[str], env: dict[str, str], *, ready: str) -> None:
         """Starts a program that says the words `ready` once it is."""
+        if not shutil.which(command[0], path=self.env["PATH"]):
+            sys.exit(f"{command[0]} is not on the PATH; see tools/programs.sh.")
         log = self.folder / "logs" / f"{name}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
                 command, cwd=self.folder, env=self.env | env, stdout=file, stderr=file, start_new_session=True
             )
-        self.running.append(process)
+        self.running[name] = process
         self.starting.append((process, log, ready))
 
     def wait_until_ready(self) -> None:
@@ -55,17 +58,21 @@ class Processes:
                     sys.exit(f"{log.stem} did not start:\n{said}")
                 time.sleep(0.1)
 
+    def send(self, name: str, number: signal.Signals) -> None:
+        """Sends a signal to a program and its children."""
+        os.killpg(self.running[name].pid, number)
+
     def stop(self) -> None:
-        for process in self.running:
+        for process in self.running.values():
             process.terminate()
         deadline = time.monotonic() + STOP_SECONDS
         try:
-            for process in self.running:
+            for process in self.running.values():
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(deadline - time.monotonic())
         finally:
             # Celery and Triton have children, which are in their parent's group.
-            for process in self.running:
+            for process in self.running.values():
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()

@@ -17,7 +17,7 @@ from .processes import ENVIRONMENT, HOST, Processes
 from .scenario import BUDGET_SECONDS, Script, Setup, timeline
 
 # Exporters send every 5 s, and serve counts a trace 10 s after its last span, or later if it seems unfinished.
-SETTLE_SECONDS, LONGEST_SETTLE_SECONDS = 16, 70
+SETTLE_SECONDS, LONGEST_SETTLE_SECONDS = 16, 150
 
 
 def live_count(otlp: str, expected: int) -> int:
@@ -33,7 +33,7 @@ def live_count(otlp: str, expected: int) -> int:
 
 
 def record(gpublame: str, name: str, setup: Setup, script: Script, folder: Path, seed: int) -> None:
-    for part in ("busy", "faults", "logs"):
+    for part in ("busy", "faults", "logs", "results"):
         (folder / part).mkdir(parents=True)
     for replica in setup.fleet:
         (folder / "busy" / replica.name).touch()
@@ -51,7 +51,7 @@ def record(gpublame: str, name: str, setup: Setup, script: Script, folder: Path,
         processes.wait_until_ready()
 
         stretches = timeline(script, time.time() + 1)
-        seconds = asyncio.run(client.play(gateway, stack.probes, stretches, setup.rate, folder, seed))
+        seconds = asyncio.run(client.play(gateway, stack, stretches, setup.rate, seed))
         ended = time.time()
         live = live_count(stack.otlp, len(seconds))
 

@@ -40,21 +40,35 @@ class Setup:
 
 @dataclass(frozen=True)
 class Fault:
-    """A fault and the right answer for it. What is not known is None."""
+    """A fault and the right answer for it. What is not known is None.
+
+    `place` is a part of the name of what is to blame, if that is no model. `freezes` is a program that gets SIGSTOP.
+    """
 
     name: str
     models: tuple[str, ...] = ()
-    route: str | None = None
+    place: str | None = None
     cause: str | None = None
     replica: str | None = None
     gpu: str | None = None
+    freezes: str | None = None
 
 
 SLOW_REPLICA = Fault("slow_replica", ("ocr",), cause="thermal_throttle", replica=FLEET[1].name, gpu=FLEET[1].gpu)
 SURGE = Fault("surge", ("ocr", "liveness"), cause="saturation")
-SLOW_VENDOR = Fault("slow_vendor", route="/screen", cause="not_gpu")
+SLOW_VENDOR = Fault("slow_vendor", place="/screen", cause="not_gpu")
 HANGS = Fault("hangs", ("face_match",))
-FAULTS = {fault.name: fault for fault in (SLOW_REPLICA, SURGE, SLOW_VENDOR, HANGS)}
+ROW_LOCK = Fault("row_lock", place="UPDATE", cause="not_gpu")
+FROZEN_GATEWAY = Fault("frozen_gateway", place="gateway", cause="not_gpu", freezes="gateway-0")
+FROZEN_BROKER = Fault("frozen_broker", place="rabbitmq", cause="not_gpu", freezes="rabbitmq")
+FROZEN_WORKER = Fault("frozen_worker", ("face_match",), cause="not_gpu", freezes=FLEET[4].name)
+
+# Each stack meets a slow replica and a slow vendor, and these too.
+OWN_FAULTS = {"node": [ROW_LOCK, FROZEN_GATEWAY], "rabbitmq": [SURGE, FROZEN_BROKER], "temporal": [FROZEN_WORKER]}
+USUAL_FAULTS = [SURGE, HANGS]
+FAULTS = {
+    fault.name: fault for own in [[SLOW_REPLICA, SLOW_VENDOR], USUAL_FAULTS, *OWN_FAULTS.values()] for fault in own
+}
 
 
 @dataclass(frozen=True)
@@ -71,18 +85,20 @@ class Stretch:
 
 # A script gives the seconds that each stretch lasts, and its fault. It starts healthy.
 Script = list[tuple[float, Fault | None]]
-SHORT: Script = [(20, None), (12, SLOW_REPLICA), (8, None), (6, SLOW_VENDOR), (3, None)]
-FULL: Script = [
-    (90, None),
-    (25, SLOW_REPLICA),
-    (30, None),
-    (12, SURGE),
-    (35, None),
-    (15, SLOW_VENDOR),
-    (20, None),
-    (25, HANGS),
-    (20, None),
-]
+
+
+def full_script(stack: str) -> Script:
+    """Each fault lasts long enough to be scored, and its backlog drains before the next."""
+    script: Script = [(90, None)]
+    for fault in [SLOW_REPLICA, SLOW_VENDOR, *OWN_FAULTS.get(stack, USUAL_FAULTS)]:
+        script += [(12 if fault == SURGE else 20, fault), (30, None)]
+    return script
+
+
+def short_script(stack: str) -> Script:
+    """The stack's own faults each happen once. That shows that it runs, and is too little to score."""
+    faults = [fault for fault in OWN_FAULTS.get(stack, [SLOW_REPLICA]) if fault != SURGE]
+    return [(6, None), *[(4, fault) for fault in faults]]
 
 
 def timeline(script: Script, start: float) -> list[Stretch]:

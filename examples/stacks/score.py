@@ -25,8 +25,9 @@ def ask(gpublame: str, folder: Path, *question: str) -> Any:
 
 def marks(breach: Row, fault: Fault) -> dict[str, bool | None]:
     """Whether each part of the blame is right, for the parts that are known. None means that it was left open."""
-    if fault.route:
-        is_placed = breach["model"] is None and fault.route in f"{breach['stage']} {breach['operation']}"
+    if fault.place:
+        said = breach["service"] if fault.freezes else f"{breach['stage']} {breach['operation']}"
+        is_placed = breach["model"] is None and fault.place in said
     else:
         is_placed = any(model in (breach["model"] or "") for model in fault.models)
     found: dict[str, bool | None] = {"placed": is_placed}
@@ -44,7 +45,7 @@ def share(answers: list[bool]) -> float | None:
 def score_fault(fault: Fault, breaches: list[Row]) -> Row:
     marked = [marks(breach, fault) for breach in breaches]
     parts = ("placed", "cause", "replica", "gpu")
-    is_sure = [breach["confidence"] == "high" for breach in breaches]
+    is_sure = [breach["confidence"] != "low" for breach in breaches]
     said = Counter(f"{breach['model'] or breach['stage']}, {breach['cause']}" for breach in breaches)
     return {
         "breaches": len(breaches),
@@ -82,6 +83,8 @@ def score(gpublame: str, folder: Path) -> Row:
         "verifications": found.get("verifications"),
         "live_verifications": truth["live"],
         "breaches": found.get("breaches"),
+        "doubts": found.get("doubts"),
+        "calls": dict(Counter(call["model"] for call in calls)),
         "calls_on_their_gpu": share(list(map(is_on_its_gpu, calls))),
         "gpus": plan.get("gpus"),
         "faults": faults,

@@ -1,7 +1,7 @@
 """Starts a verification in Celery, answers 202 at once, and is then polled."""
 
 from celery import chord
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 
 from . import celery_tasks as tasks
 
@@ -15,7 +15,8 @@ async def health() -> str:
 
 
 @app.post("/verifications", status_code=202)
-async def verify() -> dict[str, str]:
+async def verify(request: Request) -> dict[str, str]:
+    await request.body()
     pipeline = chord([tasks.ocr.si(), tasks.liveness.si()], tasks.face_match.si() | tasks.check_sanctions.si())
     return {"status": "PENDING", "id": pipeline.delay().id}
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 
 from . import device
 
@@ -17,7 +17,8 @@ async def health() -> str:
 
 
 @app.post("/infer")
-async def infer() -> str:
+async def infer(request: Request) -> str:
+    await request.body()
     await asyncio.sleep(device.hang_seconds(MODEL))
     async with turn:
         await asyncio.to_thread(device.infer, MODEL)

@@ -134,6 +134,7 @@ fuzz: $(TARGET)/crates/bin/cargo-fuzz
 sample-data: build
 	rm -f sample-data/*.jsonl.gz
 	$(BIN) simulate --verifications 2700 --seed 1 --start 2026-03-10T09:00:00Z --duration 1h \
+		--faults heat,surge,full_memory,slow_dependency,neighbour --lasting slower_version --lasting-after 54m \
 		--out sample-data --truth sample-data/truth.json
 
 # The commands on the pages name the store that `make demo` leaves.

@@ -35,8 +35,8 @@ pub use observe::Observed;
 pub use planner::plan;
 pub use question::Question;
 pub use result::*;
-pub use words::orders_table, shopping_table;
 pub use words::times;
+pub use words::{orders_table, shopping_table};
 
 /// Why there is no answer.
 #[derive(Debug)]

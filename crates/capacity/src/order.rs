@@ -140,8 +140,11 @@ impl Basis<'_> {
             moved: sum(usize::min),
             give_back: sum(|lack, over| over.saturating_sub(lack)),
             cost: self.cost(needed, load),
-extra_a_month: self.cost(needed, load).zip(self.cost(present, load)).map(|(then, today)| (HOURS_A_MONTH * (then.an_hour - today.an_hour)).round()),
-lines,
+            extra_a_month: self
+                .cost(needed, load)
+                .zip(self.cost(present, load))
+                .map(|(then, today)| (HOURS_A_MONTH * (then.an_hour - today.an_hour)).round()),
+            lines,
         }
     }
 }

@@ -126,8 +126,8 @@ pub struct Purchase {
     pub moved: usize,
     pub give_back: usize,
     pub cost: Option<Cost>,
-/// What it costs in a month beyond today's fleet, in the currency of the prices.
-pub extra_a_month: Option<f64>,
+    /// What it costs in a month beyond today's fleet, in the currency of the prices.
+    pub extra_a_month: Option<f64>,
     pub lines: Vec<PurchaseLine>,
 }
 

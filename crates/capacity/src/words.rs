@@ -113,35 +113,37 @@ impl BackTest {
 }
 
 impl Purchase {
-/// "buy 3 A10, move 1 T4 from read to detect".
-pub fn action(&self) -> String {
-    let mut by_card = BTreeMap::<Option<&str>, Vec<&PurchaseLine>>::new();
-    self.lines.iter().for_each(|line| by_card.entry(line.card.as_deref()).or_default().push(line));
-    let mut steps = Vec::new();
-    for (card, lines) in by_card {
-        let side = |gpus: fn(&PurchaseLine) -> usize| {
-            let own = lines.iter().filter(|line| gpus(line) > 0);
-            let models = Vec::from_iter(own.clone().map(|line| line.models.join(" + ")));
-            (own.map(|line| gpus(line)).sum::<usize>(), list(&models))
-        };
-        let (lack, to) = side(|line| line.gpus.saturating_sub(line.gpus_today));
-        let (over, from) = side(|line| line.gpus_today.saturating_sub(line.gpus));
-        let card = card.map(|name| format!(" {name}")).unwrap_or_default();
-        let moved = lack.min(over);
-        steps.extend((lack > moved).then(|| format!("buy {}{card}", lack - moved)));
-        steps.extend((moved > 0).then(|| format!("move {moved}{card} from {from} to {to}")));
-        steps.extend((over > moved).then(|| format!("give back {}{card}", over - moved)));
+    /// "buy 3 A10, move 1 T4 from read to detect".
+    pub fn action(&self) -> String {
+        let mut by_card = BTreeMap::<Option<&str>, Vec<&PurchaseLine>>::new();
+        self.lines
+            .iter()
+            .for_each(|line| by_card.entry(line.card.as_deref()).or_default().push(line));
+        let mut steps = Vec::new();
+        for (card, lines) in by_card {
+            let side = |gpus: fn(&PurchaseLine) -> usize| {
+                let own = lines.iter().filter(|line| gpus(line) > 0);
+                let models = Vec::from_iter(own.clone().map(|line| line.models.join(" + ")));
+                (own.map(|line| gpus(line)).sum::<usize>(), list(&models))
+            };
+            let (lack, to) = side(|line| line.gpus.saturating_sub(line.gpus_today));
+            let (over, from) = side(|line| line.gpus_today.saturating_sub(line.gpus));
+            let card = card.map(|name| format!(" {name}")).unwrap_or_default();
+            let moved = lack.min(over);
+            steps.extend((lack > moved).then(|| format!("buy {}{card}", lack - moved)));
+            steps.extend((moved > 0).then(|| format!("move {moved}{card} from {from} to {to}")));
+            steps.extend((over > moved).then(|| format!("give back {}{card}", over - moved)));
+        }
+        if steps.is_empty() { "no change".into() } else { steps.join(", ") }
     }
-    if steps.is_empty() { "no change".into() } else { steps.join(", ") }
-}
 
-/// The same with what it adds to a month's cost, where there are prices.
-pub fn shopping_list(&self) -> String {
-    match self.extra_a_month.filter(|&extra| extra != 0.0) {
-        Some(extra) => format!("{} ({extra:+.0} a month)", self.action()),
-        None => self.action(),
+    /// The same with what it adds to a month's cost, where there are prices.
+    pub fn shopping_list(&self) -> String {
+        match self.extra_a_month.filter(|&extra| extra != 0.0) {
+            Some(extra) => format!("{} ({extra:+.0} a month)", self.action()),
+            None => self.action(),
+        }
     }
-}
 }
 
 impl PurchaseLine {
@@ -165,7 +167,11 @@ pub fn shopping_table(orders: &[Order]) -> Vec<Vec<String>> {
     let row = |order: &Order| {
         let to_do = |purchase: &Option<Purchase>| purchase.as_ref().map(Purchase::shopping_list);
         let fewest = to_do(&order.fewest).or(order.obstacle()).unwrap_or_default();
-        vec![format!("{} peak", times(order.load)), fewest, to_do(&order.with_spare).unwrap_or("-".into())]
+        vec![
+            format!("{} peak", times(order.load)),
+            fewest,
+            to_do(&order.with_spare).unwrap_or("-".into()),
+        ]
     };
     let header = ["Load", "To do", "With a spare for each"].map(String::from).into();
     [header].into_iter().chain(orders.iter().map(row)).collect()

@@ -183,6 +183,13 @@ fn the_demo_names_the_injected_faults_and_no_others() {
         faults.map(|item| json!([item["stage"], item["model"], item["cause"]])).collect::<Vec<_>>()
     };
     assert_eq!(named(&report["incidents"]), named(&truth["faults"]));
+    let lasting = named(&truth["faults"]).pop();
+    assert_eq!(named(&report["changes"]), Vec::from_iter(lasting));
+    let mut differences = report["incidents"][2]["differences"].as_array().unwrap().iter();
+    assert!(
+        differences.all(|one| one["attribute"] == "k8s.pod.name"),
+        "a bulk job's calls are no verifications"
+    );
     assert_eq!(report["breaches"], truth["breaches"].as_array().unwrap().len());
 }
 

@@ -15,6 +15,9 @@ const PAUSE_EVERY_S: f64 = 30.0;
 /// The stall that sets a retry storm off.
 pub const STALL_S: f64 = 20.0;
 
+/// Work that has grown more than this many times is mended at once, and does not last.
+const MOST_LEFT_ALONE: f64 = 1.4;
+
 /// What the faults aim for.
 struct Severity {
     /// The delay of a call.
@@ -85,6 +88,7 @@ impl Fault {
         let (spec, card) = (&MODELS[self.model], cluster.gpu_of(self.replica).card);
         let (work_s, used) = (spec.gpu_s * card.slowness, rate_each * spec.batched_s(card));
         let slowdown = (aim.load / used).clamp(aim.least_slowdown, 1.0 + aim.delay_s / work_s);
+        let slowdown = if self.slot.is_some() { slowdown } else { slowdown.min(MOST_LEFT_ALONE) };
         let capacity: f64 =
             serving.iter().map(|&r| 1.0 / spec.batched_s(cluster.gpu_of(r).card)).sum();
         let room = aim.load * capacity / rate;

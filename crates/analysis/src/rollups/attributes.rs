@@ -81,6 +81,12 @@ impl AttributeCounts {
         let reach = Window { since: own.since - MARGIN_NS, ..own };
         for (slot, hour) in in_order(&context.hours).filter(|_| !missed.is_empty()) {
             // The trees of traces outside the window may not be loaded, so their roots cannot be asked.
+            let is_a_gateway = Vec::from_iter(hour.labels.iter().map(|labels| {
+                let service = labels.get("service.name");
+                service.is_none_or(|service| {
+                    context.roots.operations.iter().any(|root| *root.service == **service)
+                })
+            }));
             let is_like_a_verification = |trace: &Trace| {
                 if context.roots.has_models {
                     !trace.calls().is_empty()
@@ -93,6 +99,7 @@ impl AttributeCounts {
                     && trace.has_root
                     && !trace.failed
                     && !query.is_breach(trace.duration_ns)
+                    && is_a_gateway[hour.resource_of(trace)]
                     && is_like_a_verification(trace)
                     && query.admits(hour.labels_of(trace))
             };

@@ -29,6 +29,8 @@ pub const HOURS_BEFORE: i64 = 6;
 pub const HOURS_AFTER: i64 = 2;
 /// A group with fewer times than this has too noisy a median to be its own reference.
 const MIN_IN_GROUP: usize = 20;
+/// A stretch is crowded if sharing a GPU slowed its calls this many times as much as is usual.
+const CROWDED: f64 = 1.25;
 /// A GPU's best is looked for over so many hours.
 const BEST_HOURS: i64 = 28 * 24;
 /// A pool is expected to have the replicas that it had for so many minutes of the last two hours. The
@@ -201,12 +203,20 @@ impl History {
         }
         let mut by_gpu = BTreeMap::<&Name, (Option<Name>, Vec<&SampleStats>)>::new();
         for ((kind, group), rows) in by_kind {
+            let [wait_ms, sharing] = self.calm(kind, &rows, changes);
+            // What a call takes alone is only inferred where it had company, so a crowded stretch is no measure of health.
+            let usual_sharing = quantile_of(
+                rows.iter().map(|row| (row.stretch.sharing.into(), row.stretch.gpu.count.into())),
+                0.5,
+            );
+            let calm = rows
+                .iter()
+                .filter(|row| Some(f64::from(row.stretch.sharing) / CROWDED) <= usual_sharing);
             let parts = [HOST, GPU]
-                .map(|part| healthy(rows.iter().map(|row| row.parts[part])).unwrap_or_default());
+                .map(|part| healthy(calm.clone().map(|row| row.parts[part])).unwrap_or_default());
             if group.is_some() && parts[GPU].count < MIN_IN_GROUP {
                 continue;
             }
-            let [wait_ms, sharing] = self.calm(kind, &rows, changes);
             let growth = self.batch_growth(kind, 2.0).map(|of_two| of_two - 1.0);
             reference.calls.insert(
                 (kind.clone(), group.clone()),

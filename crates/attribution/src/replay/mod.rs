@@ -27,6 +27,8 @@ use model::PoolModel;
 
 /// A call that lost less than this share of the budget to other calls, and less than its own work, is not looked into.
 const NEGLIGIBLE_SHARE: f64 = 0.02;
+/// A suspect that cures this share of a queue explains all of it.
+const EXPLAINED: f64 = 0.9;
 /// Where nothing moved, a pool's fullness is read over stretches of the clock of this length.
 const STRETCH_NS: i64 = 5 * MINUTE;
 
@@ -112,7 +114,8 @@ impl Replay {
                     for (call, cure) in line.cures(undoing) {
                         // Of two replays for one suspect, the later speaks.
                         let cures = replay.cures.entry(call).or_default();
-                        cures.retain(|known| known.suspect != cure.suspect);
+                        let stands_alone = undoing.comes_after && cure.share >= EXPLAINED;
+                        cures.retain(|known| known.suspect != cure.suspect && !stands_alone);
                         cures.push(cure);
                     }
                 }
@@ -133,7 +136,8 @@ impl Replay {
                 }
             }
             let stretch = pool.sent_ns[place].div_euclid(STRETCH_NS);
-            let is_explained = self.cures(pool.calls[place]).iter().any(|cure| cure.share >= 0.9);
+            let is_explained =
+                self.cures(pool.calls[place]).iter().any(|cure| cure.share >= EXPLAINED);
             self.fullness.entry((index, stretch)).or_insert_with(|| {
                 let utilisation = model.utilisation(window_of(stretch));
                 Fullness { utilisation, replicas_needed: None }

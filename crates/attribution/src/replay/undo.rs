@@ -29,6 +29,8 @@ pub struct Undoing<'a> {
     other_faults: IntervalSet,
     /// It says nothing of the calls that were sent at these times.
     pub silent: IntervalSet,
+    /// It speaks of a time when the other suspects are over, so a queue that it cures is not theirs.
+    pub comes_after: bool,
 }
 
 /// A call with one suspect undone.
@@ -60,6 +62,7 @@ pub fn of_pool<'a>(
         siblings_kept: 1.0,
         other_faults: IntervalSet::default(),
         silent: IntervalSet::default(),
+        comes_after: false,
     };
     let mut all = Vec::new();
     for (id, slowdown) in
@@ -98,7 +101,11 @@ pub fn of_pool<'a>(
     for (at, shift) in shifts.filter(|(_, shift)| is_of_retries(shift)) {
         let of_retries = || undoing(Suspect::Shift(at), shift.during, pool.replicas.clone());
         all.push(Undoing { other_faults: union(faults.iter().copied()), ..of_retries() });
-        all.push(Undoing { silent: union(faults.iter().map(with_its_backlog)), ..of_retries() });
+        all.push(Undoing {
+            silent: union(faults.iter().map(with_its_backlog)),
+            comes_after: true,
+            ..of_retries()
+        });
     }
     all
 }

@@ -164,7 +164,7 @@ impl Process {
 }
 
 /// Finds what each call's GPU work would have taken alone. The batches on a GPU take turns, unless a pool's calls
-/// show that they are one running batch.
+/// show that they are one running batch, or threads whose host work runs side by side.
 pub fn share_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Served) {
     let mut devices: BTreeMap<(Option<&Name>, Option<ReplicaIndex>), Vec<&Replica>> =
         BTreeMap::new();
@@ -195,11 +195,13 @@ pub fn share_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Serve
     }
     for (pool, (occupancies, stays)) in by_pool {
         let is_whole = pool.is_some() && stays.iter().all(|&(id, _)| served[id].weight <= 1.0);
+        let is_split = stays.iter().any(|&(id, _)| served[id].split);
         let all = || Vec::from_iter(stays.iter().map(|(_, stay)| *stay));
         let estimate =
-            is_whole.then(|| crowding::estimate(&occupancies, &all(), true, 0.0)).flatten();
+            is_whole.then(|| crowding::estimate(&occupancies, &all(), is_split, 0.0)).flatten();
         let law = match estimate.map(|estimate| estimate.law) {
             Some(Law::Linear(share)) if share < RUNNING_BATCH => Law::Linear(share),
+            Some(threads @ Law::Threads(_)) => threads,
             _ => Law::Linear(1.0),
         };
         let progress = Vec::from_iter(occupancies.iter().map(|device| device.progress(law)));

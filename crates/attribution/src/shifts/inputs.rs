@@ -2,11 +2,13 @@
 //!
 //! A slow GPU slows every call on it. So calls are compared within their replica, where only their inputs differ.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use gpublame_pool::ReplicaIndex;
 use gpublame_telemetry::stats::{fraction, mean};
 use gpublame_telemetry::time::{MINUTE, Window};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::rises::{Observation, rises};
 use super::{Finder, Shift};
@@ -66,6 +68,10 @@ impl Finder<'_> {
                 since: shift.during.since - BEFORE_NS,
                 until: shift.during.since - MINUTE / 2,
             };
+            // With no calls before it, nothing shows that the mix of inputs has changed.
+            if self.pool.places(before).len() < MIN_HISTORY {
+                return None;
+            }
             shift.moved.inputs = Some(self.heavy_calls(shift.during, Some(before))?);
             Some(shift)
         };
@@ -80,14 +86,19 @@ impl Finder<'_> {
 
     /// What shows that some calls were heavier than others. An attribute counts only by what it gained since `before`.
     pub(super) fn heavy_calls(&self, during: Window, before: Option<Window>) -> Option<Inputs> {
-        let before = before.map(|window| self.contrasts(window)).unwrap_or_default();
+        let mut now = self.contrasts(during);
+        now.retain(|_, own| own.errors >= HEAVY_STANDARD_ERRORS);
+        let before = before
+            .filter(|_| !now.is_empty())
+            .map(|window| self.contrasts(window))
+            .unwrap_or_default();
         let has_grown = |(label, now): &((&String, &String), Contrast)| {
             let before = before.get(label).copied().unwrap_or_default();
             let usual_log =
                 if now.share >= MORE_COMMON * before.share { 0.0 } else { before.log_ratio };
-            now.errors >= HEAVY_STANDARD_ERRORS && now.log_ratio - usual_log >= HEAVY_CONTRAST.ln()
+            now.log_ratio - usual_log >= HEAVY_CONTRAST.ln()
         };
-        let heavy = self.contrasts(during).into_iter().filter(has_grown);
+        let heavy = now.into_iter().filter(has_grown);
         let value = heavy.max_by(|(_, a), (_, b)| a.errors.total_cmp(&b.errors));
         let value = value.map(|((key, value), now)| HeavyValue {
             key: key.clone(),
@@ -110,9 +121,10 @@ impl Finder<'_> {
     }
 
     fn contrasts(&self, window: Window) -> BTreeMap<(&String, &String), Contrast> {
-        // For each list of sets of attributes: its calls, and the sum of their deviations from their replica's level.
-        let mut by_sets = rustc_hash::FxHashMap::<(u8, &[u32]), (usize, f64)>::default();
+        // For each set of attributes: its calls, and the sum of their deviations from their replica's level.
+        let mut by_set = FxHashMap::<(u8, u32), (usize, f64)>::default();
         let mut squares = 0.0;
+        let mut count = 0usize;
         for &replica in &self.pool.replicas {
             let calls = self
                 .calls_in(replica, window)
@@ -122,25 +134,37 @@ impl Finder<'_> {
             for (id, log) in calls {
                 let call = &self.sources.work.served[id];
                 let hour = self.sources.hours[usize::from(call.hour)];
-                let sums = by_sets
-                    .entry((call.hour, &hour.label_sets[hour.traces[call.trace as usize].labels()]))
-                    .or_default();
-                *sums = (sums.0 + 1, sums.1 + log - level);
+                let mut sets = SmallVec::<[u32; 16]>::from_slice(
+                    &hour.label_sets[hour.traces[call.trace as usize].labels()],
+                );
+                sets.sort_unstable();
+                sets.dedup();
+                for set in sets {
+                    let sums = by_set.entry((call.hour, set)).or_default();
+                    *sums = (sums.0 + 1, sums.1 + log - level);
+                }
                 squares += (log - level).powi(2);
+                count += 1;
             }
         }
-        let count: usize = by_sets.values().map(|(calls, _)| calls).sum();
-        let mut by_label = BTreeMap::<_, (usize, f64)>::new();
-        for ((hour, sets), (calls, sum)) in by_sets {
-            let sets =
-                sets.iter().map(|&set| &self.sources.hours[usize::from(hour)].labels[set as usize]);
+        // A value that several spans of one trace state is counted by the span that has it most often.
+        let mut by_label = BTreeMap::<_, BTreeMap<Vec<&String>, (usize, f64)>>::new();
+        for ((hour, set), (calls, sum)) in BTreeMap::from_iter(by_set) {
+            let labels = &self.sources.hours[usize::from(hour)].labels[set as usize];
             // A resource describes a process, and no input.
-            let labels = sets.filter(|set| !set.contains_key("service.name")).flatten();
-            for label in BTreeSet::from_iter(labels.filter(|(key, _)| !is_an_outcome(key))) {
-                let sums = by_label.entry(label).or_default();
+            if labels.contains_key("service.name") {
+                continue;
+            }
+            for label in labels {
+                let sums =
+                    by_label.entry(label).or_default().entry(labels.keys().collect()).or_default();
                 *sums = (sums.0 + calls, sums.1 + sum);
             }
         }
+        let by_label = by_label.into_iter().filter(|((key, _), _)| !is_an_outcome(key));
+        let by_label = by_label.filter_map(|(label, spans)| {
+            Some((label, spans.into_values().max_by_key(|sums| sums.0)?))
+        });
         let deviation = (squares / count as f64).sqrt().max(MIN_SPREAD);
         let contrast = |(with, sum): (usize, f64)| {
             // The deviations add up to nothing, so those of the other calls add up to minus this sum.
@@ -152,8 +176,7 @@ impl Finder<'_> {
             }
         };
         let common = by_label
-            .into_iter()
-            .filter(|(_, (with, _))| (*with).min(count - with) >= MIN_SLOW_CALLS);
+            .filter(|(_, (with, _))| (*with).min(count.saturating_sub(*with)) >= MIN_SLOW_CALLS);
         common.map(|(label, sums)| (label, contrast(sums))).collect()
     }
 

@@ -19,8 +19,10 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     // Slow host work leaves the GPU's part as it was, and few samples may all miss that.
     let samples_missed =
         during.traced_samples * level / if work.has_phases { 1.0 } else { work.ratio };
-    // The first sample and the last may still show the work before and after.
-    let is_untouched = during.used_samples <= (during.samples / 8).min(2)
+    // The first sample and the last may still show the work before and after. Where the model left
+    // the GPU's memory, so may those in which its backlog drained.
+    let strays = if freed_mib.is_some() { during.samples / 8 } else { (during.samples / 8).min(2) };
+    let is_untouched = during.used_samples <= strays
         && during.util.is_some()
         && level >= ACTIVE_UTIL
         && during.samples >= 2;
@@ -68,6 +70,7 @@ mod tests {
             [likely, none, likely, none]
         );
         assert_eq!([at(0, 2.0, 7743.0), at(0, 2.0, 7745.0)], [sure, none]);
+        assert_eq!([at(7, 60.0, 3000.0), at(8, 60.0, 3000.0)], [sure, none]);
     }
 
     #[test]

@@ -250,8 +250,8 @@ impl<'a> Replay<'a> {
             return None;
         }
         let simulation = basis.simulation();
-        let traffic = basis.traffic.within(self.window);
-        let rounds = (ARRIVALS as f64 / traffic.arrivals()).ceil().max(1.0);
+        let traffic = basis.traffic.within(self.window).without(&struck);
+        let rounds = (ARRIVALS as f64 / traffic.arrivals().max(1.0)).ceil().max(1.0);
         let count = (rounds * traffic.arrivals()).ceil() as usize;
         let mut outcome = simulation.run(&simulation.rules(&cluster), &traffic, 1.0, count, 0);
         let is_stable = outcome.overloaded.is_none();

@@ -4,7 +4,7 @@
 //! of chance. So the window is cut where its rate really changed, and arrivals are drawn anew at
 //! each piece's rate, as evenly or unevenly as they came.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::stats::mean;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
@@ -223,6 +223,20 @@ impl Traffic {
             .map(|own| own.intersect(window))
             .filter(|own| own.length() > 0)
             .collect();
+        Traffic { windows, ..self.clone() }
+    }
+
+    /// What is left without some minutes, which are counted from 1970.
+    pub fn without(&self, minutes: &BTreeSet<i64>) -> Traffic {
+        let mut windows = Vec::new();
+        for &Window { mut since, until } in &self.windows {
+            for minute in minutes.range(since / MINUTE..=until / MINUTE) {
+                windows.push(Window { since, until: minute * MINUTE });
+                since = (minute + 1) * MINUTE;
+            }
+            windows.push(Window { since, until });
+        }
+        windows.retain(|window| window.until > window.since);
         Traffic { windows, ..self.clone() }
     }
 

@@ -6,9 +6,6 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-#[doc(hidden)]
-pub use {Attribute as Fact, MappingRule as Meaning};
-
 /// The model's key in the GenAI conventions. On a client's span, it may name a provider's model.
 pub const GENERATIVE_MODEL: &str = "gen_ai.request.model";
 

@@ -26,11 +26,5 @@ pub use query::{Accepted, Condition, End, Labels, Query, values};
 pub use replica::{Operation, ReplicaId, ReplicaKey};
 pub use tree::{SpanRole, Tree};
 
-#[doc(hidden)]
-pub use {
-    Device as Entry, GpuInventory as Roster, Interner as Vocabulary, PodAllocation as Hold,
-    ReplicaId as Site, ReplicaKey as SiteKey, Symbol as Word,
-};
-
 /// A name from telemetry.
 pub type Name = std::sync::Arc<str>;

@@ -34,8 +34,6 @@ use shape::{Indexed, Kinds, Shape, SpanClassKey, index_of};
 /// An hour's models are told apart up to this many. More are nearly always names that hold a request's id.
 pub const MAX_MODELS: usize = 100;
 pub const OTHER_MODELS: &str = "(other models)";
-/// One in so many of an hour's traces shows how long its lists will be, which spares copying them.
-pub const SAMPLE: usize = 16;
 
 #[derive(Default)]
 struct Builder {

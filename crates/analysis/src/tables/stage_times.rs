@@ -7,7 +7,7 @@ use polars::prelude::DataFrame;
 use super::{HourTables, Wanted};
 use crate::Result;
 use crate::columns::Columns;
-use crate::extract::SAMPLE;
+
 use crate::rollups::PHASES;
 
 #[derive(Clone, Copy)]
@@ -30,9 +30,6 @@ impl HourTables<'_, '_> {
         for (trace, row) in
             (0..).zip(&self.traces).filter(|(_, row)| row.role == Role::Verification)
         {
-            if trace as usize == self.traces.len() / SAMPLE {
-                by_key.iter_mut().for_each(|rows| rows.reserve_exact(rows.len() * SAMPLE));
-            }
             let nodes = hour.nodes_of(row.trace);
             for alike in
                 nodes.chunk_by(|a, b| stage_of[a.class as usize] == stage_of[b.class as usize])

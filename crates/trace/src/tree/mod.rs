@@ -25,9 +25,6 @@ pub use link::distinct;
 pub use shapes::Shapes;
 pub(crate) use wrappers::ROUNDING_NS;
 
-#[doc(hidden)]
-pub use SpanNode as Branch;
-
 use crate::{End, Interner, SpanRow, Symbol};
 
 /// Indexes of a tree's spans. Most lists are short enough to need no allocation.

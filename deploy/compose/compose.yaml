@@ -40,6 +40,17 @@ services:
     deploy: {resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}}
     volumes: ["exports:/exports:ro"]
 
+  # The folder of `docker compose run --rm gpublame nightly --out /data/reports`. It asks for no password, so put
+  # your own proxy before it, and give that address as `base_url` under [report].
+  reports:
+    image: caddy:2.10
+    profiles: [reports]
+    restart: unless-stopped
+    command: [caddy, file-server, --root, /srv, --listen, ":8081"]
+    ports: ["127.0.0.1:8081:8081"]
+    # It sees only the reports, and nothing of the store.
+    volumes: [{type: volume, source: data, target: /srv, read_only: true, volume: {subpath: reports}}]
+
   prometheus:
     <<: *after-exports
     image: prom/prometheus:v3.5.0

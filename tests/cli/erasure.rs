@@ -89,14 +89,14 @@ fn a_purge_lists_the_reports_that_hold_its_traces() {
     for line in ["report --out all", "nightly --out days --date 2026-03-10"] {
         sandbox.run(line).ok();
     }
-    sandbox.run("report --out later --since 2026-03-10T09:05:00Z").ok();
+    sandbox.run("report --out earlier --until 2026-03-10T09:00:30Z").ok();
     fs::create_dir(sandbox.path("wiki")).unwrap();
     sandbox.write("wiki/why.md", format!("See {:032x}.", 2));
     let listed = sandbox.run("purge --key A-0 --reports wiki").ok();
     for file in ["/all/report.json", "/days/2026-03-10/incident-1.html", "wiki/why.md"] {
         assert!(listed.contains(file), "{listed}");
     }
-    assert!(!listed.contains("/later/"), "{listed}");
+    assert!(!listed.contains("/earlier/"), "{listed}");
 }
 
 #[test]

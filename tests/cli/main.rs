@@ -3,7 +3,9 @@
 
 mod alerts;
 mod blame;
+mod canaries;
 mod config;
+mod costs;
 mod counting;
 mod diagnosis;
 mod doctor;
@@ -21,7 +23,9 @@ mod invariance;
 mod joined;
 mod leftovers;
 mod limits;
+mod mornings;
 mod nightly;
+mod objectives;
 mod output;
 mod personal_data;
 mod plan;

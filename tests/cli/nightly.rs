@@ -135,3 +135,31 @@ fn a_comparison_tells_a_slower_model_from_noise() {
     assert!(calm.contains("within noise") && !calm.contains(['▲', '▼']));
     assert!(slower.contains("▲ higher"));
 }
+
+#[test]
+fn a_comparison_takes_like_hours_and_says_where_there_is_too_little_data() {
+    let day = |day: i64, hours: i64, an_hour: i64| {
+        (0..hours * an_hour)
+            .flat_map(move |n| verification(day * DAY_MS + n * HOUR_MS / an_hour, 500))
+    };
+    let days = day(0, 2, 500).chain(day(1, 2, 620)).chain(day(2, 1, 620)).chain(day(3, 1, 10));
+    let sandbox = Sandbox::with(&Vec::from_iter(days));
+    let compared = |date: i64| {
+        sandbox.run(&format!(
+            "report --out out --compare --since 2026-03-{date} --until 2026-03-{}",
+            date + 1
+        ))
+    };
+    compared(11).says(0, &["verifications rose from 1,000 to 1,240"]);
+    compared(12).says(0, &["in the hours that both have data for, nothing changed"]);
+    compared(13).says(0, &["too little data"]);
+    compared(15).says(0, &["too little data"]);
+}
+
+#[test]
+fn the_trend_shows_the_days_without_data_as_such() {
+    let sandbox = Sandbox::with(&[hourly(0, 1), hourly(4, 1)].concat());
+    sandbox.run("nightly --out out --date 2026-03-15").ok();
+    let page = sandbox.read("out/index.html");
+    assert!(page.contains("2026-03-11 to 2026-03-13") && page.contains(">no data<"));
+}

@@ -189,5 +189,7 @@ fn an_outage_of_fast_errors_is_blamed_and_misses_the_objective() {
         (0, 100)
     );
     let alerts = sandbox.list("alerts");
-    assert_eq!(Vec::from_iter(alerts.iter().map(|row| &row["alert"])), ["failure_rate"]);
+    let mut names = Vec::from_iter(alerts.iter().filter_map(|row| row["alert"].as_str()));
+    names.sort_unstable();
+    assert_eq!(names, ["burn_rate", "failure_rate"]);
 }

@@ -156,7 +156,7 @@ def test_compose_is_valid_and_its_exports_feed_prometheus(sandbox):
     (sandbox.folder / "token").write_text("not-a-secret")
     config = re.sub("/exports|/run/secrets", str(sandbox.folder), (DEPLOY / "compose/prometheus.yml").read_text())
     (sandbox.folder / "prometheus.yml").write_text(config)
-    assert "12 rules found" in check(program("promtool"), "check", "config", sandbox.folder / "prometheus.yml")
+    assert "13 rules found" in check(program("promtool"), "check", "config", sandbox.folder / "prometheus.yml")
 
 
 def test_systemd_accepts_the_units(tmp_path):

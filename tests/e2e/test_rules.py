@@ -22,6 +22,7 @@ CASES = {
     "a slow leak": ({"FB_USED": "9000+20x60", "FB_FREE": "15000-20x60"}, ["vram_leak"]),
     "a fast leak": ({"FB_USED": "2000+280x60", "FB_FREE": "22000-280x60"}, ["vram_exhaustion", "vram_leak"]),
     "a new process": ({"FB_USED": "9000x52 14000x7", "FB_FREE": "15000x52 10000x7"}, []),
+    "dips under a level peak": ({"FB_USED": " ".join(f"20000 {6000 + 200 * n}" for n in range(30)) + " 20000"}, []),
     "a warm-up": ({"FB_USED": "2000x44 2000+900x8 9200x6"}, []),
     "throttled": ({"CLOCKS_EVENT_REASONS": "0x50 32x9"}, ["silent_throttling"]),
     "the power cap's bit alone": ({"CLOCKS_EVENT_REASONS": "4x60"}, []),
@@ -41,7 +42,15 @@ CASES = {
     "a new XID": ({"XID_ERRORS": "0x55 79x4"}, ["xid"]),
     "an application's XID": ({"XID_ERRORS": "0x55 31x4"}, ["xid"]),
     "an old XID": ({"XID_ERRORS": "0x10 79x49"}, []),
-    "breaches": ({"gpublame_breaches_total": "0+20x60"}, ["breach_rate"]),
+    "breaches": ({"gpublame_breaches_total": "0+20x60"}, ["breach_rate", "burn_rate"]),
+    "a steady 3%": ({"gpublame_breaches_total": "0+3x60"}, ["burn_rate"]),
+    "what the objective allows": ({"gpublame_breaches_total": "0+1x60"}, []),
+    "a burn that is over": ({"gpublame_breaches_total": "0+20x20 400x39"}, []),
+    "3% of thin traffic": ({"gpublame_verifications_total": "0+2x60", "gpublame_breaches_total": "0x40 4x19"}, []),
+    "breaches in staging": (
+        {"gpublame_breaches_total": "0+20x60", 'gpublame_slo_breaches_total{production="false"}': "0+20x60"},
+        [],
+    ),
     "failures": ({"gpublame_verifications_failed_total": "0+20x60"}, ["failure_rate"]),
     "a failure now and then": ({"gpublame_verifications_failed_total": "0+1x60"}, []),
     "silence": ({name: values.replace("x60", "x40") for name, values in HEALTHY.items()}, ["telemetry_gone"]),
@@ -114,6 +123,18 @@ def test_exactly_the_right_rules_fire(rules, tmp_path, case, version):
     values = {**HEALTHY, "gpublame_verifications_total": "0+100x60", "gpublame_breaches_total": "0x60", **changes}
     series = scraped(version, values, f'{GPU},exported_pod="ocr-0"')
     assert_firing(tmp_path, rules, series, alerts)
+
+
+def test_each_named_objective_burns_its_own_budget(sandbox, tmp_path):
+    sandbox.configure('[slos.strict]\nobjective = "99.9%"\n[slos.loose]\nobjective = "95%"')
+    readings = {
+        f'gpublame_slo_{counter}_total{{slo="{name}",production="true"}}': notation
+        for name in ["strict", "loose"]
+        for counter, notation in {"verifications": "0+500x60", "breaches": "0x60", "failures": "0+2x60"}.items()
+    }
+    expression = 'count by (alertname, slo) (ALERTS{alertstate="firing"})'
+    expected = {'{alertname="burn_rate",slo="strict"}': 1}
+    promtool(tmp_path, sandbox.run("export", "rules"), scraped("4.9", readings, GPU), expression, expected)
 
 
 @VERSIONS

@@ -71,6 +71,12 @@ impl<T> Default for Once<T> {
     }
 }
 
+impl<T> Clone for Once<T> {
+    fn clone(&self) -> Self {
+        Once(Mutex::new(self.known()))
+    }
+}
+
 impl<T> Once<T> {
     pub fn known(&self) -> Option<Arc<T>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
@@ -255,8 +261,11 @@ impl<'a> Cache<'a> {
             mapping,
             end,
             accepted: _,
+            slo: _,
+            prices: _,
+            outcome,
         } = self.query;
-        (budget_ns, roots, model, conditions, by, sample_rate, mapping, end)
+        (budget_ns, roots, model, conditions, by, sample_rate, mapping, end, outcome)
     }
 
     /// Queries with different settings cache one kind of result under different names.

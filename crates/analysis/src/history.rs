@@ -166,8 +166,8 @@ impl Cache<'_> {
 
     /// An hour's times by the query's groups. They depend on the query, and so are only cached.
     fn group_profile(&self, hour: i64) -> Result<Profile> {
-        let Query { mapping, end, by, conditions, sample_rate, .. } = self.query;
-        let settings = (mapping, end, by, conditions, sample_rate);
+        let Query { mapping, end, by, model, conditions, sample_rate, .. } = self.query;
+        let settings = (mapping, end, by, by.as_ref().and(model.as_ref()), conditions, sample_rate);
         let key = self.key(
             hour,
             &self.variant("groups", settings),

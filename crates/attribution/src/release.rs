@@ -49,6 +49,14 @@ impl Release {
         service_version.or(image_tag)
     }
 
+    /// The versions that it states, joined by `/`: its model's, its service's and its image's tag.
+    pub fn versions(&self) -> Option<String> {
+        let stated = [&self.model_version, &self.service_version, &self.image_tag];
+        let mut stated = Vec::from_iter(stated.into_iter().filter_map(|part| part.as_deref()));
+        stated.dedup();
+        (!stated.is_empty()).then(|| stated.join("/"))
+    }
+
     /// Names this release and an earlier one by the first thing in which they differ.
     pub fn names_beside(&self, earlier: &Release) -> [String; 2] {
         let parts = |release: &Release| {

@@ -70,7 +70,8 @@ impl Question {
             && self.target_breach_rate.is_none()
     }
 
-    pub(super) fn price(&self, card: &str) -> Option<f64> {
+    /// A card's price for an hour.
+    pub fn price(&self, card: &str) -> Option<f64> {
         self.prices
             .iter()
             .filter(|(name, _)| is_card(name, card))

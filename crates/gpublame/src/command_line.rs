@@ -5,8 +5,17 @@ use std::path::Path;
 use gpublame_telemetry::text::shell_word;
 
 /// The flags that shape a query, but for its window.
-const REPEATED_FLAGS: &[&str] =
-    &["--tz", "--budget", "--objective", "--root", "--model", "--where", "--by", "--sample-rate"];
+const REPEATED_FLAGS: &[&str] = &[
+    "--tz",
+    "--slo",
+    "--budget",
+    "--objective",
+    "--root",
+    "--model",
+    "--where",
+    "--by",
+    "--sample-rate",
+];
 
 fn arguments() -> impl Iterator<Item = String> {
     std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned())

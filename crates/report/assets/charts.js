@@ -87,9 +87,9 @@ function drawIncidents(plot) {
 // The keyboard reaches the incidents' numbers on the first chart only, since all charts have the same.
 function addLinks(plot) {
   const lane = Object.assign(document.createElement("div"), { className: "lane" });
-  plot.links = new Map(data.incidents.map(({ number, title }) => {
-    const link = Object.assign(document.createElement("a"), { className: "badge", textContent: number, title: `Incident ${number}: ${title}` });
-    link.setAttribute("href", `incident-${number}.html`);
+  plot.links = new Map(data.incidents.map(({ number, title, page }) => {
+    const link = Object.assign(document.createElement("a"), { className: "badge", textContent: number, title });
+    link.setAttribute("href", page);
     if (!boxes[0].contains(plot.root)) link.tabIndex = -1;
     lane.append(link);
     return [number, link];

@@ -120,13 +120,15 @@ impl<'a> Chart<'a> {
     }
 }
 
-/// An incident's band on the charts.
+/// An incident's band on the charts, or the mark of a lasting change.
 #[derive(Serialize)]
 pub struct Band {
-    number: usize,
-    start: f64,
-    end: f64,
-    title: String,
+    pub number: usize,
+    pub start: f64,
+    pub end: f64,
+    pub title: String,
+    /// The page that its number leads to.
+    pub page: String,
 }
 
 /// The data of a page's charts.
@@ -159,7 +161,8 @@ impl<'a> Data<'a> {
             number: own.number,
             start: seconds(own.start),
             end: seconds(own.end),
-            title: own.title(),
+            title: format!("Incident {}: {}", own.number, own.title()),
+            page: incidents::file_stem(own.number) + ".html",
         });
         Data {
             zone: zone.unwrap_or("UTC"),

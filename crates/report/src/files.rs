@@ -133,6 +133,17 @@ pub(crate) fn publish(
     })
 }
 
+/// Publishes a page anew if it is ours and `change` gives another text for it.
+pub(crate) fn revise(
+    folder: &Path,
+    name: &str,
+    change: impl Fn(&str) -> Option<String>,
+) -> Result<(), Error> {
+    let page = fs::read_to_string(folder.join(name)).unwrap_or_default();
+    let unsealed = page.rsplit_once(&format!("\n<!-- {SEAL}")).map(|(text, _)| text);
+    unsealed.and_then(change).map_or(Ok(()), |text| publish(folder, name, Ok(text)).map(drop))
+}
+
 /// Removes the pages of models and incidents that an earlier report had, and this one has not.
 pub(crate) fn remove_old_pages(folder: &Path, current: &[PathBuf]) -> Result<(), Error> {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {

@@ -6,7 +6,7 @@ use gpublame_telemetry::text::{count, exact_millis, millis, percent};
 use crate::capacity::Purchase;
 use crate::pages::{Common, Frame};
 use crate::views::{Table, Tile, or_dash, percentiles};
-use crate::{Context, Document, incidents};
+use crate::{Context, Document, costs, incidents};
 
 const GROUPS_SHOWN: usize = 50;
 
@@ -28,6 +28,7 @@ pub struct IndexPage<'a> {
     page: Common<'a>,
     ranking: Vec<Ranked<'a>>,
     groups: Table,
+    costs: Vec<costs::Part>,
 }
 
 impl<'a> IndexPage<'a> {
@@ -137,6 +138,7 @@ impl<'a> IndexPage<'a> {
             ),
             ranking,
             groups,
+            costs: costs::parts(&document.report),
         }
     }
 }

@@ -5,6 +5,8 @@
 
 mod capacity;
 mod charts;
+mod comparison;
+mod costs;
 pub mod export;
 pub mod files;
 mod incident_page;
@@ -30,6 +32,8 @@ use gpublame_watch::Firing;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
+pub use comparison::sentence as change_in_words;
+
 /// What a report says of how it was made.
 #[derive(Debug, Clone, Copy)]
 pub struct Context<'a> {
@@ -39,8 +43,8 @@ pub struct Context<'a> {
     pub command: &'a str,
     /// The address of a trace in the user's own viewer, with `{trace_id}` in it.
     pub trace_url: Option<&'a str>,
-    /// A trend page lies in the folder above.
-    pub has_trend: bool,
+    /// For a day of the nightly run, its message. A trend page then lies in the folder above.
+    pub message: Option<&'a trend::Message>,
 }
 
 /// All that the pages show, and what `report.json` holds.

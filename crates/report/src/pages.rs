@@ -168,7 +168,7 @@ impl<'a> Common<'a> {
             gpus: gpu_table(report, &gpus),
             capacity: Capacity::of(document, name),
             alerts: sections::alerts(document, context, name),
-            change: sections::change(document, context, name),
+            change: crate::comparison::section(document, context, name),
         }
     }
 }

@@ -1,9 +1,9 @@
-//! The alerts, the change since the period before, and a model's pattern of use.
+//! The alerts, and a model's pattern of use.
 
 use gpublame_analysis::Cause;
-use gpublame_analysis::findings::{Difference, Incident, Pattern, Reading};
+use gpublame_analysis::findings::{Incident, Pattern};
 use gpublame_analysis::plan::times;
-use gpublame_telemetry::text::{count, counted, millis, percent};
+use gpublame_telemetry::text::counted;
 use gpublame_telemetry::time::{MINUTE, Time, stretch};
 use gpublame_watch::{Alert, Firing};
 
@@ -13,16 +13,43 @@ use crate::{Context, Document, capacity, incidents};
 const ALERTS_SHOWN: usize = 20;
 /// An alert on a GPU goes with an incident if it fired within this time of it. Heat builds up before the first breach.
 const NEAR_NS: i64 = 5 * MINUTE;
+/// An alert on a rate fires within this time of the verification that tipped it.
+const SETTLED_NS: i64 = MINUTE;
 
-/// Whether an alert was firing during an incident. One on a GPU must be news about a GPU of the incident.
+/// Whether an alert is an incident's own, and not one that another incident set off.
 fn goes_with(firing: &Firing, incident: &Incident) -> bool {
-    let is_news = incident.during().widened(NEAR_NS).contains(firing.fired.0);
-    let is_about_it = firing.finding.subject.gpu.as_ref().is_none_or(|gpu| {
-        is_news && firing.alert != Alert::GpuUtilLow && incident.gpus.contains(gpu)
-    });
+    let subject = &firing.finding.subject;
+    let is_about_it = match firing.alert {
+        Alert::TelemetryGone => subject.gpu.as_ref().is_none_or(|gpu| incident.gpus.contains(gpu)),
+        Alert::GpuUtilLow => false,
+        Alert::BreachRate | Alert::FailureRate | Alert::BurnRate => {
+            let has_its_kind = match firing.alert {
+                Alert::BreachRate => incident.breaches > 0,
+                Alert::FailureRate => incident.failed > 0,
+                _ => true,
+            };
+            has_its_kind
+                && (incident.start.0..=incident.end.0 + SETTLED_NS).contains(&firing.fired.0)
+                && subject.model.as_ref().is_none_or(|model| incident.involves(model))
+                && (subject.site.is_none() || subject.site == incident.site)
+        }
+        of_a_gpu => {
+            (of_a_gpu == Alert::GpuUtilHigh || incident.cause.is_gpu_fault())
+                && incident.during().widened(NEAR_NS).contains(firing.fired.0)
+                && subject.gpu.as_ref().is_some_and(|gpu| incident.gpus.contains(gpu))
+        }
+    };
     is_about_it
         && firing.start <= incident.end
         && firing.end.is_none_or(|end| end >= incident.start)
+}
+
+fn action_in_words(action: &str) -> String {
+    match action {
+        "alert_thermal_throttle" => "check the cooling".into(),
+        "alert_memory_pressure" => "check what holds the memory".into(),
+        other => other.replace('_', " "),
+    }
 }
 
 /// The alert sees one idle GPU. The report also knows whether its models need it at the peak.
@@ -39,7 +66,7 @@ fn action(document: &Document, firing: &Firing) -> String {
             .any(|own| own.cause == Cause::Saturation && !own.everyday && own.involves(model));
         needs.or(was_short.then(|| format!("{model} ran out of capacity in this window")))
     });
-    reason.map_or(firing.action.replace('_', " "), |reason| format!("keep it: {reason}"))
+    reason.map_or(action_in_words(firing.action), |reason| format!("keep it: {reason}"))
 }
 
 /// The most severe of some firings, and a sentence on all.
@@ -65,12 +92,19 @@ fn alert_table(
             None => when + " and on",
             Some(_) => when,
         };
+        let date = |time: Time| time.format(context.zone, "%F");
+        let last = scope.until.map(|until| Time(until.0 - 1));
+        let is_one_day =
+            [scope.since, last].iter().flatten().all(|&edge| date(edge) == date(firing.fired));
         let cells = [
             firing.alert.name().into(),
             firing.severity.name().into(),
+            firing
+                .fired
+                .format(context.zone, if is_one_day { "%H:%M:%S" } else { "%Y-%m-%d %H:%M" }),
             when,
             or_dash(firing.finding.subject.model.clone()),
-            firing.finding.summary.clone(),
+            firing.summary_with_place(),
             action(document, firing),
         ];
         let links = links_to_incidents
@@ -88,7 +122,7 @@ fn alert_table(
     if report.gpus.is_empty() {
         sentence += " There are no GPU samples, so no alert on a GPU could fire.";
     }
-    let header = ["Alert", "Severity", "When", "Model", "What", "Action", "Incident"];
+    let header = ["Alert", "Severity", "Fired", "Trouble", "Model", "What", "Action", "Incident"];
     let header = &header[..header.len() - usize::from(!links_to_incidents)];
     (Table::new::<Cell>(header, usize::MAX, all.iter().take(ALERTS_SHOWN).map(row)), sentence)
 }
@@ -105,47 +139,6 @@ pub fn alerts_of_incident(
     let (table, sentence) =
         alert_table(document, context, |firing| goes_with(firing, incident), false);
     (table, sentence.replace("No alert fired.", "No alert fired for it."))
-}
-
-pub fn change(
-    document: &Document,
-    context: &Context,
-    model: Option<&str>,
-) -> Option<(Table, String)> {
-    let change = document.change.as_ref()?;
-    let row = |difference: &Difference| {
-        let (name, figure): (_, fn(f64) -> String) = match difference.figure {
-            "verifications" => ("Verifications", |n| count(n as u64)),
-            "breach_rate" => ("Breach rate", percent),
-            other => (other.trim_end_matches("_ms"), millis),
-        };
-        let way = if difference.now > difference.before { "▲ higher" } else { "▼ lower" };
-        let reading = match difference.reading {
-            Reading::Noise => "within noise".into(),
-            Reading::Episode => format!("{way}, in a part of the period"),
-            Reading::Change => format!("{way} throughout"),
-        };
-        vec![
-            difference.model.as_ref().map_or(name.into(), |model| format!("{model}, {name}")),
-            reading,
-            figure(difference.before),
-            figure(difference.now),
-        ]
-    };
-    let own = change
-        .differences
-        .iter()
-        .filter(|difference| model.is_none() || difference.model.as_deref() == model);
-    let table = Table::new(&["Figure", "Reading", "Before", "Now"], 2, own.map(row));
-    let clock =
-        |time: Option<Time>| or_dash(time.map(|time| time.format(context.zone, "%Y-%m-%d %H:%M")));
-    let period = format!("{} to {}", clock(change.since), clock(change.until));
-    let sentence = if table.rows.is_empty() {
-        format!("There is nothing to compare with from {period}.")
-    } else {
-        format!("Against {period}.")
-    };
-    Some((table, sentence))
 }
 
 pub fn pattern(pattern: Option<&Pattern>) -> Tile {

@@ -3,7 +3,7 @@
 use gpublame_telemetry::time::{MINUTE, SECOND};
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, ReplicaId};
+use crate::{Name, Origin, ReplicaId};
 
 /// A replay's clock moves in steps of this length. The like events of one step are merged.
 pub const STEP_NS: i64 = 5 * SECOND;
@@ -15,6 +15,8 @@ pub const OVERDUE_NS: i64 = MINUTE;
 pub struct Activity {
     /// Nanoseconds since 1970, UTC.
     pub time_ns: i64,
+    /// Where its verifications came from.
+    pub origin: Origin,
     /// What happened.
     pub event: Event,
 }

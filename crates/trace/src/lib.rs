@@ -16,14 +16,16 @@ mod replica;
 pub mod requests;
 pub mod roots;
 mod sets;
+mod site;
 pub mod tree;
 
 pub use assembly::{Assembly, assemble};
 pub use interner::{Interner, ModelEvidence, SpanRow, Symbol};
 pub use inventory::{Device, GpuInventory, Identity, Join, JoinedBy, PodAllocation};
 pub use progress::{Progress, UsualParts};
-pub use query::{Accepted, Condition, End, Labels, Query, values};
+pub use query::{Accepted, Condition, End, Labels, Outcome, Query, values};
 pub use replica::{Operation, ReplicaId, ReplicaKey};
+pub use site::{Origin, site_of};
 pub use tree::{SpanRole, Tree};
 
 #[doc(hidden)]

@@ -66,6 +66,16 @@ pub struct Accepted {
     pub before_ns: i64,
 }
 
+/// How a trace says whether its customer got to the end.
+#[derive(Debug, Clone, PartialEq, Serialize, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Outcome {
+    /// A kept attribute.
+    pub attribute: String,
+    /// Its values that mean that the customer did. Any other means that they did not.
+    pub completed: Vec<String>,
+}
+
 /// The settings of one query on a store.
 #[derive(Debug, Clone)]
 pub struct Query {
@@ -77,6 +87,8 @@ pub struct Query {
     pub budget_ns: i64,
     /// The share of verifications that should be within the budget, from 0 to 1.
     pub objective: f64,
+    /// The name of the objective that these settings come from, if it has one.
+    pub slo: Option<String>,
     /// The span names of the roots that are verifications. If it is empty, they are inferred.
     pub roots: Vec<String>,
     /// Only verifications that call this model, and only the breaches that it caused.
@@ -93,6 +105,10 @@ pub struct Query {
     pub end: End,
     /// The lasting changes that are blamed for nothing.
     pub accepted: Vec<Accepted>,
+    /// What shows that a customer got to the end.
+    pub outcome: Option<Outcome>,
+    /// Each kind of card's price for an hour.
+    pub prices: BTreeMap<String, f64>,
     /// Whether each hour's extracted results are read from the store's cache and written to it.
     pub cache: bool,
 }
@@ -104,6 +120,7 @@ impl Default for Query {
             zone: TimeZone::UTC,
             budget_ns: 8 * SECOND,
             objective: 0.99,
+            slo: None,
             roots: vec![],
             model: None,
             conditions: vec![],
@@ -112,6 +129,8 @@ impl Default for Query {
             mapping: Mapping::default(),
             end: End::Root,
             accepted: vec![],
+            outcome: None,
+            prices: BTreeMap::new(),
             cache: true,
         }
     }
@@ -124,7 +143,7 @@ pub type Labels = BTreeMap<String, String>;
 /// `sets` starts with the root's attributes and its resource's.
 pub fn values<'a>(
     sets: impl Iterator<Item = &'a Labels> + Clone,
-    key: &'a str,
+    key: &str,
 ) -> impl Iterator<Item = &'a str> {
     let on_root = sets.clone().take(2).any(|set| set.contains_key(key));
     sets.filter_map(move |set| set.get(key)).map(String::as_str).take(if on_root {
@@ -159,8 +178,8 @@ impl Query {
     }
 
     /// Whether a trace with these sets of attributes meets the conditions.
-    pub fn admits<'a>(&'a self, sets: impl Iterator<Item = &'a Labels> + Clone) -> bool {
-        let holds = |condition: &'a Condition| {
+    pub fn admits<'a>(&self, sets: impl Iterator<Item = &'a Labels> + Clone) -> bool {
+        let holds = |condition: &Condition| {
             values(sets.clone(), &condition.key).any(|value| value == condition.value)
         };
         self.conditions.iter().all(|condition| match condition.negated {

@@ -69,10 +69,17 @@ pub struct Trouble {
     pub window: Window,
 }
 
+impl Firing {
+    /// Whether `serve` looks for its cause, as it does for the rates of production.
+    pub fn gets_a_diagnosis(&self) -> bool {
+        self.alert.is_a_rate() && !self.finding.subject.non_production
+    }
+}
+
 impl Trouble {
     /// Whether it is about this firing.
     pub fn is_of(&self, firing: &Firing) -> bool {
-        (firing.alert, firing.fired) == (self.alert, self.fired)
+        (firing.alert, firing.fired) == (self.alert, self.fired) && firing.gets_a_diagnosis()
     }
 }
 
@@ -80,7 +87,8 @@ impl Watch {
     /// The firing alerts that the analysis can explain. Their windows follow the times of the traces,
     /// which may have come late.
     pub fn troubles(&self) -> impl Iterator<Item = Trouble> {
-        let states = self.traffic.states.iter().zip(self.traffic.newest_bad_ns);
+        let [production, _] = &self.traffic.main.rates;
+        let states = production.states.iter().zip(production.newest_bad_ns);
         states.filter_map(|(state, newest_ns)| {
             let (firing, newest_ns) = (state.firing.as_ref()?, newest_ns?);
             let length_ns = self.alerter.rules.of(firing.alert).duration_ns.max(SHORTEST_NS);
@@ -91,7 +99,7 @@ impl Watch {
 
     /// Keeps a diagnosis with its alert, if that still fires. Gives the alert if the diagnosis has changed.
     pub fn diagnose(&mut self, trouble: &Trouble, diagnosis: Diagnosis) -> Option<Firing> {
-        let mut all = self.traffic.states.iter_mut().flat_map(|state| state.firing.as_deref_mut());
+        let mut all = self.traffic.states_mut().flat_map(|state| state.firing.as_deref_mut());
         let firing = all.find(|firing| trouble.is_of(firing))?;
         let is_news = firing.diagnosis.as_ref().is_none_or(|old| diagnosis.is_news_after(old));
         firing.diagnosis = Some(diagnosis);

@@ -1,6 +1,7 @@
 //! An alert from its firing to its end.
 
-use gpublame_telemetry::time::{MINUTE, Time};
+use gpublame_telemetry::text::millis;
+use gpublame_telemetry::time::{MINUTE, Time, ms};
 use gpublame_telemetry::xid;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,12 @@ pub struct Subject {
     pub node: Option<String>,
     /// A scrape target, or `traces`.
     pub source: Option<String>,
+    /// For an alert on verifications: its objective if that has a name, and the site of most that went wrong.
+    pub slo: Option<String>,
+    pub site: Option<String>,
+    /// Those verifications are of environments that plainly are not production.
+    #[serde(default)]
+    pub non_production: bool,
 }
 
 /// What was found when an alert fired.
@@ -62,7 +69,13 @@ impl Firing {
     /// One line for people.
     pub fn line(&self) -> String {
         let subject = &self.finding.subject;
-        let known = [("model", &subject.model), ("pod", &subject.pod), ("node", &subject.node)];
+        let known = [
+            ("objective", &subject.slo),
+            ("site", &subject.site),
+            ("model", &subject.model),
+            ("pod", &subject.pod),
+            ("node", &subject.node),
+        ];
         let known: Vec<String> = known
             .iter()
             .filter_map(|(what, name)| Some(format!("{what} {}", name.as_ref()?)))
@@ -85,6 +98,14 @@ impl Firing {
         }
     }
 
+    /// Its summary, after its objective and its site where it has them.
+    pub fn summary_with_place(&self) -> String {
+        let subject = &self.finding.subject;
+        let place = Vec::from_iter(subject.slo.iter().chain(&subject.site).map(String::as_str));
+        let place = if place.is_empty() { String::new() } else { place.join(" at ") + ": " };
+        place + &self.finding.summary
+    }
+
     /// The lines of a notification: that one, and while it fires those of its diagnosis.
     pub fn lines(&self) -> Vec<String> {
         let Some(diagnosis) = self.diagnosis.as_ref().filter(|_| self.end.is_none()) else {
@@ -99,7 +120,20 @@ impl Firing {
     }
 
     pub(crate) fn ended(self, end: i64) -> Firing {
-        Firing { end: Some(Time(end).max(self.fired)), ..self }
+        Firing { end: Some(Time(end).max(self.fired)), ..self.lasting_until(end) }
+    }
+
+    /// A silence is told with its whole length, and not with the minutes after which it fired.
+    pub(crate) fn lasting_until(mut self, ns: i64) -> Firing {
+        let silent_ms = ms(ns - self.start.0);
+        if self.alert == Alert::TelemetryGone
+            && silent_ms > 1e3 * self.finding.value
+            && let Some((what, _)) = self.finding.summary.rsplit_once(" for ")
+        {
+            self.finding.summary = format!("{what} for {}.", millis(silent_ms));
+            self.finding.value = (silent_ms / 1e3).round();
+        }
+        self
     }
 
     /// Whether it names this model.
@@ -162,15 +196,16 @@ impl AlertState {
                 let command = match alert {
                     Alert::BreachRate
                     | Alert::FailureRate
+                    | Alert::BurnRate
                     | Alert::GpuUtilHigh
                     | Alert::SilentThrottling => "analyze",
                     Alert::TelemetryGone => "doctor",
                     _ => "gpus",
                 };
                 let since = Time((began / MINUTE - 1) * MINUTE);
-                let command =
-                    format!("gpublame {command} --since {since}{}", alerter.rules.command_flags);
                 let mut finding = finding();
+                let flags = alerter.rules.flags_for(finding.subject.slo.as_deref());
+                let command = format!("gpublame {command} --since {since}{flags}");
                 if let Some(earlier) = alerter.resume(alert, &finding.subject, now) {
                     self.firing = Some(earlier.into());
                     return;
@@ -215,7 +250,7 @@ impl AlertState {
     }
 }
 
-/// The severity and the action of a finding. An XID that is an application's own pages nobody.
+/// The severity and the action of a finding. An XID that is an application's own pages nobody, and nor does staging.
 pub(crate) fn response(
     alert: Alert,
     severity: Severity,
@@ -224,6 +259,9 @@ pub(crate) fn response(
     match (alert == Alert::Xid && !xid::is_gpu_fault(finding.value as u32), severity) {
         (true, Severity::Critical) => (Severity::Warning, "check_application"),
         (true, _) => (severity, "check_application"),
+        (false, _) if finding.subject.non_production => {
+            (severity.min(Severity::Warning), alert.action())
+        }
         (false, _) => (severity, alert.action()),
     }
 }

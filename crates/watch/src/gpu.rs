@@ -276,7 +276,7 @@ impl Gpu {
             model: joined(self.models().map(|model| &**model).collect()),
             pod: joined(self.pods.iter().map(String::as_str).collect()).or_else(traced_pods),
             node: self.identity.id.host.clone(),
-            source: None,
+            ..Subject::default()
         }
     }
 }

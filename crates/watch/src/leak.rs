@@ -3,7 +3,7 @@
 //! A leak raises the floor of the memory in use, again and again and no slower than before. A
 //! warm-up slows down or ends soon, a reservation is flat, a new process is one step, a restart is a
 //! fall, and a large batch is a spike above the floor. Memory that swings with model swaps stays under
-//! its earlier peak.
+//! its earlier peak, and so does memory that reached its peak at once and only dips less and less.
 
 use std::collections::VecDeque;
 
@@ -39,6 +39,8 @@ pub struct Leak {
 #[derive(Debug, Default)]
 pub struct History {
     floors: VecDeque<(i64, f32)>,
+    /// The highest value of each of those buckets.
+    peaks: VecDeque<f32>,
     /// The lowest floor ever. Memory close to it cannot be leaking, which is cheap to test.
     lowest: Option<f32>,
     pub leak: Option<Leak>,
@@ -58,10 +60,14 @@ impl History {
         self.lowest = Some((mib as f32).min(self.lowest.unwrap_or(f32::MAX)));
         if let Some(last) = self.floors.back_mut().filter(|last| now - last.0 < BUCKET_NS) {
             last.1 = last.1.min(mib as f32);
+            self.peaks.back_mut().into_iter().for_each(|peak| *peak = peak.max(mib as f32));
             return;
         }
         self.floors.push_back((now, mib as f32));
-        while self.floors.pop_front_if(|first| first.0 < now - LONGEST_NS - BUCKET_NS).is_some() {}
+        self.peaks.push_back(mib as f32);
+        while self.floors.pop_front_if(|first| first.0 < now - LONGEST_NS - BUCKET_NS).is_some() {
+            self.peaks.pop_front();
+        }
         let (suspect, is_full) = (self.suspect.take(), memory_share >= NEARLY_FULL);
         self.leaked_ns = self.leak.map_or(self.leaked_ns, |_| now);
         self.leak = match self.leak {
@@ -84,6 +90,13 @@ impl History {
             [start, end].map(|time| self.floors.partition_point(|point| point.0 < time));
         let lowest = self.floors.range(first..end).map(|point| point.1).reduce(f32::min)?;
         Some((self.floors[first].0, lowest.into()))
+    }
+
+    /// The highest value from `start` up to `end`.
+    fn peak(&self, start: i64, end: i64) -> f64 {
+        let [first, end] =
+            [start, end].map(|time| self.floors.partition_point(|point| point.0 < time));
+        self.peaks.range(first..end).copied().fold(0.0, f32::max).into()
     }
 
     /// The floors of a window's parts, if they rise evenly. Up to two parts may have no samples.
@@ -136,7 +149,11 @@ impl History {
             self.floors.iter().filter(|(time, _)| (self.leaked_ns..floors[0].0).contains(time));
         let is_new =
             || earlier.map(|(_, mib)| f64::from(*mib)).all(|peak| last.1 - peak >= rule.threshold);
-        (is_leak && is_new()).then(|| {
+        let passes_its_peak = || {
+            self.peak(floors[1].0, i64::MAX) - self.peak(floors[0].0, floors[1].0)
+                >= rule.threshold / 2.0
+        };
+        (is_leak && is_new() && passes_its_peak()).then(|| {
             (
                 Leak {
                     began: floors[0].0,
@@ -223,7 +240,8 @@ mod tests {
 
     #[test]
     fn a_warm_up_a_reservation_a_new_process_and_a_restart_are_not() {
-        let others: [Curve; 8] = [
+        let others: [Curve; 9] = [
+            |minute| if minute % 1.0 < 0.4 { 20_000.0 } else { 6000.0 + 30.0 * minute },
             |minute| if minute < 20.0 { 19_000.0 } else { 4000.0 + 150.0 * (minute % 90.0) },
             |minute| 2000.0 + 20_000.0 * (minute / 10.0).min(1.0),
             |minute| 2000.0 + 9000.0 * ((minute - 40.0) / 10.0).clamp(0.0, 1.0),

@@ -3,6 +3,7 @@
 //! One [`Watch`] serves `serve`, which feeds it what arrives, and `alerts`, which feeds it a store.
 //! It reads no clock: the caller says what time it is. All that it holds is bounded.
 
+pub mod burn;
 mod diagnosis;
 mod firing;
 mod fleet;
@@ -11,6 +12,7 @@ mod gpu_alerts;
 mod leak;
 mod metrics;
 pub mod notify;
+mod objective;
 mod pending;
 mod rate;
 mod recall;
@@ -41,8 +43,10 @@ pub use rules::{Alert, Rule, Rules, Severity};
 
 use firing::{AlertState, Alerter};
 use fleet::Fleet;
+use objective::Objective;
 use pending::{PATIENCE, Pending};
 use repeats::Repeats;
+use root_chooser::RootChooser;
 use staleness::Staleness;
 use traffic::{Counter, Traffic};
 
@@ -93,6 +97,16 @@ impl Watch {
     pub fn with_key(self, key: Option<&str>) -> Watch {
         let pending = Pending::new(&self.query, key, self.pending.settle_ns);
         Watch { key: key.map(String::from), pending, ..self }
+    }
+
+    /// Follows some named objectives too, each with its own counters and its own `burn_rate`.
+    pub fn with_objectives(mut self, queries: &[Query]) -> Watch {
+        let follow = |query: &Query| {
+            let has_own_roots = query.roots != self.query.roots;
+            (Objective::new(query), has_own_roots.then(|| RootChooser::new(query)))
+        };
+        self.traffic.others = queries.iter().map(follow).collect();
+        self
     }
 
     /// Takes rows that have come at `clock`. A row that has come before counts once.
@@ -202,7 +216,7 @@ impl Watch {
         self.traffic.forget_joins();
         self.place_processes(clock);
         self.release(clock, clock);
-        self.traffic.tick(&mut self.alerter, &self.query, clock);
+        self.traffic.tick(&mut self.alerter, clock);
         self.fleet.tick(&mut self.alerter, clock);
         for (name, target) in &mut self.targets {
             let who =
@@ -218,7 +232,7 @@ impl Watch {
         self.release(i64::MAX, clock);
         let mut events = self.tick(clock);
         let of_gpus = self.fleet.gpus.values_mut().flat_map(|watched| &mut watched.alerts.states);
-        of_gpus.chain(&mut self.traffic.states).for_each(|state| state.settle(&mut self.alerter));
+        of_gpus.chain(self.traffic.states_mut()).for_each(|state| state.settle(&mut self.alerter));
         events.append(&mut self.alerter.events);
         events
     }
@@ -227,7 +241,7 @@ impl Watch {
     pub fn firing(&self) -> impl Iterator<Item = &Firing> {
         let of_gpus = self.fleet.gpus.values().flat_map(|watched| &watched.alerts.states);
         of_gpus
-            .chain(&self.traffic.states)
+            .chain(self.traffic.states())
             .chain(self.targets.values().map(|target| &target.state))
             .filter_map(|state| state.firing.as_deref())
             .chain(self.alerter.restored.iter().map(|restored| &restored.firing))

@@ -15,6 +15,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use crate::objective::Totals;
 use crate::traffic::Traffic;
 use crate::{Alert, Gpu, Subject, Throttle, Watch};
 
@@ -116,6 +117,7 @@ impl Watch {
     pub fn metrics(&self, health: &Health) -> String {
         let (mut page, mut text) = (Page(Registry::with_prefix("gpublame")), String::new());
         self.of_traffic(&mut page);
+        self.of_objectives(&mut page);
         self.of_gpus(&mut page);
         self.of_receiver(&mut page, health);
         // Writing to a string cannot fail.
@@ -141,6 +143,34 @@ impl Watch {
         page.0.register_collector(Box::new(Durations(durations.collect())));
         let events = models().flat_map(|(own, model)| by_reason(&own, model.throttle_events));
         page.counter("model_throttle_events", "How often a model's GPUs began to throttle", events);
+    }
+
+    /// The main objective's name is empty, which for Prometheus is no label.
+    fn of_objectives(&self, page: &mut Page) {
+        let named = || {
+            let all = self.traffic.objectives();
+            all.map(|own| (labels([("slo", own.query.slo.as_deref().unwrap_or_default())]), own))
+        };
+        let targets = named().map(|(labels, own)| (labels, own.query.objective));
+        page.gauge("slo_objective_ratio", "The share that should succeed in time", targets);
+        let budgets =
+            named().map(|(labels, own)| (labels, own.query.budget_ns as f64 / SECOND as f64));
+        page.gauge("slo_budget_seconds", "A longer verification is a breach", budgets);
+        let mut counter = |name, help, figure: fn(&Totals) -> f64| {
+            let series = named().flat_map(|(labels, own)| {
+                let both = own.rates.iter().zip(["true", "false"]);
+                both.map(move |(rates, is)| {
+                    (with(&labels, "production", is), figure(&rates.totals))
+                })
+            });
+            page.counter(name, help, series);
+        };
+        counter("slo_verifications", "An objective's verifications", |own| own.verifications);
+        counter("slo_breaches", "Those that missed its budget", |own| own.breaches);
+        counter("slo_failed", "Those with an error", |own| own.failed);
+        counter("slo_failures", "Those with an error that were within its budget", |own| {
+            own.failures
+        });
     }
 
     fn of_gpus(&self, page: &mut Page) {

@@ -5,7 +5,7 @@ use crate::firing::{AlertState, Alerter};
 use crate::sliding_window::SlidingWindow;
 
 /// A firing alert goes on until the rate is below this share of its threshold.
-const HYSTERESIS: f64 = 0.8;
+pub const HYSTERESIS: f64 = 0.8;
 
 #[derive(Default)]
 pub struct Rate {
@@ -23,6 +23,11 @@ impl Rate {
         self.weighted.mean().unwrap_or(0.0)
     }
 
+    pub fn advance(&mut self, rule: Rule, clock: i64) {
+        self.weighted.forget(clock - rule.duration_ns);
+        self.stored.forget(clock - rule.duration_ns);
+    }
+
     /// Advances the clock. If the rate is too high, gives the time of the first that went wrong.
     pub fn too_high_since(
         &mut self,
@@ -31,9 +36,7 @@ impl Rate {
         state: &AlertState,
         clock: i64,
     ) -> Option<i64> {
-        [&mut self.weighted, &mut self.stored]
-            .into_iter()
-            .for_each(|window| window.forget(clock - rule.duration_ns));
+        self.advance(rule, clock);
         let threshold = rule.threshold * if state.is_firing() { HYSTERESIS } else { 1.0 };
         self.weighted.first_positive().filter(|_| {
             100.0 * self.share() > threshold

@@ -8,8 +8,9 @@ use gpublame_telemetry::time::{HOUR, Time, Window, hour_of, plausible};
 use gpublame_trace::Query;
 use gpublame_trace::activity::{Activity, Event, STEP_NS};
 
+use crate::objective::Outcome;
 use crate::sample_queue::SampleQueue;
-use crate::{Alert, Firing, Rules, SETTLE_NS, Watch, leak, spans_to_learn_from};
+use crate::{Alert, Firing, Rules, SETTLE_NS, Severity, Watch, leak, spans_to_learn_from};
 
 /// Through a gap in the data the clock takes this many ever longer steps.
 const STEPS_IN_A_GAP: i64 = 60;
@@ -36,20 +37,20 @@ impl Arrival for Activity {
     }
 
     fn deliver(all: Vec<Activity>, Watch { traffic, fleet, alerter, .. }: &mut Watch, clock: i64) {
-        for Activity { time_ns, event } in all {
+        for Activity { time_ns, origin, event } in all {
+            let rates = traffic.main.of(&origin);
+            let mut add = |outcome| rates.add(&alerter.rules, clock, &origin.site, outcome);
             match event {
                 Event::Heard { count, weight } => {
                     traffic.staleness.observe(clock);
-                    traffic.add_to_rates(alerter, clock, [false, false], count, weight);
+                    add(Outcome { late: false, failed: false, count, weight });
                 }
                 Event::Breach { weight, failed, culprit } => {
-                    traffic.add_to_rates(alerter, clock, [true, failed], 1, weight);
-                    culprit.into_iter().for_each(|site| traffic.blame(*site));
+                    add(Outcome::of_one(true, failed, weight));
+                    culprit.into_iter().for_each(|replica| rates.blame(*replica));
                 }
-                Event::Failed { weight } => {
-                    traffic.add_to_rates(alerter, clock, [false, true], 1, weight)
-                }
-                Event::Overdue => traffic.add_to_rates(alerter, clock, [true, false], 1, 1.0),
+                Event::Failed { weight } => add(Outcome::of_one(false, true, weight)),
+                Event::Overdue => add(Outcome::of_one(true, false, 1.0)),
                 Event::OnGpu { gpu, model, pod, last_ns } => {
                     if let Some(gpu) = fleet.named_by_call(&fleet.inventory.named(&gpu), clock) {
                         gpu.add_user(&model, &pod, time_ns, last_ns);
@@ -140,8 +141,10 @@ impl Watch {
 /// The alerts of a window depend on the traffic from this time on. If the traces fell silent before
 /// the window, that is their last two hours, however long ago they were.
 pub fn traffic_needed_since(snapshot: &Snapshot, query: &Query, rules: &Rules) -> i64 {
-    let longest_ns =
-        rules.of(Alert::BreachRate).duration_ns.max(rules.of(Alert::FailureRate).duration_ns);
+    let of_rates =
+        [Alert::BreachRate, Alert::FailureRate, Alert::BurnRate].map(|kind| rules.of(kind));
+    let watched = of_rates.iter().filter(|rule| rule.severity != Severity::Off);
+    let longest_ns = watched.map(|rule| rule.duration_ns).fold(0, i64::max);
     let usual = query.window.since.saturating_sub(longest_ns + HOUR);
     let before = Window { until: query.window.since, ..Window::ALL };
     let last =
@@ -214,7 +217,13 @@ fn firings(
     let mut note = |watch: &Watch, events: Vec<Firing>| {
         for mut firing in events {
             let subject = &mut firing.finding.subject;
-            let key = (firing.start, firing.alert, subject.gpu.clone(), firing.fired);
+            let key = (
+                firing.start,
+                firing.alert,
+                subject.gpu.clone(),
+                subject.non_production,
+                firing.fired,
+            );
             // The GPU's UUID and its calls may have come only after the alert fired.
             let name = subject.gpu.as_deref().map(|name| watch.fleet.inventory.named(name));
             if let Some((name, watched)) = name.and_then(|it| watch.fleet.gpus.get_key_value(&it)) {
@@ -228,6 +237,7 @@ fn firings(
     };
     let mut watch = Watch::new(query, rules, SETTLE_NS).with_key(snapshot.key());
     let samples = Window { since: window.since.saturating_sub(longest_ns), ..window };
+    let samples = if rules.watches_gpus() { samples } else { Window::default() };
     if let Some(mut clock) = replay(&mut watch, samples, &mut note)? {
         let end = silent_until(snapshot, window);
         if end - clock > rules.of(Alert::TelemetryGone).duration_ns {
@@ -235,7 +245,7 @@ fn firings(
             clock = end;
         }
         let mut events = watch.finish(clock);
-        events.extend(watch.firing().cloned());
+        events.extend(watch.firing().map(|firing| firing.clone().lasting_until(clock)));
         note(&watch, events);
     }
     let is_of_model =

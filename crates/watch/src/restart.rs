@@ -7,6 +7,7 @@ use gpublame_telemetry::time::Time;
 use serde::de::Error;
 use serde::{Deserialize, Serialize};
 
+use crate::burn::SHORT_WINDOWS;
 use crate::firing::Alerter;
 use crate::staleness::FORGET_NS;
 use crate::{Alert, Diagnosis, Finding, Firing, Severity, Subject, Watch};
@@ -84,14 +85,22 @@ pub struct Restored {
     heard_at: Option<i64>,
 }
 
+impl Restored {
+    fn is_of(&self, alert: Alert, subject: &Subject) -> bool {
+        let own = &self.firing.finding.subject;
+        (self.firing.alert, &own.gpu, &own.source, &own.slo, own.non_production)
+            == (alert, &subject.gpu, &subject.source, &subject.slo, subject.non_production)
+    }
+}
+
 impl Alerter {
+    pub fn has_restored(&self, alert: Alert, subject: impl Fn() -> Subject) -> bool {
+        self.restored.iter().any(|restored| restored.is_of(alert, &subject()))
+    }
+
     /// The restored alert that a new firing continues. A new XID is an event of its own, and continues none.
     pub fn resume(&mut self, alert: Alert, subject: &Subject, now: i64) -> Option<Firing> {
-        let is_same = |Restored { firing, .. }: &Restored| {
-            let own = &firing.finding.subject;
-            (firing.alert, &own.gpu, &own.source) == (alert, &subject.gpu, &subject.source)
-        };
-        let at = self.restored.iter().position(is_same)?;
+        let at = self.restored.iter().position(|restored| restored.is_of(alert, subject))?;
         let firing = self.restored.remove(at).firing;
         if alert == Alert::Xid {
             self.events.push(firing.ended(now));
@@ -143,6 +152,7 @@ impl Watch {
             (Alert::VramLeak | Alert::VramExhaustion, Some(heard_at)) => {
                 heard_at + WARM_UPS * rules.of(Alert::VramLeak).duration_ns
             }
+            (Alert::BurnRate, Some(heard_at)) => heard_at + duration_ns / SHORT_WINDOWS,
             (_, Some(heard_at)) => heard_at + duration_ns + self.pending.settle_ns,
         };
         found_by + rules.resolve_after_ns()

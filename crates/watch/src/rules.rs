@@ -115,6 +115,9 @@ macro_rules! kinds {
             #[serde(deserialize_with = "duration")]
             resolve_after: Option<i64>,
             least_breaches: Option<u32>,
+            /// Every other kind is off.
+            #[serde(skip)]
+            only: Option<Alert>,
             $($name: Change,)*
         }
 
@@ -126,7 +129,10 @@ macro_rules! kinds {
                     $(Alert::$kind => Rule {
                         threshold: self.$name.threshold.unwrap_or($threshold),
                         duration_ns: self.$name.duration.unwrap_or($minutes * MINUTE),
-                        severity: self.$name.severity.unwrap_or(Severity::$severity),
+                        severity: match self.only {
+                            Some(only) if only != kind => Severity::Off,
+                            _ => self.$name.severity.unwrap_or(Severity::$severity),
+                        },
                     },)*
                 }
             }
@@ -157,6 +163,8 @@ kinds! {
     TelemetryGone telemetry_gone "check_telemetry" 0.0 5 Warning,
     /// More than the threshold's percentage of the verifications of the last duration failed.
     FailureRate failure_rate "analyze_failures" 5.0 5 Critical,
+    /// The error budget is spent more than the threshold times too fast, over the duration and over its last twelfth.
+    BurnRate burn_rate "analyze_breaches" 2.0 360 Critical,
 }
 
 impl Alert {
@@ -167,6 +175,22 @@ impl Alert {
 }
 
 impl Rules {
+    /// The rules for a named objective beside the main one. Only `burn_rate` follows it.
+    pub fn for_another_objective(&self) -> Rules {
+        Rules { only: Some(Alert::BurnRate), ..self.clone() }
+    }
+
+    /// The flags of an alert's command, which name its objective once.
+    pub fn flags_for(&self, slo: Option<&str>) -> String {
+        let flag = slo.map(|name| format!(" --slo {name}"));
+        let flag = flag.filter(|flag| !self.command_flags.contains(flag));
+        self.command_flags.clone() + &flag.unwrap_or_default()
+    }
+
+    pub(crate) fn watches_gpus(&self) -> bool {
+        self.only.is_none()
+    }
+
     /// An alert resolves once its condition has been gone for this long, so that it does not flap.
     pub fn resolve_after_ns(&self) -> i64 {
         self.resolve_after.unwrap_or(2 * MINUTE)

@@ -1,20 +1,19 @@
-//! Counts verifications and model calls as their traces complete, and watches the rates of breaches and failures.
+//! Counts verifications and model calls as their traces complete, and passes each verification to its objectives.
 
 use std::collections::BTreeMap;
 
-use gpublame_telemetry::text::{count, exact_millis, millis, percent};
-use gpublame_telemetry::time::{SECOND, ms};
-use gpublame_trace::{Interner, Name, Query, ReplicaId, ReplicaKey, Tree};
+use gpublame_telemetry::time::SECOND;
+use gpublame_trace::{Interner, Name, Origin, Query, ReplicaId, ReplicaKey, Tree};
 use prometheus_client::metrics::histogram::Histogram;
 use rustc_hash::FxHashMap;
 
-use crate::firing::{AlertState, Alerter, Finding};
+use crate::Subject;
+use crate::firing::{AlertState, Alerter};
 use crate::fleet::Fleet;
+use crate::objective::{Objective, Outcome};
 use crate::pending::{Completion, TraceSink};
-use crate::rate::Rate;
 use crate::root_chooser::RootChooser;
 use crate::staleness::Staleness;
-use crate::{Alert, Subject};
 
 /// Models past the limit are counted together, as `other`. Replicas past theirs are not followed.
 const MAX_MODELS: usize = 100;
@@ -65,19 +64,16 @@ pub struct Traffic {
     pub verifications: Counts,
     pub breaches: f64,
     pub models: BTreeMap<Name, Model>,
-    /// The states of `breach_rate`, `failure_rate` and `telemetry_gone` for traces, in that order.
-    pub states: [AlertState; 3],
-    /// When the newest breach began, and the newest failure.
-    pub newest_bad_ns: [Option<i64>; 2],
+    pub main: Objective,
+    /// The named objectives beside it, each with its own choice of roots if it names any.
+    pub others: Vec<(Objective, Option<RootChooser>)>,
+    /// The state of `telemetry_gone` for traces.
+    pub silence: AlertState,
     pub root_chooser: RootChooser,
     /// When the first trace was released that was no verification.
     pub passed_over_since: Option<i64>,
     has_unsampled_callers: bool,
     joined: FxHashMap<ReplicaKey, Joined>,
-    breach_rate: Rate,
-    failure_rate: Rate,
-    /// For each replica, the recent breaches that a query has blamed on it. Only a replay knows any.
-    blamed: BTreeMap<ReplicaId, usize>,
     pub staleness: Staleness,
 }
 
@@ -105,9 +101,8 @@ impl TraceSink for Counter<'_> {
         let Counter { traffic, query, fleet, alerter, clock } = self;
         let root = tree.root();
         let sets = tree.branches.iter().flat_map(|node| [node.row.attributes, node.row.resource]);
-        if tree.may_be_no_call(interner)
-            || !query.admits(sets.map(|set| &interner.sets[set as usize]))
-        {
+        let sets = sets.map(|set| &interner.sets[set as usize]);
+        if tree.may_be_no_call(interner) || !query.admits(sets.clone()) {
             return;
         }
         traffic.root_chooser.learn(tree, interner);
@@ -115,29 +110,55 @@ impl TraceSink for Counter<'_> {
             query.weight(root.row.weight),
             traffic.root_chooser.is_verification(tree, interner) && !root.row.odd,
         );
+        let origin = Origin::of(&interner.sets[root.row.resource as usize], query);
+        let start_ns = root.row.start_ns.min(*clock);
         // The alert counts an overdue verification at once. The counters wait, so that they agree with a query.
         let Completion::Done { lacks_a_part, was_overdue } = completion else {
             if is_chosen {
-                traffic.add_to_rates(alerter, *clock, [true, false], 1, weight);
-                traffic.note_bad([true, false], root.row.start_ns.min(*clock));
+                let rates = traffic.main.of(&origin);
+                let overdue = Outcome::of_one(true, false, weight);
+                rates.add(&alerter.rules, *clock, &origin.site, overdue);
+                rates.note_bad(overdue, start_ns);
             }
             return;
         };
-        let is_whole =
-            !lacks_a_part || (weight == 1.0 && query.is_decided(root.duration_ns(), tree.failed));
-        let is_verification = is_chosen && tree.finished && is_whole;
+        // None if the verification is not known to have ended in any way.
+        let outcome = |query: &Query| {
+            let is_whole = !lacks_a_part
+                || (weight == 1.0 && query.is_decided(root.duration_ns(), tree.failed));
+            let outcome = Outcome::of_one(query.is_breach(root.duration_ns()), tree.failed, weight);
+            (tree.finished && is_whole).then_some(outcome)
+        };
+        for (objective, roots) in &mut traffic.others {
+            let has_its_root = roots.as_mut().map_or(is_chosen, |roots| {
+                roots.learn(tree, interner);
+                roots.is_verification(tree, interner) && !root.row.odd
+            });
+            if !has_its_root || !objective.query.admits(sets.clone()) {
+                continue;
+            }
+            let abandoned = was_overdue.then_some(Outcome::of_one(true, false, weight));
+            if let Some(outcome) = outcome(&objective.query).or(abandoned) {
+                let origin =
+                    Origin::of(&interner.sets[root.row.resource as usize], &objective.query);
+                let rates = objective.of(&origin);
+                rates.count(outcome);
+                rates.add(&alerter.rules, *clock, &origin.site, outcome);
+            }
+        }
         traffic.add_calls(tree, interner, query, fleet, *clock);
-        if !is_verification {
+        let Some(outcome) = outcome(query).filter(|_| is_chosen) else {
             traffic.passed_over_since.get_or_insert(*clock);
             return;
-        }
-        let is_breach = query.is_breach(root.duration_ns());
+        };
         traffic.verifications.add(root.duration_ns(), tree.failed, weight);
-        traffic.breaches += if is_breach { weight } else { 0.0 };
+        traffic.breaches += if outcome.late { weight } else { 0.0 };
+        let rates = traffic.main.of(&origin);
+        rates.count(outcome);
         if !was_overdue {
-            traffic.add_to_rates(alerter, *clock, [is_breach, tree.failed], 1, weight);
+            rates.add(&alerter.rules, *clock, &origin.site, outcome);
         }
-        traffic.note_bad([is_breach, tree.failed], root.row.start_ns.min(*clock));
+        rates.note_bad(outcome, start_ns);
     }
 }
 
@@ -147,43 +168,32 @@ impl Traffic {
             verifications: Counts::new(query),
             breaches: 0.0,
             models: BTreeMap::new(),
-            states: Default::default(),
-            newest_bad_ns: [None; 2],
+            main: Objective::new(query),
+            others: vec![],
+            silence: AlertState::default(),
             root_chooser: RootChooser::new(query),
             passed_over_since: None,
             has_unsampled_callers: false,
             joined: FxHashMap::default(),
-            breach_rate: Rate::default(),
-            failure_rate: Rate::default(),
-            blamed: BTreeMap::new(),
             staleness: Staleness::default(),
         }
     }
 
-    /// Counts verifications that all ended in the same way.
-    pub fn add_to_rates(
-        &mut self,
-        alerter: &Alerter,
-        clock: i64,
-        [late, failed]: [bool; 2],
-        count: u32,
-        weight: f64,
-    ) {
-        self.breach_rate.add(alerter.rules.of(Alert::BreachRate), clock, late, count, weight);
-        self.failure_rate.add(alerter.rules.of(Alert::FailureRate), clock, failed, count, weight);
+    /// The main objective, and then the named ones.
+    pub fn objectives(&self) -> impl Iterator<Item = &Objective> {
+        [&self.main].into_iter().chain(self.others.iter().map(|(objective, _)| objective))
     }
 
-    fn note_bad(&mut self, late_and_failed: [bool; 2], start_ns: i64) {
-        for (newest_ns, is_bad) in self.newest_bad_ns.iter_mut().zip(late_and_failed) {
-            *newest_ns = is_bad.then_some(start_ns).max(*newest_ns);
-        }
+    /// The states of all alerts on the traffic.
+    pub fn states(&self) -> impl Iterator<Item = &AlertState> {
+        let rates = self.objectives().flat_map(|objective| &objective.rates);
+        rates.flat_map(|rates| &rates.states).chain([&self.silence])
     }
 
-    /// Notes the replica that a query has blamed a breach on.
-    pub fn blame(&mut self, site: ReplicaId) {
-        if self.blamed.len() < MAX_REPLICAS {
-            *self.blamed.entry(site).or_default() += 1;
-        }
+    pub fn states_mut(&mut self) -> impl Iterator<Item = &mut AlertState> {
+        let others = self.others.iter_mut().map(|(objective, _)| objective);
+        let rates = [&mut self.main].into_iter().chain(others).flat_map(|own| &mut own.rates);
+        rates.flat_map(|rates| &mut rates.states).chain([&mut self.silence])
     }
 
     /// Clears the cached joins, so that each replica is joined to its GPU again.
@@ -242,74 +252,11 @@ impl Traffic {
         }
     }
 
-    pub fn tick(&mut self, alerter: &mut Alerter, query: &Query, clock: i64) {
-        let [rate_state, failure_state, stale_state] = &mut self.states;
-        let (rule, failures) = (alerter.rules.of(Alert::FailureRate), &mut self.failure_rate);
-        let began = failures.too_high_since(alerter, rule, failure_state, clock);
-        failure_state.set(alerter, Alert::FailureRate, clock, began, || {
-            let [failed, all] =
-                [failures.stored.sum(), failures.stored.weight()].map(|n| count(n as u64));
-            let summary = format!(
-                "{failed} of {all} verifications ({}) failed within {}.",
-                percent(failures.share()),
-                millis(ms(rule.duration_ns))
-            );
-            Finding { value: 100.0 * failures.share(), summary, ..Finding::default() }
-        });
-
-        let rule = alerter.rules.of(Alert::BreachRate);
-        let began = self.breach_rate.too_high_since(alerter, rule, rate_state, clock);
-        let (share, breaches) = (self.breach_rate.share(), self.breach_rate.stored.sum());
-        rate_state.set(alerter, Alert::BreachRate, clock, began, || {
-            let mut by_model: BTreeMap<&Option<Name>, usize> = BTreeMap::new();
-            self.blamed
-                .iter()
-                .for_each(|(site, breaches)| *by_model.entry(&site.model).or_default() += breaches);
-            let model = by_model
-                .into_iter()
-                .max_by_key(|pair| pair.1)
-                .filter(|pair| 2.0 * pair.1 as f64 > breaches)
-                .and_then(|pair| pair.0.as_deref());
-            let site = self
-                .blamed
-                .iter()
-                .find(|(site, own)| site.model.as_deref() == model && 2.0 * **own as f64 > breaches)
-                .map(|(site, _)| site);
-            let lead = model
-                .map(|model| format!(" Most of them are blamed on {model}."))
-                .unwrap_or_default();
-            let of_site = |part: fn(&ReplicaId) -> &Option<Name>| {
-                site.and_then(|site| part(site).as_deref().map(String::from))
-            };
-            let (all, budget) =
-                (count(self.breach_rate.stored.weight() as u64), exact_millis(ms(query.budget_ns)));
-            Finding {
-                subject: Subject {
-                    model: model.map(String::from),
-                    pod: of_site(|site| &site.pod),
-                    node: of_site(|site| &site.host),
-                    ..Subject::default()
-                },
-                value: 100.0 * share,
-                summary: format!(
-                    "{} of {all} verifications ({}) missed {budget} within {}.{lead}",
-                    count(breaches as u64),
-                    percent(share),
-                    millis(ms(rule.duration_ns))
-                ),
-                ..Finding::default()
-            }
-        });
-        if breaches == 0.0 {
-            self.blamed.clear();
-        }
-        for (newest_ns, rate) in
-            self.newest_bad_ns.iter_mut().zip([&self.breach_rate, &self.failure_rate])
-        {
-            newest_ns.take_if(|_| rate.stored.sum() == 0.0);
-        }
+    pub fn tick(&mut self, alerter: &mut Alerter, clock: i64) {
+        self.main.tick(alerter, true, clock);
+        self.others.iter_mut().for_each(|(objective, _)| objective.tick(alerter, false, clock));
         let subject = || Subject { source: Some("traces".into()), ..Subject::default() };
         let who = || ("the traced services".into(), subject());
-        self.staleness.judge(alerter, stale_state, clock, STALE_AFTER_GAPS, who);
+        self.staleness.judge(alerter, &mut self.silence, clock, STALE_AFTER_GAPS, who);
     }
 }

@@ -60,6 +60,15 @@ impl LastingChange {
         self.until.is_none() && !self.accepted
     }
 
+    /// The share by which it made a call slower. None for a change of load or of replicas.
+    pub fn slowdown(&self) -> Option<f64> {
+        let is_of_time = matches!(
+            self.kind,
+            Factor::Work | Factor::HostWork | Factor::MeanWork | Factor::SelfTime
+        );
+        is_of_time.then(|| self.after / self.before - 1.0)
+    }
+
     /// `work for a call went from 2.0 s to 2.5 s`.
     pub fn step_in_words(&self) -> String {
         let [before, after] = [self.before, self.after].map(|value| self.kind.in_words(value));

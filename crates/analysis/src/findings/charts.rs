@@ -24,6 +24,8 @@ use crate::{Result, Scope, Session};
 /// The step is the shortest that gives at most this many buckets, with this many traces in each.
 const MOST_BUCKETS: i64 = 300;
 const TRACES_A_BUCKET: i64 = 8;
+/// So long a time without a verification is taken to be one without data.
+const GAP_S: i64 = 2 * 3600;
 
 /// A value for each bucket, or None where there is no data.
 pub type Line = Vec<Option<f32>>;
@@ -38,9 +40,22 @@ pub struct Charts {
     pub buckets: usize,
     pub verifications: Line,
     pub breaches: Line,
+    pub failed: Line,
     pub latency: Percentiles,
     pub models: BTreeMap<String, ModelCharts>,
     pub gpus: BTreeMap<String, GpuCharts>,
+}
+
+impl Charts {
+    /// For each bucket, whether it lies outside every long stretch without a verification.
+    pub fn has_data(&self) -> Vec<bool> {
+        let runs = self.verifications.chunk_by(|a, b| a.is_some() == b.is_some());
+        let each = |run: &[Option<f32>]| {
+            let is_gap = run[0].is_none() && run.len() as i64 * self.step_s >= GAP_S;
+            std::iter::repeat_n(!is_gap, run.len())
+        };
+        runs.flat_map(each).collect()
+    }
 }
 
 /// Percentiles of a duration.
@@ -88,8 +103,11 @@ const PERCENTILES: [Drawn<Percentiles>; 4] = [
     ("p99", |own| &mut own.p99_ms),
     ("max", |own| &mut own.max_ms),
 ];
-const TRAFFIC: [Drawn<Charts>; 2] =
-    [("all", |own| &mut own.verifications), ("breach", |own| &mut own.breaches)];
+const TRAFFIC: [Drawn<Charts>; 3] = [
+    ("all", |own| &mut own.verifications),
+    ("breach", |own| &mut own.breaches),
+    ("failed", |own| &mut own.failed),
+];
 const MODELS: [Drawn<ModelCharts>; 4] = [
     ("rate", |own| &mut own.calls_a_second),
     ("wait_ms", |own| &mut own.wait_ms),
@@ -114,8 +132,10 @@ fn percentiles() -> Vec<Expr> {
 
 impl Grid {
     fn verifications(self, rows: LazyFrame) -> LazyFrame {
-        rows.group_by([self.bucket("start")])
-            .agg([vec![len().alias("all"), col("breach").sum()], percentiles()].concat())
+        rows.group_by([self.bucket("start")]).agg(
+            [vec![len().alias("all"), col("breach").sum(), col("failed").sum()], percentiles()]
+                .concat(),
+        )
     }
 
     /// Calls are first gathered by minute where buckets are longer, which gives each bucket's busiest minute.
@@ -207,7 +227,7 @@ impl Session<'_> {
             let read = |columns| from_parquet(file.clone(), columns).map(DataFrame::lazy);
             let frame = match table {
                 Derived::Verifications => {
-                    grid.verifications(read(Some(&["start", "duration_ms", "breach"]))?)
+                    grid.verifications(read(Some(&["start", "duration_ms", "breach", "failed"]))?)
                 }
                 Derived::Calls => grid.models(read(Some(&[
                     "trace_start",
@@ -250,9 +270,10 @@ impl Session<'_> {
         moments.sort_by_key(|(hour, _)| *hour);
         let mut comparisons =
             correlations::comparisons(moments.into_iter().map(|(_, frame)| frame).collect())?;
+        let has_data = charts.has_data();
         for (name, model) in &mut charts.models {
             model.comparisons = comparisons.remove(name).unwrap_or_else(Comparison::of_nothing);
-            model.pattern = Pattern::of(model, charts.step_s);
+            model.pattern = Pattern::of(model, &has_data, charts.step_s);
         }
         let rollups = stacked(
             self.all_gpu_rollups(grid.step_ns.min(MINUTE))?.into_iter().map(|hour| hour.buckets.0),

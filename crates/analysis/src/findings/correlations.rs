@@ -66,8 +66,10 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    pub(super) fn of(model: &ModelCharts, step_s: i64) -> Option<Pattern> {
-        let mean = mean(model.calls_a_second.iter().map(|rate| f64::from(rate.unwrap_or(0.0))))?;
+    /// `has_data` says of each bucket whether it counts. A long time with no data is no lull.
+    pub(super) fn of(model: &ModelCharts, has_data: &[bool], step_s: i64) -> Option<Pattern> {
+        let rates = model.calls_a_second.iter().zip(has_data).filter(|(_, has_data)| **has_data);
+        let mean = mean(rates.map(|(rate, _)| f64::from(rate.unwrap_or(0.0))))?;
         let peak = f64::from(
             model
                 .peak_calls_a_second

@@ -98,7 +98,9 @@ fn chosen(findings: &Findings) -> Vec<&Incident> {
         }));
     weighed.sort_by(|a, b| b.0.total_cmp(&a.0));
     let mut chosen = Vec::from_iter(weighed.into_iter().take(MAX_PAGES).map(|(_, own)| own));
-    let is_named = |own: &&Incident| findings.verdict_incidents.contains(&own.number);
+    let is_noise = findings.is_noise();
+    let is_named =
+        |own: &&Incident| findings.verdict_incidents.contains(&own.number) && !is_noise(own);
     chosen.extend(findings.incidents.iter().filter(is_named));
     chosen.sort_by_key(|incident| incident.number);
     chosen.dedup_by_key(|incident| incident.number);

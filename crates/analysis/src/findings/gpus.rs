@@ -74,10 +74,11 @@ impl Session<'_> {
         self.cache.map_hours(Table::GpuSamples, &hours, |hour| self.gpu_rollups(hour, step_ns))
     }
 
-    /// A row for each GPU with samples in the window. With a model, only the GPUs that it ran on.
+    /// A row for each GPU with samples in the window. With a model or conditions, only the GPUs that served those calls.
     pub fn gpus(&self, findings: &Findings) -> Result<Vec<GpuSummary>> {
         let hours = self.all_gpu_rollups(MINUTE)?;
         let minutes = stacked(hours.iter().map(|hour| hour.buckets.0.clone()))?;
+        let is_of_all = self.query.model.is_none() && self.query.conditions.is_empty();
         let complete = |sampled: GpuSummary| {
             let name = &*sampled.gpu;
             let (identity, events) = (&self.inventory.gpus.get(name)?.identity, || {
@@ -93,7 +94,7 @@ impl Session<'_> {
             let is_new = |&&code: &&Option<f64>| {
                 xid::new_code(earlier.replace(code.or(earlier.flatten())), code).is_some()
             };
-            (self.query.model.is_none() || !users.is_empty()).then(|| GpuSummary {
+            (is_of_all || !users.is_empty()).then(|| GpuSummary {
                 label: self.inventory.label(name),
                 host: identity.id.host.clone(),
                 index: identity.id.index,

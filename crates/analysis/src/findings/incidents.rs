@@ -20,7 +20,7 @@ const NEARLY_ALL: f64 = 0.8;
 
 impl super::Findings {
     /// Up to `most` incidents, of one model or of all, the largest first; and a sentence on the rest.
-    /// Everyday variation is among them only where it causes as many breaches as a fault does.
+    /// Everyday variation is among them only where it misses the objective, and is as large as a fault.
     pub fn main_incidents(
         &self,
         model: Option<&str>,
@@ -33,8 +33,10 @@ impl super::Findings {
             .collect();
         all.sort_by_key(|incident| incident.number);
         let largest = all.iter().map(|incident| incident.size()).max().unwrap_or(0);
-        let (mut main, mut rest): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|incident| !incident.is_minor_beside(largest));
+        let is_noise = self.is_noise();
+        let (mut main, mut rest): (Vec<_>, Vec<_>) = all
+            .into_iter()
+            .partition(|incident| !is_noise(incident) && !incident.is_minor_beside(largest));
         rest.extend(main.split_off(main.len().min(most)));
         let breaches = |everyday| {
             let own = rest.iter().filter(|incident| incident.everyday == everyday);
@@ -271,6 +273,8 @@ impl Describer<'_> {
         });
         Some(Incident {
             number: 0,
+            status: Default::default(),
+            earlier_starts: vec![],
             cause_since: self.cause_since(&struck).map(Time),
             change_id: head.change_id().map(String::from),
             site: typical.site.clone(),

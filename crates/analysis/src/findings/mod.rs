@@ -1,9 +1,11 @@
 //! What an analysis finds: the one result that the terminal, JSON and HTML are views of.
 
+mod canaries;
 mod change;
 mod changes;
 mod charts;
 pub(crate) mod correlations;
+mod costs;
 mod details;
 mod distinctions;
 mod doubts;
@@ -14,6 +16,7 @@ mod grid;
 mod grouping;
 mod incidents;
 mod panels;
+mod recurrence;
 mod steps;
 mod strays;
 mod summing;
@@ -25,16 +28,19 @@ use gpublame_telemetry::time::Time;
 
 use serde::{Deserialize, Serialize};
 
+pub use canaries::Canary;
 pub use change::{Change, Difference, Reading};
 pub use changes::LastingChange;
 pub use charts::{Charts, GpuCharts, Line, ModelCharts, Percentiles};
 pub use correlations::{Comparison, Pattern};
+pub use costs::{Completion, Costs, GpuCost};
 pub use details::IncidentDetail;
 pub use distinctions::Distinction;
 pub use doubts::{Doubt, Leeway};
 pub use examples::Typical;
 pub use gpus::GpuSummary;
 pub use panels::{Figure, Panel, Subject};
+pub use recurrence::Status;
 pub(crate) use tables::{breaches_table, changes_table, failures_table, incidents_table};
 
 use crate::{Cause, Confidence, Measurements, Reason, Scope, Waterfall};
@@ -77,6 +83,8 @@ pub struct Findings {
     pub stages: Vec<Stage>,
     /// The incidents, by start.
     pub incidents: Vec<Incident>,
+    /// The incidents of the day before the window that did not go on. Their numbers are that day's.
+    pub ended: Vec<Incident>,
     /// The lasting changes that touch the window, those that caused most breaches first.
     pub changes: Vec<LastingChange>,
     /// The start of the history that health was learnt from.
@@ -125,10 +133,14 @@ pub struct Latency {
 /// The objective and its error budget.
 #[derive(Debug, Clone, Serialize)]
 pub struct Objective {
+    /// Its name in the config, if it has one.
+    pub slo: Option<String>,
     /// The share of verifications that should succeed within the budget.
     pub target: f64,
     /// Whether they did.
     pub met: Option<bool>,
+    /// The share that was late or failed, weighted by sampling.
+    pub missed_rate: Option<f64>,
     /// The verifications that failed within the budget. They spend the error budget as breaches do.
     pub failures: usize,
     /// The breaches and failures that the target allows in this window.
@@ -245,6 +257,11 @@ pub struct Incident {
     pub site: Option<String>,
     /// All its verifications that ended in an error, slow or not.
     pub failed: usize,
+    /// See [`crate::Session::findings_with_status`], which sets these two.
+    pub status: Status,
+    /// When it began on the earlier days, if it recurs.
+    #[serde(skip)]
+    pub earlier_starts: Vec<Time>,
 }
 
 /// A part of an incident with a place or a cause of its own.
@@ -365,6 +382,8 @@ pub struct Report {
     pub steps: Vec<Vec<String>>,
     /// The main incidents, close up, by number.
     pub incident_details: Vec<IncidentDetail>,
+    /// What the window cost, in customers and in GPU time.
+    pub costs: Costs,
     /// Flags that give another command this store and query. They are quoted for a shell, and each follows a space.
     #[serde(skip)]
     pub query_flags: String,

@@ -67,8 +67,10 @@ impl Session<'_> {
             budget_ms: ms(query.budget_ns),
             unfinished: quality.unfinished,
             objective: Objective {
+                slo: query.slo.clone(),
                 target: query.objective,
                 met: quality.missed_rate.map(|rate| rate <= allowed + 1e-12),
+                missed_rate: quality.missed_rate,
                 failures: rollups.failures.len(),
                 allowed_breaches: rounded(allowed * counts.verifications as f64),
                 error_budget_left: quality
@@ -83,6 +85,7 @@ impl Session<'_> {
             models,
             stages: stages.collect(),
             incidents,
+            ended: vec![],
             changes: self.lasting_changes(history, &rollups.breaches, &sites),
             history_from: history.seen().map(|seen| Time(seen.since)),
             by: query.by.clone(),
@@ -157,15 +160,19 @@ impl Session<'_> {
         let typical = self.of_median_duration(busiest.lazy(), TYPICAL_TRACES)?;
         let examples = Vec::from_iter(typical.iter().map(|typical| &typical.waterfall));
         let (gpus, steps) = (self.gpus(&findings)?, steps::of(&findings.stages, &examples));
-        let (worst, incident_details, query_flags) = Default::default();
-        Ok(Report { findings, gpus, charts, worst, steps, incident_details, query_flags })
+        let (worst, incident_details, costs, query_flags) = Default::default();
+        Ok(Report { findings, gpus, charts, worst, steps, incident_details, costs, query_flags })
     }
 
     /// Adds the waterfalls and the details of the main incidents to this session's brief report.
     pub fn complete(&self, mut report: Report) -> Result<Report> {
+        self.add_status(&mut report.findings)?;
+        report.costs = self.costs()?;
         let findings = &report.findings;
         report.incident_details = self.details(findings)?;
-        let mut largest: Vec<&Incident> = findings.incidents.iter().collect();
+        let is_noise = findings.is_noise();
+        let mut largest: Vec<&Incident> =
+            findings.incidents.iter().filter(|own| !is_noise(own)).collect();
         largest.sort_by_key(|incident| Reverse(incident.size()));
         for Incident { model, worst_trace_id: id, .. } in largest {
             if report.worst.iter().filter(|own| own.breach.model == *model).count() < WATERFALLS {

@@ -96,7 +96,8 @@ pub fn incidents_table(incidents: &[Incident]) -> Result<DataFrame> {
         .optional_time("cause_since", |i| i.cause_since.map(|time| time.0))
         .count("failed", |i| i.failed)
         .optional_text("site", |i| i.site.as_ref())
-        .optional_text("change_id", |i| i.change_id.as_ref());
+        .optional_text("change_id", |i| i.change_id.as_ref())
+        .text("status", |i| i.status.name());
     with_measurements(columns, |i| &i.measurements)
 }
 

@@ -136,6 +136,10 @@ pub fn verdict(
         percent(counts.breach_rate.unwrap_or(0.0))
     );
 
+    if findings.incidents.iter().all(findings.is_noise()) {
+        return format!("{missed} The objective allows that, and no incident stands out.{trouble}");
+    }
+
     // Where no span names a model, services are what people know; otherwise stages are.
     let culprit = |model: &Option<String>, stage: &String, service: &String| {
         model

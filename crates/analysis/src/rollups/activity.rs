@@ -1,13 +1,14 @@
 //! An hour's traffic as the alerts see it.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use gpublame_attribution::replicas::weight;
 use gpublame_attribution::roles::Role;
 use gpublame_attribution::traces::Trace;
 use gpublame_telemetry::time::{HOUR, Window};
-use gpublame_trace::ReplicaId;
 use gpublame_trace::activity::{Activity, Event, OVERDUE_NS, STEP_NS};
+use gpublame_trace::{Origin, ReplicaId};
 use rustc_hash::FxHashMap;
 
 use crate::findings::Breach;
@@ -19,15 +20,24 @@ pub fn of(tables: &HourTables) -> Vec<Activity> {
     let (hour, query, work) = (context.hour, context.query, &context.work);
     let end = |trace: &Trace| trace.start_ns + trace.duration_ns;
 
+    let origins = Vec::from_iter(hour.labels.iter().map(|_| OnceCell::new()));
+    let origin = |trace: &Trace| {
+        let resource = hour.resource_of(trace);
+        origins[resource].get_or_init(|| Origin::of(&hour.labels[resource], query))
+    };
+    let at =
+        |time_ns, trace: &Trace, event| Activity { time_ns, origin: origin(trace).clone(), event };
+
     // Each step has the time of its last span, and the count and weight of its healthy verifications.
-    let mut steps = FxHashMap::<i64, (i64, u32, f64)>::default();
-    let mut hear = |time_ns: i64, count: u32, weight: f64| {
-        let step = steps.entry(time_ns / STEP_NS).or_default();
+    let mut steps = FxHashMap::<(i64, bool), (i64, u32, f64)>::default();
+    let mut hear = |trace: &Trace, count: u32, weight: f64| {
+        let time_ns = end(trace);
+        let step = steps.entry((time_ns / STEP_NS, origin(trace).non_production)).or_default();
         *step = (step.0.max(time_ns), step.1 + count, step.2 + weight);
     };
     let is_timed =
         |trace: &&Trace| !trace.has_invalid_times && query.window.contains(trace.start_ns);
-    hour.traces.iter().filter(is_timed).for_each(|trace| hear(end(trace), 0, 0.0));
+    hour.traces.iter().filter(is_timed).for_each(|trace| hear(trace, 0, 0.0));
 
     let sites =
         BTreeMap::from_iter(work.replicas.iter().map(|it| ((&*it.model, &*it.name), &it.site)));
@@ -48,24 +58,26 @@ pub fn of(tables: &HourTables) -> Vec<Activity> {
                 let known_ns = trace.start_ns + query.budget_ns.max(OVERDUE_NS);
                 let is_queued = trace.parts > 1 && !trace.is_session && weight == 1.0;
                 let time_ns = if is_queued { end(trace).min(known_ns) } else { end(trace) };
-                all.push(Activity {
+                all.push(at(
                     time_ns,
-                    event: Event::Breach { weight, failed: trace.failed, culprit },
-                });
+                    trace,
+                    Event::Breach { weight, failed: trace.failed, culprit },
+                ));
             }
             Role::Verification if trace.failed => {
-                all.push(Activity { time_ns: end(trace), event: Event::Failed { weight } })
+                all.push(at(end(trace), trace, Event::Failed { weight }))
             }
-            Role::Verification => hear(end(trace), 1, weight),
+            Role::Verification => hear(trace, 1, weight),
             Role::Unfinished if trace.has_root && is_abandoned && weight == 1.0 => {
                 let time_ns = (end(trace) + OVERDUE_NS).max(trace.start_ns + query.budget_ns);
-                all.push(Activity { time_ns, event: Event::Overdue });
+                all.push(at(time_ns, trace, Event::Overdue));
             }
             _ => {}
         }
     }
-    all.extend(steps.into_values().map(|(time_ns, count, weight)| Activity {
+    all.extend(steps.into_iter().map(|((_, non_production), (time_ns, count, weight))| Activity {
         time_ns,
+        origin: Origin { non_production, ..Origin::default() },
         event: Event::Heard { count, weight },
     }));
 
@@ -78,6 +90,7 @@ pub fn of(tables: &HourTables) -> Vec<Activity> {
         let time_ns = first.end_ns.max(own.since);
         (time_ns < own.until).then_some(Activity {
             time_ns,
+            origin: Origin::default(),
             event: Event::OnGpu { gpu, model, pod, last_ns: last.end_ns },
         })
     }));

@@ -29,6 +29,8 @@ pub const SQL_TABLES: &[&str] = &[
     "gpu_evidence",
     "failures",
     "changes",
+    "completion",
+    "gpu_costs",
 ];
 
 /// The source of each of [`SQL_TABLES`].
@@ -45,6 +47,8 @@ const SOURCES: [Source; SQL_TABLES.len()] = [
     Source::Hourly(Derived::GpuEvidence),
     Source::Failures,
     Source::Changes,
+    Source::Completion,
+    Source::GpuCosts,
 ];
 
 /// A batch of a result has at most this many rows. In Parquet it is a row group.

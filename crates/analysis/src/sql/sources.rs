@@ -11,7 +11,7 @@ use polars::prelude::*;
 
 use super::planner::Scan;
 use crate::columns::Columns;
-use crate::findings::{breaches_table, changes_table, failures_table, incidents_table};
+use crate::findings::{Costs, breaches_table, changes_table, failures_table, incidents_table};
 use crate::fleets::read_fleet;
 use crate::frame::from_parquet;
 use crate::tables::{self, Derived};
@@ -34,6 +34,8 @@ pub enum Source {
     Failures,
     Incidents,
     Changes,
+    Completion,
+    GpuCosts,
     Hourly(Derived),
 }
 
@@ -67,6 +69,8 @@ impl Session<'_> {
             Source::Failures => failures_table(&[]),
             Source::Incidents => incidents_table(&[]),
             Source::Changes => changes_table(&[]),
+            Source::Completion => Costs::default().completion_table(),
+            Source::GpuCosts => Costs::default().gpu_costs_table(),
             Source::Hourly(_) => Ok(derived.next().unwrap_or_default()),
         };
         sources.iter().map(empty).collect()
@@ -102,8 +106,12 @@ impl Session<'_> {
             Source::GpuOwners => return Ok(self.gpu_owners()?.lazy()),
             Source::Breaches => return Ok(self.findings()?.breaches_table()?.0.lazy()),
             Source::Failures => return Ok(self.findings()?.failures_table()?.0.lazy()),
-            Source::Incidents => return Ok(self.findings()?.incidents_table()?.0.lazy()),
+            Source::Incidents => {
+                return Ok(self.findings_with_status()?.incidents_table()?.0.lazy());
+            }
             Source::Changes => return Ok(self.findings()?.changes_table()?.0.lazy()),
+            Source::Completion => return Ok(self.costs()?.completion_table()?.lazy()),
+            Source::GpuCosts => return Ok(self.costs()?.gpu_costs_table()?.lazy()),
             _ if slices.is_empty() => return Ok(empty.lazy()),
             Source::Spans => {
                 let may_repeat: Vec<bool> = slices

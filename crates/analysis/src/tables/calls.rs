@@ -86,6 +86,7 @@ impl HourTables<'_, '_> {
                 .map(|call| call.map_or(0, |&call| work.served[call].start_ns));
             (times.iter().any(|times| times.within(first, last + 1) > last - first), times)
         }));
+        let releases = Vec::from_iter(work.kinds.iter().map(|kind| kind.release.versions()));
         Columns::some(rows, wanted)
             .text("trace_id", |r| trace(r).trace.id.to_string())
             .time("trace_start", |r| trace(r).trace.start_ns)
@@ -115,6 +116,13 @@ impl HourTables<'_, '_> {
             .flag("error", |r| call(r).error)
             .real("weight", |r| call(r).weight)
             .label("replica", |r| Some(&replica(r).name))
+            .label("site", |r| Some(&*replica(r).pool.site).filter(|site| !site.is_empty()))
+            .label("release", |r| releases[r.kind as usize].as_deref())
+            .label("group", |r| trace(r).group)
+            .real("gpu_seconds", |r| {
+                let batch = i64::from(call(r).batch).max(1);
+                call(r).gpu_ms / 1e3 / batch as f64
+            })
             .internal()
             .real32("durations", |r| ms(call(r).end_ns - call(r).arrival_ns) as f32)
             .flag("has_samples", |r| {

@@ -8,7 +8,7 @@ mod stage_times;
 
 use gpublame_attribution::blame::{Blame, Causes};
 use gpublame_attribution::context::HourContext;
-use gpublame_attribution::replicas::weight;
+use gpublame_attribution::replicas::{group_value, weight};
 use gpublame_attribution::roles::Role;
 use gpublame_attribution::traces::Trace;
 use gpublame_telemetry::stats::rounded;
@@ -134,7 +134,7 @@ impl Breach {
 }
 
 fn group<'a>(context: &'a HourContext, trace: &'a Trace) -> Option<&'a str> {
-    values(context.hour.labels_of(trace), context.query.by.as_ref()?).next()
+    group_value(context.hour, trace, context.query)
 }
 
 impl<'a, 'c> HourTables<'a, 'c> {
@@ -218,6 +218,11 @@ impl<'a, 'c> HourTables<'a, 'c> {
             .count("spans", |r| r.trace.span_counts.spans as usize)
             .label("group", |r| r.group)
             .flag("over_budget", |r| r.over_budget)
+            .integer("completed", |r| {
+                let outcome = query.outcome.as_ref()?;
+                let value = values(hour.labels_of(r.trace), &outcome.attribute).next()?;
+                Some(i64::from(outcome.completed.iter().any(|own| own == value)))
+            })
             .internal()
             .flag("missed", |r| r.breach || r.failure)
             .label("role", |r| Some(role(r)))

@@ -35,7 +35,6 @@ const GROWTH_PAIRS: std::ops::RangeInclusive<usize> = 3..=2000;
 
 impl Profile {
     /// `work` is that of this hour alone. The GPUs' figures are added by [`Profile::with_gpus`].
-
     pub fn of(hour: &HourTraces, number: i64, work: &ReplicaCalls, query: &Query) -> Profile {
         let starts = || {
             hour.traces.iter().filter(|trace| !trace.has_invalid_times).map(|trace| trace.start_ns)

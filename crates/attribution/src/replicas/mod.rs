@@ -13,9 +13,10 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{Window, ms};
-use gpublame_trace::{GpuInventory, Join, Name, Query, ReplicaId, values};
+use gpublame_trace::{GpuInventory, Join, Labels, Name, Query, ReplicaId, values};
 use index_vec::{IndexVec, define_index_type};
 
 use crate::gpu::Placement;
@@ -95,6 +96,24 @@ pub struct ReplicaCalls {
     places: IndexVec<CallIndex, u32>,
 }
 
+/// A trace's value of the attribute that the query divides by. With a model, that model's own value comes first,
+/// since every model of a trace may state a version or a pod.
+pub fn group_value<'a>(
+    hour: &'a HourTraces,
+    trace: &'a Trace,
+    query: &'a Query,
+) -> Option<&'a str> {
+    let key = query.by.as_ref()?;
+    let of_model = query.model.as_deref().and_then(|model| {
+        let names_it = |set: &&Labels| query.mapping.find(Attribute::Model, set) == Some(model);
+        let calls = hour.calls[trace.calls()].iter();
+        let own = calls.filter(|call| hour.site(call.site).model.as_deref() == Some(model));
+        let resources = own.map(|call| &hour.labels[call.resource as usize]);
+        hour.labels_of(trace).filter(names_it).chain(resources).find_map(|set| set.get(key))
+    });
+    of_model.map(String::as_str).or_else(|| values(hour.labels_of(trace), key).next())
+}
+
 /// The set of traces that a trace is compared within, where the query divides them: passports are
 /// not measured against identity cards.
 #[inline]
@@ -102,7 +121,7 @@ pub fn group(hour: &HourTraces, trace: &Trace, query: &Query) -> Option<Name> {
     if query.by.is_none() && query.conditions.is_empty() {
         return None;
     }
-    let value = query.by.as_ref().and_then(|key| values(hour.labels_of(trace), key).next());
+    let value = group_value(hour, trace, query);
     Some(format!("{} {value:?}", query.admits(hour.labels_of(trace))).into())
 }
 

@@ -129,8 +129,11 @@ pub enum Command {
         gate: Gate,
     },
     /// List what changed and stayed changed: since when, why, and what it has cost
-    #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame changes --since -7d")]
+    #[command(hide = IS_FOR_NODES, after_help = "Examples:\n  gpublame changes --since -7d\n  gpublame changes --since -1h --model paddleocr --max-slowdown 10%")]
     Changes {
+        /// Exit 3 if a standing change, or a version beside the one that it replaces, is slower by more than this (0.1 or 10%); 4 if the data cannot tell
+        #[arg(long, value_name = "SHARE", value_parser = values::slowdown)]
+        max_slowdown: Option<f64>,
         #[command(flatten)]
         query: QueryFlags,
         #[command(flatten)]
@@ -203,7 +206,7 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Run SQL over spans, gpu_samples, gpu_owners, verifications, calls, stage_times, slowdowns, gpu_evidence, breaches, failures, incidents and changes
+    /// Run SQL over spans, gpu_samples, gpu_owners, verifications, calls, stage_times, slowdowns, gpu_evidence, breaches, failures, incidents, changes, completion and gpu_costs
     #[command(
         hide = IS_FOR_NODES,
         after_help = "Example:\n  gpublame sql \"select model, avg(wait_ms) from calls group by model\""
@@ -264,7 +267,7 @@ pub struct Nightly {
     /// Take this day for yesterday, and report it anew
     #[arg(long, value_name = "DATE")]
     pub date: Option<jiff::civil::Date>,
-    /// Post the day's verdict to this webhook, once
+    /// Post the day's message to this webhook, once
     #[arg(long, value_name = "URL", env = "GPUBLAME_NIGHTLY_WEBHOOK", hide_env_values = true)]
     pub webhook: Option<String>,
     #[command(flatten)]

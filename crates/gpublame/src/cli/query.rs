@@ -21,6 +21,9 @@ pub struct QueryFlags {
     /// The zone of times with no offset, and of the times in sentences [default: UTC]
     #[arg(long, value_name = "ZONE", value_parser = parse_zone, allow_hyphen_values = true)]
     pub tz: Option<TimeZone>,
+    /// Take the roots, the conditions, the budget and the objective from [slos.NAME] in the config
+    #[arg(long, value_name = "NAME")]
+    pub slo: Option<String>,
     /// A verification longer than this is a breach [default: 8s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub budget: Option<i64>,

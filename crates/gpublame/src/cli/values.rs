@@ -20,6 +20,14 @@ pub fn objective(text: &str) -> Result<f64, &'static str> {
         .map_err(|_| "expected a share such as 0.99 or 99%")
 }
 
+/// As a share, but a percentage may be above 100.
+pub fn slowdown(text: &str) -> Result<f64, &'static str> {
+    let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    percent
+        .filter(|percent| (0.0..1e6).contains(percent))
+        .map_or_else(|| share(text), |it| Ok(it / 100.0))
+}
+
 pub fn sample_rate(text: &str) -> Result<f64, &'static str> {
     share(text)
         .ok()

@@ -7,6 +7,7 @@ use gpublame_trace::Query;
 use gpublame_watch::{Firing, Rules};
 
 use crate::cli::Output;
+use crate::config::Config;
 use crate::output::{Listing, Page, cell, note, warn};
 
 const COLUMNS: &[&str] = &[
@@ -27,31 +28,54 @@ const COLUMNS: &[&str] = &[
     "process",
     "summary",
     "command",
+    "slo",
+    "site",
+    "non_production",
 ];
+
+/// A query's firings, and those of the named objectives beside it, by start.
+fn with_objectives(
+    config: &Config,
+    query: &Query,
+    replay: impl Fn(&Query, &Rules) -> Result<Vec<Firing>>,
+) -> Result<Vec<Firing>> {
+    let mut all = replay(query, &config.alerts)?;
+    for objective in config.objectives_beside(query) {
+        all.extend(replay(&objective, &config.alerts.for_another_objective())?);
+    }
+    all.sort_by_key(|firing| firing.start);
+    Ok(all)
+}
 
 /// The firings of a session's window, from its reduced hours.
 #[cfg(feature = "analysis")]
 pub fn firings(
     session: &gpublame_analysis::Session,
     query: &Query,
-    rules: &Rules,
+    config: &Config,
 ) -> Result<Vec<Firing>> {
-    let since = gpublame_watch::traffic_needed_since(session.snapshot(), query, rules);
-    let traffic = session.activity(since)?;
-    Ok(gpublame_watch::alerts_over(session.snapshot(), query, rules, traffic)?)
+    with_objectives(config, query, |own, rules| {
+        let since = gpublame_watch::traffic_needed_since(session.snapshot(), own, rules);
+        let traffic = match own.slo == query.slo {
+            true => session.activity(since)?,
+            false => session.with_query(own)?.activity(since)?,
+        };
+        Ok(gpublame_watch::alerts_over(session.snapshot(), own, rules, traffic)?)
+    })
 }
 
 #[cfg(feature = "analysis")]
-pub fn run(store: &Store, rules: &Rules, query: &Query, output: &Output) -> Result<()> {
+pub fn run(store: &Store, config: &Config, query: &Query, output: &Output) -> Result<()> {
     let session = gpublame_analysis::Session::open(store, query)?;
-    show(session.snapshot(), firings(&session, query, rules)?, query, output)
+    show(session.snapshot(), firings(&session, query, config)?, query, output)
 }
 
 /// The build for nodes has no reduced hours, so it replays every span.
 #[cfg(not(feature = "analysis"))]
-pub fn run(store: &Store, rules: &Rules, query: &Query, output: &Output) -> Result<()> {
+pub fn run(store: &Store, config: &Config, query: &Query, output: &Output) -> Result<()> {
     let snapshot = store.snapshot()?;
-    show(&snapshot, gpublame_watch::alerts(&snapshot, query, rules)?, query, output)
+    let replay = |own: &Query, rules: &Rules| Ok(gpublame_watch::alerts(&snapshot, own, rules)?);
+    show(&snapshot, with_objectives(config, query, replay)?, query, output)
 }
 
 fn show(snapshot: &Snapshot, firings: Vec<Firing>, query: &Query, output: &Output) -> Result<()> {
@@ -73,7 +97,7 @@ fn show(snapshot: &Snapshot, firings: Vec<Firing>, query: &Query, output: &Outpu
             ));
             if !snapshot.has(Table::GpuSamples, query.window) {
                 warn(
-                    "There are no GPU samples in this window, so only the breach rate is watched.",
+                    "There are no GPU samples in this window, so only the verifications are watched.",
                 );
             }
             if firings.is_empty() {
@@ -94,19 +118,20 @@ fn page(firings: &[Firing], query: &Query) -> Page {
         let subject = &firing.finding.subject;
         vec![
             clock(firing.start),
+            clock(firing.fired),
             firing.end.map_or("still firing".into(), clock),
             firing.alert.name().into(),
             firing.severity.name().into(),
             cell(subject.model.as_ref()),
             cell(subject.pod.as_ref()),
             firing.action.into(),
-            firing.finding.summary.clone(),
+            firing.summary_with_place(),
         ]
     };
     let mut page = Page::default();
     if let Some(last) = firings.last() {
         page.table(
-            &["Start", "End", "Alert", "Severity", "Model", "Pod", "Action", "What"],
+            &["Start", "Fired", "End", "Alert", "Severity", "Model", "Pod", "Action", "What"],
             firings.iter().map(row),
         );
         page.heading(format!("More on the last: {}", last.command));

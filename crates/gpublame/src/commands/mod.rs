@@ -71,7 +71,7 @@ pub fn run(cli: Cli) -> Result<()> {
         Command::Agent(flags) => agent::run(&flags),
         Command::Status(flags) => status::run(&store()?, named_store.is_some(), &config, &flags),
         Command::Alerts { query, output } => {
-            alerts::run(&store()?, &config.alerts, &config.query(query)?, &output)
+            alerts::run(&store()?, &config, &config.query(query)?, &output)
         }
         Command::Compact(flags) => compact::run(&store()?, &config, &flags),
         Command::Purge(flags) => purge::run(store()?, &config, flags),

@@ -160,7 +160,9 @@ where
     let mut query = config.default_query();
     query.budget_ns = flags.budget.unwrap_or(query.budget_ns);
     let live = Arc::new(Live::new(
-        Watch::new(&query, &config.alerts, config.serve.settle_ns()).with_key(store.key()),
+        Watch::new(&query, &config.alerts, config.serve.settle_ns())
+            .with_key(store.key())
+            .with_objectives(&config.objectives_beside(&query)),
         writer.clone(),
     ));
     live.recall(store.clone());

@@ -2,6 +2,7 @@
 
 mod fleet;
 mod mistakes;
+mod slos;
 mod tables;
 
 use std::collections::BTreeMap;
@@ -13,7 +14,7 @@ use gpublame_store::Store;
 use gpublame_telemetry::conventions::{AttributeSettings, Mapping, MappingRule};
 use gpublame_telemetry::mask;
 use gpublame_telemetry::time::{DAY, Time, Window, parse_duration, parse_instant, parse_zone};
-use gpublame_trace::{Accepted, End, Query};
+use gpublame_trace::{Accepted, Condition, End, Query};
 use jiff::tz::TimeZone;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -42,6 +43,9 @@ pub struct Config {
     pub attributes: AttributeSettings,
     spans: BTreeMap<String, MappingRule>,
     services: BTreeMap<String, MappingRule>,
+    #[serde(deserialize_with = "slos::by_name")]
+    slos: BTreeMap<String, slos::Slo>,
+    outcome: Option<gpublame_trace::Outcome>,
     accepted: Vec<AcceptedChanges>,
     pub serve: tables::Serve,
     pub diagnosis: tables::Diagnosis,
@@ -159,7 +163,7 @@ impl Config {
         let Some(path) = path else { return Ok(Config::default()) };
         let text = gpublame_ingest::file::read_text(path)
             .with_context(|| format!("cannot read {}", path.display()))?;
-        let config: Config = toml::from_str(&text)
+        let mut config: Config = toml::from_str(&text)
             .map_err(|error| anyhow!("{}{}", path.display(), mistakes::explain(&error, &text)))?;
         if config.verification.ends.is_some() && config.verification.end_span.is_some() {
             bail!("{}: [verification] has both `ends` and `end_span`; keep one", path.display());
@@ -176,6 +180,16 @@ impl Config {
         {
             bail!("{}: the price of {card:?} must be a number from 0 up", path.display());
         }
+        let selected = config.keys_of_slos();
+        if let Some(key) = config.verification.key.as_ref().filter(|key| selected.contains(key)) {
+            bail!(
+                "{}: an objective cannot select by `{key}`, since the key is stored as a hash",
+                path.display()
+            );
+        }
+        // An objective whose attribute was dropped on arrival would count nothing, and never alert.
+        config.attributes.keep.extend(selected);
+        config.attributes.keep.extend(config.outcome.iter().map(|own| own.attribute.clone()));
         Ok(Config { path: Some(path.into()), ..config })
     }
 
@@ -198,7 +212,8 @@ impl Config {
     /// The span names that it mentions.
     pub fn span_names(&self) -> Vec<String> {
         let Verification { roots, end_span, .. } = &self.verification;
-        let names = roots.iter().chain(end_span).chain(self.spans.keys());
+        let names =
+            roots.iter().chain(end_span).chain(self.spans.keys()).chain(self.roots_of_slos());
         names.flat_map(|name| self.spellings(name)).collect()
     }
 
@@ -226,6 +241,8 @@ impl Config {
         });
         Query {
             accepted: accepted.collect(),
+            outcome: self.outcome.clone(),
+            prices: self.prices.clone(),
             zone: self.zone(None),
             budget_ns: self.budget.unwrap_or(standard.budget_ns),
             objective: self.objective.unwrap_or(standard.objective),
@@ -249,7 +266,12 @@ impl Config {
     }
 
     pub fn query(&self, flags: QueryFlags) -> Result<Query, Exit> {
-        let (config, zone) = (self.default_query(), self.zone(flags.tz.as_ref()));
+        let config = self.query_of(flags.slo.as_deref())?;
+        let zone = self.zone(flags.tz.as_ref());
+        // Values of one key are alternatives, so a flag on an objective's key takes that condition's place.
+        let is_free = |own: &&Condition| flags.conditions.iter().all(|flag| flag.key != own.key);
+        let conditions =
+            config.conditions.iter().filter(is_free).chain(&flags.conditions).cloned().collect();
         Ok(Query {
             window: window(flags.since.as_deref(), flags.until.as_deref(), &zone, Window::ALL)?,
             zone,
@@ -257,7 +279,7 @@ impl Config {
             objective: flags.objective.unwrap_or(config.objective),
             roots: if flags.root.is_empty() { config.roots } else { self.roots(&flags.root) },
             model: flags.model,
-            conditions: flags.conditions,
+            conditions,
             by: flags.by,
             sample_rate: flags.sample_rate.or(config.sample_rate),
             cache: !flags.no_cache,

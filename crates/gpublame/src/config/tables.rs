@@ -134,25 +134,32 @@ impl Store {
 pub struct Report {
     #[serde(deserialize_with = "trace_url")]
     pub trace_url: Option<String>,
+    /// It has no `/` at its end.
+    #[serde(deserialize_with = "base_url")]
+    pub base_url: Option<String>,
     pub webhook: Option<String>,
     pub webhook_format: Option<gpublame_watch::notify::Format>,
 }
 
-/// It goes into pages that are passed around, so it may neither run a script nor hold a password.
+/// An address goes into pages and messages that are passed around, so it may neither run a script nor hold a password.
+fn plain_address(text: &str) -> Result<&str, &'static str> {
+    let is_plain = reqwest::Url::parse(text).is_ok_and(|url| {
+        ["http", "https"].contains(&url.scheme())
+            && url.username().is_empty()
+            && url.password().is_none()
+    });
+    is_plain.then_some(text).ok_or("expected an http or https address with no user or password")
+}
+
+fn base_url<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    parsed(from, |text| plain_address(text).map(|text| text.trim_end_matches('/').to_owned()))
+}
+
 fn trace_url<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     parsed(from, |text| {
-        let is_plain = reqwest::Url::parse(text).is_ok_and(|url| {
-            ["http", "https"].contains(&url.scheme())
-                && url.username().is_empty()
-                && url.password().is_none()
-        });
-        let template = if text.contains("{trace_id}") {
-            text.to_owned()
-        } else {
-            format!("{}/trace/{{trace_id}}", text.trim_end_matches('/'))
-        };
-        is_plain
-            .then_some(template)
-            .ok_or("expected an http or https address with no user or password")
+        plain_address(text).map(|text| match text.contains("{trace_id}") {
+            true => text.to_owned(),
+            false => format!("{}/trace/{{trace_id}}", text.trim_end_matches('/')),
+        })
     })
 }

@@ -5,6 +5,7 @@
 mod autoscaling;
 mod dcgm;
 mod grafana;
+mod objectives;
 mod rules;
 mod series;
 
@@ -13,6 +14,7 @@ use crate::files;
 pub use autoscaling::{Autoscaling, Workload, kubernetes_name};
 pub use dcgm::dcgm_counters;
 pub use grafana::{dashboard_file, dashboards};
+pub use objectives::Objective;
 pub use rules::prometheus_rules;
 
 /// A text whose comments begin with `#`, with the checksum by which the next export knows it.

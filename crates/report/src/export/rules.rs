@@ -8,6 +8,7 @@ use gpublame_telemetry::{Field, xid};
 use gpublame_watch::{Alert, Rules, Severity};
 use serde_json::{Value, json};
 
+use super::objectives::{self, Objective};
 use super::series::{GPU, clock_events, each, labelled, now, per_gpu};
 
 const MAX_XID: u32 = 1000;
@@ -27,19 +28,22 @@ fn signs_of_life(shape: impl Fn(&str) -> String) -> String {
     [Field::Temp, Field::Util].map(|field| each(field, &shape)).join(" or ")
 }
 
-/// The floor of the memory has risen in each of four periods, and no slower in the last.
+/// The floor of the memory has risen in each of four periods, and no slower in the last. Its peak has risen too.
 fn leak(rules: &Rules) -> String {
     let rule = rules.of(Alert::VramLeak);
     let period = (rule.duration_ns / SECOND / 4).max(60);
-    let floor = |back: i64| {
+    let over_time = |function: &str, back: i64| {
         let offset = if back > 0 { format!(" offset {}s", back * period) } else { String::new() };
-        memory(Field::VramUsed, |name| format!("min_over_time({name}[{period}s]{offset})"))
+        memory(Field::VramUsed, |name| format!("{function}_over_time({name}[{period}s]{offset})"))
     };
+    let floor = |back| over_time("min", back);
+    let peak_rose =
+        format!("{} - {} >= {}", over_time("max", 0), over_time("max", 4), rule.threshold / 2.0);
     let rise = |back: i64| format!("({} - {})", floor(back), floor(back + 1));
     let rises: Vec<String> =
         (0..4).map(|back| format!("{} > {}", rise(back), rule.threshold / 4.0)).collect();
     format!(
-        "{} and {} >= 0.75 * {} and {} >= 0.75 * {}",
+        "{} and {} >= 0.75 * {} and {} >= 0.75 * {} and {peak_rose}",
         rises.join(" and "),
         rise(0),
         rise(2),
@@ -113,6 +117,10 @@ fn summary(alert: Alert) -> String {
         Alert::FailureRate => {
             return "{{ $value | humanize }}% of verifications fail.".into();
         }
+        Alert::BurnRate => {
+            return "The error budget is being spent {{ $value | humanize }} times too fast."
+                .into();
+        }
         Alert::GpuUtilLow => "was {{ $value | humanize }}% busy",
         Alert::GpuUtilHigh => "is {{ $value | humanize }}% busy",
         Alert::VramUsage => "has {{ $value | humanize }}% of its memory in use",
@@ -137,8 +145,8 @@ fn range(rules: &Rules, alert: Alert) -> i64 {
 }
 
 /// The rule for the XIDs that are no fault of the GPU. It is the rule for the others, but never pages.
-fn application_xid_rule(rules: &Rules, alert: Alert) -> Value {
-    let mut rule = rule(rules, alert);
+fn application_xid_rule(rules: &Rules, alert: Alert, main: Objective) -> Value {
+    let mut rule = rule(rules, alert, main);
     rule["expr"] = new_xid(range(rules, alert), false).into();
     rule["annotations"]["summary"] =
         format!("{WHO} reported XID {{{{ $value }}}}, which is no fault of the GPU.").into();
@@ -149,7 +157,7 @@ fn application_xid_rule(rules: &Rules, alert: Alert) -> Value {
     rule
 }
 
-fn rule(rules: &Rules, alert: Alert) -> Value {
+fn rule(rules: &Rules, alert: Alert, objective: Objective) -> Value {
     let own = rules.of(alert);
     let (threshold, duration) = (own.threshold, own.duration_ns / SECOND);
     let range = range(rules, alert);
@@ -199,15 +207,8 @@ fn rule(rules: &Rules, alert: Alert) -> Value {
             )
         }
         Alert::Xid => new_xid(range, true),
-        Alert::BreachRate | Alert::FailureRate => {
-            let [breaches, all] = [
-                if alert == Alert::FailureRate { "verifications_failed" } else { "breaches" },
-                "verifications",
-            ]
-            .map(|name| format!("sum(increase(gpublame_{name}_total[{range}s]))"));
-            let least = rules.least_breaches();
-            format!("100 * {breaches} / {all} > {threshold} and {breaches} >= {least}")
-        }
+        Alert::BreachRate | Alert::FailureRate => objectives::rate(rules, alert, range),
+        Alert::BurnRate => objectives::burn_rate(rules, objective),
         Alert::TelemetryGone => format!(
             "group by (UUID, node, Hostname, hostname, gpu) ({}) unless on (UUID) ({}) or gpublame_scrape_up == 0",
             signs_of_life(|name| format!("last_over_time({name}[{}s])", duration + 3600)),
@@ -216,27 +217,34 @@ fn rule(rules: &Rules, alert: Alert) -> Value {
     };
     // These rules have the duration in their ranges, and the others wait for it.
     use Alert::{GpuUtilLow, SilentThrottling, VramLeak, Xid};
+    let is_of_traffic = alert.is_a_rate() || alert == Alert::BurnRate;
     let is_in_range =
-        alert.is_a_rate() || matches!(alert, GpuUtilLow | VramLeak | SilentThrottling | Xid);
+        is_of_traffic || matches!(alert, GpuUtilLow | VramLeak | SilentThrottling | Xid);
     let lasts = if is_in_range { 0 } else { duration };
-    let command = if alert.is_a_rate() { "analyze" } else { "alerts" };
+    let command = if is_of_traffic { "analyze" } else { "alerts" };
     // An annotation is a template, in which a path must stay text.
-    let flags = rules.command_flags.replace("{{", r#"{{ "{{" }}"#);
-    json!({
+    let flags = rules.flags_for(objective.name).replace("{{", r#"{{ "{{" }}"#);
+    let mut rule = json!({
         "alert": alert.name(), "expr": expr, "for": format!("{lasts}s"), "keep_firing_for": format!("{}s", rules.resolve_after_ns() / SECOND),
         "labels": {"severity": own.severity.name(), "action": alert.action()},
         "annotations": {"summary": summary(alert), "command": format!("gpublame {command} --since -1h{flags}")},
-    })
+    });
+    if let Some(name) = objective.name {
+        rule["labels"]["slo"] = name.into();
+    }
+    rule
 }
 
-/// A file of rules, with the thresholds of the config.
-pub fn prometheus_rules(rules: &Rules) -> String {
+/// A file of rules, with the thresholds of the config. Each named objective has a `burn_rate` of its own.
+pub fn prometheus_rules(rules: &Rules, main: Objective, named: &[Objective]) -> String {
     let alerts =
         || Alert::ALL.into_iter().filter(|&alert| rules.of(alert).severity != Severity::Off);
     let of_applications = alerts().filter(|&alert| alert == Alert::Xid);
+    let burn_rates = alerts().filter(|&alert| alert == Alert::BurnRate);
     let all: Vec<Value> = alerts()
-        .map(|alert| rule(rules, alert))
-        .chain(of_applications.map(|alert| application_xid_rule(rules, alert)))
+        .map(|alert| rule(rules, alert, main))
+        .chain(burn_rates.flat_map(|alert| named.iter().map(move |&own| rule(rules, alert, own))))
+        .chain(of_applications.map(|alert| application_xid_rule(rules, alert, main)))
         .collect();
     super::sealed(&super::yaml(
         "For Prometheus 2.42 or later, scraping dcgm-exporter and `gpublame serve`.",

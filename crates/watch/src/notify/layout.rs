@@ -28,6 +28,8 @@ fn labels(firing: &Firing) -> Pairs {
         ("pod", subject.pod.as_deref()),
         ("node", subject.node.as_deref()),
         ("source", subject.source.as_deref()),
+        ("slo", subject.slo.as_deref()),
+        ("site", subject.site.as_deref()),
     ])
 }
 

@@ -99,9 +99,9 @@ impl Alerting {
             } else {
                 warn(firing.line())
             }
-            due.extend(self.release(|(held, _)| held.alert == firing.alert));
+            due.extend(self.release(|(held, _)| is_same(held, &firing)));
             match &self.diagnoser {
-                Some(diagnoser) if firing.alert.is_a_rate() && firing.end.is_none() => {
+                Some(diagnoser) if firing.gets_a_diagnosis() && firing.end.is_none() => {
                     self.held.push((firing, Instant::now() + diagnoser.wait));
                 }
                 _ => due.push(firing),
@@ -165,10 +165,14 @@ impl Alerting {
 
     /// The alerts that fire and have been sent.
     fn announced(&self) -> Vec<Firing> {
-        let is_sent =
-            |firing: &&Firing| self.held.iter().all(|(held, _)| held.alert != firing.alert);
+        let is_sent = |firing: &&Firing| self.held.iter().all(|(held, _)| !is_same(held, firing));
         self.live.watch().firing().filter(is_sent).cloned().collect()
     }
+}
+
+/// Whether an event is of an alert that waits for its diagnosis.
+fn is_same(held: &Firing, event: &Firing) -> bool {
+    held.alert == event.alert && event.gets_a_diagnosis()
 }
 
 /// Each outbox has a thread, so that one that hangs holds up no other.

@@ -1,6 +1,8 @@
 //! The findings, for a terminal.
 
-use gpublame_analysis::findings::{Findings, Latency};
+use std::collections::BTreeSet;
+
+use gpublame_analysis::findings::{Findings, Incident, Latency};
 use gpublame_analysis::{Cause, Reason};
 use gpublame_telemetry::text::{count, millis, percent};
 use gpublame_telemetry::time::stretch;
@@ -104,6 +106,7 @@ pub fn page(findings: &Findings, zone: &TimeZone, flags: &str) -> Page {
         page.line(format!("  {}", incident.evidence));
         let parts = [
             ("Since", incident.lasting_since().map(|time| time.format(zone, "%Y-%m-%d %H:%M"))),
+            ("Again", incident.recurrence_in_words(zone)),
             ("What changed", incident.differences_in_words()),
             ("With it", incident.consequences_in_words()),
             ("Next", Some(incident.next_step.clone())),
@@ -116,6 +119,14 @@ pub fn page(findings: &Findings, zone: &TimeZone, flags: &str) -> Page {
             millis(incident.worst_ms),
             incident.worst_trace_id
         ));
+    }
+    let ended =
+        BTreeSet::from_iter(findings.ended.iter().filter(|own| !own.everyday).map(Incident::title));
+    if !ended.is_empty() {
+        page.heading("Not seen since the day before");
+        for title in ended.iter().take(INCIDENTS_SHOWN) {
+            page.line(format!("  {title}"));
+        }
     }
     if let Some(rest) = rest {
         page.heading(format!("{rest} --format csv lists all."));

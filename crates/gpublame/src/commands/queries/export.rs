@@ -25,7 +25,7 @@ fn print(out: Option<&Path>, text: &str) -> Result<()> {
 
 pub fn run(store: &Store, config: &Config, export: Export) -> Result<()> {
     match export {
-        Export::Rules { out } => print(out.as_deref(), &export::prometheus_rules(&config.alerts)),
+        Export::Rules { out } => print(out.as_deref(), &rules(config)),
         Export::Dcgm { version, interval, out } => print(
             out.as_deref(),
             &export::dcgm_counters(&version, interval / MILLISECOND).map_err(Exit::Usage)?,
@@ -33,6 +33,19 @@ pub fn run(store: &Store, config: &Config, export: Export) -> Result<()> {
         Export::Hpa(flags) => hpa(store, config, flags),
         Export::Grafana { out, query } => grafana(store, &config.query(query)?, out.as_deref()),
     }
+}
+
+fn rules(config: &Config) -> String {
+    fn objective(query: &Query) -> export::Objective<'_> {
+        export::Objective { name: query.slo.as_deref(), target: query.objective }
+    }
+    let main = config.default_query();
+    let named = config.objectives_beside(&main);
+    export::prometheus_rules(
+        &config.alerts,
+        objective(&main),
+        &Vec::from_iter(named.iter().map(objective)),
+    )
 }
 
 fn grafana(store: &Store, query: &Query, out: Option<&Path>) -> Result<()> {

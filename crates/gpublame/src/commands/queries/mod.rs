@@ -15,7 +15,7 @@ mod simulate;
 
 use anyhow::Result;
 use gpublame_analysis::findings::{Findings, RootsChosen};
-use gpublame_analysis::{Query, Scope, Session, Shard};
+use gpublame_analysis::{Scope, Session, Shard};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, list};
 
@@ -50,7 +50,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
         Command::Simulate(flags) => simulate::run(store, config, &flags),
         Command::Analyze { query, output, gate } => {
             let query = config.query(query)?;
-            let findings = findings(store, config, &query)?;
+            let findings = told(Session::open(store, &query)?.findings_with_status()?, config);
             gate.judge(
                 &findings,
                 output.object(&findings, findings.incidents_table()?, || {
@@ -60,7 +60,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
         }
         Command::Breaches { failures, query, output, gate } => {
             let query = config.query(query)?;
-            let findings = findings(store, config, &query)?;
+            let findings = told(Session::open(store, &query)?.findings()?, config);
             note(&findings.verdict);
             let (list, table) = if failures {
                 (&findings.failure_list, findings.failures_table())
@@ -72,12 +72,16 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 output.rows(table?, |_| listings::breaches(list, &findings, &query.zone)),
             )
         }
-        Command::Changes { query, output } => {
+        Command::Changes { max_slowdown, query, output } => {
             let query = config.query(query)?;
-            let findings = findings(store, config, &query)?;
+            let session = Session::open(store, &query)?;
+            let findings = told(session.findings()?, config);
             note(changes::summary(&findings, &query.zone));
-            output
-                .rows(findings.changes_table()?, |_| changes::page(&findings.changes, &query.zone))
+            let printed = output
+                .rows(findings.changes_table()?, |_| changes::page(&findings.changes, &query.zone));
+            // A gate outranks the trouble of printing, so that `| head` cannot open it.
+            let gate = |limit| changes::gate(&findings, &session.canaries()?, limit);
+            max_slowdown.map_or(Ok(()), gate).and(printed)
         }
         Command::Explain { trace_id, key, query, output } => {
             let query = config.query(query)?;
@@ -95,7 +99,7 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
             listings::gpus(&Session::open(store, &query)?, &output)
         }
         Command::Report { out, compare, query, gate } => {
-            let findings = report::run(
+            let (findings, change) = report::run(
                 store,
                 config,
                 &config.query(query)?,
@@ -103,10 +107,11 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 &out,
                 &command_line::as_typed(),
             )?;
-            gate.judge(
-                &findings,
-                Page::default().line(&findings.verdict).print().map_err(Into::into),
-            )
+            let mut page = Page::default();
+            for line in change.iter().chain([&findings.verdict]) {
+                page.line(line);
+            }
+            gate.judge(&findings, page.print().map_err(Into::into))
         }
         Command::Nightly(flags) => nightly::run(store, config, flags),
         Command::Doctor { query, output } => {
@@ -165,9 +170,9 @@ fn tell_scope(scope: &Scope) {
     }
 }
 
-fn findings(store: &Store, config: &Config, query: &Query) -> Result<Findings> {
-    let findings = Session::open(store, query)?.findings()?;
+/// Says what some findings cover, and what limits them.
+fn told(findings: Findings, config: &Config) -> Findings {
     tell_scope(&findings.scope);
     tell_warnings(&findings.warnings, config);
-    Ok(findings)
+    findings
 }

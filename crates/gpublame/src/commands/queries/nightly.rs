@@ -4,56 +4,28 @@
 
 mod days;
 mod ledger;
+mod series;
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow};
-use gpublame_analysis::Query;
-use gpublame_report::trend::{self, Day};
-use gpublame_report::{Context, files};
-use gpublame_store::{Snapshot, Store, Table};
+use gpublame_report::files;
+use gpublame_report::trend::{self, Day, Month};
+use gpublame_store::Store;
 use gpublame_telemetry::text::counted;
 use gpublame_telemetry::time::{Time, plausible};
 use gpublame_watch::notify::Hook;
-use jiff::civil::Date;
+use serde_json::{Value, json};
 
 use crate::Exit;
 use crate::cli::Nightly;
 use crate::commands::compact;
 use crate::config::Config;
 use crate::output::{Page, note, warn};
-use days::{BUILDING, Record};
-use ledger::{Ledger, State, date_of, inputs, stored_rows, window};
-
-/// The most days that one run reports, the newest first.
-const MAX_DAYS: usize = 60;
-
-/// Writes a day's report into the folder [`BUILDING`].
-fn build(
-    store: &Store,
-    config: &Config,
-    query: &Query,
-    snapshot: &Snapshot,
-    date: Date,
-    out: &Path,
-) -> Result<(Record, Vec<String>)> {
-    let (own, before) = (window(date, &query.zone)?, window(date.yesterday()?, &query.zone)?);
-    let stored_rows = Some(stored_rows(snapshot, own)?);
-    let query = Query { window: own, ..query.clone() };
-    let document = super::report::document(store, config, &query, |_| Some(before))?;
-    let context = Context {
-        zone: &query.zone,
-        command: &crate::command_line::as_typed(),
-        trace_url: config.report.trace_url.as_deref(),
-        has_trend: true,
-    };
-    days::discard_unpublished(out)?;
-    gpublame_report::write(&document, &context, &out.join(BUILDING))?;
-    let first_hour = snapshot.hours(Table::Spans).find(|hour| own.hours().contains(hour));
-    let day = Day::of(date, &document, first_hour, inputs(snapshot, own));
-    Ok((Record { day, stored_rows }, document.report.findings.warnings))
-}
+use days::Record;
+use ledger::{Ledger, State, date_of, window};
+use series::{MAX_DAYS, Series};
 
 pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
     let (query, out) = (config.query(flags.query)?, &flags.out);
@@ -102,43 +74,22 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
     // fails for want of room, the reports may yet let retention make some.
     let is_compacted = compact().is_ok();
 
-    let mut ledger = Ledger::take(store, &records, yesterday, zone)?;
-    let due = ledger.due(yesterday, flags.date);
     super::report::remember(store, out);
+    // The named objectives come first, so that a day's own report shows that theirs are done.
+    let mut named = Vec::new();
     let mut blocked = Vec::new();
-    for &date in due.iter().take(MAX_DAYS) {
-        if let Err(error) = days::ensure_free(out, date) {
-            blocked.push(error);
-            continue;
-        }
-        let built = (ledger.states.insert(date, State::Reported) != Some(State::Shrunk))
-            .then(|| build(store, config, &query, &ledger.snapshot, date, out))
-            .transpose()?;
-        // Where the rows are known to be all there, other settings may find fewer verifications in them.
-        let least = match records.get(&date) {
-            Some(old) if flags.date == Some(date) && old.stored_rows.is_some() => None,
-            Some(old) => Some(old.day.verifications),
-            None => days::reported_verifications(out, date),
-        };
-        let Some((record, warnings)) = built.filter(|it| Some(it.0.day.verifications) >= least)
-        else {
-            warn(format!(
-                "The report of {date} stays, since the store has less of that day now. To replace it all the same, delete day.json and report.json in {}.",
-                out.join(date.to_string()).display()
-            ));
-            continue;
-        };
-        days::publish(out, &record).with_context(in_folder)?;
-        let is_anew = records.insert(date, record).is_some();
-        note(format!("{} {date}.", if is_anew { "Reported anew:" } else { "Reported" }));
-        if date == yesterday {
-            super::tell_warnings(&warnings, config);
-        }
+    for query in config.objectives_beside(&query) {
+        let name = query.slo.clone().unwrap_or_default();
+        let folder = out.join(trend::folder_of(&name));
+        files::ensure_free(&folder, &trend::FILES)?;
+        let _turn = days::take_turn(&folder).with_context(in_folder)?;
+        let mut records = days::read_days(&folder)?;
+        let series = Series { store, config, query: &query, out: &folder, named: &[] };
+        series.catch_up(&mut records, yesterday, flags.date, &mut blocked)?;
+        named.push((name, series.write_trend(&records)?.0));
     }
-    days::discard_unpublished(out).with_context(in_folder)?;
-    if due.len() > MAX_DAYS {
-        warn(format!("The next run reports {} more.", counted(due.len() - MAX_DAYS, "day")));
-    }
+    let series = Series { store, config, query: &query, out, named: &named };
+    let ledger = series.catch_up(&mut records, yesterday, flags.date, &mut blocked)?;
     if let Some(before) = expired_before {
         let waiting = ledger.expire(store, before, zone)?;
         if let Some(first) = waiting.first() {
@@ -147,18 +98,18 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         }
     }
     let compacted = if is_compacted { Ok(()) } else { compact() };
-    let all = Vec::from_iter(records.values().map(|record| record.day.clone()));
     let Some(Record { day, .. }) = records.get(&yesterday) else {
         return Err(blocked.into_iter().next().unwrap_or(anyhow!("{yesterday} has no record")));
     };
-    let (index, outlook) = trend::write(&all, out)?;
-    note(format!("Wrote {}", index.display()));
-
-    let printed = Page::default()
-        .line(format!("{yesterday}: {}", day.verdict))
-        .line(&outlook.sentence)
-        .print();
-    let posted = hook.map_or(Ok(()), |hook| post(&hook, out, day, &outlook));
+    let (all, outlook) = series.write_trend(&records)?;
+    let lines = series.message(yesterday, &all).text(config.report.base_url.as_deref());
+    let mut page = Page::default();
+    for line in &lines {
+        page.line(line);
+    }
+    let printed = page.print();
+    let posted =
+        hook.map_or(Ok(()), |hook| post(&hook, out, &lines, fields(day, &all, &named, &outlook)));
     let gate = flags.gate.after(
         [day.breach_rate, day.failure_rate.or(day.breach_rate.map(|_| 0.0))],
         day.leeway,
@@ -171,17 +122,32 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
     first.map_or(printed.map_err(Into::into), Err)
 }
 
-/// Posts a verdict unless it is the one that was posted last.
-fn post(hook: &Hook, out: &Path, day: &Day, outlook: &trend::Outlook) -> Result<()> {
-    let (mark, text) = (out.join(".posted"), format!("{}: {}", day.date, day.verdict));
+/// What a program gets beside the message's text.
+fn fields(day: &Day, all: &[Day], named: &[(String, Vec<Day>)], outlook: &trend::Outlook) -> Value {
+    let figures = |days: &[Day]| {
+        let own = days.iter().find(|own| own.date == day.date)?;
+        let left = Month::through(day.date, days)
+            .and_then(|month| Some(1.0 - month.share_of(month.spent)?));
+        Some(json!({
+            "verdict": own.verdict, "verifications": own.verifications, "breaches": own.breaches,
+            "breach_rate": own.breach_rate, "failed": own.failed, "error_budget_left": left, "news": own.news,
+        }))
+    };
+    let mut fields = figures(all).unwrap_or_default();
+    fields["date"] = json!(day.date);
+    fields["headroom_used_up_on"] = json!(outlook.headroom_used_up_on);
+    fields["slos"] =
+        named.iter().map(|(name, days)| (name.clone(), json!(figures(days)))).collect();
+    fields
+}
+
+/// Posts a day's message, unless it was posted last with the same verdict.
+fn post(hook: &Hook, out: &Path, lines: &[String], fields: Value) -> Result<()> {
+    let mark = out.join(".posted");
+    let text = ["date", "verdict"].map(|key| fields[key].as_str().unwrap_or_default()).join(": ");
     if fs::read_to_string(&mark).is_ok_and(|posted| posted == text) {
         return Ok(());
     }
-    let fields = serde_json::json!({
-        "date": day.date, "verdict": day.verdict, "verifications": day.verifications,
-        "breaches": day.breaches, "breach_rate": day.breach_rate, "headroom_used_up_on": outlook.headroom_used_up_on,
-    });
-    hook.tell(&[text.clone(), outlook.sentence.clone()], fields)
-        .map_err(|cause| anyhow!("{cause}; the next run tries again"))?;
+    hook.tell(lines, fields).map_err(|cause| anyhow!("{cause}; the next run tries again"))?;
     fs::write(&mark, text).with_context(|| format!("cannot write {}", mark.display()))
 }

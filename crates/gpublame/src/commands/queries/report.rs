@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
-use gpublame_analysis::findings::{Change, Findings, Report};
+use gpublame_analysis::findings::{Findings, Report};
 use gpublame_analysis::plan::Question;
 use gpublame_analysis::{Error, Query, Session};
-use gpublame_report::{Context, Document, MAIN_FILES, files};
-use gpublame_store::Store;
-use gpublame_telemetry::time::Window;
+use gpublame_report::{Context, Document, MAIN_FILES, change_in_words, files};
+use gpublame_store::{Store, Table};
+use gpublame_telemetry::time::{DAY, Window};
 
 use crate::commands::alerts;
 use crate::config::Config;
@@ -25,7 +25,7 @@ pub fn document(
     let report = Report { query_flags: config.command_flags().into(), ..session.brief_report()? };
     // The replay of the alerts keeps only one core busy, so it runs beside the incidents' details and the plan.
     let (report, plan, alerts) = std::thread::scope(|scope| {
-        let alerts = scope.spawn(|| alerts::firings(&session, query, &config.alerts));
+        let alerts = scope.spawn(|| alerts::firings(&session, query, config));
         let report = session.complete(report);
         let question = Question { prices: config.prices.clone(), ..Question::default() };
         let plan = session.plan_with(&question, &config.fleet.facts(), None);
@@ -41,14 +41,17 @@ pub fn document(
         .since
         .zip(scope.until)
         .and_then(|(since, until)| earlier(Window { since: since.0, until: until.0 }));
-    let before = before
-        .map(|window| session.with_query(&Query { window, ..query.clone() })?.brief_report())
-        .transpose()?;
-    let change = before.map(|before| Change::between(&before, &report));
-    Ok(Document { report, capacity, no_capacity, alerts: alerts?, change })
+    let change = before.map(|window| session.compare(&report, window)).transpose()?;
+    // A report on some of the traffic shows only the GPUs that served it.
+    let is_own =
+        |gpu: &String| query.conditions.is_empty() || report.gpus.iter().any(|own| own.gpu == *gpu);
+    let mut alerts = alerts?;
+    alerts.retain(|firing| firing.finding.subject.gpu.as_ref().is_none_or(is_own));
+    Ok(Document { report, capacity, no_capacity, alerts, change })
 }
 
-/// `compare` is how far back the period to compare with lies, or else that it lies just before.
+/// `compare` is how far back the period to compare with lies. By default that is the same hours of the nearest
+/// earlier day, or the time just before if the store has nothing of those. Gives the findings, and what changed.
 pub fn run(
     store: &Store,
     config: &Config,
@@ -56,15 +59,22 @@ pub fn run(
     compare: Option<Option<i64>>,
     out: &Path,
     command: &str,
-) -> Result<Findings> {
+) -> Result<(Findings, Option<String>)> {
+    let snapshot = store.snapshot()?;
     let earlier = |window: Window| {
-        compare.map(|back| back.unwrap_or(window.length())).map(|back| Window {
-            since: window.since.saturating_sub(back),
-            until: window.until.saturating_sub(back),
-        })
+        let back = |ns: i64| Window {
+            since: window.since.saturating_sub(ns),
+            until: window.until.saturating_sub(ns),
+        };
+        let like_hours = back(window.length().saturating_add((-window.length()).rem_euclid(DAY)));
+        let usual =
+            if snapshot.has(Table::Spans, like_hours) { like_hours } else { back(window.length()) };
+        compare.map(|ns| ns.map_or(usual, back))
     };
     files::ensure_free(out, &MAIN_FILES)?;
-    write(document(store, config, query, earlier)?, store, config, query, out, command)
+    let document = document(store, config, query, earlier)?;
+    let change = document.change.as_ref().map(|change| change_in_words(change, &query.zone, None));
+    Ok((write(document, store, config, query, out, command)?, change))
 }
 
 pub fn write(
@@ -81,7 +91,7 @@ pub fn write(
         zone: &query.zone,
         command,
         trace_url: config.report.trace_url.as_deref(),
-        has_trend: false,
+        message: None,
     };
     let written = gpublame_report::write(&document, &context, out)?;
     written.kept.iter().for_each(|path| tell_kept(path));

@@ -46,7 +46,7 @@ def load(sandbox, name):
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_every_chart_of_every_page_is_drawn_and_every_link_leads_somewhere(visit, day, scheme):
     paths = sorted(day.glob("*.html"))
-    assert len(paths) == 9
+    assert len(paths) == 10
     for path in [*paths, day.parent / "index.html"]:
         page = visit(path, color_scheme=scheme)
         coloured = page.evaluate(COLOURED)

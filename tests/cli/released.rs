@@ -32,7 +32,7 @@ fn copy_of(format: &str) -> Sandbox {
 #[test]
 fn every_format_has_a_store_that_gives_its_answers_before_and_after_upkeep() {
     let formats = (1..=gpublame_store::FORMAT).map(|format| format.to_string());
-    for format in formats.chain(["1-log".into()]) {
+    for format in formats.chain(["1-log", "2-history"].map(String::from)) {
         let sandbox = copy_of(&format);
         let answers: Value = serde_json::from_str(&sandbox.read("answers.json")).unwrap();
         let check = || {

@@ -32,7 +32,7 @@ SETTINGS = {
     "Two faults at once": ("8s", ["--in-pairs", "--gpu-interval=10"]),
     "Mild faults, and a budget of 5.5 s": ("5.5s", ["--mild", "--gpu-interval=10"]),
 }
-# Each of these begins on the second of four days and stays. The last day is scored.
+# Each of these begins after one day of three, and stays. The last day is scored.
 LASTING = [
     "slower_version",
     "slow_dependency",
@@ -45,9 +45,9 @@ LASTING = [
     "more_calls",
     "heavy_inputs",
 ]
-DAYS = ["--verifications=60000", "--duration=4d", "--start=2026-03-10", "--gpu-interval=30"]
-LAST_DAY = ["--since=2026-03-13", "--until=2026-03-14"]
-LASTING_BUDGET = "--budget=6s"
+DAYS = ["--verifications=15000", "--duration=3d", "--start=2026-03-10", "--gpu-interval=60"]
+LAST_DAY = ["--since=2026-03-12", "--until=2026-03-13"]
+LASTING_BUDGET = "--budget=5.5s"
 CONFIG = '[attributes]\nkeep = ["client.name"]\n'
 LEAST_LABELS = 5
 CONFIDENCES = ("high", "medium", "low")

@@ -99,7 +99,7 @@ def test_print_has_every_waterfall_in_plain_fills_and_the_incidents_without_a_pa
 
 
 def test_a_panel_without_data_says_what_is_missing(visit, sandbox):
-    sandbox.run("simulate", "--verifications=700", "--duration=15m", "--faults=surge", "--gpu-fields=basic")
+    sandbox.run("simulate", "--verifications=900", "--duration=20m", "--faults=surge", "--gpu-fields=basic")
     sandbox.run("report", "--out=out")
     for name in ["index.html", "incident-1.html", "model-arcface.html"]:
         unknown = " ".join(visit(sandbox.folder / "out" / name).locator(".unknown").all_inner_texts())

@@ -183,3 +183,17 @@ fn explain_shows_each_factor_beside_its_reference() {
     assert_eq!(work["factor"], "work_ms");
     assert!((3800.0..4200.0).contains(&work["reference"].as_f64().unwrap()), "{work}");
 }
+
+#[test]
+fn bad_luck_gives_way_to_a_change_without_which_the_budget_would_have_held() {
+    let times = |ms: i64| {
+        let vendor = if ms / EVERY_MS % 4 == 0 { 3100 } else { 1100 };
+        if ms < CHANGE_MS {
+            Times { vendor, ..HEALTHY }
+        } else {
+            Times { vendor, ocr: 5000, ..SLOW_RELEASE }
+        }
+    };
+    let sandbox = Sandbox::with(&hours(0..40, "live", times));
+    assert_eq!(sandbox.blamed("stage, reason"), ["ocr,release"]);
+}

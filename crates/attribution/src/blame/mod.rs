@@ -172,6 +172,13 @@ impl Candidate {
             .sum()
     }
 
+    /// The largest contribution of a lasting change.
+    fn lasting(&self) -> Option<&Contribution> {
+        self.contributions
+            .iter()
+            .find(|own| own.finding.change_id.is_some() && !own.finding.everyday)
+    }
+
     /// The largest contribution of the fault that weighs most.
     fn main_contribution(&self) -> Option<&Contribution> {
         let weighed =
@@ -277,8 +284,32 @@ impl<'a> Blamer<'a> {
         };
         let mut candidates: Vec<Candidate> = ranking.into_iter().map(candidate).collect();
         candidates.sort_by(|a, b| b.score.total_cmp(&a.score));
+        // A slow service or GPU may sit beneath several stages, and its cure helps them all.
+        let cured_ms = |candidates: &[Candidate], like: &Contribution| {
+            let mut cuts: BTreeMap<usize, f64> = BTreeMap::new();
+            let all = candidates.iter().flat_map(|candidate| &candidate.contributions);
+            for cured in all.filter(|other| other.is_same_fault(like)) {
+                *cuts.entry(cured.node).or_default() += cured.saves_ms;
+            }
+            excesses
+                .total_without(|excess| cuts.get(&excess.node).map_or(0.0, |ms| ms.min(excess.ms)))
+        };
+        // Nobody can mend bad luck. So it gives way to a lasting change without which the budget would have held.
+        let main = candidates.first().and_then(Candidate::main_contribution);
+        let is_bad_luck = self.query.is_breach(trace.duration_ns)
+            && main.is_some_and(|main| main.finding.everyday);
+        let tipped_it = candidates.iter().filter(|_| is_bad_luck).position(|candidate| {
+            candidate
+                .lasting()
+                .is_some_and(|own| cured_ms(&candidates, own) <= ms(self.query.budget_ns))
+        });
+        if let Some(at) = tipped_it {
+            candidates[..=at].rotate_right(1);
+        }
+        let chosen =
+            if tipped_it.is_some() { Candidate::lasting } else { Candidate::main_contribution };
         let Some((worst, contribution)) =
-            candidates.first().and_then(|worst| Some((worst, worst.main_contribution()?)))
+            candidates.first().and_then(|worst| Some((worst, chosen(worst)?)))
         else {
             return self.blame_length(trace, healthy_ms);
         };
@@ -315,15 +346,6 @@ impl<'a> Blamer<'a> {
             finding.doubt(&rules::too_slow_in_health(healthy_ms, ms(self.query.budget_ns)));
         }
 
-        // A slow service or GPU may sit beneath several stages, and its cure helps them all.
-        let mut cuts: BTreeMap<usize, f64> = BTreeMap::new();
-        for cured in candidates
-            .iter()
-            .flat_map(|candidate| &candidate.contributions)
-            .filter(|other| other.is_same_fault(contribution))
-        {
-            *cuts.entry(cured.node).or_default() += cured.saves_ms;
-        }
         let stage = self.usual_stage(contribution.stage.as_ref().unwrap_or(&worst.stage.stage));
         Blame {
             site: cohort.site.clone(),
@@ -335,8 +357,7 @@ impl<'a> Blamer<'a> {
             }),
             stage,
             finding,
-            cured_ms: excesses
-                .total_without(|excess| cuts.get(&excess.node).map_or(0.0, |ms| ms.min(excess.ms))),
+            cured_ms: cured_ms(&candidates, contribution),
             healthy_ms,
         }
     }

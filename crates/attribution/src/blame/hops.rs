@@ -16,6 +16,8 @@ use crate::rules::Hop;
 use crate::thresholds::{HOP_ALSO_SLOW, MIN_HISTORY};
 use crate::traces::{HourTraces, Node, Trace, in_order};
 
+/// From so many other services, a single slow one stands alone.
+const SEVERAL: usize = 4;
 /// Hops this near in time are compared.
 pub const NEAR_NS: i64 = MINUTE;
 /// The most hops of one process that are compared, on each side of the one in question.
@@ -174,15 +176,24 @@ impl Hops {
         (time, slow_ms): (i64, f64),
     ) -> Option<f64> {
         let (hops, peer) = (&self.lists[*self.indexes.get(end)? as usize], self.indexes.get(peer)?);
-        let (mut all, mut slow) = (0, 0);
+        let mut by_service = BTreeMap::<&Name, [usize; 2]>::new();
         for hop in near(hops, time, |hop| hop.time_ns) {
             let counts = match with_peer {
                 true => hop.peer == *peer,
                 false => self.services[hop.peer as usize] != self.services[*peer as usize],
             };
-            all += usize::from(counts);
-            slow += usize::from(counts & (f64::from(hop.excess_ms) >= slow_ms));
+            if counts {
+                let [slow, all] = by_service.entry(&self.services[hop.peer as usize]).or_default();
+                *slow += usize::from(f64::from(hop.excess_ms) >= slow_ms);
+                *all += 1;
+            }
         }
+        // One slow service among several that are well has a fault of its own.
+        let mut counts = Vec::from_iter(by_service.into_values());
+        if counts.len() >= SEVERAL && counts.iter().filter(|[slow, _]| *slow > 0).count() == 1 {
+            counts.retain(|[slow, _]| *slow == 0);
+        }
+        let [slow, all] = [0, 1].map(|part| counts.iter().map(|own| own[part]).sum::<usize>());
         (all > 0).then(|| fraction(slow, all))
     }
 }

@@ -19,7 +19,7 @@ if ((${#debian[@]})); then
 fi
 
 conda=(jaeger seaweedfs minio-server etcd kubernetes-server kubernetes-client docker-compose redis-server
-  traefik postgresql rabbitmq-server temporalio-cli)
+  traefik postgresql rabbitmq-server temporalio-cli caddy)
 # The marker lists what was installed, so that a folder gains the packages that were added since.
 if [[ $(cat "$folder/ready" 2>/dev/null) != "${conda[*]}" ]]; then
   if command -v micromamba >/dev/null; then

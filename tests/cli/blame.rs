@@ -75,7 +75,7 @@ fn the_stage_that_grew_is_blamed_and_not_the_longest() {
     assert_eq!(answers(&sandbox, ""), ["read ocr GPU-0 thermal_throttle"]);
     let run = sandbox.run("analyze");
     assert!(run.out.starts_with("15 of 300 verifications (5%) missed 8 s. ocr caused all of them, while n1/0 was throttled for heat, 10:06 to 10:11."), "{run:?}");
-    run.says(0, &["1600 to 400 MHz", "would have saved 15"]);
+    run.says(0, &["1600 to 400 MHz", "without it, 15 would have been in time"]);
 }
 
 #[test]

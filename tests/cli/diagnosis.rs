@@ -68,7 +68,7 @@ fn the_alert_names_the_hot_gpu_with_its_evidence_and_the_next_step() {
     }
     assert_eq!(served.terminate(), Some(0));
     let explain = alert["annotations"]["explain"].as_str().unwrap();
-    sandbox.run(&explain["gpublame".len()..]).says(0, &["thermal_throttle"]);
+    sandbox.run(&explain["gpublame".len()..]).says(0, &["Cause     throttled for heat"]);
 }
 
 #[test]
@@ -203,4 +203,35 @@ fn the_log_has_times_and_levels_and_is_json_on_request() {
     assert_eq!((run.code, &event["level"]), (2, &json!("ERROR")));
     assert!(event["timestamp"].as_str().unwrap().parse::<jiff::Timestamp>().is_ok());
     assert!(event["message"].as_str().unwrap().contains("--webhook"));
+}
+
+#[test]
+fn with_a_base_url_an_alert_links_to_the_page_that_its_diagnosis_wrote() {
+    let settings = "[diagnosis]\nwait = \"2m\"\n[report]\nbase_url = \"http://reports.example/kyc\"\n[alerts]\nwebhook_format = \"slack\"";
+    let (sandbox, fault) = before_the_fault(settings);
+    let (inbox, url) = Inbox::open(|_| None);
+    sandbox.import(samples(0, "ocr-0", true), "").ok();
+    sandbox.run("nightly --out served --date 2026-03-10").ok();
+    let served = sandbox.serve(&format!("--webhook {url}"));
+    served.post("/v1/traces", fault);
+    let message = inbox.message(0);
+    let last = message["text"].as_str().unwrap().lines().last().unwrap();
+    let page = last
+        .strip_prefix("Report: <http://reports.example/kyc/live/")
+        .and_then(|rest| rest.strip_suffix('>'));
+    let page = page.unwrap_or_else(|| panic!("{message}"));
+    assert!(page.ends_with("-breaches/incident-1.html"), "{page}");
+    assert!(sandbox.read(&format!("served/live/{page}")).contains("n1/0 was throttled for heat"));
+}
+
+#[test]
+fn an_alert_with_no_diagnosis_links_to_the_trend_page() {
+    let (sandbox, fault) = before_the_fault(
+        "[diagnosis]\nenabled = false\n[report]\nbase_url = \"http://reports.example\"",
+    );
+    let (inbox, url) = Inbox::open(|_| None);
+    let served = sandbox.serve(&format!("--webhook {url}"));
+    served.post("/v1/traces", fault);
+    assert_eq!(inbox.message(0)["alerts"][0]["generatorURL"], "http://reports.example/index.html");
+    assert!(sandbox.run("export rules").ok().contains("report: http://reports.example/index.html"));
 }

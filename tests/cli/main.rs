@@ -26,6 +26,7 @@ mod limits;
 mod mornings;
 mod nightly;
 mod objectives;
+mod orders;
 mod output;
 mod personal_data;
 mod plan;

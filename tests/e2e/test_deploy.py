@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import BINARY, ROOT, Sandbox, eventually, free_port, program
+from conftest import BINARY, ROOT, Sandbox, eventually, fetch, free_port, program
 
 DEPLOY = ROOT / "deploy"
 
@@ -131,6 +131,15 @@ def test_only_the_agents_view_of_processes_is_beyond_restricted_pod_security(kub
         kubectl(*APPLY, "--namespace=strict", "--kustomize", overlay(tmp_path, "base"))
 
 
+def test_kubernetes_accepts_the_autoscalers_on_the_queue(kubectl, sample):
+    manifests = sample.run("export", "hpa", "--scale-on=queue", "--target=1.5")
+    *autoscalers, adapter = json.loads(kubectl(*APPLY, "--filename=-", input=manifests))["items"]
+    metrics = [item["spec"]["metrics"][0]["external"] for item in autoscalers]
+    rules = yaml.safe_load(adapter["data"]["config.yaml"])["externalRules"]
+    assert [metric["metric"]["name"] for metric in metrics] == [rule["name"]["as"] for rule in rules]
+    assert [metric["target"]["averageValue"] for metric in metrics] == ["1500m"] * 3
+
+
 def test_kubernetes_accepts_the_autoscalers(kubectl, sample):
     def targets(*flags):
         objects = json.loads(kubectl(*APPLY, "--filename=-", input=sample.run("export", "hpa", *flags)))["items"]
@@ -174,3 +183,20 @@ def test_the_collectors_pipelines_name_only_what_the_snippets_define():
     for name, pipeline in base["service"]["pipelines"].items():
         assert (pipeline["processors"], pipeline["exporters"]) == ([*base["processors"]], [*base["exporters"]])
         assert pods["service"]["pipelines"][name]["processors"] == [*pods["processors"], *base["processors"]]
+
+
+def test_caddy_serves_each_page_that_the_morning_message_links_to(sandbox):
+    in_compose = yaml.safe_load((DEPLOY / "compose/compose.yaml").read_text())["services"]["reports"]["command"]
+    _, deployment = yaml.safe_load_all((DEPLOY / "kubernetes/base/reports.yaml").read_text())
+    assert pod(deployment)["containers"][0]["command"] == in_compose
+
+    address = f"127.0.0.1:{free_port()}"
+    sandbox.configure(f'[report]\nbase_url = "http://{address}"')
+    sandbox.run("simulate", "--verifications=1000", "--start=2026-03-10T09:00:00Z", "--duration=30m", "--faults=heat")
+    links = re.findall(r"http://\S+", sandbox.run("nightly", "--date=2026-03-10", "--out=reports"))
+    here = {"caddy": program("caddy"), "/srv": f"{sandbox.folder}/reports", ":8081": address}
+    own_files = [f"{name}={sandbox.folder}/caddy" for name in ("XDG_DATA_HOME", "XDG_CONFIG_HOME")]
+    sandbox.start("env", *own_files, *[here.get(word, word) for word in in_compose])
+    assert [link.rsplit("/", 1)[1] for link in links] == ["index.html", "incident-1.html"]
+    for link in links:
+        assert "Simulated data" in eventually(lambda link=link: fetch(link))

@@ -191,6 +191,15 @@ def test_kedas_sum_stays_the_same_through_a_rollout(sample, tmp_path, version):
     promtool(tmp_path, "groups: []", series, expression, {"{}": 100})
 
 
+def test_the_queues_metric_is_the_calls_in_flight_even_under_sampling(sample, tmp_path):
+    manifest = sample.run("export", "hpa", "--deployment=ocr", "--model=ocr", "--scale-on=queue", "--keda")
+    expression = yaml.safe_load(manifest)["spec"]["triggers"][0]["metadata"]["query"]
+    # Four calls a second take 1.5 s each, and half of them are traced.
+    growths = {"calls_total": 240, "call_duration_seconds_count": 120, "call_duration_seconds_sum": 180}
+    series = {f'gpublame_model_{name}{{model="ocr"}}': f"0+{growth}x60" for name, growth in growths.items()}
+    promtool(tmp_path, "groups: []", series, f"round({expression}, 0.01)", {"{}": 6})
+
+
 @VERSIONS
 @pytest.mark.parametrize("case", CASES)
 def test_the_built_in_alerts_agree_on_throttling_and_xids(sandbox, tmp_path, case, version):

@@ -10,7 +10,10 @@ from measure import Bench
 
 PARTS = {
     "day": queries.one_day,
+    "nightly": queries.nightly,
+    "busy-hour": queries.busy_hour,
     "ten-days": queries.ten_days,
+    "ninety-days": queries.ninety_days,
     "receiver": receiver.throughput,
     "overload": receiver.overload,
     "agent": receiver.agent,

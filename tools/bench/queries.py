@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import duckdb
-from measure import ROUNDS, Bench, show
+from measure import ROUNDS, Bench, Process, show
 
 # Each breach goes to its longest call, and each call gets its GPU's last sample.
 PEER = """
@@ -48,13 +48,70 @@ def beside_peer(
     turns = [(peer_seconds(bench, day, query), [bench.run(*work) for work in works.values()]) for _ in range(rounds)]
     peer = median(turn[0] for turn in turns)
     for at, name in enumerate(works):
-        runs = [turn[1][at] for turn in turns]
-        seconds, mib = median(run.seconds for run in runs), max(run.peak_mib for run in runs)
-        show(name, f"{seconds:.2f} s, {mib:.0f} MiB", f"{seconds / peer:.2f} times DuckDB's {peer:.1f} s")
+        show_beside(name, [turn[1][at] for turn in turns], peer)
+
+
+def show_beside(name: str, runs: Sequence[Process], peer: float) -> None:
+    seconds, mib = median(run.seconds for run in runs), max(run.peak_mib for run in runs)
+    show(name, f"{seconds:.2f} s, {mib:.0f} MiB", f"{seconds / peer:.2f} times DuckDB's {peer:.1f} s")
 
 
 def size_mb(folder: Path) -> float:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+
+
+def show_sizes(whose: str, store: Path) -> None:
+    parquet, cache = size_mb(store / "spans") + size_mb(store / "gpu_samples"), size_mb(store / "reduced")
+    show(f"{whose} Parquet", f"{parquet:.0f} MB")
+    show(f"{whose} cache", f"{cache:.0f} MB", f"{cache / parquet:.2f} times its Parquet")
+    show(f"{whose} history", f"{size_mb(store / 'history'):.1f} MB")
+
+
+def nightly(bench: Bench) -> None:
+    """Each turn begins with the files as they were received, and with no cache or history."""
+    day, copy = bench.make("day", "--store", simulate(1)), bench.folder / "night"
+    turns = []
+    for _ in range(ROUNDS):
+        shutil.rmtree(copy, ignore_errors=True)
+        shutil.copytree(day, copy / "store", ignore=shutil.ignore_patterns("reduced", "history"))
+        run = bench.run("nightly", "--date=2026-03-01", "--store", copy / "store", "--out", copy / "reports")
+        turns.append((peer_seconds(bench, day, PEER), run))
+    show_beside("nightly, a day from its spans", [run for _, run in turns], median(peer for peer, _ in turns))
+    show_sizes("After nightly, the day's", copy / "store")
+
+
+def busy_hour(bench: Bench) -> None:
+    """Ten times the traffic in one hour, on a fleet that is sized for it."""
+    first = None
+    for count in (60_000, 600_000):
+        command = ["simulate", f"--verifications={count}", "--duration=1h", "--start=2026-03-01T14:00:00Z"]
+        hour = bench.make(f"hour-{count}", "--store", [*command, "--faults=heat,surge"])
+        for made in ("reduced", "history"):
+            shutil.rmtree(hour / made, ignore_errors=True)
+        run = bench.run("report", "--store", hour, "--out", bench.folder / "report")
+        first = first or run
+        cores, growth = run.cpu_seconds / run.seconds, run.cpu_seconds / first.cpu_seconds
+        show(
+            f"report, an hour of {count:,} from its spans",
+            f"{run.seconds:.1f} s, {run.peak_mib:.0f} MiB",
+            f"{cores:.1f} cores, {growth:.1f} times the first's CPU",
+        )
+
+
+def ninety_days(bench: Bench) -> None:
+    """The history's size follows the pools and the hours, and so these days have little traffic."""
+    month = ["simulate", "--verifications=150000", "--duration=30d", "--gpu-interval=60", "--healthy"]
+    starts = ["2026-01-01", "2026-01-31", "2026-03-02"]
+    commands = [[*month, f"--seed={seed}", f"--start={start}T00:00:00Z"] for seed, start in enumerate(starts, 1)]
+    days = bench.make("ninety-days", "--store", *commands)
+    night = ["nightly", "--store", days, "--out", bench.folder / "ninety-nights"]
+    for last in ("2026-02-28", "2026-03-31"):
+        bench.run(*night, f"--date={last}")
+    works: dict[str, Sequence[object]] = {
+        "changes, over 90 days": ["changes", "--store", days],
+        "nightly, a small day and the trend page of 90": [*night, "--date=2026-03-31"],
+    }
+    beside_peer(bench, bench.make("day", "--store", simulate(1)), works)
 
 
 def one_day(bench: Bench) -> None:
@@ -62,8 +119,7 @@ def one_day(bench: Bench) -> None:
     shutil.rmtree(day / "reduced", ignore_errors=True)
     reduce = bench.run("reduce", "--store", day)
     show("reduce, a day", f"{reduce.seconds:.1f} s, {reduce.cpu_seconds:.1f} s of CPU")
-    for part in ("spans", "gpu_samples", "reduced"):
-        show(f"A day's {part}/", f"{size_mb(day / part):.0f} MB")
+    show_sizes("A day's", day)
     peak = ["--store", day, "--since=2026-03-01T14:00:00Z", "--until=2026-03-01T15:00:00Z"]
     works: dict[str, Sequence[object]] = {
         "analyze --no-cache, a day": ["analyze", "--no-cache", "--store", day],
@@ -83,8 +139,11 @@ def one_day(bench: Bench) -> None:
 def ten_days(bench: Bench) -> None:
     day = bench.make("day", "--store", simulate(1))
     days = bench.make("ten-days", "--store", *map(simulate, range(1, 11)))
+    shutil.rmtree(days / "reduced", ignore_errors=True)
+    reduce = bench.run("reduce", "--store", days)
+    show("reduce, ten days", f"{reduce.seconds:.0f} s, {reduce.peak_mib:.0f} MiB", f"{reduce.cpu_seconds:.0f} s of CPU")
+    show_sizes("Ten days'", days)
     beside_peer(bench, day, {"analyze --no-cache, ten days": ["analyze", "--no-cache", "--store", days]}, rounds=1)
-    bench.run("reduce", "--store", days)
     bench.run("breaches", "--store", days, "--since=2026-03-05", "--format=json", "--out", bench.folder / "breaches")
     breach = next(row for row in json.loads((bench.folder / "breaches").read_text()) if row["start"][11:13] >= "12")
     window = ["--since=2026-03-05T14:00:00Z", "--until=2026-03-05T14:15:00Z"]

@@ -261,11 +261,11 @@ impl<'a> Cache<'a> {
             mapping,
             end,
             accepted: _,
-            slo: _,
+            slo,
             prices: _,
             outcome,
         } = self.query;
-        (budget_ns, roots, model, conditions, by, sample_rate, mapping, end, outcome)
+        (budget_ns, roots, model, conditions, by, sample_rate, mapping, end, outcome, slo.is_some())
     }
 
     /// Queries with different settings cache one kind of result under different names.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpublame_attribution::blame::{Blame, Causes};
+use gpublame_attribution::blame::Causes;
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::gpu::{GpuUsage, Interval, Joined, Reading, SampleStats};
 use gpublame_attribution::thresholds::{ACTIVE_UTIL, BUSY_UTIL, EQUALLY_BUSY, UNTOUCHED_UTIL};
@@ -32,11 +32,6 @@ type Thinning = Option<(Window, usize)>;
 pub fn causes<'a>(context: &'a HourContext<'a>, traces: &[&Trace]) -> Result<Causes<'a>> {
     let joined = join(&context.gpus, Causes::intervals(context, traces), None)?;
     Ok(Causes::of(context, traces, joined))
-}
-
-pub fn blame(context: &HourContext, traces: &[&Trace]) -> Result<Vec<Blame>> {
-    let causes = causes(context, traces)?;
-    Ok(traces.iter().map(|trace| causes.blame(trace)).collect())
 }
 
 /// The statistics of each interval that has samples.

@@ -31,7 +31,8 @@ pub use explain::{Explanation, PathPart, Waterfall, WaterfallSpan, explain};
 pub use frame::Frame;
 pub use gpublame_attribution::blame::{FactorReading, Rival};
 pub use gpublame_attribution::{Cause, Confidence, Measurements, Reason};
-pub use gpublame_trace::{End, Query};
+pub use gpublame_trace::prices::money;
+pub use gpublame_trace::{End, Query, replica_in_words};
 
 pub use session::{Scope, Session};
 pub use shard::Shard;

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use crate::cache::{Cache, Memo, Once};
 use crate::extract::{MAX_MODELS, OTHER_MODELS};
-use crate::findings::Incident;
+
 use crate::history::Remembered;
 use crate::rollups::HourRollups;
 use crate::{Query, Result};
@@ -71,8 +71,7 @@ pub struct Session<'a> {
     /// When it was opened, which is the present for all its answers.
     pub(crate) opened: Time,
     pub(crate) rollups: Memo<HourRollups>,
-    /// Those of the findings, once they have been asked for.
-    pub(crate) incidents: OnceLock<Vec<Incident>>,
+
     pub(crate) remembered: Once<Remembered>,
     /// Each hour's times by the query's groups, and the checksum of its reference.
     pub(crate) groups: Memo<Profile>,
@@ -116,7 +115,7 @@ impl<'a> Session<'a> {
             inventory,
             opened: Time::now(),
             rollups: Memo::default(),
-            incidents: OnceLock::new(),
+
             remembered: Once::default(),
             groups: Memo::default(),
             reference_checksums: Memo::default(),

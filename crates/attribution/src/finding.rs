@@ -100,6 +100,12 @@ measurements! {
     vram_pct,
     /// The same in health.
     usual_vram_pct,
+    /// The median memory in use.
+    vram_used_mib,
+    /// The memory that was taken as the fault began.
+    vram_taken_mib,
+    /// The size of the batch that `took_ms` and `usual_ms` are of, if it held several calls.
+    batch,
     /// The XID code with which the GPU failed.
     xid,
 }

@@ -79,6 +79,10 @@ fn row(context: &HourContext, slowdown: &Slowdown, joined: &Joined) -> SlowWork 
     SlowWork {
         symptom: slowdown.symptom,
         has_phases: work.served[calls[0]].split,
+        batch: gpublame_telemetry::stats::median(
+            calls.iter().map(|&call| work.served[call].batch.into()),
+        )
+        .map_or(1, |size| size as u32),
         model: replica.model.clone(),
         service: replica.site.service.clone(),
         process: replica.site.process(),

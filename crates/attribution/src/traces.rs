@@ -334,6 +334,12 @@ impl Node {
         self.times_ns[2] as i64
     }
 
+    /// Takes some of its self time from its beginning.
+    pub fn begin_later(&mut self, ns: i64) {
+        self.times_ns[0] += ns as f32;
+        self.times_ns[2] -= ns as f32;
+    }
+
     /// Gives it another end and another self time.
     pub fn retime(&mut self, end_ns: i64, own_ns: i64) {
         (self.times_ns[1], self.times_ns[2]) = (end_ns as f32, own_ns as f32);

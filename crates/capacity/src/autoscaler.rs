@@ -2,43 +2,40 @@
 //!
 //! KEDA hands its metric to an HPA with the same behaviour, so one replay stands for both.
 
-use gpublame_pool::engine::autoscaler::Controller;
+use gpublame_pool::engine::autoscaler::{Controller, Signal};
 use std::collections::{BTreeMap, VecDeque};
 
 use gpublame_telemetry::stats::rounded;
-use gpublame_telemetry::time::{MINUTE, Window, ms};
+use gpublame_telemetry::time::{Window, ms};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 use serde::Serialize;
 
 use crate::{Basis, Result};
-use gpublame_pool::cluster::{Cluster, Deployment};
+use gpublame_pool::cluster::{Cluster, Deployment, NO_LIMIT};
 use gpublame_pool::engine::{self, Arrival, Outcome, Rules};
 
-/// The targets that are tried, in percent, and the step between them.
-const TARGETS: (u32, u32, u32) = (10, 90, 5);
+/// The targets that are tried for utilisation, in percent, and the step between them.
+const TARGETS: (u32, u32, usize) = (10, 90, 5);
+/// Those for the queue, as multiples of the calls that a pod works on at once.
+const QUEUE_TARGETS: [f64; 12] = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 3.0];
 /// A short window is played over until it has the first number of arrivals. Of one with more than the
 /// second, the busiest stretch is played.
 const ARRIVALS: (f64, f64) = (20_000.0, 2_000_000.0);
 
-/// An autoscaler on GPU utilisation, for every model.
+/// An autoscaler, for every model.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct Autoscaler {
-    /// The utilisation to hold. With none, the cheapest that holds the objective is looked for.
-    pub target_pct: Option<u32>,
+    /// What it looks at.
+    pub signal: Signal,
+    /// The percent of utilisation, or the calls a pod, to hold. With none, the cheapest that holds the objective is looked for.
+    pub target: Option<f64>,
     /// The fewest pods of each model.
     pub min_replicas: u32,
     /// The most.
     pub max_replicas: u32,
     /// The time from asking for a pod to its first call. Its GPU is paid for meanwhile.
     pub start_up_ns: i64,
-}
-
-impl Default for Autoscaler {
-    fn default() -> Self {
-        Autoscaler { target_pct: None, min_replicas: 2, max_replicas: 10, start_up_ns: 3 * MINUTE }
-    }
 }
 
 /// The window on one fleet.
@@ -58,8 +55,10 @@ pub struct Autoscaled {
     /// Whether it keeps to `target_breach_rate`. If no target does, the figures are those of the lowest.
     pub holds: bool,
     pub target_breach_rate: f64,
-    /// Each model's target.
+    pub signal: Signal,
+    /// Each model's target for its utilisation, or else for its queue.
     pub targets_pct: BTreeMap<String, u32>,
+    pub targets_calls: BTreeMap<String, f64>,
     /// The targets were looked for, and not given.
     pub is_searched: bool,
     pub min_replicas: u32,
@@ -84,14 +83,45 @@ struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    fn controller(&self, deployment: &Deployment, target_pct: u32) -> Controller {
+    /// The targets that are tried for a deployment, from the safest to the cheapest.
+    fn ladder(&self, deployment: &Deployment) -> Vec<f64> {
+        let at_once = |&at: &usize| {
+            let pool = &self.fixed.pools[at];
+            let batches = if pool.concurrency == NO_LIMIT {
+                pool.usually_at_once
+            } else {
+                pool.concurrency as f64
+            };
+            batches * pool.max_batch() as f64
+        };
+        let at_once = deployment.iter().map(at_once).fold(1.0, f64::max);
+        match self.policy.signal {
+            Signal::Utilisation => {
+                (TARGETS.0..=TARGETS.1).step_by(TARGETS.2).map(f64::from).collect()
+            }
+            Signal::Queue => {
+                QUEUE_TARGETS.iter().map(|multiple| rounded(multiple * at_once)).collect()
+            }
+        }
+    }
+
+    /// Each deployment's target, by its place on its ladder.
+    fn targets(&self, rungs: &[usize]) -> Vec<f64> {
+        self.deployments.iter().zip(rungs).map(|(own, &rung)| self.ladder(own)[rung]).collect()
+    }
+
+    fn controller(&self, deployment: &Deployment, target: f64) -> Controller {
         let (min, max) = (self.policy.min_replicas as usize, self.policy.max_replicas as usize);
         let devices = self.widest.devices_of(deployment.iter().copied());
         Controller {
             deployment: deployment.clone(),
-            target: f64::from(target_pct)
-                / 100.0
-                / self.basis.reported(&self.fixed.pools[deployment[0]]),
+            signal: self.policy.signal,
+            target: match self.policy.signal {
+                Signal::Utilisation => {
+                    target / 100.0 / self.basis.reported(&self.fixed.pools[deployment[0]])
+                }
+                Signal::Queue => target,
+            },
             min,
             max,
             start_up_ms: ms(self.policy.start_up_ns),
@@ -105,7 +135,7 @@ impl Trial<'_> {
     }
 
     /// With no targets the fleet is fixed.
-    fn play(&self, targets: &[u32], most_breaches: f64) -> Outcome {
+    fn play(&self, targets: &[f64], most_breaches: f64) -> Outcome {
         let controllers = self.deployments.iter().zip(targets);
         let controllers =
             Vec::from_iter(controllers.map(|(own, &target)| self.controller(own, target)));
@@ -125,18 +155,18 @@ impl Trial<'_> {
     }
 
     /// The highest target that holds for all models alike, then raised for each as far as that holds and saves GPU time.
-    fn cheapest(&self) -> Option<(Vec<u32>, Outcome)> {
-        let trial = |targets: Vec<u32>| {
-            let outcome = self.play(&targets, self.allowed_breaches);
-            self.holds(&outcome).then_some((targets, outcome))
+    fn cheapest(&self) -> Option<(Vec<f64>, Outcome)> {
+        let trial = |rungs: Vec<usize>| {
+            let outcome = self.play(&self.targets(&rungs), self.allowed_breaches);
+            self.holds(&outcome).then_some((rungs, outcome))
         };
-        let ladder = (TARGETS.0..=TARGETS.1).rev().step_by(TARGETS.2 as usize);
+        let height = self.ladder(&self.deployments[0]).len();
         let mut best =
-            ladder.into_iter().find_map(|target| trial(vec![target; self.deployments.len()]))?;
+            (0..height).rev().find_map(|rung| trial(vec![rung; self.deployments.len()]))?;
         for at in 0..self.deployments.len() {
-            while best.0[at] < TARGETS.1 {
+            while best.0[at] + 1 < height {
                 let mut higher = best.0.clone();
-                higher[at] += TARGETS.2;
+                higher[at] += 1;
                 let Some(cheaper) = trial(higher).filter(|it| it.1.rented_ms < best.1.rented_ms)
                 else {
                     break;
@@ -144,7 +174,7 @@ impl Trial<'_> {
                 best = cheaper;
             }
         }
-        Some(best)
+        Some((self.targets(&best.0), best.1))
     }
 }
 
@@ -157,14 +187,14 @@ impl Basis<'_> {
             max_replicas: policy.max_replicas.max(min_replicas),
             ..policy.clone()
         };
-        let (mut fixed, load) = (self.present(), self.question.load.unwrap_or(1.0));
-        self.question.change(&mut fixed, self.observed, &mut Vec::new())?;
-        let windows = &self.traffic.windows;
+        let fixed = self.as_asked()?;
+        let load = self.question.load.unwrap_or(1.0);
+        let windows = &self.as_it_came().windows;
         let whole = Window { until: windows[windows.len() - 1].until, ..windows[0] };
         let share = (ARRIVALS.1 / (load * self.traffic.arrivals())).min(1.0);
-        let traffic = self
-            .traffic
-            .within(self.traffic.busiest((whole.length() as f64 * share).ceil() as i64, whole));
+        let traffic = self.as_it_came().within(
+            self.as_it_came().busiest((whole.length() as f64 * share).ceil() as i64, whole),
+        );
         let rounds = (ARRIVALS.0 / (load * traffic.arrivals())).ceil().min(1000.0);
         let count = (rounds * load * traffic.arrivals()).ceil() as usize;
         let arrivals = traffic.draw(load, count, &mut Random::seed_from_u64(0));
@@ -182,14 +212,14 @@ impl Basis<'_> {
             arrivals,
             allowed_breaches: self.target() * verifications as f64,
         };
-        let given = |target: u32| {
-            let targets = vec![target; trial.deployments.len()];
+        let count = trial.deployments.len();
+        let given = |targets: Vec<f64>| {
             let outcome = trial.play(&targets, f64::INFINITY);
             (targets, outcome)
         };
-        let scaled = || match policy.target_pct {
-            Some(target) => given(target),
-            None => trial.cheapest().unwrap_or_else(|| given(TARGETS.0)),
+        let scaled = || match policy.target {
+            Some(target) => given(vec![target; count]),
+            None => trial.cheapest().unwrap_or_else(|| given(trial.targets(&vec![0; count]))),
         };
         let ((targets, autoscaled), fixed) = rayon::join(scaled, || trial.play(&[], f64::INFINITY));
 
@@ -206,11 +236,18 @@ impl Basis<'_> {
             let fixed = &trial.fixed;
             deployment.iter().map(move |&at| (fixed.name(at).to_owned(), target))
         });
+        let (of_utilisation, targets_calls): (BTreeMap<_, _>, _) =
+            of_models.partition(|_| policy.signal == Signal::Utilisation);
         Ok(Autoscaled {
+            signal: policy.signal,
+            targets_calls,
             holds: trial.holds(&autoscaled),
             target_breach_rate: self.target(),
-            targets_pct: of_models.collect(),
-            is_searched: policy.target_pct.is_none(),
+            targets_pct: of_utilisation
+                .into_iter()
+                .map(|(model, pct)| (model, pct.round() as u32))
+                .collect(),
+            is_searched: policy.target.is_none(),
             min_replicas: policy.min_replicas,
             max_replicas: policy.max_replicas,
             start_up_ms: ms(policy.start_up_ns),

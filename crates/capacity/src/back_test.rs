@@ -29,6 +29,8 @@ const LEAST_SAMPLES: usize = 20;
 pub struct Replay<'a> {
     basis: &'a Basis<'a>,
     pub window: Window,
+    /// The minutes of incidents are left out.
+    is_calm: bool,
 }
 
 /// A model's calls as they were.
@@ -59,12 +61,17 @@ impl<'a> Replay<'a> {
     }
 
     pub fn within(basis: &'a Basis, window: Window) -> Self {
-        Replay { basis, window }
+        Replay { basis, window, is_calm: false }
+    }
+
+    fn counts(&self, time_ns: i64) -> bool {
+        self.window.contains(time_ns)
+            && !(self.is_calm && self.basis.observed.is_in_an_incident(time_ns))
     }
 
     pub fn traces(&self) -> impl Iterator<Item = (usize, &'a Trace)> + Clone {
         let all = self.basis.observed.traces.iter().enumerate();
-        all.filter(|(_, trace)| self.window.contains(trace.start_ns))
+        all.filter(|(_, trace)| self.counts(trace.start_ns))
     }
 
     /// Plays at least about `count` arrivals. Also gives how many times over that was the window.
@@ -83,7 +90,7 @@ impl<'a> Replay<'a> {
             if basis.is_sampled { 1 } else { (count / self.traces().count().max(1)).clamp(1, 20) };
         let arrivals: Vec<Arrival> = match basis.is_sampled {
             // The traces that were left out took up the replicas too.
-            true => basis.traffic.within(window).draw(1.0, 2 * count + 1, &mut random),
+            true => basis.as_it_came().within(window).draw(1.0, 2 * count + 1, &mut random),
             false => (0..rounds).flat_map(round).collect(),
         };
         let simulation = basis.simulation();
@@ -135,12 +142,19 @@ impl<'a> Replay<'a> {
         let mut shares = Vec::new();
         for server in &pool.servers {
             let samples = &self.basis.observed.gpus.get(server.gpu.as_ref()?)?.utilisation;
-            let counts = |time: i64| self.window.contains(time) && !incidents.contains(time);
+            let counts = |time: i64| self.counts(time) && !incidents.contains(time);
             let share =
                 |&(time, busy): &(i64, f64)| if server.serves_at(time) { busy } else { 0.0 };
             shares.extend(samples.iter().filter(|sample| counts(sample.0)).map(share));
         }
         mean(shares.iter().copied()).filter(|_| shares.len() >= LEAST_SAMPLES)
+    }
+
+    fn share_that_counts(&self) -> f64 {
+        let minutes = (self.window.since..self.window.until).step_by(MINUTE as usize);
+        gpublame_telemetry::stats::share(minutes.map(|time_ns| self.counts(time_ns)))
+            .unwrap_or(1.0)
+            .max(0.1)
     }
 
     pub fn verifications(&self) -> Durations {
@@ -189,7 +203,8 @@ impl<'a> Replay<'a> {
             // The observed share is of all servers that the window had, and the replay may have fewer.
             let utilisation =
                 own.active_ms / outcome.length_ms.max(1.0) / pool.servers.len() as f64;
-            let on_gpu = outcome.device_share(cluster, at) * cluster.pools[at].servers.len() as f64
+            let on_gpu = outcome.device_share(cluster, at) / self.share_that_counts()
+                * cluster.pools[at].servers.len() as f64
                 / pool.servers.len() as f64;
             // A GPU may report less than its spans hold. If it reports far more, the plan lacks work or GPUs.
             let is_as_busy =
@@ -224,13 +239,14 @@ impl<'a> Replay<'a> {
             observed: simulation.figures(&mut durations),
             replayed: simulation.figures(&mut outcome.durations),
             models,
+            without_incidents: self.is_calm,
             held_out: None,
             today: None,
         }
     }
 
     /// A replay keeps each trace's own arrival and incident, and so can hide what the answer's model gets wrong.
-    fn today(&self) -> Option<Today> {
+    pub fn today(&self) -> Option<Today> {
         let (basis, cluster) = (self.basis, self.basis.present());
         let mut pools = basis.cluster.models().iter().zip(cluster.models());
         if !pools.all(|(seen, today)| self.replicas(seen) == [today.servers.len(); 2]) {
@@ -267,9 +283,25 @@ impl<'a> Replay<'a> {
         })
     }
 
-    pub fn test(&self) -> BackTest {
+    pub fn as_it_was(&self) -> BackTest {
         let (outcome, rounds) = self.play(ARRIVALS);
-        let (test, today) = (self.compare(&self.basis.cluster, outcome, rounds), self.today());
+        self.compare(&self.basis.cluster, outcome, rounds)
+    }
+
+    pub fn test(&self) -> BackTest {
+        // No answer rests on an incident, so one that the replay cannot give, such as a stuck balancer, is no miss.
+        let calm = Replay { is_calm: true, ..*self };
+        let [all, left] = [self, &calm].map(|replay| replay.traces().count());
+        let may_leave_out = left < all
+            && 4 * left > all
+            && !self.basis.is_sampled
+            && !self.basis.question.with_incidents;
+        let test = self.as_it_was();
+        let test = (!test.holds && may_leave_out)
+            .then(|| calm.as_it_was())
+            .filter(|calm| calm.holds)
+            .unwrap_or(test);
+        let today = self.today();
         BackTest {
             holds: test.holds && today.as_ref().is_none_or(|today| today.holds),
             today,

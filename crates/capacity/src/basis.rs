@@ -7,8 +7,9 @@ use gpublame_trace::Query;
 use crate::back_test::Replay;
 use crate::simulation::Simulation;
 use crate::traffic::Traffic;
-use crate::{Error, Facts, Observed, Question, Result, calibrate, learn};
+use crate::{Error, Facts, Observed, Overload, Question, Result, calibrate, learn};
 use gpublame_pool::cluster::{Cluster, Pool, Template};
+use gpublame_pool::learn::Lean;
 
 /// With fewer verifications than this there is no plan.
 const MIN_VERIFICATIONS: usize = 20;
@@ -22,14 +23,20 @@ pub struct Basis<'a> {
     /// It has every replica that was seen, with its times of service and its incidents.
     pub(crate) cluster: Cluster,
     pub(crate) templates: Vec<Template>,
+    /// These two are without the surges that passed.
     pub(crate) traffic: Traffic,
     pub(crate) peak: Traffic,
+    /// The worst of those surges, and the traffic as it came.
+    pub(crate) surge: Option<(&'a Overload, Traffic)>,
+    /// The pools whose law is open, and the window as it would be under the other laws that fit.
+    pub(crate) undecided: Vec<usize>,
+    pub(crate) rivals: Vec<Basis<'a>>,
     /// See [`Observed::unexplained`].
     pub(crate) scale: f64,
     pub(crate) is_sampled: bool,
     /// Some models' work was fitted so that the replay gives their times.
     pub(crate) is_calibrated: bool,
-    usual_ms: f64,
+    pub(crate) usual_ms: f64,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -40,6 +47,16 @@ impl<'a> Basis<'a> {
         query: &'a Query,
         question: &'a Question,
         facts: &'a Facts,
+    ) -> Result<Self> {
+        Basis::leaning(observed, query, question, facts, Lean::Likeliest).map(Basis::with_rivals)
+    }
+
+    pub(crate) fn leaning(
+        observed: &'a Observed,
+        query: &'a Query,
+        question: &'a Question,
+        facts: &'a Facts,
+        lean: Lean,
     ) -> Result<Self> {
         let verifications = observed.verifications().count();
         if verifications < MIN_VERIFICATIONS {
@@ -56,9 +73,11 @@ impl<'a> Basis<'a> {
         let scale =
             if query.sample_rate.is_some() { 1.0 } else { observed.unexplained(&mut warnings) };
         let is_sampled = scale > 1.0 || observed.is_sampled();
-        let mut learnt = learn::learn(observed, facts, is_sampled);
+        let mut learnt = learn::learn(observed, facts, is_sampled, lean);
         question.correct(&mut learnt.cluster)?;
-        let traffic = Traffic::of(observed, &learnt, scale, question.with_incidents);
+        let as_it_came = Traffic::of(observed, &learnt, scale, question.with_incidents);
+        let surges = if question.with_incidents { &[][..] } else { &observed.surges };
+        let traffic = as_it_came.without_surges(surges.iter().map(|surge| surge.during));
         let mut basis = Basis {
             observed,
             query,
@@ -67,6 +86,9 @@ impl<'a> Basis<'a> {
             cluster: learnt.cluster,
             templates: learnt.templates,
             peak: traffic.peak(),
+            surge: surges.first().map(|surge| (surge, as_it_came)),
+            undecided: learnt.undecided,
+            rivals: vec![],
             traffic,
             scale,
             is_sampled,
@@ -93,6 +115,24 @@ impl<'a> Basis<'a> {
 
     pub(crate) fn replay(&self) -> Replay<'_> {
         Replay::of(self)
+    }
+
+    /// The traffic with its surges.
+    pub(crate) fn as_it_came(&self) -> &Traffic {
+        self.surge.as_ref().map_or(&self.traffic, |(_, traffic)| traffic)
+    }
+
+    /// The usual peak of the busiest weekdays, as a multiple of the window's. It is 1 unless enough days are known.
+    pub(crate) fn usual_load(&self) -> f64 {
+        let days = self.observed.days.as_ref();
+        days.map_or(1.0, |days| days.growth.peak_on(days.growth.last)[1] / days.own)
+    }
+
+    /// The fleet of today, as the question changes it.
+    pub(crate) fn as_asked(&self) -> Result<Cluster> {
+        let mut cluster = self.present();
+        self.question.change(&mut cluster, self.observed, &mut Vec::new())?;
+        Ok(cluster)
     }
 
     /// The breach rate to hold.

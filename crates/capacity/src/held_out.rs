@@ -54,7 +54,14 @@ pub fn test(basis: &Basis, elsewhere: Option<&Observed>) -> Option<HeldOut> {
         .and_then(|stretch| part(observed, stretch))
         .or_else(|| part(elsewhere?, Window::ALL))?;
 
-    let learnt = Basis::of(&quiet, basis.query, basis.question, basis.facts).ok()?;
+    let learnt = Basis::leaning(
+        &quiet,
+        basis.query,
+        basis.question,
+        basis.facts,
+        gpublame_pool::learn::Lean::Likeliest,
+    )
+    .ok()?;
     let (mut cluster, then) = (learnt.present(), basis.cluster.at(busy.since));
     let load = traffic.rate() / learnt.traffic.rate();
     if load < MIN_CONTRAST

@@ -6,13 +6,13 @@ use gpublame_pool::learn::stands_out;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use gpublame_attribution::blame::Blame;
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::replicas::{self, weight};
 use gpublame_attribution::roles::Role;
+use gpublame_attribution::site::PoolId;
 use gpublame_attribution::slowdowns::{Slowdown, Symptom};
 use gpublame_attribution::traces;
-use gpublame_attribution::{Cause, Reason};
+
 use gpublame_telemetry::stats::median;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use gpublame_telemetry::{Field, Values};
@@ -20,24 +20,27 @@ use gpublame_trace::{JoinedBy, Name, ReplicaId};
 use rayon::prelude::*;
 
 use crate::graph;
-use crate::{Known, held_out};
+use crate::{Growth, Incidents, Known, Overload, held_out};
 use gpublame_pool::cluster::Template;
 
 /// A slowdown of fewer calls than this stays in the service times.
 const FAULT_CALLS: usize = 5;
 /// So many slowdowns of one replica, each shorter than a minute, are how it works and no incidents.
 const RECURRING: usize = 4;
-/// A minute is degraded when so many of its verifications, and such a share, breach for a passing fault that is no traffic.
-const DEGRADED_BREACHES: usize = 3;
-const DEGRADED_SHARE: f64 = 0.1;
 /// The most dependencies that are told apart. Further ones keep their times.
 const MAX_DEPENDENCIES: usize = 32;
 /// So many of a GPU's samples of an hour are read. One that is less busy than this may be at its idle clock.
 const SAMPLES: usize = 400;
 const AT_WORK: f64 = 0.1;
 
-/// Blames some of an hour's traces.
-pub type Blaming<E> = fn(&HourContext, &[&traces::Trace]) -> Result<Vec<Blame>, E>;
+/// The traffic of the days up to the window's end.
+#[derive(Clone)]
+pub struct Days {
+    /// The line of their levels.
+    pub growth: Growth,
+    /// The window's own level, measured in the same way.
+    pub own: f64,
+}
 
 /// A call to a service without a model.
 #[derive(Clone)]
@@ -112,6 +115,13 @@ pub struct Observed {
     pub(crate) dependencies: Vec<Name>,
     pub(crate) gateways: Vec<ReplicaId>,
     pub(crate) gpus: BTreeMap<Name, Gpu>,
+    pub(crate) incidents: Incidents,
+    /// The surges that are left out of the peak.
+    pub(crate) surges: Vec<Overload>,
+    /// It is there where the store remembers enough days.
+    pub days: Option<Days>,
+    /// See [`Incidents::outdated_until`].
+    pub(crate) outdated_until: i64,
     /// The minutes of passing faults.
     pub(crate) degraded_minutes: BTreeSet<i64>,
     /// The window's other hours, each with its rate of verifications as a multiple of that in `window`.
@@ -189,28 +199,38 @@ fn load<'a>(
 }
 
 impl Observed {
+    /// Begins with what blame found in the window.
+    pub fn after(incidents: &Incidents) -> Observed {
+        Observed { incidents: incidents.clone(), ..Observed::default() }
+    }
+
     /// Adds the traces and GPUs of an hour.
-    pub fn add<E>(&mut self, context: &HourContext, blame: Blaming<E>) -> Result<(), E> {
-        self.add_first(usize::MAX, context, blame)
+    pub fn add(&mut self, context: &HourContext) {
+        self.add_first(usize::MAX, context)
     }
 
     /// As much of a quiet hour as the back-test learns from.
-    pub fn of_quiet_hour<E>(
-        context: &HourContext,
-        blame: Blaming<E>,
-    ) -> Result<Option<Observed>, E> {
-        let mut observed = Observed::default();
-        observed.add_first(held_out::VERIFICATIONS.1, context, blame)?;
-        Ok(observed.finish(vec![]))
+    pub fn of_quiet_hour(context: &HourContext, incidents: &Incidents) -> Option<Observed> {
+        let mut observed = Observed::after(incidents);
+        observed.add_first(held_out::VERIFICATIONS.1, context);
+        observed.finish(vec![])
+    }
+
+    /// The pools that were called.
+    pub fn pools(&self) -> BTreeSet<PoolId> {
+        let pool = |(site, replica): &(Name, ReplicaId)| {
+            Some(PoolId { site: site.clone(), model: replica.model.clone()? })
+        };
+        self.indexes.keys().filter_map(pool).collect()
+    }
+
+    /// The time that was read, and the verifications that it had, weighted by sampling.
+    pub fn traffic(&self) -> (Window, f64) {
+        (self.window, self.verifications().map(|trace| trace.weight).sum())
     }
 
     /// Adds an hour up to about its `most`th verification.
-    fn add_first<E>(
-        &mut self,
-        most: usize,
-        context: &HourContext,
-        blame: Blaming<E>,
-    ) -> Result<(), E> {
+    fn add_first(&mut self, most: usize, context: &HourContext) {
         let verifications = context.selected().filter(|(_, role)| *role == Role::Verification);
         let mut verifications = Vec::from_iter(verifications.map(|(trace, _)| trace));
         let last_ns =
@@ -219,33 +239,6 @@ impl Observed {
         verifications.retain(|trace| trace.start_ns < until);
         self.add_traces(context, &verifications, until);
         self.add_gpus(context);
-
-        let breaches = Vec::from_iter(
-            verifications
-                .iter()
-                .copied()
-                .filter(|trace| context.query.is_breach(trace.duration_ns)),
-        );
-        let mut degraded = BTreeMap::<i64, usize>::new();
-        for (trace, blame) in breaches.iter().zip(blame(context, &breaches)?) {
-            let is_a_fault = match blame.finding.reason {
-                Some(Reason::Surge | Reason::Undersized | Reason::SharedGpu) => false,
-                reason => reason.is_some() || blame.finding.cause == Cause::NotGpu,
-            };
-            *degraded.entry(trace.start_ns / MINUTE).or_default() += usize::from(
-                is_a_fault
-                    && !blame.finding.everyday
-                    && blame.finding.change_id.is_none()
-                    && blame.cured_ms < ms(trace.duration_ns),
-            );
-        }
-        degraded.retain(|&minute, &mut breaches| {
-            let all =
-                || verifications.iter().filter(|trace| trace.start_ns / MINUTE == minute).count();
-            breaches >= DEGRADED_BREACHES && breaches as f64 >= DEGRADED_SHARE * all() as f64
-        });
-        self.degraded_minutes.extend(degraded.into_keys());
-        Ok(())
     }
 
     /// Cuts the window to the verifications. There is nothing to plan from without any.
@@ -257,7 +250,11 @@ impl Observed {
             until: self.verifications().last()?.start_ns + 1,
         };
         self.traces.retain(|trace| window.contains(trace.start_ns));
-        Some(Observed { window, other_hours, ..self })
+        let starts_ns = Vec::from_iter(self.verifications().map(|trace| trace.start_ns));
+        let outdated_until = self.incidents.outdated_until(&starts_ns);
+        let degraded_minutes = self.incidents.degraded_minutes(starts_ns.into_iter());
+        let surges = self.incidents.passing_surges(window);
+        Some(Observed { window, other_hours, outdated_until, degraded_minutes, surges, ..self })
     }
 
     /// A model that runs at several sites is a pool at each, named `MODEL@SITE`.
@@ -282,8 +279,7 @@ impl Observed {
             dependencies: self.dependencies.clone(),
             gateways: self.gateways.clone(),
             gpus: self.gpus.clone(),
-            degraded_minutes: self.degraded_minutes.clone(),
-            ..Observed::default()
+            ..Observed::after(&self.incidents)
         };
         for trace in self.traces.iter().filter(|trace| window.contains(trace.start_ns)) {
             let (call, outside) = (part.calls.len(), part.outside.len());
@@ -417,7 +413,7 @@ impl Observed {
     }
 
     pub(crate) fn met_incident(&self, trace: &Trace, template: &Template) -> bool {
-        self.degraded_minutes.contains(&(trace.start_ns / MINUTE))
+        self.is_in_an_incident(trace.start_ns)
             || template.jobs.iter().any(|job| job.slowed != [1.0; 2])
             || self.calls[trace.calls.clone()].iter().any(|call| call.gave_up_ms.is_some())
     }

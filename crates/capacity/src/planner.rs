@@ -1,12 +1,14 @@
 //! From what was learnt and what is asked to an answer.
 
 use gpublame_telemetry::stats::rounded;
+use jiff::ToSpan;
 use rayon::prelude::*;
 
+use crate::orders::{Sized, Sizer};
 use crate::result::*;
-use crate::search::{Edge, Fewest, Hopeless, Search};
+use crate::search::{Edge, Search};
 use crate::simulation::{Simulation, percentiles};
-use crate::{Basis, Observed, Result, held_out, order, warnings, words};
+use crate::{Basis, Error, Growth, Observed, Result, held_out, purchase, warnings, words};
 use gpublame_pool::cluster::{Cluster, NO_LIMIT};
 use gpublame_pool::engine::{Outcome, Rules};
 
@@ -14,7 +16,8 @@ use gpublame_pool::engine::{Outcome, Rules};
 const CURVE: [f64; 7] = [0.15, 0.4, 0.6, 0.8, 1.0, 1.12, 1.25];
 const CURVE_RUN: usize = 6000;
 
-type Sized = std::result::Result<Fewest, Hopeless>;
+/// GPUs are taken to come so many days after they are ordered.
+const LEAD_DAYS: i32 = 30;
 
 /// A plan in the making.
 struct Planner<'a> {
@@ -37,7 +40,7 @@ pub fn plan(basis: &Basis, quiet: Option<&Observed>) -> Result<Plan> {
     };
     let ((mut back_test, held_out), plan) =
         rayon::join(|| (basis.replay().test(), held_out::test(basis, quiet)), || planner.plan());
-    let (mut plan, overload) = plan?;
+    let (mut plan, overload, reach) = plan?;
     back_test.holds &= held_out.as_ref().is_none_or(|test| test.holds);
     plan.back_test = BackTest { held_out, ..back_test };
     if let Some(headroom) =
@@ -47,50 +50,78 @@ pub fn plan(basis: &Basis, quiet: Option<&Observed>) -> Result<Plan> {
     }
     plan.warnings =
         [basis.warnings.clone(), plan.warnings.clone(), warnings::of(basis, &plan)].concat();
+    basis.admit_doubts(&mut plan, reach);
+    plan.trust = words::trust(basis, &plan);
     plan.verdict = words::verdict(&plan, &overload, basis.query.objective);
     Ok(plan)
 }
 
 impl Planner<'_> {
-    /// Also gives what would be overloaded, as a sentence's end.
-    fn plan(&self) -> Result<(Plan, String)> {
+    /// Also gives what would be overloaded, as a sentence's end, and the prediction's own reach.
+    fn plan(&self) -> Result<(Plan, String, f64)> {
         let (basis, question) = (self.basis, self.basis.question);
-        let (mut cluster, mut warnings) = (self.present.clone(), Vec::new());
-        let colocations = question.change(&mut cluster, basis.observed, &mut warnings)?;
-        let (sized, edge) = rayon::join(
-            || self.size_each_load(&cluster),
-            || question.is_open().then(|| self.search.headroom(&cluster)),
+        let (mut changed, mut warnings) = (self.present.clone(), Vec::new());
+        let colocations = question.change(&mut changed, basis.observed, &mut warnings)?;
+        let sizer =
+            Sizer { basis, search: &self.search, present: &self.present, cluster: &changed };
+        let ((orders, surge), edge) = rayon::join(
+            || rayon::join(|| sizer.for_each_load(), || sizer.for_surge()),
+            || question.is_open().then(|| self.search.headroom(&changed)),
         );
-        let asked = sized.iter().find(|(load, _)| *load == self.load).map(|(_, sized)| sized);
-        let asked = asked.filter(|_| question.is_open() || question.target_breach_rate.is_some());
-        if let Some(Ok(fewest)) = asked.filter(|_| !question.is_open()) {
-            cluster = self.as_asked(fewest);
-        }
+
+        // The orders are for the usual peak, and a question's own answer is for the window's.
+        let asks_for_gpus = question.is_open() || question.target_breach_rate.is_some();
+        let known =
+            orders.iter().map(|(_, sized)| sized).find(|sized| sized.trials.load == self.load);
+        let own = (asks_for_gpus && known.is_none()).then(|| sizer.for_peak([self.load; 3]));
+        let asked = known.or(own.as_ref()).filter(|_| asks_for_gpus);
+        let needed =
+            asked.and_then(|sized| sized.fewest.as_ref().ok()).map(|fewest| {
+                match question.with_spare {
+                    true => sizer.with_spare(fewest),
+                    false => fewest.cluster.clone(),
+                }
+            });
+        let cluster = needed.clone().filter(|_| !question.is_open()).unwrap_or(changed.clone());
 
         let reach = self.reach(&cluster, self.load);
-        let (predicted, mut outcome) =
-            self.simulation.predict(&cluster, &basis.traffic, self.load, &reach);
+        let ((mut predicted, mut outcome), remedies) = rayon::join(
+            || self.simulation.predict(&cluster, &basis.traffic, self.load, &reach),
+            || if asks_for_gpus { sizer.remedies(&orders) } else { vec![] },
+        );
+        self.cover_rivals(&mut predicted, &cluster);
+        let reach = reach[..cluster.model_count].iter().copied().fold(0.0, f64::max);
         let mut models = Vec::from_iter(
             (0..cluster.model_count).map(|at| self.model(&cluster, at, &mut outcome)),
         );
-        let (sizing, gpus) = (asked.map(|sized| self.sizing(sized)), cluster.gpus());
+        let sizing = asked.map(|sized| self.sizing(&sizer, sized, needed.as_ref()));
+        let gpus = cluster.gpus();
         let headroom = edge.map(|edge| {
             self.add_limits(&cluster, edge.as_ref(), &mut models);
-            let needed = sizing.as_ref().and_then(|sizing| sizing.gpus);
+            let usual = orders[0].1.fewest.as_ref().ok().map(|fewest| fewest.cluster.gpus());
+            let needed = needed.as_ref().zip(usual).map(|(own, usual)| own.gpus().max(usual));
             Headroom {
                 load: edge.as_ref().map(|edge| (edge.load * 100.0).floor() / 100.0),
                 first_to_give_out: edge.as_ref().map(|edge| cluster.name(edge.gives_out).into()),
                 gpus_to_give_back: needed.map_or(0, |needed| gpus.saturating_sub(needed)),
-                not_a_capacity_problem: matches!(
-                    asked,
-                    Some(Err(Hopeless { limited_by: None, .. }))
-                ),
+                not_a_capacity_problem: asked.is_some_and(|sized| {
+                    sized.fewest.as_ref().is_err_and(|why| why.limited_by.is_none())
+                }),
             }
         });
         // A headroom is a claim about the load at which it ends.
         let furthest = headroom.as_ref().and_then(|it| it.load).map_or(1.0, |load| load.max(1.0));
+        let forecast = headroom
+            .as_ref()
+            .map(|headroom| self.forecast(&sizer, headroom))
+            .transpose()?
+            .flatten();
         let plan = Plan {
             warnings,
+            forecast,
+            surge,
+            remedies,
+            usual_peak_verifications_a_second: rounded(basis.usual_load() * basis.peak.rate()),
             load: self.load,
             budget_ms: self.simulation.budget_ms,
             verifications_a_second: rounded(self.load * basis.traffic.rate()),
@@ -104,59 +135,90 @@ impl Planner<'_> {
             sizing,
             colocations,
             fleet: basis.fleet(&self.present),
-            reach: rounded(
-                furthest * reach[..cluster.model_count].iter().copied().fold(0.0, f64::max),
-            ),
+            reach: rounded(furthest * reach),
             limits: words::limits(&cluster),
-            orders: sized.iter().map(|(load, sized)| self.order(*load, sized)).collect(),
+            orders: orders.iter().map(|(load, sized)| sizer.order(*load, sized)).collect(),
             ..Plan::default()
         };
-        Ok((plan, words::overload(&cluster, &outcome)))
+        Ok((plan, words::overload(&cluster, &outcome), reach))
     }
 
-    fn size_each_load(&self, cluster: &Cluster) -> Vec<(f64, Sized)> {
-        let mut loads = [&order::LOADS[..], &[self.load]].concat();
-        loads.sort_by(f64::total_cmp);
-        loads.dedup();
-        loads.into_par_iter().map(|load| (load, self.search.fewest(cluster, load))).collect()
-    }
-
-    fn as_asked(&self, fewest: &Fewest) -> Cluster {
-        match self.basis.question.with_spare {
-            true => order::with_spare(&fewest.cluster),
-            false => fewest.cluster.clone(),
+    /// Widens the interval to what the same pods give under each rival model.
+    fn cover_rivals(&self, predicted: &mut Predicted, cluster: &Cluster) {
+        let Some(interval) = &mut predicted.interval else { return };
+        for rival in &self.basis.rivals {
+            let Ok(own) = rival.as_asked() else { continue };
+            let deployments = own.deployments();
+            let pods =
+                Vec::from_iter(deployments.iter().map(|deployment| cluster.pods(deployment)));
+            interval.cover(&rival.simulation().briefly(
+                &own.with_pods(&deployments, &pods),
+                &rival.traffic,
+                self.load,
+                0,
+            ));
         }
     }
 
-    fn limited_by(&self, sized: &Sized) -> Option<String> {
-        Some(self.present.name(sized.as_ref().err()?.limited_by?).into())
-    }
-
-    fn order(&self, load: f64, sized: &Sized) -> Order {
-        let purchase = |cluster: &Cluster| self.basis.purchase(&self.present, cluster, load);
-        let fewest = sized.as_ref().ok().map(|fewest| &fewest.cluster);
-        Order {
-            load,
-            fewest: fewest.map(purchase),
-            with_spare: fewest.map(|cluster| purchase(&order::with_spare(cluster))),
-            limited_by: self.limited_by(sized),
-        }
-    }
-
-    fn sizing(&self, sized: &Sized) -> Sizing {
-        let cluster = sized.as_ref().ok().map(|fewest| self.as_asked(fewest));
-        let pools = cluster.iter().flat_map(Cluster::models);
+    fn sizing(&self, sizer: &Sizer, sized: &Sized, needed: Option<&Cluster>) -> Sizing {
+        let pools = needed.into_iter().flat_map(Cluster::models);
         Sizing {
             target_breach_rate: self.search.target,
             with_spare: self.basis.question.with_spare,
-            gpus: cluster.as_ref().map(Cluster::gpus),
+            gpus: needed.map(Cluster::gpus),
             replicas: pools.map(|pool| (pool.model.to_string(), pool.pods().len())).collect(),
-            cost: cluster.as_ref().and_then(|cluster| self.basis.cost(cluster, self.load)),
+            cost: needed.and_then(|cluster| self.basis.cost(cluster, self.load)),
             peak_breach_rate: sized
+                .fewest
                 .as_ref()
                 .map_or_else(|why| why.breach_rate, |it| it.breach_rate),
-            limited_by: self.limited_by(sized),
+            limited_by: sizer.limited_by(sized),
         }
+    }
+
+    fn forecast(&self, sizer: &Sizer, headroom: &Headroom) -> Result<Option<Forecast>> {
+        let question = self.basis.question;
+        let Some(days) = &self.basis.observed.days else {
+            let why = format!(
+                "A forecast needs {} whole days of history, up to the window's end.",
+                Growth::LEAST_DAYS
+            );
+            return question.by_date.map_or(Ok(None), |_| Err(Error::NoPlan(why)));
+        };
+        let growth = &days.growth;
+        let last = growth.last;
+        let lead_days = question.lead_days.unwrap_or(LEAD_DAYS);
+        if question
+            .by_date
+            .is_some_and(|date| !(0..=Growth::HORIZON_DAYS).contains(&(date - last).get_days()))
+        {
+            return Err(Error::Question(format!(
+                "--by-date must lie within three years after {last}"
+            )));
+        }
+        let capacity = headroom.load.map(|load| load * days.own);
+        let [earliest, date, latest] =
+            growth.a_week().and(capacity).map(|it| growth.reaches(it)).unwrap_or_default();
+        let loads = question.by_date.map(|date| growth.peak_on(date).map(|peak| peak / days.own));
+        let order = |loads: [f64; 3]| {
+            sizer.order(rounded(loads[1] / self.basis.usual_load()), &sizer.for_peak(loads))
+        };
+        let mut forecast = Forecast {
+            sentence: growth.sentence(capacity),
+            days: growth.days,
+            odd_days: growth.odd.clone(),
+            growth_a_week: growth.a_week().map(rounded),
+            headroom_used_up_on: date,
+            headroom_used_up_between: [earliest, latest],
+            order_by: earliest.map(|date| date.saturating_sub(lead_days.days())),
+            date: question.by_date,
+            peak_range: loads.map(|[least, _, most]| {
+                [least, most].map(|load| rounded(load * self.basis.peak.rate()))
+            }),
+            order: loads.map(order),
+        };
+        forecast.sentence += &words::ordering(&forecast, last, lead_days);
+        Ok(Some(forecast))
     }
 
     /// The load on each pool's replicas, as a multiple of what they had at the window's peak.
@@ -183,7 +245,7 @@ impl Planner<'_> {
             model: pool.model.to_string(),
             replicas: pool.pods().len(),
             observed_replicas: self.present.pools[at].pods().len(),
-            cards: order::card_names(cluster, at),
+            cards: purchase::card_names(cluster, at),
             routing: pool.routing,
             routing_known: pool.is_routing_known,
             serving: pool.serving(),

@@ -1,5 +1,8 @@
 //! What is asked of a plan, and the cluster that it describes.
 
+use gpublame_telemetry::time::ms;
+use gpublame_trace::prices::is_card;
+use jiff::civil::Date;
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::text::list;
@@ -31,23 +34,12 @@ pub struct Question {
     pub with_spare: bool,
     /// Calls are as slow as the window's incidents made them.
     pub with_incidents: bool,
-    /// Each kind of card's price for an hour.
-    pub prices: BTreeMap<String, f64>,
-}
-
-/// `A10` is `NVIDIA A10`, and not `NVIDIA A100` or `NVIDIA A10G`.
-fn is_card(asked: &str, card: &str) -> bool {
-    let words = |text: &str| {
-        format!(
-            " {} ",
-            text.to_lowercase()
-                .split(|c: char| !c.is_alphanumeric())
-                .filter(|word| !word.is_empty())
-                .collect::<Vec<_>>()
-                .join(" ")
-        )
-    };
-    words(card).contains(&words(asked))
+    /// Batches of at most this size, for which a call waits so many nanoseconds, or else as long as it does now.
+    pub batches: Vec<(String, (usize, Option<i64>))>,
+    /// Give the order for the peak of this day too.
+    pub by_date: Option<Date>,
+    /// The days from an order to its GPUs' first call, if they are not the usual 30.
+    pub lead_days: Option<i32>,
 }
 
 fn pool(cluster: &Cluster, model: &str) -> Result<usize> {
@@ -65,18 +57,13 @@ impl Question {
     pub fn is_open(&self) -> bool {
         self.load.is_none()
             && self.replicas.is_empty()
-            && self.speedups.is_empty()
-            && self.colocate.is_empty()
+            && self.keeps_the_speeds()
             && self.target_breach_rate.is_none()
     }
 
-    /// A card's price for an hour.
-    pub fn price(&self, card: &str) -> Option<f64> {
-        self.prices
-            .iter()
-            .filter(|(name, _)| is_card(name, card))
-            .max_by_key(|(name, _)| name.len())
-            .map(|(_, price)| *price)
+    /// Whether a replica takes as many calls in its answer as it does today.
+    pub(crate) fn keeps_the_speeds(&self) -> bool {
+        self.speedups.is_empty() && self.colocate.is_empty() && self.batches.is_empty()
     }
 
     /// What it says of the cluster as it is, which the back-test must bear out.
@@ -127,6 +114,18 @@ impl Question {
         self.speedups.iter().try_for_each(|(model, speed)| {
             pool(cluster, model).map(|at| cluster.pools[at].speed = *speed)
         })?;
+        for (model, (size, delay_ns)) in &self.batches {
+            let at = pool(cluster, model)?;
+            let own = &mut cluster.pools[at];
+            if *size > own.max_batch() {
+                return Err(Error::Question(format!(
+                    "the largest batch of {model} that was seen has {}, so the time of a larger one is not known",
+                    own.max_batch()
+                )));
+            }
+            own.batch_up_to(*size, delay_ns.map_or(own.batch_delay_ms, ms));
+        }
+
         let mut colocations = Vec::new();
         for (host_name, guest_name) in &self.colocate {
             let (host, guest) = (pool(cluster, host_name)?, pool(cluster, guest_name)?);
@@ -136,32 +135,40 @@ impl Question {
                 .iter()
                 .any(|server| !cluster.pools[guest].cards.contains_key(&server.card));
             warnings.extend(unmeasured.then(|| format!("{guest_name} has not run on every card of {host_name}, so it is taken to be as fast there as it is now.")));
-            // Each GPU that either runs on now counts once, with all that is on it.
-            let gpus = |pool: usize| {
-                before.pools[pool]
-                    .servers
-                    .iter()
-                    .filter_map(|server| observed.gpus.get_key_value(server.gpu.as_ref()?))
-            };
-            let used = |pool: usize, but: &[&Name]| {
-                gpus(pool)
-                    .filter_map(
-                        |(name, gpu)| if but.contains(&name) { Some(0.0) } else { gpu.used_mib },
-                    )
-                    .reduce(f64::max)
-            };
-            let needs_mib = used(host, &[])
-                .zip(used(guest, &Vec::from_iter(gpus(host).map(|(name, _)| name))))
-                .map(|(own, guests)| own + guests);
-            let has_mib = gpus(host).filter_map(|(_, gpu)| gpu.usable_mib).reduce(f64::min);
-            let fits = needs_mib.zip(has_mib).map(|(needs, has)| needs <= has);
-            colocations.push(Colocation {
-                models: [host_name.clone(), guest_name.clone()],
-                needs_mib,
-                has_mib,
-                fits,
-            });
+            colocations.push(observed.colocation(&before, host, guest));
         }
         Ok(colocations)
+    }
+}
+
+impl Observed {
+    /// Whether the memory of two of a cluster's models fits one GPU.
+    pub(crate) fn colocation(&self, cluster: &Cluster, host: usize, guest: usize) -> Colocation {
+        // Each GPU that either runs on now counts once, with all that is on it.
+        let gpus = |pool: usize| {
+            cluster.pools[pool]
+                .servers
+                .iter()
+                .filter_map(|server| self.gpus.get_key_value(server.gpu.as_ref()?))
+        };
+        let used = |pool: usize, but: &[&Name]| {
+            gpus(pool)
+                .filter_map(
+                    |(name, gpu)| if but.contains(&name) { Some(0.0) } else { gpu.used_mib },
+                )
+                .reduce(f64::max)
+        };
+        let needs_mib = used(host, &[])
+            .zip(used(guest, &Vec::from_iter(gpus(host).map(|(name, _)| name))))
+            .map(|(own, guests)| own + guests);
+        let has_mib = gpus(host).filter_map(|(_, gpu)| gpu.usable_mib).reduce(f64::min);
+        let fits = needs_mib.zip(has_mib).map(|(needs, has)| needs <= has);
+
+        Colocation {
+            models: [host, guest].map(|at| cluster.name(at).into()),
+            needs_mib,
+            has_mib,
+            fits,
+        }
     }
 }

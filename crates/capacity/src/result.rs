@@ -1,6 +1,7 @@
 //! A plan, as the terminal, JSON and HTML show it.
 
 use gpublame_telemetry::time::Time;
+use jiff::civil::Date;
 use serde::Serialize;
 
 use crate::{Autoscaled, Routing, Serving};
@@ -44,8 +45,20 @@ pub struct Plan {
     pub reach: f64,
     /// The limits that are no GPU's.
     pub limits: Vec<Limit>,
-    /// The GPUs for 1, 1.5, 2 and 3 times the window's peak, and for `load`.
+    /// The peak that the orders are multiples of: that of the busiest weekdays, or with too few days known, the window's.
+    pub usual_peak_verifications_a_second: f64,
+    /// The GPUs for 1, 1.5, 2 and 3 times that peak, and for `load`.
     pub orders: Vec<Order>,
+    /// It is there where the window had a surge, which the other orders leave out.
+    pub surge: Option<SurgeOrder>,
+    /// What would hold the objective with fewer GPUs. They are tried where the question asks for GPUs, or changes nothing.
+    pub remedies: Vec<Remedy>,
+    /// It is there where the store remembers enough days, and the question changes nothing.
+    pub forecast: Option<Forecast>,
+    /// How far the orders can be relied on, in a sentence.
+    pub trust: String,
+    /// What the data leaves open, and which measurement would decide it.
+    pub undecided: Vec<String>,
     /// Why what caused most breaches is not what gives out first, where the two differ.
     pub culprit_differs: Option<String>,
     /// It is there where an autoscaler was tried.
@@ -75,6 +88,8 @@ pub enum Known {
 pub struct Fleet {
     /// A GPU that two models share counts once.
     pub gpus: usize,
+    /// Those whose kind is known, by kind.
+    pub cards: std::collections::BTreeMap<String, usize>,
     pub is_guessed: bool,
     pub models: Vec<FleetModel>,
 }
@@ -102,17 +117,78 @@ pub struct Limit {
     pub sentence: String,
 }
 
-/// The GPUs that hold the target at one multiple of the window's peak.
+/// The GPUs that hold the target at one multiple of the usual peak.
 #[derive(Debug, Clone, Serialize)]
 #[allow(missing_docs)]
 pub struct Order {
     pub load: f64,
+    pub verifications_a_second: f64,
     /// None if no number of GPUs holds the target.
     pub fewest: Option<Purchase>,
+    /// The fewest and the most GPUs that it may turn out to take, four times in five.
+    pub gpus_range: Option<[usize; 2]>,
     /// With one more pod for each model, so that any one may be lost.
     pub with_spare: Option<Purchase>,
     /// What gives out instead, if that is the gateway or a dependency. If it is neither, the stages are too slow.
     pub limited_by: Option<String>,
+}
+
+/// The GPUs that would hold a surge like one that came.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct SurgeOrder {
+    pub model: String,
+    pub since: Time,
+    pub until: Time,
+    /// Its `load` counts all traces, verifications or not.
+    #[serde(flatten)]
+    pub order: Order,
+}
+
+/// What a [`Remedy`] changes.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum RemedyKind {
+    Undo,
+    Routing,
+    Batching,
+    Sharing,
+}
+
+/// A way to do with fewer GPUs than an order has.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Remedy {
+    pub kind: RemedyKind,
+    pub what: String,
+    /// The flags with which `plan` tries it.
+    pub flags: Option<String>,
+    /// The order's load, the GPUs that it then takes, and how many fewer those are.
+    pub load: f64,
+    pub gpus: usize,
+    pub saves: usize,
+    pub saves_a_month: Option<f64>,
+}
+
+/// Where the peak is heading, and what to order for it. Each range holds the truth four times in five.
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct Forecast {
+    pub sentence: String,
+    /// The days that it rests on, and those that were left out as unusual.
+    pub days: usize,
+    pub odd_days: Vec<Date>,
+    /// None unless the peak grows beyond noise.
+    pub growth_a_week: Option<f64>,
+    pub headroom_used_up_on: Option<Date>,
+    pub headroom_used_up_between: [Option<Date>; 2],
+    /// The earlier of those two, less the lead time.
+    pub order_by: Option<Date>,
+    /// The day that was asked about, the range of its peak in verifications a second, and its order.
+    pub date: Option<Date>,
+    pub peak_range: Option<[f64; 2]>,
+    pub order: Option<Order>,
 }
 
 /// A fleet, and the way there from today's.
@@ -206,9 +282,10 @@ pub struct ModelPlan {
 }
 
 /// What some GPUs cost, in the currency of the config's prices.
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 #[allow(missing_docs)]
 pub struct Cost {
+    pub currency: Option<String>,
     pub an_hour: f64,
     pub a_thousand_verifications: f64,
 }
@@ -223,6 +300,8 @@ pub struct BackTest {
     pub observed: Figures,
     pub replayed: Figures,
     pub models: Vec<ModelTest>,
+    /// The replay could not give some incident, so the minutes of incidents are left out of these figures.
+    pub without_incidents: bool,
     /// It is there where the data has a quiet and a busy stretch.
     pub held_out: Option<HeldOut>,
     /// It is there where today's replicas are those that the window had throughout.
@@ -280,7 +359,7 @@ pub struct Headroom {
     pub load: Option<f64>,
     /// The model, dependency or gateway that gives out first.
     pub first_to_give_out: Option<String>,
-    /// The GPUs that the objective does not need at the window's peak. None are offered while the fleet is a
+    /// The GPUs that the objective needs neither at the window's peak nor at the usual one. None are offered while the fleet is a
     /// guess or the back-test misses.
     pub gpus_to_give_back: usize,
     /// No number of GPUs holds the objective, because the stages are too slow even with no queue.

@@ -1,14 +1,14 @@
 //! How far a cluster goes, and how small it may be. Both are asked of the window's peak.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
 
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus as Random;
 
 use crate::simulation::Simulation;
 use crate::traffic::Traffic;
-use crate::{Routing, order};
+use crate::{Routing, purchase};
 use gpublame_pool::cluster::Cluster;
 use gpublame_pool::engine::{self, Arrival, Outcome, Rules};
 
@@ -20,6 +20,7 @@ const LOADS: (f64, f64) = (0.05, 1000.0);
 const PRECISION: f64 = 1.03;
 const MAX_REPLICAS: usize = 100_000;
 
+#[derive(Clone, Copy)]
 pub struct Search<'a> {
     pub simulation: &'a Simulation<'a>,
     pub peak: &'a Traffic,
@@ -27,13 +28,13 @@ pub struct Search<'a> {
 }
 
 /// The arrivals of one load, which every cluster that is tried gets.
-struct Trials<'a> {
+pub struct Trials<'a> {
     search: &'a Search<'a>,
-    load: f64,
+    pub load: f64,
     arrivals: Vec<Arrival>,
     allowed_breaches: f64,
-    /// Each pool's backlog, by its index, servers and concurrency. Trials differ in nothing else that it depends on.
-    backlogs: RefCell<BTreeMap<[usize; 3], Option<f64>>>,
+    /// Each pool's backlog, by its index and the bits of what a millisecond of each kind of work takes of a replica.
+    backlogs: Mutex<BTreeMap<(usize, [u64; 2]), Option<f64>>>,
 }
 
 /// The highest load that holds.
@@ -45,6 +46,7 @@ pub struct Edge {
 }
 
 /// Why no number of GPUs is enough.
+#[derive(Clone)]
 pub struct Hopeless {
     /// With hardly a queue at any model.
     pub breach_rate: f64,
@@ -52,7 +54,10 @@ pub struct Hopeless {
     pub limited_by: Option<usize>,
 }
 
+#[derive(Clone)]
 pub struct Fewest {
+    /// Those of each deployment.
+    pub pods: Vec<usize>,
     pub cluster: Cluster,
     pub breach_rate: f64,
 }
@@ -61,9 +66,15 @@ impl Trials<'_> {
     fn play(&self, cluster: &Cluster, most_breaches: f64) -> Outcome {
         let simulation = self.search.simulation;
         let backlog_ms = |at: usize| {
-            let key = [at, cluster.pools[at].servers.len(), cluster.pools[at].concurrency];
+            let key =
+                (at, [[1.0, 0.0], [0.0, 1.0]].map(cluster.pools[at].demand_ms()).map(f64::to_bits));
             let compute = || simulation.backlog_ms(cluster, at, self.search.peak, self.load);
-            *self.backlogs.borrow_mut().entry(key).or_insert_with(compute)
+            *self
+                .backlogs
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(key)
+                .or_insert_with(compute)
         };
         Outcome::of_backlog(cluster, backlog_ms).unwrap_or_else(|| {
             let rules = Rules { most_breaches, ..simulation.rules(cluster) };
@@ -72,7 +83,7 @@ impl Trials<'_> {
     }
 
     /// A run that fails ends as soon as that is sure.
-    fn run(&self, cluster: &Cluster) -> Result<Outcome, Outcome> {
+    pub fn run(&self, cluster: &Cluster) -> Result<Outcome, Outcome> {
         let outcome = self.play(cluster, self.allowed_breaches);
         if self.holds(&outcome) { Ok(outcome) } else { Err(outcome) }
     }
@@ -106,7 +117,7 @@ impl Trials<'_> {
 }
 
 impl Search<'_> {
-    fn trials(&self, load: f64) -> Trials<'_> {
+    pub fn trials(&self, load: f64) -> Trials<'_> {
         // A large cluster needs a run of several minutes to fill.
         let count = (BREACHES / self.target).max(self.peak.rate() * load * 300.0);
         let count = count.clamp(ARRIVALS.0, ARRIVALS.1) as usize;
@@ -119,7 +130,7 @@ impl Search<'_> {
             load,
             arrivals,
             allowed_breaches: self.target * weight,
-            backlogs: RefCell::default(),
+            backlogs: Mutex::default(),
         }
     }
 
@@ -154,57 +165,106 @@ impl Search<'_> {
         let gives_out = beyond.as_ref().unwrap_or(&within).bottleneck(cluster);
         Some(Edge { load: low, within, gives_out })
     }
+}
 
-    /// The fewest pods that hold the target. A deployment keeps the pods that it has, as far as they go.
-    pub fn fewest(&self, cluster: &Cluster, load: f64) -> Result<Fewest, Hopeless> {
-        let (trials, deployments) = (self.trials(load), cluster.deployments());
-        let least = Vec::from_iter(deployments.iter().map(|deployment| {
-            let pods = load * cluster.pods(deployment) as f64;
+impl Trials<'_> {
+    /// Its verifications a second.
+    pub fn rate(&self) -> f64 {
+        self.load * self.search.peak.rate()
+    }
+
+    /// The share of a pool's capacity that its load takes.
+    pub fn pressure(&self, cluster: &Cluster, pool: usize) -> f64 {
+        self.load * self.search.pressure(cluster, pool)
+    }
+
+    /// The pods of each deployment that just carry the load.
+    fn least(&self, cluster: &Cluster) -> Vec<usize> {
+        let least = |deployment: &Vec<usize>| {
+            let pods = cluster.pods(deployment) as f64;
             // A replica whose limit never showed is given no more than it was seen to take.
             let needs = deployment.iter().map(|&at| match cluster.pools[at].is_boundless() {
-                true => pods.ceil() as usize,
+                true => (pods * self.load).ceil() as usize,
                 false => (pods * self.pressure(cluster, at)) as usize + 1,
             });
             needs.max().unwrap_or(1).min(MAX_REPLICAS)
-        }));
-        let trial = |pods: &[usize]| trials.run(&cluster.with_pods(&deployments, pods));
+        };
+        cluster.deployments().iter().map(least).collect()
+    }
 
-        let (mut pods, mut tries) = (least.clone(), 0);
-        let mut best = loop {
-            let failed = match trial(&pods) {
-                Ok(outcome) => break outcome,
+    /// Adds pods where calls lose most time, until the target holds.
+    pub fn grown(
+        &self,
+        cluster: &Cluster,
+        from: &[usize],
+    ) -> Result<(Vec<usize>, Outcome), Hopeless> {
+        let deployments = cluster.deployments();
+        let least = larger(&self.least(cluster), from);
+        let mut pods = least.clone();
+        for tries in 1.. {
+            let failed = match self.run(&cluster.with_pods(&deployments, &pods)) {
+                Ok(outcome) => return Ok((pods, outcome)),
                 Err(outcome) => outcome,
             };
-            let pool = failed.bottleneck_among(cluster.model_count);
-            let at = deployments.iter().position(|own| own.contains(&pool)).unwrap_or(0);
             // Trials that fail are short, so many are made before it is asked whether any can hold.
-            tries += 1;
             if tries == 4 * deployments.len() + 4
-                && let Some(why) = trials.hopeless(cluster, &least)
+                && let Some(why) = self.hopeless(cluster, &least)
             {
                 return Err(why);
             }
+            let pool = failed.bottleneck_among(cluster.model_count);
+            let at = deployments.iter().position(|own| own.contains(&pool)).unwrap_or(0);
             if pods[at] > 20 * least[at] + 100 {
-                let outcome = trials.play(&cluster.with_pods(&deployments, &pods), f64::INFINITY);
-                let breach_rate = self.simulation.breach_rate(&outcome.durations);
-                return Err(Hopeless { breach_rate, limited_by: None });
+                break;
             }
             pods[at] += pods[at].div_ceil(16);
-        };
-        for at in 0..pods.len() {
+        }
+        let outcome = self.play(&cluster.with_pods(&deployments, &pods), f64::INFINITY);
+        Err(Hopeless {
+            breach_rate: self.search.simulation.breach_rate(&outcome.durations),
+            limited_by: None,
+        })
+    }
+
+    /// Takes pods away while the target holds. Also gives the last run that held, if any pod went.
+    pub fn shrunk(
+        &self,
+        cluster: &Cluster,
+        from: &[usize],
+        at_least: &[usize],
+    ) -> (Vec<usize>, Option<Outcome>) {
+        let deployments = cluster.deployments();
+        let least = larger(&self.least(cluster), at_least);
+        let mut pods = from.to_vec();
+        let mut best = None;
+        // A deployment for which blame advised a number comes down to it first.
+        let mut turns = Vec::from_iter(0..pods.len());
+        turns.sort_by_key(|&at| at_least[at] == 0);
+        for at in turns {
             let mut step = pods[at].div_ceil(32);
             while step > 0 {
                 let mut fewer = pods.clone();
                 fewer[at] = pods[at].saturating_sub(step);
-                match (fewer[at] >= least[at]).then(|| trial(&fewer)) {
-                    Some(Ok(outcome)) => (pods, best) = (fewer, outcome),
+                match (fewer[at] >= least[at])
+                    .then(|| self.run(&cluster.with_pods(&deployments, &fewer)))
+                {
+                    Some(Ok(outcome)) => (pods, best) = (fewer, Some(outcome)),
                     _ => step /= 2,
                 }
             }
         }
-        let breach_rate = self.simulation.breach_rate(&best.durations);
-        let mut needed = cluster.with_pods(&deployments, &pods);
-        order::reuse_cards(cluster, &mut needed);
-        Ok(Fewest { cluster: needed, breach_rate })
+        (pods, best)
     }
+
+    /// The fewest pods that hold the target. A deployment keeps the pods that it has, as far as they go.
+    pub fn fewest(&self, cluster: &Cluster, at_least: &[usize]) -> Result<Fewest, Hopeless> {
+        let (enough, held) = self.grown(cluster, at_least)?;
+        let (pods, best) = self.shrunk(cluster, &enough, at_least);
+        let breach_rate = self.search.simulation.breach_rate(&best.unwrap_or(held).durations);
+        Ok(Fewest { cluster: purchase::resized(cluster, &pods), pods, breach_rate })
+    }
+}
+
+fn larger(a: &[usize], b: &[usize]) -> Vec<usize> {
+    a.iter().zip(b).map(|(a, b)| *a.max(b)).collect()
 }

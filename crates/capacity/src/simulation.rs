@@ -61,7 +61,38 @@ fn doubted(cluster: &Cluster, reach: &[f64], errors: f64) -> Cluster {
     other
 }
 
+impl Interval {
+    fn of(figures: &Figures) -> Interval {
+        let Figures { p50_ms, p95_ms, p99_ms, breach_rate } = *figures;
+        Interval {
+            p50_ms: [p50_ms; 2],
+            p95_ms: [p95_ms; 2],
+            p99_ms: [p99_ms; 2],
+            breach_rate: [breach_rate; 2],
+        }
+    }
+
+    /// Widens it to hold another run's figures. A run with none was overloaded.
+    pub(crate) fn cover(&mut self, other: &Figures) {
+        let ranges = [&mut self.p50_ms, &mut self.p95_ms, &mut self.p99_ms, &mut self.breach_rate];
+        for ([low, high], figure) in
+            ranges.into_iter().zip([other.p50_ms, other.p95_ms, other.p99_ms, other.breach_rate])
+        {
+            *low = low.iter().copied().chain(figure).reduce(f64::min);
+            *high = high.zip(figure).map(|(high, figure)| high.max(figure));
+        }
+    }
+}
+
 impl<'a> Simulation<'a> {
+    /// The figures of one short run. It has none if it is overloaded.
+    pub fn briefly(&self, cluster: &Cluster, traffic: &Traffic, load: f64, seed: u64) -> Figures {
+        let mut outcome = self.run(&self.rules(cluster), traffic, load, RESAMPLED_RUN, seed);
+        outcome
+            .overloaded
+            .map_or_else(|| self.figures(&mut outcome.durations), |_| Figures::default())
+    }
+
     pub fn breach_rate(&self, durations: &Durations) -> f64 {
         let (over, all) = durations.iter().fold((0.0, 1e-9), |(over, all), &(ms, weight)| {
             let weight = f64::from(weight);
@@ -144,33 +175,21 @@ impl<'a> Simulation<'a> {
         load: f64,
         reach: &[f64],
     ) -> (Predicted, Outcome) {
-        let figures = |outcome: &mut Outcome| {
-            outcome.overloaded.is_none().then(|| self.figures(&mut outcome.durations))
-        };
         let other = |(seed, errors): (usize, f64)| {
             let (seed, cluster) = (seed as u64 + 1, doubted(cluster, reach, errors));
             let traffic = traffic.resampled(&mut Random::seed_from_u64(seed));
-            figures(&mut self.run(&self.rules(&cluster), &traffic, load, RESAMPLED_RUN, seed))
-                .unwrap_or_default()
+            self.briefly(&cluster, &traffic, load, seed)
         };
         let rules = Rules { with_calls: true, ..self.rules(cluster) };
         let (mut outcome, others): (_, Vec<Figures>) = rayon::join(
             || self.run(&rules, traffic, load, LONG_RUN, 0),
             || DECILES.into_par_iter().enumerate().map(other).collect(),
         );
-        let figures = figures(&mut outcome);
-        let range = |figure: fn(&Figures) -> Option<f64>| {
-            let all = || others.iter().chain(&figures).map(figure);
-            [
-                all().flatten().reduce(f64::min),
-                all().try_fold(0.0, |most: f64, other| Some(most.max(other?))),
-            ]
-        };
-        let interval = figures.map(|_| Interval {
-            p50_ms: range(|f| f.p50_ms),
-            p95_ms: range(|f| f.p95_ms),
-            p99_ms: range(|f| f.p99_ms),
-            breach_rate: range(|f| f.breach_rate),
+        let figures = outcome.overloaded.is_none().then(|| self.figures(&mut outcome.durations));
+        let interval = figures.map(|own| {
+            let mut interval = Interval::of(&own);
+            others.iter().for_each(|other| interval.cover(other));
+            interval
         });
         (
             Predicted {

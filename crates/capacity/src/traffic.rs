@@ -24,6 +24,8 @@ const CHANGE_COST: f64 = 6.0;
 const MAX_AVERAGED: usize = 2000;
 /// The peak is the busiest stretch of this length.
 pub const PEAK_NS: i64 = 10 * MINUTE;
+/// What strikes more than this share of the traces is how the cluster works, and no incident.
+const MOST_STRUCK: f64 = 0.75;
 /// A long window is shortened to fit a run, but no piece of it below this.
 const SHORTEST_PIECE_MS: f64 = 30_000.0;
 
@@ -144,10 +146,38 @@ impl Stream {
     }
 }
 
+/// The traces that each kind is drawn from. `members` are each kind's healthy ones, those that met an incident, and
+/// those from before a lasting change. A kind that came only in incidents stands for its stream's commonest.
+fn templates(
+    kinds: &BTreeMap<(Option<usize>, Vec<usize>), usize>,
+    members: &[[Vec<usize>; 3]],
+) -> Vec<Vec<usize>> {
+    let mut all = vec![Vec::new(); members.len()];
+    for ((stream, _), &kind) in kinds {
+        let alike = || {
+            kinds.iter().filter(|((other, _), _)| other == stream).map(|(_, &kind)| &members[kind])
+        };
+        let [healthy, sick] =
+            [0, 1].map(|state| alike().map(|own| own[state].len()).sum::<usize>());
+        let [own, struck, outdated] = &members[kind];
+        all[kind] = match () {
+            _ if own.is_empty() && struck.is_empty() => outdated.clone(),
+            _ if sick as f64 > MOST_STRUCK * (healthy + sick) as f64 => [&own[..], struck].concat(),
+            _ if own.is_empty() => alike()
+                .map(|other| &other[0])
+                .max_by_key(|other| other.len())
+                .cloned()
+                .unwrap_or_default(),
+            _ => own.clone(),
+        };
+    }
+    all
+}
+
 impl Traffic {
     /// `scale` is how many traces each stands for, beyond its weight.
     pub fn of(observed: &Observed, learnt: &Learnt, scale: f64, with_incidents: bool) -> Traffic {
-        let (mut kinds, mut members) = (BTreeMap::new(), Vec::<[Vec<usize>; 2]>::new());
+        let (mut kinds, mut members) = (BTreeMap::new(), Vec::<[Vec<usize>; 3]>::new());
         let mut arrivals: BTreeMap<Option<usize>, Vec<_>> = BTreeMap::new();
         for (at, (trace, template)) in observed.traces.iter().zip(&learnt.templates).enumerate() {
             let mut models: Vec<usize> = template.jobs.iter().map(|job| job.pool).collect();
@@ -159,8 +189,13 @@ impl Traffic {
                 members.push(Default::default());
                 members.len() - 1
             });
-            members[kind][usize::from(!with_incidents && observed.met_incident(trace, template))]
+            if trace.start_ns >= observed.outdated_until {
+                members[kind]
+                    [usize::from(!with_incidents && observed.met_incident(trace, template))]
                 .push(at);
+            } else {
+                members[kind][2].push(at);
+            }
             arrivals.entry(stream).or_default().push((trace.start_ns, trace.weight * scale, kind));
         }
         // Two imports of different days have no quiet day between them.
@@ -178,15 +213,7 @@ impl Traffic {
         let streams = arrivals.values().map(|own| Stream::of(own, observed, &windows)).collect();
         windows.extend(observed.other_hours.iter().map(|hour| hour.0));
         windows.sort_by_key(|window| window.since);
-        // What fills most of the window is no incident.
-        let templates = members
-            .into_iter()
-            .map(
-                |[healthy, sick]| {
-                    if healthy.len() > sick.len() { healthy } else { [healthy, sick].concat() }
-                },
-            )
-            .collect();
+        let templates = templates(&kinds, &members);
         Traffic { streams, templates, kinds, windows }
     }
 
@@ -238,6 +265,28 @@ impl Traffic {
         }
         windows.retain(|window| window.until > window.since);
         Traffic { windows, ..self.clone() }
+    }
+
+    /// As it would have been if no stream had come faster in some surges than in the minutes beside them.
+    pub fn without_surges(&self, surges: impl Iterator<Item = Window>) -> Traffic {
+        let mut calm = self.clone();
+        for surge in surges {
+            let near = surge.widened(MINUTE);
+            let wide = near.widened(PEAK_NS);
+            let length_ms = self.within(wide).length_ms() - self.within(near).length_ms();
+            for stream in &mut calm.streams {
+                let usual = (stream.count(wide) - stream.count(near)) / length_ms.max(1.0);
+                let is_of_it = |block: &&mut Block| {
+                    2 * block.window.intersect(near).length() > block.window.length()
+                };
+                stream
+                    .blocks
+                    .iter_mut()
+                    .filter(is_of_it)
+                    .for_each(|block| block.rate = block.rate.min(usual));
+            }
+        }
+        calm
     }
 
     /// The stretch of some length, within `bounds`, with the most traffic.

@@ -8,9 +8,9 @@ use gpublame_telemetry::time::Time;
 use crate::{Basis, Plan, Serving, times};
 
 /// With fewer verifications than this, a plan rests on little.
-const ENOUGH_VERIFICATIONS: usize = 500;
+pub const ENOUGH_VERIFICATIONS: usize = 500;
 /// A replica's load swings by about this much within a peak, so a plan that goes no further has seen it.
-const SEEN: f64 = 1.2;
+pub const SEEN: f64 = 1.2;
 
 fn naming(
     names: impl Iterator<Item = String>,
@@ -28,7 +28,7 @@ pub fn of(basis: &Basis, plan: &Plan) -> Vec<String> {
         changed.map(|it| format!("{} had {} to {}", it.model, it.replicas[0], it.replicas[1]));
     let absent =
         basis.facts.models.keys().filter(|name| plan.models.iter().all(|it| it.model != **name));
-    let cards = basis.cluster.cards().into_keys().filter(|_| !question.prices.is_empty());
+    let cards = basis.cluster.cards().into_keys().filter(|_| !basis.query.prices.cards.is_empty());
     let cards = cards.map(|card| card.as_deref().unwrap_or("cards of unknown kind").to_owned());
     let unlimited = |serving| {
         let models =
@@ -36,6 +36,7 @@ pub fn of(basis: &Basis, plan: &Plan) -> Vec<String> {
         models.map(|model| model.model.clone())
     };
     let had_incidents = !observed.degraded_minutes.is_empty()
+        || !observed.surges.is_empty()
         || basis
             .cluster
             .pools
@@ -64,11 +65,14 @@ pub fn of(basis: &Basis, plan: &Plan) -> Vec<String> {
             "Replicas came and went: {changes}. The back-test follows that, and the plan has a fixed number."
         )),
         naming(absent.cloned(), |models| format!("[fleet] names {models}, which this window has no call to.")),
-        naming(cards.filter(|card| question.price(card).is_none()), |cards| {
+        naming(cards.filter(|card| basis.query.prices.of(card).is_none()), |cards| {
             format!("There is no cost, because [prices] has none for {cards}.")
         }),
         (had_incidents && !question.with_incidents).then(|| {
-            "The window's incidents are left out of the service times; --with-incidents keeps them.".into()
+            "The window's incidents are left out of the service times and of the peak; --with-incidents keeps them.".into()
+        }),
+        ((!basis.query.conditions.is_empty() || basis.query.slo.is_some()) && verifications < observed.traces.len()).then(|| {
+            "The GPUs serve other traffic too. The plan is for all that they serve, and its latencies are those of this query's verifications.".into()
         }),
         basis.is_calibrated.then(|| {
             "The traces do not show which calls met on a replica, so their work is fitted to the replay. \
@@ -76,7 +80,7 @@ pub fn of(basis: &Basis, plan: &Plan) -> Vec<String> {
                 .into()
         }),
         (!observed.other_hours.is_empty()).then(|| format!(
-            "Times and bursts are those of the busiest hours, {since:.0} to {until:.0}. The other hours count by their totals."
+            "Times and bursts are those of the busiest hours since the last lasting change, {since:.0} to {until:.0}. The other hours count by their totals."
         )),
     ]
     .into_iter()

@@ -1,13 +1,13 @@
 //! A plan in sentences.
 
-use std::collections::BTreeMap;
-
 use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent};
 
 use crate::result::*;
-use crate::{Autoscaled, FleetRun};
+use crate::{Autoscaled, Basis, FleetRun, Signal};
 use gpublame_pool::cluster::{Cluster, NO_LIMIT};
 use gpublame_pool::engine::Outcome;
+use gpublame_trace::prices::money;
+use jiff::civil::Date;
 
 /// `1.34×`.
 pub fn times(load: f64) -> String {
@@ -86,8 +86,11 @@ impl BackTest {
                 [played, observed].map(|it| it.p95_ms.map_or("nothing".into(), millis));
             format!("gives a p95 of {played} where {observed} was observed{}", misses(models))
         };
-        let mut replay =
-            format!("replaying the window {}", gives(self.replayed, self.observed, &self.models));
+        let part = if self.without_incidents { " outside its incidents" } else { "" };
+        let mut replay = format!(
+            "replaying the window{part} {}",
+            gives(self.replayed, self.observed, &self.models)
+        );
         if let Some(today) = self.today.as_ref().filter(|today| !today.holds) {
             let outcome = match today.predicted.p95_ms {
                 Some(_) => gives(today.predicted, today.observed, &[]) + " outside incidents",
@@ -112,102 +115,49 @@ impl BackTest {
     }
 }
 
-impl Purchase {
-    /// "buy 3 A10, move 1 T4 from read to detect".
-    pub fn action(&self) -> String {
-        let mut by_card = BTreeMap::<Option<&str>, Vec<&PurchaseLine>>::new();
-        self.lines
-            .iter()
-            .for_each(|line| by_card.entry(line.card.as_deref()).or_default().push(line));
-        let mut steps = Vec::new();
-        for (card, lines) in by_card {
-            let side = |gpus: fn(&PurchaseLine) -> usize| {
-                let own = lines.iter().filter(|line| gpus(line) > 0);
-                let models = Vec::from_iter(own.clone().map(|line| line.models.join(" + ")));
-                (own.map(|line| gpus(line)).sum::<usize>(), list(&models))
-            };
-            let (lack, to) = side(|line| line.gpus.saturating_sub(line.gpus_today));
-            let (over, from) = side(|line| line.gpus_today.saturating_sub(line.gpus));
-            let card = card.map(|name| format!(" {name}")).unwrap_or_default();
-            let moved = lack.min(over);
-            steps.extend((lack > moved).then(|| format!("buy {}{card}", lack - moved)));
-            steps.extend((moved > 0).then(|| format!("move {moved}{card} from {from} to {to}")));
-            steps.extend((over > moved).then(|| format!("give back {}{card}", over - moved)));
+/// What follows a forecast's sentence: the order for its day, and when to place it. `last` is the last day with data.
+pub fn ordering(forecast: &Forecast, last: Date, lead_days: i32) -> String {
+    let takes = forecast.date.zip(forecast.order.as_ref()).map(|(date, order)| {
+        match order.gpus_in_words().zip(order.fewest.as_ref()) {
+            Some((gpus, purchase)) => {
+                format!(" The peak of {date} takes {gpus} GPUs: {}.", purchase.action())
+            }
+            None => format!(
+                " No number of GPUs holds the peak of {date}: {}.",
+                order.obstacle().unwrap_or_default()
+            ),
         }
-        if steps.is_empty() { "no change".into() } else { steps.join(", ") }
-    }
-
-    /// The same with what it adds to a month's cost, where there are prices.
-    pub fn shopping_list(&self) -> String {
-        match self.extra_a_month.filter(|&extra| extra != 0.0) {
-            Some(extra) => format!("{} ({extra:+.0} a month)", self.action()),
-            None => self.action(),
-        }
-    }
+    });
+    let by = forecast.order_by.map(|date| {
+        let when = if date > last { format!("by {date}") } else { "now".into() };
+        format!(" If GPUs take {} to come, order {when}.", counted(lead_days, "day"))
+    });
+    takes.into_iter().chain(by).collect()
 }
 
-impl PurchaseLine {
-    /// "detect + read on NVIDIA L4".
-    pub fn name(&self) -> String {
-        let models = self.models.join(" + ");
-        self.card.as_ref().map_or(models.clone(), |card| format!("{models} on {card}"))
+/// How far the orders can be relied on.
+pub fn trust(basis: &Basis, plan: &Plan) -> String {
+    if !plan.back_test.holds {
+        return "Do not sign this: the back-test misses.".into();
     }
-}
-
-impl Order {
-    /// Why no number of GPUs holds the target, if none does.
-    pub fn obstacle(&self) -> Option<String> {
-        let name = self.limited_by.as_ref().map(|name| format!("{name} gives out"));
-        self.fewest.is_none().then(|| name.unwrap_or("not a capacity problem".into()))
+    if plan.fleet.is_guessed {
+        return "Do not sign this before the config states the fleet, which is a guess.".into();
     }
-}
-
-/// What to do at each load, without a spare for each model and with one. The header comes first.
-pub fn shopping_table(orders: &[Order]) -> Vec<Vec<String>> {
-    let row = |order: &Order| {
-        let to_do = |purchase: &Option<Purchase>| purchase.as_ref().map(Purchase::shopping_list);
-        let fewest = to_do(&order.fewest).or(order.obstacle()).unwrap_or_default();
-        vec![
-            format!("{} peak", times(order.load)),
-            fewest,
-            to_do(&order.with_spare).unwrap_or("-".into()),
-        ]
+    let work = counted(basis.observed.verifications().count(), "verification");
+    let traffic = match &basis.observed.days {
+        Some(days) => format!("the traffic of {}", counted(days.growth.days, "day")),
+        None => "the traffic of this window alone".into(),
     };
-    let header = ["Load", "To do", "With a spare for each"].map(String::from).into();
-    [header].into_iter().chain(orders.iter().map(row)).collect()
-}
-
-/// A column for each load, and a row for each kind of pod and card. The header comes first.
-pub fn orders_table(orders: &[Order]) -> Vec<Vec<String>> {
-    let row = |name: String, today: String, cell: &dyn Fn(&Order) -> Option<String>| {
-        let cells = orders.iter().map(|order| cell(order).unwrap_or("-".into()));
-        Vec::from_iter([name, today].into_iter().chain(cells))
+    let tested = match &plan.back_test.held_out {
+        Some(test) => format!("predicted {} the traffic from a quiet stretch", times(test.load)),
+        None => "gives the latency that was seen, and no other load could be tested".into(),
     };
-    let lines = orders.iter().flat_map(|order| &order.fewest).flat_map(|purchase| &purchase.lines);
-    let today = BTreeMap::from_iter(lines.map(|line| (line.name(), line.gpus_today)));
-    let mut rows = vec![row("GPUs".into(), "Today".into(), &|order| {
-        Some(format!("{} peak", times(order.load)))
-    })];
-    rows.extend(today.iter().map(|(name, gpus)| {
-        row(name.clone(), gpus.to_string(), &|order| {
-            let line = order.fewest.as_ref()?.lines.iter().find(|line| line.name() == *name);
-            Some(line.map_or(0, |line| line.gpus).to_string())
-        })
-    }));
-    let all_today =
-        Some(today.values().sum::<usize>()).filter(|&gpus| gpus > 0).map_or("-".into(), count);
-    type Kind = fn(&Order) -> &Option<Purchase>;
-    let kinds: [(&str, Kind); 2] =
-        [("In all", |order| &order.fewest), ("With a spare for each", |order| &order.with_spare)];
-    for (name, purchase) in kinds {
-        rows.push(row(name.into(), all_today.clone(), &|order| {
-            Some(count(purchase(order).as_ref()?.gpus))
-        }));
-        let cost = |order: &Order| Some(format!("{:.2}", purchase(order).as_ref()?.cost?.an_hour));
-        let is_priced = orders.iter().any(|order| cost(order).is_some());
-        rows.extend(is_priced.then(|| row("  cost an hour".into(), String::new(), &cost)));
-    }
-    rows
+    let open = if plan.undecided.is_empty() {
+        ""
+    } else {
+        ", and the data leaves open how a replica slows"
+    };
+    format!("This rests on the work of {work} and on {traffic}. The method {tested}{open}.")
 }
 
 impl FleetRun {
@@ -228,9 +178,16 @@ impl FleetRun {
 impl Autoscaled {
     /// What the autoscaler gives, beside the fixed fleet.
     pub fn sentence(&self) -> String {
-        let targets = Vec::from_iter(
-            self.targets_pct.iter().map(|(model, pct)| format!("{pct}% for {model}")),
-        );
+        let targets = match self.signal {
+            Signal::Utilisation => Vec::from_iter(
+                self.targets_pct.iter().map(|(model, pct)| format!("{pct}% for {model}")),
+            ),
+            Signal::Queue => Vec::from_iter(
+                self.targets_calls
+                    .iter()
+                    .map(|(model, calls)| format!("{calls} calls a pod for {model}")),
+            ),
+        };
         let (rate, targets) = (percent(self.target_breach_rate), list(&targets));
         let pods = format!(
             "{} to {} pods a model that take {} to start",
@@ -313,10 +270,9 @@ pub fn overload(cluster: &Cluster, outcome: &Outcome) -> String {
 impl Cost {
     /// For an hour, and for a thousand verifications.
     pub fn sentence(&self) -> String {
-        format!(
-            "They cost {:.2} an hour, or {:.3} for a thousand verifications.",
-            self.an_hour, self.a_thousand_verifications
-        )
+        let [an_hour, a_thousand] = [self.an_hour, self.a_thousand_verifications]
+            .map(|amount| money(amount, self.currency.as_deref()));
+        format!("They cost {an_hour} an hour, or {a_thousand} for a thousand verifications.")
     }
 }
 
@@ -346,7 +302,7 @@ impl Sizing {
             self.replicas.iter().map(|(model, count)| format!("{count} of {model}")).collect();
         let (spare, cost) = (
             if self.with_spare { " with any one replica lost" } else { "" },
-            self.cost.map(|cost| format!(" {}", cost.sentence())).unwrap_or_default(),
+            self.cost.as_ref().map(|cost| format!(" {}", cost.sentence())).unwrap_or_default(),
         );
         format!(
             "A breach rate of {target} at {peak}{spare} takes {}, with replicas: {}.{cost}",
@@ -406,9 +362,18 @@ pub fn verdict(plan: &Plan, overload: &str, objective: f64) -> String {
     let assumed = plan
         .assumed_sample_rate
         .map(|_| "It assumes that traces are sampled; give --sample-rate.".to_owned());
+    let usual =
+        plan.usual_peak_verifications_a_second * plan.load / plan.peak_verifications_a_second;
+    let usual = ((usual - 1.0).abs() >= 0.05).then(|| {
+        format!(
+            "The orders are for the usual peak of the busiest weekdays, which is {} the window's.",
+            times(usual)
+        )
+    });
     (plan.fleet.doubt().into_iter())
         .chain(doubt)
         .chain(main.into_iter().flatten())
+        .chain(usual)
         .chain(plan.colocations.iter().map(Colocation::sentence))
         .chain(assumed)
         .collect::<Vec<_>>()

@@ -216,6 +216,12 @@ impl Pool {
         }
     }
 
+    /// Limits its batches to a size that was seen, and lets a call wait so long for others.
+    pub fn batch_up_to(&mut self, size: usize, delay_ms: f64) {
+        self.growth.iter_mut().for_each(|times| times.truncate(size));
+        self.batch_delay_ms = delay_ms;
+    }
+
     pub fn serving(&self) -> Serving {
         match self.interference {
             _ if self.max_batch() > 1 => Serving::DynamicBatches,

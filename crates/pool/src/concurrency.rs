@@ -133,6 +133,8 @@ pub struct Concurrency {
     /// How many batches were commonly at work at once, and how many at the most but for strays.
     pub usual: f64,
     pub most: usize,
+    /// How far that number varied, as a share of what calls that come at random would give.
+    pub variation: f64,
     /// With one at a time, the time from one's end to the next one's start. It is negative where host
     /// work overlaps the next call.
     pub turnaround_ms: Option<f64>,
@@ -176,7 +178,10 @@ pub fn measure<'a>(replicas: impl Iterator<Item = Vec<&'a ServedCall>>) -> Concu
     let limit = typical(while_waiting).map(|batches| most.max(batches.round() as usize));
     let batches = limit.unwrap_or(if most > 1 { UNLIMITED } else { 1 });
     let turnaround_ms = typical(turnarounds).filter(|_| batches == 1);
-    Concurrency { batches, is_limit_seen: limit.is_some(), usual, most, turnaround_ms }
+    // The middle two thirds of a count span twice its root.
+    let [low, high] = [0.16, 0.84].map(|share| quantile(&mut overlapping, share).unwrap_or(1.0));
+    let variation = (high - low) / (2.0 * usual.sqrt());
+    Concurrency { batches, is_limit_seen: limit.is_some(), variation, usual, most, turnaround_ms }
 }
 
 #[cfg(test)]

@@ -19,6 +19,8 @@ const clock = (options) => {
 const day = clock({ dateStyle: "short" });
 const minute = clock({ timeStyle: "short" });
 const second = clock({ timeStyle: "medium" });
+// On an incident's page the other incidents stand back.
+const isOther = (number) => data.own != null && number !== data.own;
 const isDaily = data.step >= 86400;
 const isLong = whole.max - whole.min > 90000;
 // Where the charts span several days, a time of day says which at midnight.
@@ -48,7 +50,7 @@ function spread(marks, width) {
 function marks(plot) {
   const { min, max } = plot.scales.x;
   let shown = [];
-  for (const incident of data.incidents) {
+  for (const incident of data.incidents.toSorted((a, b) => isOther(a.number) - isOther(b.number))) {
     const [start, end] = [Math.max(incident.start + data.offset, min), Math.min(incident.end + data.offset, max)];
     const middle = plot.valToPos((start + end) / 2, "x");
     if (start <= end) shown = spread([...shown, { incident, middle }], plot.bbox.width / uPlot.pxRatio) ?? shown;
@@ -61,13 +63,18 @@ function drawIncidents(plot) {
   const ratio = uPlot.pxRatio;
   const shown = marks(plot);
   ctx.save();
-  ctx.fillStyle = colour("--band")();
-  for (const { start, end } of data.incidents) {
-    const [left, right] = [start, end].map((time) => plot.valToPos(time + data.offset, "x", true));
-    const [from, to] = [Math.max(left, bbox.left), Math.min(right, bbox.left + bbox.width)];
-    if (from <= to) ctx.fillRect(from, bbox.top, Math.max(to - from, 2 * ratio), bbox.height);
+  // The bands of one colour are filled as one shape, so those that overlap are no darker.
+  for (const isAside of [true, false]) {
+    ctx.fillStyle = colour(isAside ? "--other-band" : "--band")();
+    ctx.beginPath();
+    for (const { start, end } of data.incidents.filter(({ number }) => isOther(number) === isAside)) {
+      const [left, right] = [start, end].map((time) => plot.valToPos(time + data.offset, "x", true));
+      const [from, to] = [Math.max(left, bbox.left), Math.min(right, bbox.left + bbox.width)];
+      if (from <= to) ctx.rect(from, bbox.top, Math.max(to - from, 2 * ratio), bbox.height);
+    }
+    ctx.fill();
   }
-  ctx.strokeStyle = colour("--bad")();
+  ctx.strokeStyle = colour("--quiet")();
   ctx.lineWidth = ratio;
   ctx.setLineDash([]);
   ctx.beginPath();
@@ -88,7 +95,7 @@ function drawIncidents(plot) {
 function addLinks(plot) {
   const lane = Object.assign(document.createElement("div"), { className: "lane" });
   plot.links = new Map(data.incidents.map(({ number, title, page }) => {
-    const link = Object.assign(document.createElement("a"), { className: "badge", textContent: number, title });
+    const link = Object.assign(document.createElement("a"), { className: isOther(number) ? "badge other" : "badge", textContent: number, title });
     link.setAttribute("href", page);
     if (!boxes[0].contains(plot.root)) link.tabIndex = -1;
     lane.append(link);
@@ -125,6 +132,8 @@ function range(chart) {
 
 // A culprit is red and thick. The others differ in their dashes as well as their colours.
 function line(chart, label, n) {
+  const value = (_plot, own, _series, at) => (at == null ? "" : figure(own, chart.unit));
+  if (chart.range?.includes(n)) return { label, value, stroke: colour("--range"), dash: dashes[0], width: 1, points: { show: false } };
   const [culprit, peer] = [chart.culprits.indexOf(n), n - chart.culprits.filter((at) => at < n).length];
   const palette = chart.culprits.length ? [0, 5, 3, 2, 7, 6] : [0, 1, 2, 3, 4, 5, 6, 7];
   const stroke = colour(culprit >= 0 ? "--bad" : `--line-${palette[peer % palette.length]}`);
@@ -133,9 +142,9 @@ function line(chart, label, n) {
     label,
     stroke,
     dash: dashes[(culprit >= 0 ? culprit : peer) % dashes.length],
-    width: culprit >= 0 ? 2 : chart.culprits.length ? 1 : 1.5,
+    width: culprit >= 0 || (chart.range && n === 0) ? 2 : chart.culprits.length ? 1 : 1.5,
     show: label !== chart.hidden,
-    value: (_plot, value, _series, at) => (at == null ? "" : figure(value, chart.unit)),
+    value,
     // A value between two gaps has no line, so it gets a dot.
     points: {
       show: false,
@@ -155,11 +164,12 @@ function options(chart, box, lane) {
   box.style.setProperty("--value", `${{ MHz: 80, "%": 58, "°C": 58 }[chart.unit] ?? 68}px`);
   return {
     width: box.clientWidth,
-    height: (chart.budget_ms ? 190 : 135) + lane,
+    height: (chart.budget_ms || chart.range ? 200 : 160) + lane,
+    bands: chart.range ? [{ series: chart.range.map((n) => n + 1), fill: colour("--range") }] : [],
     padding: [lane || 10, 26, null, null],
     tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), data.zone),
     // Only moves are shared. A chart that heard of another's drag would zoom a second time.
-    cursor: { sync: { key: "time", setSeries: false, filters: { pub: (type) => type !== "mousedown" && type !== "mouseup" } }, y: false, drag: { setScale: false }, bind: { dblclick: () => null } },
+    cursor: { sync: { key: "time", setSeries: false, filters: { pub: (type) => type !== "mousedown" && type !== "mouseup" } }, y: false, drag: { setScale: false, x: !chart.is_apart }, bind: { dblclick: () => null } },
     legend: { markers: { dash: (_plot, n) => ["solid", "dashed", "dotted", "dashed"][dashes.indexOf(series[n - 1].dash)] } },
     scales: { x: { ...whole }, y: { range: range(chart) } },
     axes: [
@@ -197,8 +207,10 @@ function overTime(chart, box) {
   // The last step may hold only the end of the last verification, so its being empty says nothing.
   const empty = (at) => (chart.shape === "counts" && at < grid.buckets - 1 ? 0 : null);
   const lines = chart.series.map(([, values]) => times.map((_, at) => values[at] ?? empty(at)));
-  if (chart.grid) lines.forEach((values) => bridged(values, grid.step));
+  if (chart.grid && !chart.is_apart) lines.forEach((values) => bridged(values, grid.step));
   const plot = new uPlot(options(chart, box, data.incidents.length ? MARK.lane : 0), [times, ...lines], box);
+  plot.isApart = chart.is_apart;
+  if (plot.isApart) plot.setScale("x", { min: whole.min, max: whole.min + grid.step * grid.buckets });
   plot.show = ({ min, max }) => plot.batch(() => {
     const reach = Math.floor((SMOOTHED_PIXELS / 2) * ((max - min) / grid.step / plot.width));
     if (chart.is_smoothed) plot.setData([times, ...lines.map((values) => smoothed(values, reach))], false);

@@ -1,6 +1,6 @@
 // Zooms and reads the charts by mouse, keyboard and touch. All charts share one cursor and one zoom.
 // The zoom is kept in the page's address, and handed on through the links to the other pages.
-const timed = plots.filter((plot) => plot.scales.x.time);
+const timed = plots.filter((plot) => plot.scales.x.time && !plot.isApart);
 const narrowest = Math.min(whole.max - whole.min, 4 * Math.min(...data.charts.map((chart) => (chart.grid ?? data).step)));
 const announcer = Object.assign(document.createElement("p"), { className: "unseen", ariaLive: "polite" });
 let view = whole;
@@ -43,15 +43,19 @@ function restore() {
 }
 
 function readAt(plot, left) {
+  plot.chosen = null;
   plot.setCursor({ left, top: 10 }, true, true);
 }
 
 function read(plot, index) {
-  const x = plot.data[0][Math.min(Math.max(index, 0), plot.data[0].length - 1)];
-  if (plot.scales.x.time && (x < view.min || x > view.max)) {
+  const at = Math.min(Math.max(index, 0), plot.data[0].length - 1);
+  const x = plot.data[0][at];
+  if (timed.includes(plot) && (x < view.min || x > view.max)) {
     zoom(x - (view.max - view.min) / 2, x + (view.max - view.min) / 2);
   }
   readAt(plot, plot.valToPos(x, "x"));
+  // Points of a scatter may share their place, so the cursor cannot tell which of them is meant.
+  if (!plot.scales.x.time) plot.setLegend({ idx: (plot.chosen = at) });
   const rows = [...plot.root.querySelectorAll(".u-series:not(.u-off)")];
   announcer.textContent = rows.map((row) => [...row.children].map((cell) => cell.textContent).join(" ")).join(", ");
 }
@@ -64,10 +68,17 @@ function peak(plot) {
   return best;
 }
 
+// The middle of the page's own incident if that is in view, and else of the view.
+function centre() {
+  const own = data.incidents.find(({ number }) => number === data.own);
+  const time = own && (own.start + own.end) / 2 + data.offset;
+  return time > view.min && time < view.max ? time : (view.min + view.max) / 2;
+}
+
 // Does what a key asks for, and tells whether it asks for anything.
 function press(key, plot, stride = 1) {
-  const at = plot?.cursor.idx;
-  const middle = at == null || !plot.scales.x.time ? (view.min + view.max) / 2 : plot.data[0][at];
+  const at = plot?.chosen ?? plot?.cursor.idx;
+  const middle = at == null || !timed.includes(plot) ? centre() : plot.data[0][at];
   const pan = (share) => zoom(view.min + share * (view.max - view.min), view.max + share * (view.max - view.min));
   const zoomBy = (factor) => () => {
     zoomAround(middle, factor);
@@ -96,11 +107,16 @@ function listenToKeys(plot, box) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     if (press(event.key, plot, event.shiftKey ? 10 : 1)) event.preventDefault();
   });
-  // A line that starts hidden must be within the keyboard's reach.
-  plot.series.forEach(({ show }, n) => {
-    if (show) return;
-    const name = Object.assign(plot.root.querySelectorAll(".u-series th")[n], { tabIndex: 0, role: "button" });
-    name.addEventListener("keydown", (event) => event.key === "Enter" && plot.setSeries(n, { show: !plot.series[n].show }));
+  // Each name in the legend is a switch for its line.
+  [...plot.root.querySelectorAll(".u-series th")].forEach((name, n) => {
+    if (n === 0) return;
+    Object.assign(name, { tabIndex: 0, role: "switch", ariaChecked: plot.series[n].show });
+    name.addEventListener("keydown", (event) => {
+      if (event.key !== "Enter" && event.key !== " ") return;
+      event.preventDefault();
+      plot.setSeries(n, { show: !plot.series[n].show });
+    });
+    (plot.hooks.setSeries ??= []).push(() => (name.ariaChecked = plot.series[n].show));
   });
 }
 
@@ -109,7 +125,7 @@ function listenToTouches(plot) {
   let pinch = null;
   const follow = (event) => {
     const [a, b] = places(event);
-    if (b == null || !plot.scales.x.time) return readAt(plot, Math.min(Math.max(a, 0), plot.over.clientWidth));
+    if (b == null || !timed.includes(plot)) return readAt(plot, Math.min(Math.max(a, 0), plot.over.clientWidth));
     const apart = Math.max(Math.abs(a - b), 20);
     pinch ??= { apart, view, time: plot.posToVal((a + b) / 2, "x") };
     zoomAround(pinch.time, pinch.apart / apart, pinch.view);

@@ -1,11 +1,11 @@
 //! All that the pages say of the capacity plan.
 
-use gpublame_analysis::plan::{FleetModel, ModelPlan, ModelTest, Order, Plan, PurchaseLine, times};
-use gpublame_telemetry::stats::mean;
+use gpublame_analysis::plan::{FleetModel, ModelPlan, ModelTest, Plan, times};
 use gpublame_telemetry::text::{count, counted, list, millis};
+use jiff::tz::TimeZone;
 
 use crate::Document;
-use crate::views::{Table, or_dash, pct};
+use crate::views::{Table, or_dash};
 
 fn plan_of<'a>(document: &'a Document, model: &str) -> Option<&'a ModelPlan> {
     document.capacity.as_ref()?.models.iter().find(|own| own.model == model)
@@ -26,6 +26,15 @@ pub fn needs_all_replicas(document: &Document, model: &str) -> Option<usize> {
     replicas_needed(document.capacity.as_ref()?, model).filter(|&needed| needed >= has)
 }
 
+/// The plan if its back-test holds, and else why there is none to rely on.
+pub fn trusted(document: &Document) -> Result<&Plan, &str> {
+    match &document.capacity {
+        Some(plan) if plan.back_test.holds => Ok(plan),
+        Some(_) => Err("The replay of this window does not match what happened."),
+        None => Err(document.no_capacity.as_deref().unwrap_or_default()),
+    }
+}
+
 /// The overview's line on GPUs to buy.
 pub struct Purchase {
     pub headline: String,
@@ -35,12 +44,10 @@ pub struct Purchase {
 impl Purchase {
     pub fn of(document: &Document) -> Purchase {
         let unknown = |reason| Purchase { headline: "GPUs to buy: unknown".into(), reason };
-        let Some(plan) = &document.capacity else {
-            return unknown(document.no_capacity.clone().unwrap_or_default());
+        let plan = match trusted(document) {
+            Ok(plan) => plan,
+            Err(why) => return unknown(why.into()),
         };
-        if !plan.back_test.holds {
-            return unknown("The replay of this window does not match what happened.".into());
-        }
         let Some(order) = plan.orders.first() else { return unknown(plan.verdict.clone()) };
         let Some(purchase) = &order.fewest else {
             let headline = format!("GPUs to buy: none, {}", order.obstacle().unwrap_or_default());
@@ -50,28 +57,33 @@ impl Purchase {
         if let Some(doubt) = plan.fleet.doubt() {
             return unknown(doubt);
         }
-        let change = |line: &PurchaseLine| {
-            (line.gpus != line.gpus_today)
-                .then(|| format!("{} from {} to {}", line.name(), line.gpus_today, line.gpus))
-        };
-        let changes = Vec::from_iter(purchase.lines.iter().filter_map(change));
-        let changes = (!changes.is_empty()).then(|| format!(": {}", list(&changes)));
-        let spare = order.with_spare.as_ref().map(|with_spare| {
-            format!(" With a spare for each model it takes {}.", count(with_spare.gpus))
-        });
+        let mut reason = format!(
+            "The fleet has {}, and the usual peak takes {}: {}.",
+            counted(plan.fleet.gpus, "GPU"),
+            count(purchase.gpus),
+            purchase.action()
+        );
+        let surge = plan
+            .surge
+            .as_ref()
+            .and_then(|surge| Some((&surge.model, surge.order.fewest.as_ref()?)));
+        reason.extend(surge.map(|(model, own)| {
+            format!(" A surge like that at {model} takes {}: {}.", count(own.gpus), own.action())
+        }));
+        reason.extend(plan.headroom.iter().filter_map(|own| {
+            Some(format!(" The objective holds up to {} this window's peak.", times(own.load?)))
+        }));
+        let more = |gpus: usize| if gpus == 0 { "none".into() } else { count(gpus) };
+        let for_surges = surge
+            .filter(|(_, own)| own.buy > purchase.buy)
+            .map(|(_, own)| format!(", or {} to hold a surge", count(own.buy)));
         Purchase {
-            headline: match purchase.buy {
-                0 if purchase.moved > 0 => format!("GPUs to buy: none, but {}", purchase.action()),
-                0 => "GPUs to buy: none".into(),
-                more => format!("GPUs to buy: {}", count(more)),
-            },
-            reason: format!(
-                "The fleet has {}, and the objective at this window's peak takes {}{}.{}",
-                counted(plan.fleet.gpus, "GPU"),
-                count(purchase.gpus),
-                changes.unwrap_or_default(),
-                spare.unwrap_or_default()
+            headline: format!(
+                "GPUs to buy: {}{}",
+                more(purchase.buy),
+                for_surges.unwrap_or_default()
             ),
+            reason,
         }
     }
 }
@@ -81,15 +93,13 @@ impl Purchase {
 pub struct Capacity {
     pub verdict: String,
     pub is_doubtful: bool,
-    /// Each has its heading.
+    /// What saves GPUs, what to buy, and how far to trust that.
+    pub remedies: Vec<String>,
+    pub shopping: Table,
+    pub trust: Vec<String>,
+    /// What that rests on. Each table has its heading.
     pub tables: Vec<(&'static str, Table)>,
     pub notes: Vec<String>,
-}
-
-/// The mean of the figures that the table of GPUs gives for a model's GPUs.
-fn measured_utilisation(document: &Document, model: &String) -> Option<f64> {
-    let own = document.report.gpus.iter().filter(|gpu| gpu.models.contains(model));
-    mean(own.filter_map(|gpu| gpu.util_mean_pct))
 }
 
 fn fleet(plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {
@@ -111,80 +121,53 @@ fn fleet(plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {
     Table::new(&header, header.len(), models.map(row))
 }
 
-fn orders(plan: &Plan) -> Table {
-    let row = |order: &Order| {
-        let load = format!("{}\u{a0}peak", times(order.load));
-        let Some(fewest) = &order.fewest else {
-            return vec![
-                load,
-                order.obstacle().unwrap_or_default(),
-                or_dash(None),
-                or_dash(None),
-                or_dash(None),
-            ];
-        };
-        let [gpus, with_spare] = [Some(fewest), order.with_spare.as_ref()].map(|purchase| {
-            purchase.map(|own| match own.cost {
-                Some(cost) => format!("{}, at {:.2} an hour", count(own.gpus), cost.an_hour),
-                None => count(own.gpus),
-            })
-        });
-        let with_spare = with_spare
-            .zip(order.with_spare.as_ref())
-            .map(|(gpus, own)| format!("{gpus}: {}", own.shopping_list()));
-        let lines = fewest.lines.iter().filter(|line| line.gpus > 0);
-        let lines =
-            Vec::from_iter(lines.map(|line| format!("{} for {}", count(line.gpus), line.name())));
-        vec![load, fewest.shopping_list(), or_dash(gpus), or_dash(with_spare), lines.join(", ")]
-    };
-    let header = ["Load", "To do", "GPUs", "With a spare for each", "By model and card"];
-    Table::new(&header, header.len(), plan.orders.iter().map(row))
+fn table_of(mut rows: Vec<Vec<String>>, first_figure: usize) -> Table {
+    let header = rows.remove(0);
+    Table::new(&Vec::from_iter(header.iter().map(String::as_str)), first_figure, rows.into_iter())
 }
 
-fn back_test(document: &Document, plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {
+fn back_test(plan: &Plan, is_shown: impl Fn(&str) -> bool) -> Table {
     let row = |test: &ModelTest| {
         vec![
             test.model.clone(),
-            or_dash(measured_utilisation(document, &test.model).map(pct)),
             millis(test.observed_wait_ms),
             millis(test.replayed_wait_ms),
             or_dash(test.observed_p95_ms.map(millis)),
             or_dash(test.replayed_p95_ms.map(millis)),
         ]
     };
-    let header = [
-        "Model",
-        "Mean utilisation",
-        "Wait, observed",
-        "Wait, replayed",
-        "p95, observed",
-        "p95, replayed",
-    ];
+    let header = ["Model", "Wait, observed", "Wait, replayed", "p95, observed", "p95, replayed"];
     Table::new(&header, 1, plan.back_test.models.iter().filter(|it| is_shown(&it.model)).map(row))
 }
 
 impl Capacity {
-    pub fn of(document: &Document, model: Option<&str>) -> Capacity {
+    pub fn of(document: &Document, zone: &TimeZone, model: Option<&str>) -> Capacity {
         let Some(plan) = &document.capacity else {
             let verdict = document.no_capacity.clone().unwrap_or_default();
             return Capacity { verdict, ..Capacity::default() };
         };
         let is_shown = |name: &str| model.is_none_or(|model| name == model);
         let tables = [
+            ("GPUs by model and card", table_of(plan.orders_table(zone), 1)),
             ("The fleet, and how it is known", fleet(plan, is_shown)),
-            ("The GPUs that hold the objective", orders(plan)),
-            ("The window beside its replay", back_test(document, plan, is_shown)),
+            ("The window beside its replay", back_test(plan, is_shown)),
         ];
         let notes = [plan.back_test.sentence()]
             .into_iter()
             .chain(plan.limits.iter().map(|limit| limit.sentence.clone()))
             .chain(plan.warnings.iter().cloned());
-        let verdict = [&plan.verdict].into_iter().chain(&plan.culprit_differs);
+        let verdict = [&plan.verdict]
+            .into_iter()
+            .chain(&plan.culprit_differs)
+            .chain(plan.forecast.iter().map(|own| &own.sentence));
         Capacity {
             verdict: Vec::from_iter(verdict.map(String::as_str)).join(" "),
             is_doubtful: !plan.back_test.holds || plan.fleet.is_guessed,
             tables: tables.into_iter().filter(|(_, table)| !table.rows.is_empty()).collect(),
             notes: notes.collect(),
+            remedies: plan.remedies_in_words(),
+            shopping: table_of(plan.shopping_table(zone), usize::MAX),
+            trust: [&plan.trust].into_iter().chain(&plan.undecided).cloned().collect(),
         }
     }
 }

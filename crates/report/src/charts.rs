@@ -50,7 +50,11 @@ pub struct Chart<'a> {
     pub title: &'static str,
     pub unit: &'static str,
     pub shape: Shape,
-    pub series: Vec<(Cow<'a, str>, &'a Line)>,
+    pub series: Vec<(Cow<'a, str>, Cow<'a, Line>)>,
+    /// The positions of two series that are drawn only as the grey area between them, the upper first.
+    pub range: Option<[usize; 2]>,
+    /// It reaches beyond the page's time, and so keeps its own scale.
+    pub is_apart: bool,
     /// None stands for the page's. A chart with a grid of its own is fine-grained, so its short gaps are bridged.
     pub grid: Option<Grid>,
     /// The positions of the series that are drawn as culprits.
@@ -68,7 +72,8 @@ pub struct Chart<'a> {
 
 impl<'a> Chart<'a> {
     pub fn new(title: &'static str, unit: &'static str, series: Vec<(&'a str, &'a Line)>) -> Self {
-        let series = series.into_iter().map(|(name, line)| (name.into(), line)).collect();
+        let series =
+            series.into_iter().map(|(name, line)| (name.into(), Cow::Borrowed(line))).collect();
         Chart { title, unit, series, ..Chart::default() }
     }
 
@@ -106,7 +111,7 @@ impl<'a> Chart<'a> {
     /// If its values are all 0, it says so in words.
     pub fn or_never(mut self) -> Self {
         if self.blank.is_none() && self.values().all(|value| value == 0.0) {
-            let text = "Never, on the GPUs that are drawn and report it.".into();
+            let text = "Never, on the GPUs that report it.".into();
             self.blank = Some(Blank { text, is_unknown: false });
         }
         self
@@ -142,13 +147,23 @@ pub struct Data<'a> {
     /// The key under which the page's address holds its zoom. Pages over the same time share one.
     pub zoom_key: &'static str,
     pub incidents: Vec<Band>,
+    /// The number of the incident that the page is about.
+    pub own: Option<usize>,
     pub charts: Vec<&'a Chart<'a>>,
 }
 
 impl<'a> Data<'a> {
     pub fn new(grid: Grid, charts: impl IntoIterator<Item = &'a Chart<'a>>) -> Self {
         let charts = charts.into_iter().filter(|chart| chart.blank.is_none()).collect();
-        Data { grid, zone: "UTC", offset: 0, zoom_key: "zoom", incidents: vec![], charts }
+        Data {
+            grid,
+            zone: "UTC",
+            offset: 0,
+            zoom_key: "zoom",
+            incidents: vec![],
+            own: None,
+            charts,
+        }
     }
 
     /// Puts it in the report's zone, with the bands of a model's incidents or of all.

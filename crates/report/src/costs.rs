@@ -48,7 +48,11 @@ fn customers_lost(report: &Report) -> Part {
 }
 
 fn gpu_time(report: &Report) -> Part {
-    let money = |amount: Option<f64>| or_dash(amount.map(|amount| format!("{amount:.2}")));
+    let money = |amount: Option<f64>| {
+        or_dash(
+            amount.map(|amount| gpublame_analysis::money(amount, report.costs.currency.as_deref())),
+        )
+    };
     let row = |own: &GpuCost| {
         let group =
             report.findings.by.as_ref().map(|_| format!(", {}", or_dash(own.group.clone())));

@@ -6,7 +6,7 @@ use gpublame_telemetry::text::{count, exact_millis, millis, percent};
 use crate::capacity::Purchase;
 use crate::pages::{Common, Frame};
 use crate::views::{Table, Tile, or_dash, percentiles};
-use crate::{Context, Document, costs, incidents};
+use crate::{Context, Document, answers, costs, incidents};
 
 const GROUPS_SHOWN: usize = 50;
 
@@ -24,6 +24,7 @@ struct Ranked<'a> {
 #[template(path = "index.html")]
 pub struct IndexPage<'a> {
     frame: Frame<'a>,
+    answers: [answers::Answer; 3],
     purchase: Purchase,
     page: Common<'a>,
     ranking: Vec<Ranked<'a>>,
@@ -128,6 +129,7 @@ impl<'a> IndexPage<'a> {
         );
         IndexPage {
             frame: Frame::new(document, context, "Verifications".into(), None),
+            answers: answers::of(document),
             purchase: Purchase::of(document),
             page: Common::new(
                 document,

@@ -3,6 +3,7 @@
 //! Each page is one file that loads nothing. Text from telemetry reaches it only through the
 //! templates' escaping or as JSON data, and reaches a file's name only as letters and digits.
 
+mod answers;
 mod capacity;
 mod charts;
 mod comparison;
@@ -43,6 +44,8 @@ pub struct Context<'a> {
     pub command: &'a str,
     /// The address of a trace in the user's own viewer, with `{trace_id}` in it.
     pub trace_url: Option<&'a str>,
+    /// A simulation has filled the store.
+    pub is_simulated: bool,
     /// For a day of the nightly run, its message. A trend page then lies in the folder above.
     pub message: Option<&'a trend::Message>,
 }
@@ -133,6 +136,11 @@ pub fn write(document: &Document, context: &Context, folder: &Path) -> Result<Wr
     files::remove_old_pages(folder, &current)?;
     current.retain(|path| files::is_foreign(path));
     Ok(Written { index, kept: current })
+}
+
+/// The name of an incident's page in a report's folder, if it has one.
+pub fn incident_page(report: &Report, number: usize) -> Option<String> {
+    incidents::has_page(report, number).then(|| incidents::file_stem(number) + ".html")
 }
 
 fn page_name(model: &str) -> String {

@@ -111,10 +111,14 @@ impl<'a> ModelPage<'a> {
                 millis(replica.work_ms),
                 format!("{:.1}", replica.batch),
             ];
-            [replica.replica.clone(), gpus, or_dash(replica.card.clone())]
-                .into_iter()
-                .chain(figures)
-                .collect()
+            [
+                gpublame_analysis::replica_in_words(&replica.service, &replica.replica),
+                gpus,
+                or_dash(replica.card.clone()),
+            ]
+            .into_iter()
+            .chain(figures)
+            .collect()
         });
         let worst =
             report.worst.iter().filter(|own| own.breach.model.as_ref() == Some(&model.model));

@@ -49,6 +49,10 @@ impl<'a> Frame<'a> {
         page_name(model)
     }
 
+    pub fn is_of_a_model(&self) -> bool {
+        self.model.is_some()
+    }
+
     pub fn is_about(&self, model: &str) -> bool {
         self.model == Some(model)
     }
@@ -93,6 +97,7 @@ fn gpu_table(report: &Report, gpus: &[&GpuSummary]) -> (Table, String) {
             or_dash(memory.map(pct)),
             or_dash(gpu.temp_max_c.map(|degrees| format!("{degrees:.0} °C"))),
             or_dash(gpu.thermal_throttled_pct.map(pct)),
+            or_dash(gpu.power_capped_pct.map(pct)),
         ];
         let names = names.map(Cell::from).into_iter().chain([Cell::of_incidents(faults)]);
         names.chain(figures.map(Cell::from)).collect()
@@ -108,6 +113,7 @@ fn gpu_table(report: &Report, gpus: &[&GpuSummary]) -> (Table, String) {
         "Peak memory",
         "Peak temperature",
         "Throttled for heat",
+        "At its power limit",
     ];
     let note = match gpus.len() {
         0 => "No GPU has samples that are tied to these calls.".into(),
@@ -124,7 +130,7 @@ fn chart_note(report: &Report, gpus: &[&GpuSummary], is_of_a_model: bool) -> Str
     }
     if gpus.len() > GPUS_SHOWN {
         note += &format!(
-            " Of {} GPUs, {GPUS_SHOWN} are drawn: those of the main culprit and of faults in GPUs come first.",
+            " For the {} GPUs, a chart has their mean, those of incidents, the one that differs most, and the range of the others in grey.",
             count(gpus.len())
         );
     }
@@ -166,7 +172,7 @@ impl<'a> Common<'a> {
             chart_note: chart_note(report, &gpus, model.is_some()),
             charts,
             gpus: gpu_table(report, &gpus),
-            capacity: Capacity::of(document, name),
+            capacity: Capacity::of(document, context.zone, name),
             alerts: sections::alerts(document, context, name),
             change: crate::comparison::section(document, context, name),
         }

@@ -28,7 +28,11 @@ fn goes_with(firing: &Firing, incident: &Incident) -> bool {
                 Alert::FailureRate => incident.failed > 0,
                 _ => true,
             };
+            // The budget burns over hours, so that alert is an incident's only if its trouble began with it.
+            let began_with_it =
+                firing.alert != Alert::BurnRate || firing.start.0 >= incident.start.0 - NEAR_NS;
             has_its_kind
+                && began_with_it
                 && (incident.start.0..=incident.end.0 + SETTLED_NS).contains(&firing.fired.0)
                 && subject.model.as_ref().is_none_or(|model| incident.involves(model))
                 && (subject.site.is_none() || subject.site == incident.site)
@@ -42,14 +46,6 @@ fn goes_with(firing: &Firing, incident: &Incident) -> bool {
     is_about_it
         && firing.start <= incident.end
         && firing.end.is_none_or(|end| end >= incident.start)
-}
-
-fn action_in_words(action: &str) -> String {
-    match action {
-        "alert_thermal_throttle" => "check the cooling".into(),
-        "alert_memory_pressure" => "check what holds the memory".into(),
-        other => other.replace('_', " "),
-    }
 }
 
 /// The alert sees one idle GPU. The report also knows whether its models need it at the peak.
@@ -66,7 +62,7 @@ fn action(document: &Document, firing: &Firing) -> String {
             .any(|own| own.cause == Cause::Saturation && !own.everyday && own.involves(model));
         needs.or(was_short.then(|| format!("{model} ran out of capacity in this window")))
     });
-    reason.map_or(action_in_words(firing.action), |reason| format!("keep it: {reason}"))
+    reason.map_or(firing.action_in_words(), |reason| format!("keep it: {reason}"))
 }
 
 /// The most severe of some firings, and a sentence on all.
@@ -97,7 +93,7 @@ fn alert_table(
         let is_one_day =
             [scope.since, last].iter().flatten().all(|&edge| date(edge) == date(firing.fired));
         let cells = [
-            firing.alert.name().into(),
+            firing.alert.title().into(),
             firing.severity.name().into(),
             firing
                 .fired
@@ -138,7 +134,17 @@ pub fn alerts_of_incident(
 ) -> (Table, String) {
     let (table, sentence) =
         alert_table(document, context, |firing| goes_with(firing, incident), false);
-    (table, sentence.replace("No alert fired.", "No alert fired for it."))
+    let was_firing = |it: &Firing| {
+        it.alert.is_a_rate()
+            && it.fired < incident.start
+            && it.end.is_none_or(|end| end > incident.start)
+    };
+    let earlier = if document.alerts.iter().any(was_firing) {
+        " One on the rate was still firing from before."
+    } else {
+        ""
+    };
+    (table, sentence.replace("No alert fired.", &format!("No alert fired for it.{earlier}")))
 }
 
 pub fn pattern(pattern: Option<&Pattern>) -> Tile {

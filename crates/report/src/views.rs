@@ -97,6 +97,14 @@ impl Table {
         }
     }
 
+    /// Takes out the links to pages that a folder no longer has.
+    pub fn without_dead_links(mut self, folder: &std::path::Path) -> Table {
+        for cell in self.rows.iter_mut().flatten() {
+            cell.link.take_if(|page| !folder.join(page).exists());
+        }
+        self
+    }
+
     pub fn class(&self, column: &usize) -> &'static str {
         if *column >= self.first_figure { "figure" } else { "" }
     }

@@ -10,6 +10,9 @@ use crate::{Context, incidents};
 /// The most bars of a waterfall. `explain` shows all.
 const SPANS_SHOWN: usize = 60;
 
+/// A span of the stage to blame is marked if it took this share of the verification.
+const MARKED_SHARE: f64 = 0.02;
+
 pub struct SpanView<'a> {
     pub span: &'a WaterfallSpan,
     /// It runs in another service than the span above it.
@@ -18,6 +21,8 @@ pub struct SpanView<'a> {
     pub left_pct: f64,
     pub width_pct: f64,
     pub took: String,
+    /// Its own time on the critical path, if it has any.
+    pub on_path: String,
 }
 
 pub struct WaterfallView<'a> {
@@ -28,6 +33,8 @@ pub struct WaterfallView<'a> {
     /// None where the budget lies beyond the scale.
     pub budget_pct: Option<f64>,
     pub spans: Vec<SpanView<'a>>,
+    /// The times at the left edge of its bars, in the middle, and at the right edge.
+    pub axis: [String; 3],
     pub hidden: usize,
     pub trace_id: TraceId,
     pub link: Option<String>,
@@ -84,7 +91,12 @@ impl<'a> Scale<'a> {
                 span,
                 names_service: row == 0 || all[shown[row - 1]].service != span.service,
                 class: match (span.on_path, span.waited) {
-                    (true, _) if Some(&span.stage) == blamed => "blamed",
+                    (true, _)
+                        if Some(&span.stage) == blamed
+                            && span.duration_ms >= MARKED_SHARE * waterfall.duration_ms =>
+                    {
+                        "blamed"
+                    }
                     (true, _) => "on-path",
                     (false, true) => "beside",
                     (false, false) => "unwaited",
@@ -92,6 +104,7 @@ impl<'a> Scale<'a> {
                 left_pct: place(span.start_ms),
                 width_pct: place(span.start_ms + span.duration_ms) - place(span.start_ms),
                 took: millis(span.duration_ms),
+                on_path: if span.path_ms >= 0.5 { millis(span.path_ms) } else { String::new() },
             }
         };
         WaterfallView {
@@ -104,6 +117,7 @@ impl<'a> Scale<'a> {
             incidents: vec![],
             budget_pct: (budget_ms <= self.width_ms).then(|| place(budget_ms)),
             spans: shown.iter().enumerate().map(view).collect(),
+            axis: ["0".into(), millis(self.width_ms / 2.0), millis(self.width_ms)],
             hidden: all.len() - shown.len(),
             trace_id,
             link: self.context.link(&trace_id),

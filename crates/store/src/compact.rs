@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use gpublame_telemetry::Batch;
 use gpublame_telemetry::time::{Time, Window};
 
@@ -13,7 +14,7 @@ use crate::log::Segment;
 use crate::names::Names;
 use crate::objects::Put;
 use crate::part::{self, Part};
-use crate::{Error, Result, Snapshot, Store, Table, encode, layout, snapshot};
+use crate::{Error, Result, Snapshot, Store, Table, encode, layout, snapshot, splice};
 
 /// What a compaction does.
 #[derive(Debug, Clone, Copy)]
@@ -58,6 +59,14 @@ fn most_rows(table: Table) -> usize {
     }
 }
 
+/// The names that the successor of some files lists, and the rule by which its span names count as masked.
+fn lineage(parts: &[&Part]) -> (Vec<String>, Names) {
+    let mut names: Vec<String> = parts.iter().map(|part| part.name().to_owned()).collect();
+    names.sort();
+    let is_current = |part: &&Part| part.summary().is_ok_and(|it| it.names == Names::Current);
+    (names, if parts.iter().all(is_current) { Names::Current } else { Names::Earlier })
+}
+
 impl Store {
     /// Flushes dead writers' logs, merges each hour's files, sets damaged ones aside, and applies retention.
     pub fn compact(&self, compaction: Compaction) -> Result<Compacted> {
@@ -79,7 +88,7 @@ impl Store {
         for ((table, hour), mut parts) in Snapshot::take(self, false)?.parts {
             lock.check()?;
             let written = done.written;
-            self.merge(table, &parts, &mut done)?;
+            self.merge(table, hour, &parts, &mut done)?;
             if done.written > written {
                 parts = snapshot::list(&self.objects, table, &layout::hour_folder(table, hour))?
                     .into_iter()
@@ -117,7 +126,7 @@ impl Store {
         self.drop_cache(&is_expired).map(|()| keys.len())
     }
 
-    fn merge(&self, table: Table, parts: &[Part], done: &mut Compacted) -> Result<()> {
+    fn merge(&self, table: Table, hour: i64, parts: &[Part], done: &mut Compacted) -> Result<()> {
         let mut readable = Vec::new();
         for part in part::current(parts).into_iter().filter(|it| layout::is_own_file(it.name())) {
             match part.summary() {
@@ -135,42 +144,61 @@ impl Store {
             });
             let (run, after) = rest.split_at(1 + fitting.count());
             rest = after;
-            if run.len() == 1 {
-                continue;
+            if run.len() > 1 {
+                let merged =
+                    self.merge_run(table, hour, Vec::from_iter(run.iter().map(|it| it.2)), done)?;
+                done.merged += merged;
+                done.written += usize::from(merged > 0);
             }
-            let (mut batch, mut merged) = (Batch::default(), Vec::new());
-            for &(_, _, part) in run {
-                match part.rows() {
-                    Ok(rows) => {
-                        batch.append(rows);
-                        merged.push(part);
-                    }
-                    Err(error) => self.set_aside(part, error, done)?,
-                }
-            }
-            self.replace(&merged, &batch, "")?;
-            (done.merged, done.written) =
-                (done.merged + merged.len(), done.written + usize::from(!merged.is_empty()));
         }
         Ok(())
     }
 
+    /// Makes one file of several, and counts those that could be read.
+    fn merge_run(
+        &self,
+        table: Table,
+        hour: i64,
+        run: Vec<&Part>,
+        done: &mut Compacted,
+    ) -> Result<usize> {
+        let (names, masking) = lineage(&run);
+        if let Some(file) = splice::joined(&run, &encode::entries(&names, masking))? {
+            return self.put_successor(table, hour, &names, "", file).map(|()| run.len());
+        }
+        let (mut batch, mut merged) = (Batch::default(), Vec::new());
+        for part in run {
+            match part.rows() {
+                Ok(rows) => {
+                    batch.append(rows);
+                    merged.push(part);
+                }
+                Err(error) => self.set_aside(part, error, done)?,
+            }
+        }
+        self.replace(&merged, &batch, "").map(|()| merged.len())
+    }
+
     /// Writes the file that replaces some files of one hour. The same inputs and `salt` give the same name.
     pub(crate) fn replace(&self, parts: &[&Part], rows: &Batch, salt: &str) -> Result<()> {
-        let mut names: Vec<String> = parts.iter().map(|part| part.name().to_owned()).collect();
-        names.sort();
+        let (names, masking) = lineage(parts);
+        encode::files(rows, &names, masking)?
+            .into_iter()
+            .try_for_each(|(table, hour, file)| self.put_successor(table, hour, &names, salt, file))
+    }
+
+    fn put_successor(
+        &self,
+        table: Table,
+        hour: i64,
+        names: &[String],
+        salt: &str,
+        file: Bytes,
+    ) -> Result<()> {
         self.create()?;
-        let is_current = |part: &&Part| part.summary().is_ok_and(|it| it.names == Names::Current);
-        let masking = if parts.iter().all(is_current) { Names::Current } else { Names::Earlier };
-        for (table, hour, bytes) in encode::files(rows, &names, masking)? {
-            let key = format!(
-                "{}/{}",
-                layout::hour_folder(table, hour),
-                layout::successor_name(&names, salt)
-            );
-            self.objects.put(&key, bytes, Put::IfAbsent)?;
-        }
-        Ok(())
+        let (folder, name) =
+            (layout::hour_folder(table, hour), layout::successor_name(names, salt));
+        self.objects.put(&format!("{folder}/{name}"), file, Put::IfAbsent)
     }
 
     /// Deletes an hour's replaced files whose grace period has ended, and counts those that remain.

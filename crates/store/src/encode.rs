@@ -5,11 +5,13 @@ use arrow_schema::ArrowError;
 use bytes::Bytes;
 use gpublame_telemetry::time::hour_of;
 use gpublame_telemetry::{Batch, GpuSample, Span, TraceId, schema};
-use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
-use parquet::file::metadata::KeyValue;
+use parquet::file::metadata::{KeyValue, RowGroupMetaData};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::types::TypePtr;
 use rustc_hash::FxHashMap;
 
 use crate::names::Names;
@@ -27,9 +29,16 @@ const ROW_GROUP: usize = 32_768;
 
 const PIECE_BYTES: usize = 2 << 20;
 
+/// The footer's entries that its rows do not determine.
+pub type Entries = [(&'static str, String); 2];
+
+pub fn entries(replaces: &[String], names: Names) -> Entries {
+    [(REPLACES_KEY, replaces.join("/")), (NAMES_KEY, names.mark().into())]
+}
+
 /// One file for each table and hour that the batch has rows of, without exact repeats.
 pub fn files(batch: &Batch, replaces: &[String], names: Names) -> Result<Vec<(Table, i64, Bytes)>> {
-    let entries = &[(REPLACES_KEY, replaces.join("/")), (NAMES_KEY, names.mark().into())];
+    let entries = &entries(replaces, names);
     let mut files = Vec::new();
     for rows in in_order(&batch.spans).chunk_by(|a, b| hour_of(a.start_ns) == hour_of(b.start_ns)) {
         files.push((
@@ -95,7 +104,7 @@ fn write<T>(
     rows: &[T],
     columns: Columns<T>,
     text_bytes: fn(&T) -> usize,
-    entries: &[(&str, String)],
+    entries: &Entries,
 ) -> parquet::errors::Result<Bytes> {
     let options =
         ArrowWriterOptions::new().with_properties(properties(table)).with_skip_arrow_metadata(true);
@@ -109,16 +118,17 @@ fn write<T>(
             .try_for_each(|piece| writer.write(&columns(piece)?))?;
         writer.flush()?;
     }
-    writer.sync()?;
-    let chunks = writer
-        .flushed_row_groups()
-        .iter()
-        .flat_map(|group| group.columns())
-        .map(|chunk| chunk.byte_range());
-    let checksums = chunks.map(|(start, length)| {
-        format!("{:08x}", crc32fast::hash(&writer.inner()[start as usize..][..length as usize]))
-    });
-    let own = [(CHECKSUMS_KEY, checksums.collect()), (FORMAT_KEY, FORMAT.to_string())];
+    finish(writer.into_serialized_writer()?.0, entries)
+}
+
+/// Writes the footer.
+pub fn finish(
+    mut writer: SerializedFileWriter<Vec<u8>>,
+    entries: &Entries,
+) -> parquet::errors::Result<Bytes> {
+    writer.flush()?;
+    let checksums = checksums(writer.inner(), writer.flushed_row_groups()).unwrap_or_default();
+    let own = [(CHECKSUMS_KEY, checksums), (FORMAT_KEY, FORMAT.to_string())];
     for (key, value) in own.into_iter().chain(entries.iter().cloned()) {
         writer.append_key_value_metadata(KeyValue::new(key.into(), value));
     }
@@ -127,7 +137,23 @@ fn write<T>(
     Ok(file.into())
 }
 
-fn properties(table: Table) -> WriterProperties {
+/// The value of [`CHECKSUMS_KEY`]. None if a column lies outside the file.
+pub fn checksums(file: &[u8], groups: &[RowGroupMetaData]) -> Option<String> {
+    let checksum = |(start, length): (u64, u64)| {
+        let bytes = file.get(start as usize..)?.get(..length as usize)?;
+        Some(format!("{:08x}", crc32fast::hash(bytes)))
+    };
+    let chunks = groups.iter().flat_map(|group| group.columns());
+    chunks.map(|chunk| checksum(chunk.byte_range())).collect()
+}
+
+/// The columns of a file of spans in today's format.
+pub fn span_schema() -> parquet::errors::Result<TypePtr> {
+    let columns = schema::spans(&[])?.schema();
+    Ok(ArrowSchemaConverter::new().convert(&columns)?.root_schema_ptr())
+}
+
+pub fn properties(table: Table) -> WriterProperties {
     let time = table.time_column();
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))

@@ -33,6 +33,7 @@ mod purge;
 mod related;
 mod secret;
 mod snapshot;
+mod splice;
 mod writer;
 
 use std::path::{Path, PathBuf};

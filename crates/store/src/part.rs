@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
 use arrow_schema::{DataType, Field, Schema};
 use bytes::{Buf, Bytes};
 use gpublame_telemetry::columns::{SampleColumns, SpanColumns, SpanHeads, SpanLabels, TraceIds};
@@ -15,11 +16,13 @@ use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader, RowGroupMetaData};
+use parquet::file::metadata::{
+    ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataReader, RowGroupMetaData,
+};
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::statistics::Statistics;
 
-use crate::encode::{CHECKSUMS_KEY, FORMAT_KEY, NAMES_KEY, REPLACES_KEY};
+use crate::encode::{self, CHECKSUMS_KEY, FORMAT_KEY, NAMES_KEY, REPLACES_KEY};
 use crate::labels::{self, KeyLabel};
 use crate::names::{self, Names};
 use crate::objects::{Object, Objects};
@@ -335,6 +338,29 @@ impl Part {
 
     pub fn samples(&self, group: &Group) -> Result<SampleColumns> {
         SampleColumns::of(&self.decode(group, |_| true)?).map_err(|cause| self.damaged(cause))
+    }
+
+    /// The file and its footer, with every column checked.
+    pub fn whole(&self) -> Result<(Bytes, Arc<ParquetMetaData>)> {
+        let (opened, (_, bytes)) = (self.open()?, self.last(self.object.size)?);
+        let footer = opened.metadata.metadata().clone();
+        match encode::checksums(&bytes, footer.row_groups()) == Some(opened.checksums) {
+            true => Ok((bytes, footer)),
+            false => Err(self.damaged("a column fails its checksum")),
+        }
+    }
+
+    pub fn span_ids(&self) -> Result<Vec<u64>> {
+        let mut all = Vec::new();
+        for group in
+            self.fetch(Wanted { columns: Some(&|name| name == "span_id"), ..Wanted::ALL })?
+        {
+            let batch = self.decode(&group, |_| true)?;
+            let ids = batch.columns().first().and_then(|ids| ids.as_fixed_size_binary_opt());
+            let ids = ids.ok_or_else(|| self.damaged("it has no span ids"))?.value_data();
+            all.extend(ids.as_chunks().0.iter().map(|&id| u64::from_be_bytes(id)));
+        }
+        Ok(all)
     }
 
     /// All of its rows.

@@ -10,6 +10,7 @@ pub mod flaws;
 mod interner;
 mod inventory;
 pub mod names;
+pub mod prices;
 mod progress;
 mod query;
 mod replica;
@@ -24,7 +25,7 @@ pub use interner::{Interner, ModelEvidence, SpanRow, Symbol};
 pub use inventory::{Device, GpuInventory, Identity, Join, JoinedBy, PodAllocation};
 pub use progress::{Progress, UsualParts};
 pub use query::{Accepted, Condition, End, Labels, Outcome, Query, values};
-pub use replica::{Operation, ReplicaId, ReplicaKey};
+pub use replica::{Operation, ReplicaId, ReplicaKey, replica_in_words};
 pub use site::{Origin, site_of};
 pub use tree::{SpanRole, Tree};
 

@@ -107,8 +107,8 @@ pub struct Query {
     pub accepted: Vec<Accepted>,
     /// What shows that a customer got to the end.
     pub outcome: Option<Outcome>,
-    /// Each kind of card's price for an hour.
-    pub prices: BTreeMap<String, f64>,
+    /// What cards cost.
+    pub prices: crate::prices::Prices,
     /// Whether each hour's extracted results are read from the store's cache and written to it.
     pub cache: bool,
 }
@@ -130,7 +130,7 @@ impl Default for Query {
             end: End::Root,
             accepted: vec![],
             outcome: None,
-            prices: BTreeMap::new(),
+            prices: Default::default(),
             cache: true,
         }
     }

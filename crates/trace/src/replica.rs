@@ -33,15 +33,24 @@ pub struct ReplicaId {
     pub entry: Option<Name>,
 }
 
+/// The first group of a UUID, which tells a fleet's processes apart.
+fn shortened(id: &str) -> Option<&str> {
+    (id.len() == 36 && id.find('-') == Some(8)).then(|| &id[..8])
+}
+
+/// A name that [`ReplicaId::replica`] gave, for people. One that ends in a UUID reads as [`ReplicaId::process`] does.
+pub fn replica_in_words(service: &str, replica: &str) -> String {
+    let (host, id) =
+        replica.rsplit_once('/').map_or((None, replica), |(host, id)| (Some(host), id));
+    let on = host.map(|host| format!(" on {host}")).unwrap_or_default();
+    shortened(id).map_or(replica.into(), |id| format!("{service} {id}{on}"))
+}
+
 impl ReplicaId {
     /// What people call this process.
     pub fn process(&self) -> String {
         let who = match &self.instance {
-            // The first group of a UUID tells a fleet's processes apart.
-            Some(id) if id.len() == 36 && id.find('-') == Some(8) => {
-                format!("{} {}", self.service, &id[..8])
-            }
-            Some(id) => format!("{} {id}", self.service),
+            Some(id) => format!("{} {}", self.service, shortened(id).unwrap_or(id)),
             None => self.service.to_string(),
         };
         match (&self.pod, &self.host, self.gpu_index) {

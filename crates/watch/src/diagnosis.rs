@@ -27,6 +27,9 @@ pub struct Diagnosis {
     pub extent: String,
     /// The command that shows its worst trace.
     pub explain: Option<String>,
+    /// The address of its incident's page, if the config has a base URL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub page: Option<String>,
     /// Whether the alert was sent before, with another diagnosis or with none.
     pub is_update: bool,
 }
@@ -43,9 +46,8 @@ impl Diagnosis {
     /// What happened, where, and how sure that is.
     pub(crate) fn headline(&self) -> String {
         let at = self.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default();
-        let reason = self.reason.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-        let Diagnosis { summary, extent, cause, confidence, .. } = self;
-        format!("{summary}. {extent}{at}. Cause {cause}{reason}, confidence {confidence}.")
+        let Diagnosis { summary, extent, confidence, .. } = self;
+        format!("{summary}. {extent}{at}, with {confidence} confidence.")
     }
 
     /// Some lines for people.

@@ -60,6 +60,9 @@ pub struct Firing {
     pub finding: Finding,
     /// The command that shows more.
     pub command: String,
+    /// The address of its objective's reports, if the config has a base URL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub page: Option<String>,
     /// Why it fires. Only `serve` finds that out, and only for the rates.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub diagnosis: Option<Diagnosis>,
@@ -109,14 +112,37 @@ impl Firing {
     /// The lines of a notification: that one, and while it fires those of its diagnosis.
     pub fn lines(&self) -> Vec<String> {
         let Some(diagnosis) = self.diagnosis.as_ref().filter(|_| self.end.is_none()) else {
-            return vec![self.line()];
+            return [self.line()].into_iter().chain(self.link_in_words()).collect();
         };
         // The alert's own line is about the moment at which it fired.
         let (severity, name) = (self.severity.name(), self.alert.name());
         let update =
             || format!("update to {severity} {name}, which has fired since {:.0}", self.fired);
         let first = if diagnosis.is_update { update() } else { self.line() };
-        [first].into_iter().chain(diagnosis.lines()).collect()
+        [first].into_iter().chain(diagnosis.lines()).chain(self.link_in_words()).collect()
+    }
+
+    /// The page of its diagnosis, or else its objective's reports.
+    pub fn link(&self) -> Option<&str> {
+        self.diagnosis
+            .as_ref()
+            .and_then(|diagnosis| diagnosis.page.as_deref())
+            .or(self.page.as_deref())
+    }
+
+    fn link_in_words(&self) -> Option<String> {
+        self.link().filter(|_| self.end.is_none()).map(|link| format!("Report: {link}"))
+    }
+
+    /// What to do, for people.
+    pub fn action_in_words(&self) -> String {
+        match self.action {
+            "alert_thermal_throttle" => "check the cooling".into(),
+            "alert_memory_pressure" => "check what holds the memory".into(),
+            "analyze_breaches" => "look into the breaches".into(),
+            "analyze_failures" => "look into the failures".into(),
+            other => other.replace('_', " "),
+        }
     }
 
     pub(crate) fn ended(self, end: i64) -> Firing {
@@ -210,6 +236,7 @@ impl AlertState {
                     self.firing = Some(earlier.into());
                     return;
                 }
+                let page = alerter.rules.page_of(finding.subject.slo.as_deref());
                 finding.value = (finding.value * 100.0).round() / 100.0;
                 let (severity, action) = response(alert, severity, &finding);
                 let firing = Firing {
@@ -221,6 +248,7 @@ impl AlertState {
                     action,
                     finding,
                     command,
+                    page,
                     diagnosis: None,
                 };
                 alerter.events.push(firing.clone());

@@ -42,15 +42,28 @@ struct SavedFiring {
     #[serde(flatten)]
     finding: Finding,
     command: String,
+    page: Option<String>,
     diagnosis: Option<Diagnosis>,
 }
 
 impl SavedFiring {
     fn firing(self) -> Option<Firing> {
-        let SavedFiring { alert, severity, start, fired, end, finding, command, diagnosis } = self;
+        let SavedFiring { alert, severity, start, fired, end, finding, command, page, diagnosis } =
+            self;
         let alert = Alert::ALL.into_iter().find(|known| known.name() == alert)?;
         let action = crate::firing::response(alert, severity, &finding).1;
-        Some(Firing { alert, severity, start, fired, end, action, finding, command, diagnosis })
+        Some(Firing {
+            alert,
+            severity,
+            start,
+            fired,
+            end,
+            action,
+            finding,
+            command,
+            page,
+            diagnosis,
+        })
     }
 }
 

@@ -108,6 +108,9 @@ macro_rules! kinds {
             /// What an alert's command needs in order to find the same store and give the same answer.
             #[serde(skip)]
             pub command_flags: String,
+            /// The address of the folder of `nightly`, with no `/` at its end.
+            #[serde(skip)]
+            pub base_url: Option<String>,
             /// The webhook that `serve` tells.
             pub webhook: Option<String>,
             /// Its format, where its address does not show that.
@@ -199,5 +202,33 @@ impl Rules {
     /// `breach_rate` needs at least this many breaches, and `failure_rate` as many failures, so that thin traffic fires neither.
     pub fn least_breaches(&self) -> u32 {
         self.least_breaches.unwrap_or(3)
+    }
+}
+
+impl Alert {
+    /// Its name for people.
+    pub fn title(self) -> &'static str {
+        match self {
+            Alert::GpuUtilLow => "GPU idle",
+            Alert::GpuUtilHigh => "GPU busy",
+            Alert::VramUsage => "Memory nearly full",
+            Alert::Temperature => "Temperature",
+            Alert::VramLeak => "Memory leak",
+            Alert::VramExhaustion => "Memory running out",
+            Alert::SilentThrottling => "Throttling",
+            Alert::Xid => "GPU error",
+            Alert::BreachRate => "Breach rate",
+            Alert::FailureRate => "Failure rate",
+            Alert::BurnRate => "Error budget",
+            Alert::TelemetryGone => "Telemetry gone",
+        }
+    }
+}
+
+impl Rules {
+    /// The address of an objective's trend page, if the config has a base URL.
+    pub fn page_of(&self, slo: Option<&str>) -> Option<String> {
+        let folder = slo.map(|name| format!("slos/{name}/")).unwrap_or_default();
+        self.base_url.as_ref().map(|base| format!("{base}/{folder}index.html"))
     }
 }

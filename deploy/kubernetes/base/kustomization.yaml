@@ -4,7 +4,7 @@
 #   kubectl create secret generic gpublame --from-literal=GPUBLAME_TOKEN=$(openssl rand -hex 32)
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [receiver.yaml, agent.yaml, nightly.yaml, reduce.yaml]
+resources: [receiver.yaml, agent.yaml, nightly.yaml, reduce.yaml, reports.yaml]
 configMapGenerator:
   - name: gpublame-config
     files: [gpublame.toml]

@@ -81,7 +81,8 @@ impl Gaps {
         ];
         flaws.into_iter().flatten().for_each(|flaw| own.counts.flaws.note(flaw, row.start_ns));
         own.surely_kept.extend((row.weight == Some(1.0)).then_some(trace));
-        if row.weight.is_none() {
+        // A timeout makes a step in the durations too, so a trace with an error is left out.
+        if row.weight.is_none() && !tree.branches.iter().any(|span| span.row.error) {
             own.counts.flaws.note_duration(tree.root().duration_ns());
         }
     }

@@ -147,7 +147,10 @@ impl Session<'_> {
         let gpu_seconds =
             parts.iter().filter_map(|part| history.gpu_seconds(part, self.query.window));
         let who = main.model.as_ref().unwrap_or(&main.service);
-        let at = main.replica().map(|replica| format!(" at {replica}")).unwrap_or_default();
+        let at = main
+            .replica()
+            .map(|replica| format!(" at {}", crate::replica_in_words(&main.service, replica)))
+            .unwrap_or_default();
         let summary = match (finding.reason, &finding.gpu) {
             (Some(reason), Some(gpu)) if finding.cause.is_gpu_fault() => {
                 format!("{} of {who} {}", self.inventory.label(gpu), reason.title())

@@ -95,6 +95,8 @@ pub struct GpuCharts {
     pub busy_clock_min_mhz: Line,
     /// The share of the time in which it was throttled for heat.
     pub throttled_pct: Line,
+    /// The same for its power limit.
+    pub power_capped_pct: Line,
 }
 
 const PERCENTILES: [Drawn<Percentiles>; 4] = [
@@ -114,7 +116,7 @@ const MODELS: [Drawn<ModelCharts>; 4] = [
     ("work_ms", |own| &mut own.work_ms),
     ("peak", |own| &mut own.peak_calls_a_second),
 ];
-const GPUS: [Drawn<GpuCharts>; 7] = [
+const GPUS: [Drawn<GpuCharts>; 8] = [
     ("util", |own| &mut own.util_mean_pct),
     ("peak", |own| &mut own.util_peak_pct),
     ("fragmented", |own| &mut own.fragmented_max_pct),
@@ -122,6 +124,7 @@ const GPUS: [Drawn<GpuCharts>; 7] = [
     ("temp_c", |own| &mut own.temp_max_c),
     ("busy_clock_mhz", |own| &mut own.busy_clock_min_mhz),
     ("throttled", |own| &mut own.throttled_pct),
+    ("capped", |own| &mut own.power_capped_pct),
 ];
 
 fn percentiles() -> Vec<Expr> {
@@ -175,6 +178,7 @@ impl Grid {
             col("temp_c").max(),
             col("busy_clock_mhz").min(),
             throttled_pct(Reason::Thermal).alias("throttled"),
+            throttled_pct(Reason::Power).alias("capped"),
         ];
         figures.extend((self.step_ns > MINUTE).then(|| {
             (col("util_pct_sum") / col("util_pct_count").cast(DataType::Float64))

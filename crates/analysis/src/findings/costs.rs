@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Incident;
 use crate::columns::Columns;
 use crate::frame::{from_parquet, records};
-use crate::plan::Question;
+
 use crate::tables::Derived;
 use crate::{Result, Session};
 
@@ -60,6 +60,8 @@ pub struct Costs {
     pub completion: Vec<Completion>,
     /// The largest first.
     pub gpu_costs: Vec<GpuCost>,
+    /// That of the costs, if the config names one.
+    pub currency: Option<String>,
     #[serde(skip)]
     budget_ms: f64,
 }
@@ -206,11 +208,11 @@ impl Session<'_> {
         let (bands, work) = std::mem::take(&mut *lock());
         let mut traffic = BTreeMap::<&Option<String>, f64>::new();
         bands.iter().for_each(|own| *traffic.entry(&own.group).or_default() += own.weight);
-        let prices = Question { prices: self.query.prices.clone(), ..Question::default() };
+
         let mut gpu_costs = Vec::new();
         for ((model, card, group), seconds) in work {
             let each = seconds / traffic.get(&group).copied().unwrap_or(1.0);
-            let price = card.as_ref().and_then(|card| prices.price(card));
+            let price = card.as_ref().and_then(|card| self.query.prices.of(card));
             let cost_of = |seconds: f64| price.map(|an_hour| trimmed(an_hour * seconds / 3600.0));
             gpu_costs.push(GpuCost {
                 gpu_seconds: trimmed(seconds),
@@ -223,6 +225,11 @@ impl Session<'_> {
             });
         }
         gpu_costs.sort_by(|a, b| b.gpu_seconds.total_cmp(&a.gpu_seconds));
-        Ok(Costs { completion: completion(&bands, budget_ms), gpu_costs, budget_ms })
+        Ok(Costs {
+            completion: completion(&bands, budget_ms),
+            gpu_costs,
+            currency: self.query.prices.currency.clone(),
+            budget_ms,
+        })
     }
 }

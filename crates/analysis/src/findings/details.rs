@@ -82,6 +82,26 @@ impl Period {
         around.retain(|part| part.length() > 0);
         Period { drawn, during: during.intersect(drawn), around }
     }
+
+    /// The same period, with the time of the incident's cause in place of that of its breaches, which outlast it.
+    fn of_the_cause(&self, incident: &Incident) -> Period {
+        let cause =
+            incident.cause_since.zip(incident.cause_until).filter(|_| incident.change_id.is_none());
+        let cause = cause
+            .map(|(since, until)| Window { since: since.0, until: until.0 }.intersect(self.drawn));
+        let during =
+            cause.filter(|own| own.intersect(self.during).length() > 0).unwrap_or(self.during);
+        let sides = [
+            Window { until: during.since, ..self.drawn },
+            Window { since: during.until, ..self.drawn },
+        ];
+        let around = self.around.iter().flat_map(|part| sides.map(|side| part.intersect(side)));
+        Period {
+            drawn: self.drawn,
+            during,
+            around: around.filter(|part| part.length() > 0).collect(),
+        }
+    }
 }
 
 /// The incidents that get a page, by number.
@@ -188,7 +208,10 @@ impl Session<'_> {
         };
         let mut details: Vec<_> = periods.iter().enumerate().map(detail).collect::<Result<_>>()?;
         drop(rows);
-        let choices = periods.iter().zip(&details).map(|((incident, period), detail)| {
+        let causes = Vec::from_iter(
+            periods.iter().map(|(incident, period)| (*incident, period.of_the_cause(incident))),
+        );
+        let choices = causes.iter().zip(&details).map(|((incident, period), detail)| {
             Choice::of(findings, incident, period, &detail.replicas)
         });
         let panels = self.gpu_panels(&Vec::from_iter(choices))?;
@@ -257,6 +280,7 @@ impl Session<'_> {
             worst: Vec::new(),
             typical: None,
         };
+        let period = &period.of_the_cause(incident);
         let culprit = incident.model.as_ref().unwrap_or(&incident.stage);
         let kind = col(if incident.model.is_some() { "model" } else { "stage" });
         let own = parts.clone().filter(kind.clone().eq(lit(culprit.as_str())));

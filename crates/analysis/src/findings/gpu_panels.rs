@@ -1,5 +1,6 @@
 //! The GPUs of each incident: the culprit's, and those of the replicas that it is drawn beside.
 
+use gpublame_attribution::gpu::frozen;
 use std::collections::BTreeSet;
 
 use gpublame_store::Table;
@@ -84,7 +85,14 @@ impl Session<'_> {
                 let fleet = self.cache.fleet(hour)?;
                 let frame = |choice: &Choice| {
                     let is_wanted = |gpu: &str| choice.wanted.iter().any(|own| own == gpu);
-                    samples(&sample_rows_of(&fleet, choice.period.drawn, is_wanted), Some(&columns))
+                    let mut rows = sample_rows_of(&fleet, choice.period.drawn, is_wanted);
+                    // A reading that only repeats an earlier one is a missing reading.
+                    let stale =
+                        Vec::from_iter(fleet.gpus.iter().map(|(gpu, series)| {
+                            frozen(is_wanted(gpu).then_some(series).into_iter())
+                        }));
+                    rows.retain(|row| !stale[row.gpu_number as usize].contains(row.time_ns()));
+                    samples(&rows, Some(&columns))
                 };
                 choices
                     .iter()

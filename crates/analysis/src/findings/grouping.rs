@@ -14,11 +14,15 @@ use crate::{Cause, Confidence, Reason};
 /// Breaches further apart than this are separate runs, unless one fault lasted from the one to the other.
 pub const GAP_NS: i64 = 5 * MINUTE;
 /// Faults that began within this time of each other are one event. Cards in one room heat up at different speeds.
-const TOGETHER_NS: i64 = 90 * SECOND;
+pub const TOGETHER_NS: i64 = 90 * SECOND;
 /// A run may begin this long before its event's first breach, or end this long after its last.
 const FRINGE_NS: i64 = MINUTE;
 /// An unsure run with less than this share of an event's breaches, at its place and time, is that event misread.
 const STRAY_SHARE: f64 = 0.15;
+
+/// At most this share of a run may be cut from one of its ends as strays, and so many breaches must remain.
+const END_SHARE: f64 = 1.0 / 3.0;
+const LEAST_CORE: usize = 5;
 
 pub struct Run<'a> {
     /// They are by start.
@@ -202,7 +206,26 @@ pub fn events<'a>(breaches: &[&'a Breach]) -> Vec<Event<'a>> {
 }
 
 fn runs<'a>(alike: &[&'a Breach]) -> Vec<Run<'a>> {
-    alike.chunk_by(|a, b| b.start.0 - end(a) <= GAP_NS || is_one_fault(a, b)).map(Run::of).collect()
+    alike
+        .chunk_by(|a, b| b.start.0 - end(a) <= GAP_NS || is_one_fault(a, b))
+        .flat_map(without_strays)
+        .map(Run::of)
+        .collect()
+}
+
+/// Cuts off the few breaches at an end of a run that lie further from the rest than the rest lasts.
+fn without_strays<'r, 'a>(run: &'r [&'a Breach]) -> Vec<&'r [&'a Breach]> {
+    let gap = |at: usize| run[at].start.0 - end(run[at - 1]);
+    let Some(at) = (1..run.len()).max_by_key(|&at| gap(at)) else { return vec![run] };
+    let (early, late) = run.split_at(at);
+    let (strays, rest) = if early.len() < late.len() { (early, late) } else { (late, early) };
+    let lasts_ns = end(rest[rest.len() - 1]) - rest[0].start.0;
+    let is_apart = (lasts_ns.max(FRINGE_NS / 2)..=GAP_NS).contains(&gap(at))
+        && strays.len() as f64 <= END_SHARE * run.len() as f64
+        && rest.len() >= LEAST_CORE
+        && run[0].change_id.is_none()
+        && !run[0].everyday;
+    if is_apart { [early, late].into_iter().flat_map(without_strays).collect() } else { vec![run] }
 }
 
 fn join<'a>(events: &mut Vec<Event<'a>>, mut runs: Vec<Run<'a>>) {

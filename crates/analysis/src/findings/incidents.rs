@@ -9,9 +9,10 @@ use gpublame_telemetry::time::{MINUTE, Time, Window};
 use gpublame_trace::GpuInventory;
 
 use super::distinctions::Comparer;
-use super::grouping::{Event, GAP_NS, Run, events};
+use super::grouping::{Event, GAP_NS, Run, TOGETHER_NS, events};
 use super::{Breach, Consequence, Distinction, Incident};
-use crate::{Cause, Reason};
+use crate::rollups::GpuFault;
+use crate::{Cause, Reason, replica_in_words};
 
 /// A sentence names so many consequences or hosts, and counts the rest.
 const NAMED: usize = 4;
@@ -105,12 +106,17 @@ impl Incident {
         self.everyday && 2 * self.size() < largest
     }
 
-    /// `31 breaches and 4 failures at ocr-0; curing it would have saved 30`.
+    /// `31 breaches and 4 failures at ocr-0; without it, 30 would have been in time`.
     pub fn size_in_words(&self) -> String {
-        let at = self.replica.as_ref().map(|name| format!(" at {name}")).unwrap_or_default();
+        let at = self.replica_in_words().map(|name| format!(" at {name}")).unwrap_or_default();
         let saved = (self.breaches > 0)
-            .then(|| format!("; curing it would have saved {}", count(self.saved)));
+            .then(|| format!("; without it, {} would have been in time", count(self.saved)));
         format!("{}{at}{}", size_in_words(self.breaches, self.failures), saved.unwrap_or_default())
+    }
+
+    /// Its replica as people call it, if it has one.
+    pub fn replica_in_words(&self) -> Option<String> {
+        self.replica.as_ref().map(|name| replica_in_words(&self.service, name))
     }
 
     /// Whether a model is its culprit, or that of one of its consequences.
@@ -151,6 +157,7 @@ impl Incident {
 /// What describing an event takes.
 pub struct Describer<'a> {
     pub inventory: &'a GpuInventory,
+    pub gpu_faults: Vec<&'a GpuFault>,
     pub comparer: Comparer<'a>,
     pub budget_ms: f64,
     /// The time that the history has, and the query's window.
@@ -265,7 +272,8 @@ impl Describer<'_> {
         }
         let mut consequences = Vec::from_iter(consequences.into_values());
         consequences.sort_by_key(|part| Reverse(part.breaches + part.failures));
-        let (summary, next_step) = self.of_many_gpus(typical, &struck).unwrap_or_else(|| {
+        let gpus = self.gpus(typical, &struck, during);
+        let (summary, next_step) = self.of_many_gpus(typical, &gpus).unwrap_or_else(|| {
             (
                 summary(typical, gpu_label.as_deref(), replica.as_deref(), breaches == 0),
                 typical.next_step.clone(),
@@ -276,11 +284,12 @@ impl Describer<'_> {
             status: Default::default(),
             earlier_starts: vec![],
             cause_since: self.cause_since(&struck).map(Time),
+            cause_until: struck.iter().filter_map(|breach| breach.fault_end).max(),
             change_id: head.change_id().map(String::from),
             site: typical.site.clone(),
             failed: all.iter().filter(|breach| breach.failed).count(),
             replicas: commonest(struck.iter().filter_map(|breach| breach.replica.as_ref())),
-            gpus: commonest(struck.iter().filter_map(|breach| breach.gpu.as_ref())),
+            gpus,
             worst_trace_ids: worst_trace_ids(&all),
             summary,
             start: Time(during.since),
@@ -315,14 +324,35 @@ impl Describer<'_> {
         })
     }
 
+    /// The GPUs that some breaches name, and then those that a fault of cooling or power struck at the same time.
+    fn gpus(&self, typical: &Breach, struck: &[&Breach], during: Window) -> Vec<String> {
+        let mut gpus = commonest(struck.iter().filter_map(|breach| breach.gpu.as_ref()));
+        let is_shared = matches!(typical.reason, Some(Reason::Heat | Reason::PowerBrake))
+            && typical.change_id.is_none();
+        let began_ns = struck
+            .iter()
+            .filter_map(|breach| breach.fault_start)
+            .min()
+            .map_or(during.since, |start| start.0);
+        for fault in
+            self.gpu_faults.iter().filter(|fault| is_shared && Some(fault.reason) == typical.reason)
+        {
+            if (fault.during.since - began_ns).abs() <= TOGETHER_NS
+                && !gpus.iter().any(|gpu| **gpu == *fault.gpu)
+            {
+                gpus.push(fault.gpu.to_string());
+            }
+        }
+        gpus
+    }
+
     /// The summary and the next step of a fault that struck several GPUs at once, and so lies in what they share.
-    fn of_many_gpus(&self, typical: &Breach, struck: &[&Breach]) -> Option<(String, String)> {
-        let gpus = BTreeSet::from_iter(struck.iter().filter_map(|breach| breach.gpu.as_deref()));
+    fn of_many_gpus(&self, typical: &Breach, gpus: &[String]) -> Option<(String, String)> {
         let reason = typical.reason.filter(|_| typical.cause.is_gpu_fault() && gpus.len() > 1)?;
-        let host = |gpu: &&str| {
+        let host = |gpu: &String| {
             self.inventory
                 .gpus
-                .get(*gpu)
+                .get(gpu.as_str())
                 .and_then(|device| device.identity.id.host.clone())
                 .unwrap_or(gpu.to_string())
         };
@@ -349,7 +379,8 @@ fn summary(
     replica: Option<&str>,
     has_only_failures: bool,
 ) -> String {
-    let on = gpu.or(replica).map(|place| format!(" on {place}")).unwrap_or_default();
+    let replica = replica.map(|name| replica_in_words(&breach.service, name));
+    let on = gpu.or(replica.as_deref()).map(|place| format!(" on {place}")).unwrap_or_default();
     let in_service = if breach.operation == breach.stage { &breach.stage } else { &breach.service };
     let who = breach.model.as_ref().unwrap_or(in_service);
     let is_plain = matches!(breach.cause, Cause::Unknown | Cause::NotGpu);

@@ -252,6 +252,9 @@ pub struct Incident {
     pub worst_trace_ids: Vec<TraceId>,
     /// When its cause began, also if that was before the window. None if that is not known.
     pub cause_since: Option<Time>,
+    /// Until when its cause was seen, where the evidence shows that.
+    #[serde(skip)]
+    pub cause_until: Option<Time>,
     /// The lasting change that caused it.
     pub change_id: Option<String>,
     pub site: Option<String>,

@@ -41,6 +41,7 @@ impl Session<'_> {
         let sites = hours.iter().flat_map(|hour| hour.sites.iter().cloned()).collect();
         let describer = incidents::Describer {
             inventory: &self.inventory,
+            gpu_faults: hours.iter().flat_map(|hour| &hour.gpu_faults).collect(),
             comparer,
             budget_ms: ms(query.budget_ns),
             seen: history.seen().unwrap_or_default(),
@@ -103,13 +104,8 @@ impl Session<'_> {
         findings.warnings = words::warnings(&findings, self, overview, &quality);
         findings.warnings.extend(strays);
         doubts::add(&mut findings, self, &quality)?;
-        self.incidents.get_or_init(|| findings.incidents.clone());
-        Ok(findings)
-    }
 
-    /// The incidents of the findings, which are worked out only if they have not been yet.
-    pub(crate) fn incidents(&self) -> Result<Vec<Incident>> {
-        self.incidents.get().cloned().map_or_else(|| Ok(self.findings()?.incidents), Ok)
+        Ok(findings)
     }
 
     fn models(&self, rollups: &WindowRollups) -> Result<Vec<Model>> {
@@ -147,11 +143,6 @@ impl Session<'_> {
         Ok(models)
     }
 
-    /// The findings, with charts, waterfalls and the details of the main incidents.
-    pub fn report(&self) -> Result<Report> {
-        self.complete(self.brief_report()?)
-    }
-
     /// The findings with their charts, which is all that a period to compare with needs.
     pub fn brief_report(&self) -> Result<Report> {
         // The charts come first, since the pass that makes their tables makes the findings' rollups too.
@@ -164,9 +155,14 @@ impl Session<'_> {
         Ok(Report { findings, gpus, charts, worst, steps, incident_details, costs, query_flags })
     }
 
-    /// Adds the waterfalls and the details of the main incidents to this session's brief report.
+    /// Adds each incident's status to this session's brief report, and then all that [`Session::with_details`] does.
     pub fn complete(&self, mut report: Report) -> Result<Report> {
         self.add_status(&mut report.findings)?;
+        self.with_details(report)
+    }
+
+    /// Adds the costs, the waterfalls and the details of the main incidents to this session's brief report.
+    pub fn with_details(&self, mut report: Report) -> Result<Report> {
         report.costs = self.costs()?;
         let findings = &report.findings;
         report.incident_details = self.details(findings)?;

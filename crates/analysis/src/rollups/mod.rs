@@ -20,11 +20,12 @@ pub use attributes::{Attribute, AttributeCounts};
 pub use gpus::{GpuRollups, mean_of, throttled_pct};
 pub use window::{DataQuality, WindowRollups};
 
-use crate::Result;
 use crate::columns::aggregate;
 use crate::findings::Breach;
 use crate::frame::Packed;
 use crate::tables::{HourTables, TraceRow};
+use crate::{Reason, Result};
+use gpublame_telemetry::time::Window;
 
 const ENVIRONMENT_KEYS: [&str; 2] = ["deployment.environment.name", "deployment.environment"];
 /// The columns of `stage_times` that are fields of [`crate::findings::PathTime`].
@@ -45,7 +46,16 @@ pub struct HourRollups {
     environments: BTreeSet<(String, String)>,
     /// The sites that the selected traces came from or went to.
     pub sites: BTreeSet<Name>,
+    pub gpu_faults: Vec<GpuFault>,
     activity: Vec<Activity>,
+}
+
+/// A slowdown whose cause lay in a GPU, whether or not it made a verification late.
+#[derive(Serialize, Deserialize)]
+pub struct GpuFault {
+    pub gpu: Name,
+    pub reason: Reason,
+    pub during: Window,
 }
 
 fn sum(name: &str) -> Expr {
@@ -63,6 +73,7 @@ impl HourRollups {
             attributes: AttributeCounts::of(tables),
             environments: environments(tables),
             sites: sites(tables),
+            gpu_faults: gpu_faults(tables),
             activity: activity::of(tables),
         })
     }
@@ -163,4 +174,22 @@ fn sites(tables: &HourTables) -> BTreeSet<Name> {
         .map(|alike| &context.work.kinds[alike[0].kind as usize]);
     let pools = kinds.map(|kind| context.work.replicas[kind.replica].pool.site.clone());
     roots.into_iter().map(|resource| site_of(&context.hour.labels[resource])).chain(pools).collect()
+}
+
+fn gpu_faults(tables: &HourTables) -> Vec<GpuFault> {
+    let slowdowns = tables
+        .context
+        .slowdowns
+        .iter_enumerated()
+        .filter(|(_, slowdown)| slowdown.change.is_none());
+    let fault = |(id, slowdown): (_, &gpublame_attribution::slowdowns::Slowdown)| {
+        let finding = Some(tables.causes.finding(id))
+            .filter(|it| it.cause.is_gpu_fault() && !it.follows_from_load)?;
+        Some(GpuFault {
+            gpu: finding.gpu.clone()?,
+            reason: finding.reason?,
+            during: slowdown.during,
+        })
+    };
+    slowdowns.filter_map(fault).collect()
 }

@@ -82,7 +82,7 @@ pub struct TraceRow<'a> {
 /// An hour, blamed, and with the rows of its tables in order.
 pub struct HourTables<'a, 'c> {
     pub context: &'a HourContext<'c>,
-    causes: Causes<'a>,
+    pub causes: Causes<'a>,
     pub traces: Vec<TraceRow<'a>>,
     pub breaches: Vec<Breach>,
     pub failures: Vec<Breach>,

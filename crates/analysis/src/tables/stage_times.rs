@@ -35,16 +35,28 @@ impl HourTables<'_, '_> {
                 nodes.chunk_by(|a, b| stage_of[a.class as usize] == stage_of[b.class as usize])
             {
                 let (class, mut phases_ms) = (alike[0].class, [0.0; PHASES.len()]);
+                let mut unseen_ms = 0.0;
                 for node in alike {
                     let path_ms = node.path_ms() as f32;
                     match node.call().and_then(|call| self.phases[call].as_ref()) {
-                        Some(call) => phases_ms
-                            .iter_mut()
-                            .zip(call.shares)
-                            .for_each(|(sum, share)| *sum += share * path_ms),
+                        Some(call) => {
+                            phases_ms
+                                .iter_mut()
+                                .zip(call.shares)
+                                .for_each(|(sum, share)| *sum += share * path_ms);
+                            unseen_ms += if nodes[node.parent()].call == node.call {
+                                0.0
+                            } else {
+                                call.unseen_ms
+                            };
+                        }
                         None => phases_ms[PHASES.len() - 1] += path_ms,
                     }
                 }
+                let [wait_ms, .., other_ms] = &mut phases_ms;
+                let queued_ms = other_ms.min(unseen_ms);
+                *wait_ms += queued_ms;
+                *other_ms -= queued_ms;
                 let (key, offset_ms) = (
                     2 * stage_of[class as usize] + u32::from(row.over_budget),
                     alike[0].start_ms() as f32,

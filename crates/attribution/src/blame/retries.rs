@@ -54,7 +54,12 @@ pub fn find<'a>(
             let pause_ends = match again {
                 Some(&again) => {
                     (tries[at], tries[again]) = (Try::Wasted, Try::Again);
-                    nodes[again].start_ns()
+                    // A message that asks to be taken later has the pause within its own hop.
+                    let is_hop = hour.class(&nodes[again]).is_hop && class.is_hop;
+                    let delay_ns = (nodes[again].self_ns() - stretched[at].self_ns()).max(0)
+                        * i64::from(is_hop);
+                    stretched.to_mut()[again].begin_later(delay_ns);
+                    stretched[again].start_ns()
                 }
                 // Some callers pause after their last try too.
                 None if is_last && tries[at] == Try::Again && nodes[parent].error() => {
@@ -63,7 +68,8 @@ pub fn find<'a>(
                 None => continue,
             };
             let pause_ns = (pause_ends - node.end_ns()).max(0);
-            stretched.to_mut()[at].retime(node.end_ns() + pause_ns, node.self_ns() + pause_ns);
+            let own_ns = stretched[at].self_ns() + pause_ns;
+            stretched.to_mut()[at].retime(node.end_ns() + pause_ns, own_ns);
         }
         let covered = IntervalSet::from_iter(
             siblings.iter().map(|&at| (stretched[at].start_ns(), stretched[at].end_ns())),

@@ -12,7 +12,7 @@ mod usual;
 pub use evidence::GpuEvidence;
 pub(crate) use evidence::on_the_grid;
 pub use fleet::{Fleet, FleetBuilder, Placement};
-pub use readings::{Reading, Readings};
+pub use readings::{Reading, Readings, frozen};
 pub use series::Series;
 pub use stats::{Interval, Joined, SampleStats, UtilisationFit};
 pub use usage::GpuUsage;

@@ -62,7 +62,7 @@ impl<'a> Readings<'a> {
             frozen: IntervalSet::default(),
         };
         if may_freeze(readings.with(Field::Power).flat_map(|series| series.stated(Field::Power))) {
-            readings.frozen = readings.find_frozen();
+            readings.frozen = frozen(readings.with(Field::Power));
         }
         let mut gaps = Vec::new();
         for (series, _) in &readings.hours {
@@ -85,16 +85,6 @@ impl<'a> Readings<'a> {
     /// The hours that have a field.
     fn with(&self, field: Field) -> impl Iterator<Item = &'a Series> {
         self.hours.iter().map(|(series, _)| *series).filter(move |series| series.has(field))
-    }
-
-    fn find_frozen(&self) -> IntervalSet {
-        let (mut repeats, mut frozen) = (Repeats::default(), Vec::new());
-        for series in self.with(Field::Power) {
-            frozen.extend(series.times.iter().enumerate().filter_map(|(row, &time_ns)| {
-                Some((repeats.add(time_ns, &series.row(row))? + 1, time_ns + 1))
-            }));
-        }
-        frozen.into_iter().collect()
     }
 
     /// Each XID code with the time at which it first showed. A failed GPU may report nothing else. One that is
@@ -177,4 +167,13 @@ impl<'a> Readings<'a> {
             ))
         })
     }
+}
+
+/// The times at which a GPU's samples only repeated an earlier one. `series` are in the order of time.
+pub fn frozen<'a>(series: impl Iterator<Item = &'a Series>) -> IntervalSet {
+    let mut repeats = Repeats::default();
+    let rows = series.flat_map(|series| {
+        series.times.iter().enumerate().map(move |(row, &time_ns)| (time_ns, series.row(row)))
+    });
+    rows.filter_map(|(time_ns, row)| Some((repeats.add(time_ns, &row)? + 1, time_ns + 1))).collect()
 }

@@ -81,6 +81,17 @@ impl History {
         Some(Window { until: seen.next_back().unwrap_or(first).until, ..first })
     }
 
+    /// The requests that reached a pool in each profiled minute of a window, weighted by sampling.
+    pub fn requests(
+        &self,
+        pool: &PoolId,
+        window: Window,
+    ) -> impl Iterator<Item = (i64, f64)> + use<'_> {
+        let traffic = self.traffic.get(pool).into_iter();
+        let minutes = traffic.flat_map(move |own| own.minutes(window.intersect(own.seen)));
+        minutes.map(|(during, minute, weight)| (during.since, weight * f64::from(minute.requests)))
+    }
+
     fn profiles(&self, window: Window) -> impl DoubleEndedIterator<Item = &Profile> + Clone {
         let hours = window.hours();
         self.hours.range(*hours.start()..=*hours.end().max(hours.start())).map(|(_, own)| &**own)

@@ -155,7 +155,11 @@ impl History {
         }
         let mut verifications = BTreeMap::<&Name, Vec<Level>>::new();
         for (site, times) in self.profiles(around).flat_map(|profile| &profile.verifications) {
-            verifications.entry(site).or_default().push(times.level());
+            // Faults stretch the slow side of an hour's times, so the spread is taken from the quick side.
+            let spread = f64::from(times.median / times.low.max(f32::MIN_POSITIVE))
+                .ln()
+                .min(times.spread.into());
+            verifications.entry(site).or_default().push(Level { spread, ..times.level() });
         }
         let usual_ms = |(site, levels): (&Name, _)| {
             healthy(levels).map(|level| (site.clone(), level.ms * level.spread.exp()))

@@ -43,6 +43,8 @@ pub struct SlowWork {
     pub symptom: Symptom,
     /// Spans tell GPU work from host work.
     pub has_phases: bool,
+    /// The usual size of the slow calls' batches.
+    pub batch: u32,
     pub model: Name,
     pub service: Name,
     pub process: String,
@@ -131,11 +133,13 @@ impl SlowWork {
             Symptom::Host => "Host work",
             _ => "Work",
         };
+        let batch = (self.batch > 1).then(|| format!(" for a batch of {}", self.batch));
         format!(
-            "{part} at {} took {:.1} times its usual {}",
+            "{part} at {} took {:.1} times its usual {}{}",
             self.process,
             self.ratio,
-            millis(self.usual_ms)
+            millis(self.usual_ms),
+            batch.unwrap_or_default()
         )
     }
 }
@@ -287,7 +291,12 @@ impl<'a> Evidence<'a> {
     pub(super) fn measurements(self) -> Measurements {
         match self {
             Evidence::SlowWork(work) => {
-                with_gpu(times(work.ratio * work.usual_ms, Some(work.usual_ms)), work.gpu())
+                let batch = (work.batch > 1).then_some(work.batch.into());
+                let own = Measurements {
+                    batch,
+                    ..times(work.ratio * work.usual_ms, Some(work.usual_ms))
+                };
+                with_gpu(own, work.gpu())
             }
             Evidence::Moved(moved, call) => {
                 let rates = (moved.factor == Factor::Requests).then_some((moved.now, moved.usual));
@@ -352,7 +361,9 @@ fn waited(call: &Waited) -> Measurements {
 }
 
 pub(super) fn with_gpu(others: Measurements, gpu: Option<&GpuEvidence>) -> Measurements {
-    let Some(GpuEvidence { during, usual, traced_share, .. }) = gpu else { return others };
+    let Some(GpuEvidence { during, usual, traced_share, vram_taken_mib, .. }) = gpu else {
+        return others;
+    };
     let pct = |share: Option<f64>| share.map(|share| 100.0 * share);
     Measurements {
         gpu_samples: Some(during.samples as f64),
@@ -365,6 +376,8 @@ pub(super) fn with_gpu(others: Measurements, gpu: Option<&GpuEvidence>) -> Measu
         thermal_throttled_pct: pct(during.thermal_share),
         power_capped_pct: pct(during.power_share),
         vram_pct: pct(during.vram_share),
+        vram_used_mib: during.vram_used_mib,
+        vram_taken_mib: *vram_taken_mib,
         usual_vram_pct: pct(usual.vram_share),
         ..others
     }

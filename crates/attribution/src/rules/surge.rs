@@ -13,7 +13,7 @@ pub fn judge(evidence: Evidence) -> Option<Finding> {
     let why = format!("{now:.2} requests a second reached {model}, against {against}.");
     let next_step = match (moved.more_replicas(), moved.replicas_needed) {
         (Some(more), _) => {
-            format!("Add {more} for such traffic, or limit the rate of whoever sent it.")
+            format!("Add {more}, or limit the rate of whoever sent such traffic.")
         }
         (None, Some(_)) => format!(
             "The replicas of {model} can serve this rate on average, so smooth the bursts of its callers."
@@ -39,5 +39,14 @@ mod tests {
                 ..moved(Factor::Requests, 2.0, 6.0)
             },
         );
+    }
+
+    #[test]
+    fn replicas_are_advised_only_where_more_would_have_helped() {
+        let advises_more = |replicas_needed| {
+            let moved = Moved { replicas: 3, replicas_needed, ..moved(Factor::Requests, 2.0, 6.0) };
+            judge(Evidence::Moved(&moved, None)).next_step.starts_with("Add ")
+        };
+        assert_eq!([None, Some(3), Some(4)].map(advises_more), [false, false, true]);
     }
 }

@@ -85,3 +85,15 @@ pub fn timeout<'a>(traces: impl Iterator<Item = Vec<&'a Call>>) -> Option<Timeou
     let alike = waits.iter().filter(|&&other| (other / ms - 1.0).abs() <= SAME_TIMEOUT).count();
     (alike >= LEAST_TIMEOUTS && 2 * alike > waits.len()).then_some(Timeout { ms, retries })
 }
+
+/// Whether callers waited longer than a timeout before the first call that they gave up, or after the last.
+/// It then held only for a time. `calls` are one model's, in order.
+pub fn was_waived(timeout: Timeout, calls: &[&Call]) -> bool {
+    let is_awaited = |call: &&&Call| call.gave_up_ms.is_none();
+    let outside =
+        calls.iter().take_while(is_awaited).chain(calls.iter().rev().take_while(is_awaited));
+    let longer = outside.filter(|call| {
+        ms(call.served.end_ns - call.served.arrival_ns) > (1.0 + 2.0 * SAME_TIMEOUT) * timeout.ms
+    });
+    longer.count() >= LEAST_TIMEOUTS
+}

@@ -6,7 +6,7 @@ mod fleet;
 
 use gpublame_pool::learn::clocks::{ClockPoint, MEMORIES_MS};
 use gpublame_pool::learn::crowding::Occupancy;
-use gpublame_pool::learn::{ClockCurve, Model};
+use gpublame_pool::learn::{ClockCurve, Lean, Model};
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::time::ms;
@@ -31,6 +31,8 @@ pub struct Learnt {
     pub templates: Vec<Template>,
     /// The pools whose calls met others that no span shows there, so that their work is overstated.
     pub blurred: Vec<usize>,
+    /// The pools whose calls leave open how a replica slows as it fills.
+    pub undecided: Vec<usize>,
 }
 
 /// The indexes of each model's calls, in the order in which they were sent.
@@ -122,14 +124,15 @@ fn fit_load(
     curves
 }
 
-fn timeout(observed: &Observed, model: &Name, facts: &ModelFacts) -> Option<Timeout> {
+fn timeout(observed: &Observed, model: &Model, facts: &ModelFacts) -> Option<Timeout> {
     let calls = |trace: &Trace| &observed.calls[trace.calls.clone()];
-    let is_own = |call: &&Call| observed.replicas[call.replica].model == *model;
+    let is_own = |call: &&Call| observed.replicas[call.replica].model == model.name;
     let met = observed
         .traces
         .iter()
         .filter(|trace| calls(trace).iter().any(|it| it.gave_up_ms.is_some()));
     let seen = callers::timeout(met.map(|trace| calls(trace).iter().filter(is_own).collect()));
+    let seen = seen.filter(|&timeout| !callers::was_waived(timeout, &model.calls));
     Some(Timeout {
         ms: facts.timeout_ns.map(ms).or(seen.map(|seen| seen.ms))?,
         retries: facts.retries.or(seen.map(|seen| seen.retries)).unwrap_or(0),
@@ -162,7 +165,7 @@ fn divide(pool: &mut Pool, servers: Vec<Server>, model: &Model) {
     (pool.routing, pool.is_routing_known, pool.servers) = (Routing::Random, false, servers);
 }
 
-pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool) -> Learnt {
+pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool, lean: Lean) -> Learnt {
     let mut numbers = Numbers::default();
     let by_model = calls_by_model(observed);
     let mut models = models(observed, &by_model, facts, &mut numbers, is_sampled);
@@ -177,6 +180,9 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool) -> Learnt {
         curves = fit_load(observed, &mut models, &devices, is_sampled);
     }
 
+    let undecided =
+        Vec::from_iter((0..models.len()).filter(|&at| !is_sampled && models[at].lean(lean)));
+
     let (mut pools, mut blurred) = (Vec::new(), Vec::new());
     let mut jobs = vec![Job::default(); observed.calls.len()];
     let learnt = models.par_iter_mut().enumerate().map(|(at, model)| {
@@ -187,7 +193,7 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool) -> Learnt {
         let facts = facts.of(&model.name);
         (pool.routing, pool.is_routing_known) =
             (routing.unwrap_or(Routing::Random), routing.is_some());
-        pool.timeout = timeout(observed, &model.name, &facts);
+        pool.timeout = timeout(observed, model, &facts);
         let is_unnamed = known(observed, &model.name, &ModelFacts::default())[0] == Known::Guess;
         if let Some(count) =
             facts.replicas.filter(|&count| is_unnamed && count > pool.servers.len())
@@ -214,7 +220,12 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool) -> Learnt {
     let outside = add_dependencies(&mut cluster, observed, &mut numbers, is_sampled);
     let lead_ms = cluster.gateway.threads.map(|_| lead_ms);
     let template = |trace: &Trace| template(observed, trace, &jobs, &outside, lead_ms);
-    Learnt { cluster, templates: observed.traces.par_iter().map(template).collect(), blurred }
+    Learnt {
+        cluster,
+        templates: observed.traces.par_iter().map(template).collect(),
+        blurred,
+        undecided,
+    }
 }
 
 /// Gives a job for each observed call to a dependency that slows under load.

@@ -24,7 +24,7 @@ pub enum Export {
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
-    /// A HorizontalPodAutoscaler on GPU utilisation, with the prometheus-adapter rule that it needs
+    /// A HorizontalPodAutoscaler on GPU utilisation or on the queue, with the prometheus-adapter rule that it needs
     #[command(
         after_help = "Example:\n  gpublame export hpa --deployment ocr-worker --namespace kyc | kubectl apply -f -"
     )]
@@ -57,9 +57,9 @@ pub struct Hpa {
     /// Its namespace
     #[arg(long, value_name = "NAME", default_value = "default", value_parser = name)]
     pub namespace: String,
-    /// The mean utilisation to hold, in percent
-    #[arg(long, value_name = "PERCENT", default_value_t = 75, value_parser = clap::value_parser!(u32).range(1..100))]
-    pub target: u32,
+    /// The percent of utilisation, or the calls a pod, to hold [default: 75, or 1 call]
+    #[arg(long, value_name = "TARGET", value_parser = super::plan::multiple)]
+    pub target: Option<f64>,
     /// Take the cheapest targets that hold the objective when the window is replayed under this autoscaler
     #[arg(long, conflicts_with = "target")]
     pub from_plan: bool,

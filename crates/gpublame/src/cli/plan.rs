@@ -19,6 +19,15 @@ pub struct Plan {
     /// Run the second model on the GPUs of the first; repeatable
     #[arg(long, value_name = "A,B", value_parser = pair)]
     pub colocate: Vec<(String, String)>,
+    /// Limit a model's batches to a size that was seen, and let a call wait this long for others; repeatable
+    #[arg(long, value_name = "MODEL=N[:DELAY]", value_parser = of_model(batch))]
+    pub batch: Vec<(String, (usize, Option<i64>))>,
+    /// Give the order for this day too, from the growth and the weekly pattern of the days up to the window's end
+    #[arg(long, value_name = "DATE", conflicts_with_all = ["load", "replicas", "speedup", "colocate", "batch", "target_breach_rate"])]
+    pub by_date: Option<jiff::civil::Date>,
+    /// The days from an order to its GPUs' first call, for the date by which to order [default: 30]
+    #[arg(long, value_name = "DAYS", value_parser = clap::value_parser!(i32).range(0..=1000))]
+    pub lead_days: Option<i32>,
     /// Find the fewest GPUs that hold this rate (0.01 or 1%) in the window's busiest ten minutes
     #[arg(long, value_name = "SHARE", value_parser = share)]
     pub target_breach_rate: Option<f64>,
@@ -34,9 +43,9 @@ pub struct Plan {
     /// Keep the window's incidents in the service times
     #[arg(long)]
     pub with_incidents: bool,
-    /// Replay the window under the autoscaler of `export hpa`, at this GPU utilisation [default: the cheapest that holds]
-    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(1..100))]
-    pub autoscale: Option<Option<u32>>,
+    /// Replay the window under the autoscaler of `export hpa`, at this percent of utilisation or so many calls a pod [default: the cheapest that holds]
+    #[arg(long, value_name = "TARGET", value_parser = multiple)]
+    pub autoscale: Option<Option<f64>>,
     #[command(flatten)]
     pub scaling: Scaling,
     #[command(flatten)]
@@ -45,9 +54,22 @@ pub struct Plan {
     pub output: Output,
 }
 
-/// An autoscaler's bounds.
+/// What an autoscaler looks at.
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum ScaleOn {
+    /// The GPUs' utilisation, from dcgm-exporter
+    #[value(alias = "utilization")]
+    Utilisation,
+    /// The calls that wait or work at a pod, from `gpublame serve`
+    Queue,
+}
+
+/// An autoscaler's signal and bounds.
 #[derive(Debug, Args)]
 pub struct Scaling {
+    /// What the autoscaler looks at
+    #[arg(long, value_name = "SIGNAL", default_value = "utilisation")]
+    pub scale_on: ScaleOn,
     /// The autoscaler's fewest replicas
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub min: u32,
@@ -69,7 +91,7 @@ fn of_model<T>(value: fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<(String,
     }
 }
 
-fn multiple(text: &str) -> Parsed<f64> {
+pub fn multiple(text: &str) -> Parsed<f64> {
     text.trim_end_matches(['x', '×'])
         .parse()
         .ok()
@@ -88,6 +110,12 @@ fn replicas(text: &str) -> Parsed<(usize, Option<String>)> {
     let (number, card) =
         text.split_once(':').map_or((text, None), |(number, card)| (number, Some(card.into())));
     Ok((count(number)?, card))
+}
+
+fn batch(text: &str) -> Parsed<(usize, Option<i64>)> {
+    let (size, delay) = replicas(text)?;
+    let delay = delay.map(|text| gpublame_telemetry::time::parse_duration(&text)).transpose();
+    Ok((size, delay.or(Err("expected a size and perhaps a delay, such as 4 or 4:20ms"))?))
 }
 
 fn pair(text: &str) -> Parsed<(String, String)> {

@@ -124,7 +124,7 @@ fn page(firings: &[Firing], query: &Query) -> Page {
             firing.severity.name().into(),
             cell(subject.model.as_ref()),
             cell(subject.pod.as_ref()),
-            firing.action.into(),
+            firing.action_in_words(),
             firing.summary_with_place(),
         ]
     };

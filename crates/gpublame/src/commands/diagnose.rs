@@ -25,11 +25,13 @@ pub fn run(store: Store, config: &Config) -> Result<()> {
     let request: Request = serde_json::from_str(&line).context("only `serve` runs this command")?;
     keep_within(request.timeout, request.memory_bytes);
 
-    let store = request.log_folder.map(Into::into).into_iter().fold(store, Store::with_log_folder);
+    let store =
+        request.log_folder.clone().map(Into::into).into_iter().fold(store, Store::with_log_folder);
     let standard = config.default_query();
     let budget_ns = request.budget_ns.unwrap_or(standard.budget_ns);
     let query = Query { window: request.window, budget_ns, ..standard };
-    let findings = Session::open(&store, &query)?.findings()?;
+    let session = Session::open(&store, &query)?;
+    let findings = session.findings()?;
     let size = |incident: &Incident| match request.is_of_failures {
         true => incident.size(),
         false => incident.breaches,
@@ -60,9 +62,14 @@ pub fn run(store: Store, config: &Config) -> Result<()> {
             "gpublame explain {}{}",
             incident.worst_trace_id, request.command_flags
         )),
+        page: None,
         is_update: false,
     };
-    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&diagnosis)?)?)
+    // The diagnosis stands even if its page then meets a bound, so it is given once without the page.
+    writeln!(io::stdout(), "{}", serde_json::to_string(&diagnosis)?)?;
+    let page =
+        super::live_pages::write(&store, config, &session, &query, &request, incident.number)?;
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&Diagnosis { page, ..diagnosis })?)?)
 }
 
 /// Ends the process past either bound, or once `serve` has gone. The cache survives that as it does a kill.

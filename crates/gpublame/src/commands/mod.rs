@@ -9,6 +9,8 @@ mod diagnose;
 mod import;
 mod keys;
 mod live;
+#[cfg(feature = "analysis")]
+mod live_pages;
 mod manuals;
 mod names;
 mod purge;

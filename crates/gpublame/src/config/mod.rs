@@ -52,7 +52,7 @@ pub struct Config {
     pub store: tables::Store,
     pub alerts: gpublame_watch::Rules,
     pub fleet: fleet::Fleet,
-    pub prices: BTreeMap<String, f64>,
+    prices: gpublame_trace::prices::Prices,
     pub report: tables::Report,
 }
 
@@ -176,7 +176,7 @@ impl Config {
             );
         }
         if let Some((card, _)) =
-            config.prices.iter().find(|(_, price)| !(0.0..1e9).contains(*price))
+            config.prices.cards.iter().find(|(_, price)| !(0.0..1e9).contains(*price))
         {
             bail!("{}: the price of {card:?} must be a number from 0 up", path.display());
         }
@@ -190,6 +190,7 @@ impl Config {
         // An objective whose attribute was dropped on arrival would count nothing, and never alert.
         config.attributes.keep.extend(selected);
         config.attributes.keep.extend(config.outcome.iter().map(|own| own.attribute.clone()));
+        config.alerts.base_url = config.report.base_url.clone();
         Ok(Config { path: Some(path.into()), ..config })
     }
 

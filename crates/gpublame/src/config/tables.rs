@@ -137,6 +137,8 @@ pub struct Report {
     /// It has no `/` at its end.
     #[serde(deserialize_with = "base_url")]
     pub base_url: Option<String>,
+    /// The folder that is served there.
+    pub folder: Option<std::path::PathBuf>,
     pub webhook: Option<String>,
     pub webhook_format: Option<gpublame_watch::notify::Format>,
 }

@@ -1,10 +1,10 @@
-//! Kubernetes' horizontal pod autoscaler, on the utilisation of GPUs.
+//! Kubernetes' horizontal pod autoscaler, on the utilisation of GPUs or on the length of the queue.
 
 use std::collections::VecDeque;
 
 use crate::cluster::Deployment;
 
-/// The exported autoscalers average utilisation over this many seconds.
+/// The exported autoscalers average their metric over this many seconds.
 pub const METRIC_WINDOW_S: u32 = 120;
 /// A new replica takes minutes to load its model, so one is given up only after a quiet of this many seconds.
 pub const SCALE_DOWN_AFTER_S: u32 = 600;
@@ -14,12 +14,24 @@ pub const SYNC_MS: f64 = 15_000.0;
 const TOLERANCE: f64 = 0.1;
 const STEP_UP: usize = 4;
 
+/// What an autoscaler looks at.
+#[derive(Debug, Default, Clone, Copy, PartialEq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Signal {
+    /// The share of the time for which a pod's GPUs are busy.
+    #[default]
+    Utilisation,
+    /// The calls that wait or work at a pod. By Little's law, that is the time of the calls that ended in a second.
+    Queue,
+}
+
 /// One deployment's autoscaler during a run.
 #[derive(Clone)]
 pub struct Controller {
     pub deployment: Deployment,
     pub devices: Vec<usize>,
-    /// The share of the time for which a pod's GPUs are to be busy.
+    pub signal: Signal,
+    /// The value to hold that at.
     pub target: f64,
     pub min: usize,
     pub max: usize,
@@ -28,7 +40,7 @@ pub struct Controller {
     pub ready: usize,
     /// When each pod that is starting will be ready.
     pub starting: VecDeque<f64>,
-    /// The last looks: the time, and the devices' busy time by then.
+    /// The last looks: the time, and the devices' busy time or the calls' time by then.
     pub readings: VecDeque<(f64, f64)>,
     /// The pods that each of the last looks asked for.
     pub wishes: VecDeque<usize>,
@@ -47,7 +59,10 @@ impl Controller {
         }
         push_within(&mut self.readings, METRIC_WINDOW_S, (now_ms, busy_ms));
         let ((then_ms, before_ms), pods) = (self.readings[0], self.ready + self.starting.len());
-        let devices_a_pod = self.devices.len() as f64 / self.max as f64;
+        let devices_a_pod = match self.signal {
+            Signal::Utilisation => self.devices.len() as f64 / self.max as f64,
+            Signal::Queue => 1.0,
+        };
         let needed = (busy_ms - before_ms) / (now_ms - then_ms) / devices_a_pod / self.target;
         let is_near = now_ms == then_ms || (needed / pods as f64 - 1.0).abs() <= TOLERANCE;
         let wish = if is_near {
@@ -78,6 +93,7 @@ mod tests {
         let mut controller = Controller {
             deployment: vec![0],
             devices: (0..10).collect(),
+            signal: Signal::Utilisation,
             target: 0.5,
             min: 2,
             max: 10,

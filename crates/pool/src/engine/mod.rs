@@ -280,7 +280,13 @@ impl<'a> Engine<'a> {
                 self.devices[device].advance(self.now, self.weight);
                 self.devices[device].busy_ms
             });
-            let busy_ms = busy_ms.sum();
+            let calls_ms = |outcome: &Outcome| {
+                autoscaler.deployment.iter().map(|&at| outcome.pools[at].calls_ms).sum()
+            };
+            let busy_ms = match autoscaler.signal {
+                autoscaler::Signal::Utilisation => busy_ms.sum(),
+                autoscaler::Signal::Queue => calls_ms(&self.outcome),
+            };
             let pods = autoscaler.sync(self.now, busy_ms);
             self.outcome.rented_ms += autoscaler::SYNC_MS * autoscaler.rented_gpus();
             for &at in &autoscaler.deployment {

@@ -9,6 +9,8 @@ pub type Durations = Vec<(f32, f32)>;
 #[derive(Debug, Default, Clone)]
 pub struct PoolOutcome {
     pub calls: f64,
+    /// Their whole time, and the part of it in which they waited.
+    pub calls_ms: f64,
     pub wait_ms: f64,
     /// The time that calls lost to one another, in queues and on GPUs.
     pub lost_ms: f64,

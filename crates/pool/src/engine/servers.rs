@@ -148,6 +148,7 @@ impl Engine<'_> {
             let (job, weight) = (&template.jobs[member.job as usize], f64::from(arrival.weight));
             let (sums, end) = (&mut self.outcome.pools[pool], self.now + f64::from(job.beside_ms));
             sums.calls += weight;
+            sums.calls_ms += weight * (end - member.since);
             sums.wait_ms += weight * (batch.began - member.since);
             sums.lost_ms += weight * lost_ms;
             sums.busy_ms += weight * (self.now - batch.began) / size as f64;

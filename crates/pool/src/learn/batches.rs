@@ -7,7 +7,7 @@ use super::{LEAST_CALLS, typical};
 
 const MAX_BATCH: usize = 256;
 /// Where no span shows the wait, calls that were sent together are still taken to be served together.
-const LEAST_DELAY_MS: f64 = 1.0;
+pub const LEAST_DELAY_MS: f64 = 1.0;
 
 /// A model batches if this share of its calls ended with others, beyond the chance that two calls at work have of that.
 const LEAST_BATCHED: f64 = 0.01;

@@ -150,6 +150,8 @@ pub struct Stay {
 pub struct Estimate {
     pub law: Law,
     pub error: f64,
+    /// The least and the most that each further batch may add, by the same calls.
+    pub bounds: [f64; 2],
     /// By how many standard errors the calls slowed one another at all.
     pub significance: f64,
 }
@@ -262,7 +264,7 @@ pub fn estimate(
         _ if hidden > 0.0 => (Law::Threads(share.sqrt()), (high - low) / 6.0),
         _ => (Law::Threads(fit.gpu_share(share)), (high - low) / 6.0),
     };
-    Some(Estimate { law, error, significance })
+    Some(Estimate { law, error, bounds: [low, high], significance })
 }
 
 #[cfg(test)]

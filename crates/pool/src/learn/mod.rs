@@ -8,10 +8,11 @@ mod model;
 
 use gpublame_telemetry::stats::quantile;
 
+pub use batches::LEAST_DELAY_MS;
 pub use clocks::ClockCurve;
 pub use crowding::RUNNING_BATCH;
 pub use faults::stands_out;
-pub use model::Model;
+pub use model::{Lean, Model};
 
 /// With fewer calls than this, a kind of call has no time of its own.
 const LEAST_CALLS: usize = 10;

@@ -26,6 +26,20 @@ const MANY_BATCHES: (usize, f64) = (8, 3.0);
 /// less than this share.
 const FELT: (f64, f64) = (0.15, 0.7);
 
+/// The calls leave a replica's law open if the laws that fit differ by this ratio in a call's time.
+const UNDECIDED: f64 = 1.5;
+/// They also do if at least so many batches were at work, and their number varied by less than this share of chance.
+const STEADY: (f64, f64) = (3.0, 0.6);
+
+/// Which of the laws that fit is taken, where the calls leave that open.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Lean {
+    Likeliest,
+    /// The one by which calls slow one another least, and the one by which they do most.
+    SideBySide,
+    Turns,
+}
+
 pub struct Model<'a> {
     pub name: Name,
     /// Its calls in the order in which they were sent.
@@ -188,6 +202,35 @@ impl<'a> Model<'a> {
         let is_split = share(self.calls.iter().map(|call| call.served.split)) > Some(0.5);
         let weight = mean(self.calls.iter().map(|call| call.served.weight)).unwrap_or(1.0);
         self.crowding = crowding::estimate(devices, &stays, is_split, weight - 1.0);
+    }
+
+    /// The least and the most that each further batch may add to the time of all, if the calls leave that open.
+    fn open_bounds(&self) -> Option<[f64; 2]> {
+        let concurrency::Concurrency { variation, usual, most, is_limit_seen, .. } =
+            self.concurrency;
+        let Some(Estimate { bounds, .. }) = self.crowding else {
+            return (!is_limit_seen).then_some([0.0, 1.0]);
+        };
+        if usual >= STEADY.0 && variation < STEADY.1 {
+            return Some([0.0, 1.0]);
+        }
+        let [least, greatest] = bounds.map(|share| 1.0 + share * (usual - 1.0).max(1.0));
+        (greatest >= UNDECIDED * least && most > 1).then_some(bounds)
+    }
+
+    /// Takes one of the laws that fit, and says whether there were several.
+    pub fn lean(&mut self, lean: Lean) -> bool {
+        let Some(bounds) = self.open_bounds() else { return false };
+        if lean != Lean::Likeliest {
+            let law = Law::Linear(bounds[usize::from(lean == Lean::Turns)]);
+            self.crowding = Some(Estimate { law, error: 0.0, bounds, significance: 0.0 });
+        }
+        // A limit that no span shows is a part of what is open.
+        if lean == Lean::SideBySide && !(self.concurrency.is_limit_seen && self.shows_waits()) {
+            self.concurrency.batches = NO_LIMIT;
+            self.concurrency.is_limit_seen = true;
+        }
+        true
     }
 
     /// The share of the clock's fall that shows in the calls' work.

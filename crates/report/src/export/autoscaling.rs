@@ -1,6 +1,8 @@
-//! Kubernetes manifests that scale workers on their GPUs' utilisation.
+//! Kubernetes manifests that scale workers on their GPUs' utilisation, or on their queue.
 
-use gpublame_analysis::plan::{METRIC_WINDOW_S, SCALE_DOWN_AFTER_S};
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpublame_analysis::plan::{METRIC_WINDOW_S, SCALE_DOWN_AFTER_S, Signal};
 use gpublame_telemetry::{Field, dcgm};
 use serde_json::{Value, json};
 
@@ -16,19 +18,21 @@ const POD_PREFIX: usize = 58;
 /// The hash of a pod's template has at most so many.
 const HASH: usize = 10;
 
-/// A Deployment, and the utilisation in percent to hold it at.
+/// A Deployment's models, and the percent of utilisation or the calls a pod to hold it at.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Workload {
-    pub deployment: String,
-    pub target_pct: u32,
+    pub models: BTreeSet<String>,
+    pub target: f64,
 }
 
 /// What to scale, and how.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Autoscaling {
-    pub workloads: Vec<Workload>,
+    /// They are by the name of their Deployment.
+    pub workloads: BTreeMap<String, Workload>,
+    pub signal: Signal,
     pub namespace: String,
     pub min_replicas: u32,
     pub max_replicas: u32,
@@ -67,65 +71,88 @@ impl Autoscaling {
         json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name, "namespace": self.namespace}, key: content})
     }
 
-    fn hpa(&self, workload: &Workload) -> String {
+    fn hpa(&self, deployment: &str, workload: &Workload) -> String {
+        let metric = match self.signal {
+            Signal::Utilisation => {
+                json!({"type": "Pods", "pods": {"metric": {"name": METRIC}, "target": {"type": "AverageValue", "averageValue": workload.target.to_string()}}})
+            }
+            Signal::Queue => {
+                json!({"type": "External", "external": {"metric": {"name": queue_metric(deployment)}, "target": {"type": "AverageValue", "averageValue": format!("{:.0}m", 1e3 * workload.target)}}})
+            }
+        };
         let spec = json!({
-            "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": workload.deployment},
+            "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": deployment},
             "minReplicas": self.min_replicas, "maxReplicas": self.max_replicas,
-            "metrics": [{"type": "Pods", "pods": {"metric": {"name": METRIC}, "target": {"type": "AverageValue", "averageValue": workload.target_pct.to_string()}}}],
+            "metrics": [metric],
             "behavior": {"scaleDown": {"stabilizationWindowSeconds": SCALE_DOWN_AFTER_S}},
         });
         yaml(
             "",
-            &self.object(
-                "autoscaling/v2",
-                "HorizontalPodAutoscaler",
-                &workload.deployment,
-                ("spec", spec),
-            ),
+            &self.object("autoscaling/v2", "HorizontalPodAutoscaler", deployment, ("spec", spec)),
         )
     }
 
-    fn adapter_rule(&self) -> String {
+    fn utilisation_rule(&self) -> Value {
         let [pod, namespace] = self.labels();
         let metrics = dcgm::UNTIL_4_8.iter().chain(dcgm::SINCE_4_9);
         let names =
             metrics.filter(|metric| ACTIVITY.contains(&metric.field)).map(|metric| metric.name);
         let names = Vec::from_iter(names).join("|");
-        let rule = json!({
+        json!({
             "seriesQuery": format!("{{__name__=~\"{names}\",{pod}!=\"\",{namespace}!=\"\"}}"),
             "resources": {"overrides": {pod: {"resource": "pod"}, namespace: {"resource": "namespace"}}},
             "name": {"matches": format!("^({names})$"), "as": METRIC},
             "metricsQuery": format!("avg by (<<.GroupBy>>) ({})", mean(&utilisation("<<.LabelMatchers>>"))),
-        });
-        let comment = "The autoscaler has no metric until prometheus-adapter has this rule. Add it to the adapter's\n\
-                       config, or under rules.custom in its Helm values.";
+        })
+    }
+
+    fn adapter_rule(&self) -> String {
+        let queue_rule = |(deployment, workload): (&String, &Workload)| {
+            json!({
+                "seriesQuery": "gpublame_model_calls_total",
+                "resources": {"namespaced": false},
+                "name": {"matches": "^gpublame_model_calls_total$", "as": queue_metric(deployment)},
+                "metricsQuery": in_flight(&workload.models),
+            })
+        };
+        let (rules, helm) = match self.signal {
+            Signal::Utilisation => (json!({"rules": [self.utilisation_rule()]}), "custom"),
+            Signal::Queue => (
+                json!({"externalRules": Vec::from_iter(self.workloads.iter().map(queue_rule))}),
+                "external",
+            ),
+        };
+        let comment = format!(
+            "The autoscaler has no metric until prometheus-adapter has this rule. Add it to the adapter's\nconfig, or under rules.{helm} in its Helm values."
+        );
         yaml(
-            comment,
+            &comment,
             &self.object(
                 "v1",
                 "ConfigMap",
                 "gpublame-adapter-rule",
-                ("data", json!({"config.yaml": yaml("", &json!({"rules": [rule]}))})),
+                ("data", json!({"config.yaml": yaml("", &rules)})),
             ),
         )
     }
 
-    fn scaled_object(&self, workload: &Workload, prometheus: &str) -> String {
+    fn scaled_object(&self, deployment: &str, workload: &Workload, prometheus: &str) -> String {
         let [pod, namespace] = self.labels();
-        let pods = promql(&pods_of(&workload.deployment)).replace(r"\x5b", "[");
+        let pods = promql(&pods_of(deployment)).replace(r"\x5b", "[");
         let series = utilisation(&format!("{namespace}={},{pod}=~{pods}", promql(&self.namespace)));
         // KEDA divides by the replicas, so the query is a sum. A mean outlives its pod, and would
         // double the sum during a rollout, so only pods that still report count.
-        let trigger = json!({"serverAddress": prometheus, "query": format!("sum(avg by ({pod}) ({} and {series}))", mean(&series)), "threshold": workload.target_pct.to_string(), "ignoreNullValues": "false"});
+        let query = match self.signal {
+            Signal::Utilisation => format!("sum(avg by ({pod}) ({} and {series}))", mean(&series)),
+            Signal::Queue => in_flight(&workload.models),
+        };
+        let trigger = json!({"serverAddress": prometheus, "query": query, "threshold": workload.target.to_string(), "ignoreNullValues": "false"});
         let spec = json!({
-            "scaleTargetRef": {"name": workload.deployment}, "minReplicaCount": self.min_replicas, "maxReplicaCount": self.max_replicas,
+            "scaleTargetRef": {"name": deployment}, "minReplicaCount": self.min_replicas, "maxReplicaCount": self.max_replicas,
             "advanced": {"horizontalPodAutoscalerConfig": {"behavior": {"scaleDown": {"stabilizationWindowSeconds": SCALE_DOWN_AFTER_S}}}},
             "triggers": [{"type": "prometheus", "metadata": trigger}],
         });
-        yaml(
-            "",
-            &self.object("keda.sh/v1alpha1", "ScaledObject", &workload.deployment, ("spec", spec)),
-        )
+        yaml("", &self.object("keda.sh/v1alpha1", "ScaledObject", deployment, ("spec", spec)))
     }
 
     /// The manifests, as YAML documents.
@@ -134,17 +161,39 @@ impl Autoscaling {
             Some(prometheus) => self
                 .workloads
                 .iter()
-                .map(|workload| self.scaled_object(workload, prometheus))
+                .map(|(name, workload)| self.scaled_object(name, workload, prometheus))
                 .collect(),
             None => self
                 .workloads
                 .iter()
-                .map(|workload| self.hpa(workload))
+                .map(|(name, workload)| self.hpa(name, workload))
                 .chain([self.adapter_rule()])
                 .collect(),
         };
         super::sealed(&documents.join("---\n"))
     }
+}
+
+fn queue_metric(deployment: &str) -> String {
+    format!("gpublame_calls_in_flight_{}", deployment.replace(['-', '.'], "_"))
+}
+
+/// The calls that wait or work at some models: their rate, which sampling does not thin, times their mean time.
+fn in_flight(models: &BTreeSet<String>) -> String {
+    let each = models.iter().map(|model| {
+        // The adapter would take a pair of angle brackets for a part of its template.
+        let model = promql(model).replace('<', r"\x3c");
+        let rate = |name| {
+            format!("sum(rate(gpublame_model_{name}{{model={model}}}[{}m]))", METRIC_WINDOW_S / 60)
+        };
+        format!(
+            "{} * {} / clamp_min({}, 1e-9)",
+            rate("calls_total"),
+            rate("call_duration_seconds_sum"),
+            rate("call_duration_seconds_count")
+        )
+    });
+    Vec::from_iter(each).join(" + ")
 }
 
 /// A regular expression for the names of a Deployment's pods.

@@ -229,6 +229,9 @@ fn rule(rules: &Rules, alert: Alert, objective: Objective) -> Value {
         "labels": {"severity": own.severity.name(), "action": alert.action()},
         "annotations": {"summary": summary(alert), "command": format!("gpublame {command} --since -1h{flags}")},
     });
+    if let Some(page) = rules.page_of(objective.name) {
+        rule["annotations"]["report"] = page.replace("{{", r#"{{ "{{" }}"#).into();
+    }
     if let Some(name) = objective.name {
         rule["labels"]["slo"] = name.into();
     }

@@ -1,13 +1,17 @@
 //! An incident's panels as charts, and as tables of each figure during it beside around it.
 
 use gpublame_analysis::Cause;
-use gpublame_analysis::findings::{Incident, IncidentDetail, Panel, Subject};
+use gpublame_analysis::findings::{Findings, Incident, IncidentDetail, Panel, Subject};
 use gpublame_telemetry::text::{count, millis};
 
 use super::story::traffic;
 use crate::charts::{Chart, Grid};
 use crate::views::{Cell, Table, or_dash, pct, rate, step};
 use crate::window_charts::NO_CLOCK;
+
+pub const AROUND_AND_DURING: &str = "Each figure is of all calls or samples, around the incident → while its cause lasted. A dash means no data.";
+/// A time is marked if it grew by this ratio, and by so many milliseconds.
+const GROWN: (f32, f32) = (2.0, 500.0);
 
 /// How one figure of a panel is shown.
 #[derive(Clone, Copy)]
@@ -83,11 +87,12 @@ impl Measure {
         let both = if self.key == CALLS.key { [both[0], both[1].or(Some(0.0))] } else { both };
         let [around, during] = both.map(|value| or_dash(value.map(|value| self.words(value))));
         let unit = during.split_once(' ').map(|(_, unit)| format!(" {unit}")).unwrap_or_default();
-        match both {
+        let text = match both {
             [None, None] => or_dash(None),
             _ => format!("{} → {during}", around.strip_suffix(&unit).unwrap_or(&around)),
-        }
-        .into()
+        };
+        let has_grown = matches!(both, [Some(around), Some(during)] if during >= GROWN.0 * around && during - around >= GROWN.1);
+        Cell { is_bad: self.unit == "ms" && has_grown, ..text.into() }
     }
 }
 
@@ -117,7 +122,7 @@ impl<'a> Comparison<'a> {
         });
         Comparison {
             note: format!(
-                "Each figure is given around the incident → during it, and a dash means no data. A step of the charts is {}.{}",
+                "{AROUND_AND_DURING} A step of the charts is {}.{}",
                 step(panel.step_s),
                 more.unwrap_or_default()
             ),
@@ -126,8 +131,29 @@ impl<'a> Comparison<'a> {
         }
     }
 
+    /// Gives each replica the name that the evidence has for it, and in the table its GPU.
+    fn with_replicas_named(mut self, findings: &Findings, incident: &Incident) -> Self {
+        let model =
+            findings.models.iter().filter(|own| incident.model.as_ref() == Some(&own.model));
+        for replica in model.flat_map(|model| &model.replicas) {
+            let name = gpublame_analysis::replica_in_words(&replica.service, &replica.replica);
+            let series = self.charts.iter_mut().flat_map(|chart| &mut chart.series);
+            series
+                .filter(|(own, _)| *own == replica.replica)
+                .for_each(|(own, _)| *own = name.clone().into());
+            let gpu = if let [gpu] = &replica.gpu_labels[..] {
+                format!(", on {gpu}")
+            } else {
+                String::new()
+            };
+            let rows = self.table.rows.iter_mut().filter(|row| row[0].text == replica.replica);
+            rows.for_each(|row| row[0].text = format!("{name}{gpu}"));
+        }
+        self
+    }
+
     /// The culprit beside its peers: a replica beside the model's others, or a stage beside the other stages.
-    pub fn of_peers(incident: &Incident, detail: &'a IncidentDetail) -> Self {
+    pub fn of_peers(findings: &Findings, incident: &Incident, detail: &'a IncidentDetail) -> Self {
         let panel = &detail.replicas;
         if incident.model.is_none() {
             let chart = PATH.chart(&detail.stages).or_unknown("No stage has spans in this time.");
@@ -145,6 +171,7 @@ impl<'a> Comparison<'a> {
         let missing = "No call reached the model in this time, so its replicas sent no spans.";
         let charts = charts.into_iter().map(|chart| chart.or_unknown(missing)).collect();
         Comparison::of(panel, "Replica", &[WORK, WAIT, CALLS], charts)
+            .with_replicas_named(findings, incident)
     }
 
     /// The figure that shows the cause comes first. There is none where no model is to blame.

@@ -51,10 +51,7 @@ fn table(table: &Table) -> String {
 fn comparison(heading: &str, comparison: &Comparison) -> Vec<String> {
     let mut blocks = vec![format!("## {}", plain(heading))];
     if !comparison.table.rows.is_empty() {
-        blocks.push(
-            "Each figure is given around the incident → during it, and a dash means no data."
-                .into(),
-        );
+        blocks.push(super::figures::AROUND_AND_DURING.into());
         blocks.push(table(&comparison.table));
     }
     for chart in &comparison.charts {
@@ -71,7 +68,8 @@ impl IncidentPage<'_> {
         let incident = self.incident;
         let mut blocks = vec![
             format!("# Incident {}: {}", incident.number, plain(&incident.title())),
-            plain(&self.when),
+            plain(&self.when)
+                + if self.frame.context.is_simulated { ". The data is simulated." } else { "" },
             plain(&self.story),
             format!("**Evidence, from a typical one:** {}", prose(&incident.evidence)),
             format!("**Next step:** {}", prose(&incident.next_step)),
@@ -84,6 +82,7 @@ impl IncidentPage<'_> {
         blocks.push(Vec::from_iter(tiles).join("\n"));
         let warnings = &self.frame.findings.warnings;
         blocks.extend(warnings.iter().map(|warning| format!("> Warning: {}", prose(warning))));
+        blocks.extend((!self.measurements.rows.is_empty()).then(|| table(&self.measurements)));
         blocks.extend(comparison(&self.peers_heading(), &self.peers));
         blocks.extend(self.gpus.iter().flat_map(|gpus| comparison("The GPUs' evidence", gpus)));
         blocks.push("## What set its verifications apart".into());

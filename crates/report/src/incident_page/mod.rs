@@ -2,6 +2,7 @@
 
 mod figures;
 mod markdown;
+mod measurements;
 mod story;
 
 use askama::Template;
@@ -28,6 +29,7 @@ pub struct IncidentPage<'a> {
     traffic_note: String,
     peers: Comparison<'a>,
     gpus: Option<Comparison<'a>>,
+    measurements: Table,
     differences: Table,
     consequences: Table,
     alerts: (Table, String),
@@ -46,7 +48,7 @@ const NO_DIFFERENCES: &str = "No kept attribute, such as a client, a version or 
 fn tiles(incident: &Incident, detail: &IncidentDetail) -> Vec<Tile> {
     let usual = story::traffic(detail, "p50_ms").and_then(|median| median.around);
     let usual = usual.map(|ms| format!("the median around it is {}", millis(ms.into())));
-    let saved = format!("curing it would have saved {}", count(incident.saved));
+    let saved = format!("{} would have been in time without it", count(incident.saved));
     let cause = format!("cause: {}", incident.cause.title());
     vec![
         Tile {
@@ -117,8 +119,10 @@ impl<'a> IncidentPage<'a> {
     ) -> Self {
         let (report, findings) = (&document.report, &document.report.findings);
         let traffic = figures::of_traffic(detail, findings.budget_ms);
-        let (peers, gpus) =
-            (Comparison::of_peers(incident, detail), Comparison::of_gpus(incident, detail));
+        let (peers, gpus) = (
+            Comparison::of_peers(findings, incident, detail),
+            Comparison::of_gpus(incident, detail),
+        );
         let charts =
             traffic.iter().chain(&peers.charts).chain(gpus.iter().flat_map(|it| &it.charts));
         let seconds = ((detail.until.0 + SECOND - 1) / SECOND - detail.since.0 / SECOND) as usize;
@@ -147,10 +151,11 @@ impl<'a> IncidentPage<'a> {
                 step(detail.traffic.step_s),
                 cut.unwrap_or_default()
             ),
-            chart_data: Data { zoom_key: "detail", ..data }.json(),
+            chart_data: Data { zoom_key: "detail", own: Some(incident.number), ..data }.json(),
             traffic,
             peers,
             gpus,
+            measurements: measurements::table(&incident.measurements),
             differences: differences(incident),
             consequences: consequences(incident),
             alerts: sections::alerts_of_incident(document, context, incident),
@@ -163,7 +168,7 @@ impl<'a> IncidentPage<'a> {
     }
 
     fn peers_heading(&self) -> String {
-        match (&self.incident.model, &self.incident.replica) {
+        match (&self.incident.model, &self.incident.replica_in_words()) {
             (Some(_), Some(replica)) if self.peers.table.rows.len() > 1 => {
                 format!("{replica} beside its peers")
             }

@@ -26,7 +26,8 @@ pub fn when(incident: &Incident, context: &Context) -> String {
     )
 }
 
-fn where_it_was(Incident { stage, model, replica, .. }: &Incident) -> String {
+fn where_it_was(incident @ Incident { stage, model, .. }: &Incident) -> String {
+    let replica = &incident.replica_in_words();
     let places = [
         (model.as_ref() != Some(stage)).then(|| format!("in the stage {stage}")),
         match (replica, model) {

@@ -46,6 +46,11 @@ pub struct Day {
     /// Those verifications by what caused them, the largest first.
     #[serde(default)]
     pub spent_by: Vec<(String, usize)>,
+    /// Those of them that no fault caused, and that a plan therefore answers for.
+    #[serde(default)]
+    pub missed_without_fault: Option<usize>,
+    #[serde(default)]
+    pub is_simulated: bool,
     #[serde(default)]
     pub leeway: Leeway,
     /// The gravest doubt about the counts.
@@ -142,6 +147,17 @@ impl Day {
             failure_rate: counts.failure_rate,
             missed_rate: findings.objective.missed_rate,
             spent_by: spent_by(findings),
+            missed_without_fault: Some(
+                findings
+                    .incidents
+                    .iter()
+                    .filter(|own| {
+                        own.everyday || own.reason == Some(gpublame_analysis::Reason::Undersized)
+                    })
+                    .map(|own| own.size())
+                    .sum(),
+            ),
+            is_simulated: false,
             leeway: findings.leeway,
             doubt: findings.doubts.first().map(|doubt| doubt.text.clone()),
             hours_with_data: Some(hours_with_data(&document.report)),
@@ -161,6 +177,10 @@ impl Day {
             first_hour,
             inputs,
         }
+    }
+
+    pub(super) fn peak(&self) -> Option<f64> {
+        self.peak_verifications_a_second.filter(|&peak| peak > 0.0)
     }
 
     /// The verifications that the stored ones stand for.

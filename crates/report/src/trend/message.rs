@@ -122,6 +122,14 @@ impl Message {
         }
     }
 
+    /// The addresses of its pages.
+    pub fn links(&self, base_url: Option<&str>) -> Vec<String> {
+        self.lines
+            .iter()
+            .filter_map(|line| Some(format!("{}/{}", base_url?, line.page.as_ref()?)))
+            .collect()
+    }
+
     /// Its lines as text. With the address of the trend page's folder, each ends with a link to its page.
     pub fn text(&self, base_url: Option<&str>) -> Vec<String> {
         let line = |line: &MessageLine| {

@@ -1,6 +1,7 @@
 //! The record of all days, from a short summary of each. Summaries outlive the store's retention.
 
 mod day;
+mod forecast;
 mod message;
 mod month;
 mod neighbours;

@@ -1,26 +1,13 @@
 //! Where the peak is heading, from the typical days.
 
-use gpublame_analysis::plan::times;
-use gpublame_telemetry::stats::{mean, median};
-use gpublame_telemetry::text::{counted, list, percent};
-use jiff::ToSpan;
+use gpublame_analysis::plan::{Growth, times};
 use jiff::civil::Date;
 use serde::Serialize;
 
 use super::Day;
 
-/// Growth is measured over at most the first number of days, and needs the second.
-const GROWTH_DAYS: (i32, usize) = (56, 5);
-/// It is growth from this many standard errors.
-const SIGNIFICANCE: f64 = 2.5;
-/// No date further off than this is named, and no more days than this are drawn.
-pub(super) const HORIZON_DAYS: i32 = 3 * 365;
-/// A day is odd if its peak misses the line by this many median misses, and by this much in its logarithm.
-const ODD: (f64, f64) = (6.0, 0.15);
 /// A forecast from a plan that is older than this is stale.
 const STALE_DAYS: i32 = 2;
-/// So many odd days are named.
-const NAMED: usize = 3;
 
 /// Where the peak is heading.
 #[derive(Debug, Default, Serialize)]
@@ -29,83 +16,33 @@ pub struct Outlook {
     pub sentence: String,
     pub growth_a_week: Option<f64>,
     pub headroom_used_up_on: Option<Date>,
-}
-
-/// A day, counted from the last one with a peak, and the logarithm of its peak.
-#[derive(Clone, Copy)]
-struct Point {
-    date: Date,
-    x: f64,
-    y: f64,
-}
-
-/// The dates whose peaks lie far from the median line. A day like the one beside it, or like the same day of
-/// another week, is a pattern and not odd.
-fn odd_dates(points: &[Point]) -> Vec<Date> {
-    let pairs =
-        points.iter().enumerate().flat_map(|(at, a)| points[..at].iter().map(move |b| (a, b)));
-    let slope = median(pairs.map(|(a, b)| (a.y - b.y) / (a.x - b.x))).unwrap_or(0.0);
-    let level = median(points.iter().map(|own| own.y - slope * own.x)).unwrap_or(0.0);
-    let miss = |own: &Point| own.y - slope * own.x - level;
-    let limit =
-        (ODD.0 * median(points.iter().map(|own| miss(own).abs())).unwrap_or(0.0)).max(ODD.1);
-    let has_its_like = |own: &Point| {
-        let mut near = points.iter().filter(|other| [1.0, 7.0].contains(&(other.x - own.x).abs()));
-        near.any(|other| (miss(other) - miss(own)).abs() < miss(own).abs() / 2.0)
-    };
-    let odd = points.iter().filter(|own| miss(own).abs() > limit && !has_its_like(own));
-    odd.filter(|_| points.len() > GROWTH_DAYS.1).map(|own| own.date).collect()
-}
-
-/// The slope by least squares, if it is a growth beyond noise.
-fn growth(points: &[Point]) -> Option<f64> {
-    let x = mean(points.iter().map(|point| point.x))?;
-    let y = mean(points.iter().map(|point| point.y))?;
-    let spread: f64 = points.iter().map(|point| (point.x - x).powi(2)).sum();
-    let slope = points.iter().map(|point| (point.x - x) * (point.y - y)).sum::<f64>() / spread;
-    let misses: f64 =
-        points.iter().map(|point| (point.y - y - slope * (point.x - x)).powi(2)).sum();
-    let error = (misses / (points.len() - 2) as f64 / spread).sqrt();
-    (slope > SIGNIFICANCE * error + 1e-9).then_some(slope)
+    /// The range that holds that date four times in five.
+    pub headroom_used_up_between: [Option<Date>; 2],
+    #[serde(skip)]
+    pub(super) growth: Option<Growth>,
+    /// The verifications a second that the cluster holds, by the newest typical day's plan.
+    #[serde(skip)]
+    pub(super) capacity: Option<f64>,
 }
 
 impl Outlook {
-    fn only(sentence: String) -> Outlook {
-        Outlook { sentence, ..Outlook::default() }
-    }
-
     /// `days` are in order.
     pub fn of(days: &[Day]) -> Outlook {
-        let peak = |day: &Day| day.peak_verifications_a_second.filter(|&peak| peak > 0.0);
-        let last = days.iter().rfind(|day| peak(day).is_some()).map(|day| day.date);
-        let point = |day: &Day| {
-            Some(Point {
-                date: day.date,
-                x: f64::from((day.date - last?).get_days()),
-                y: peak(day)?.ln(),
-            })
-        };
-        let recent =
-            days.iter().filter_map(point).filter(|point| point.x > -f64::from(GROWTH_DAYS.0));
-        let mut points = Vec::from_iter(recent);
-        let odd = odd_dates(&points);
-        points.retain(|point| !odd.contains(&point.date));
-        let mut typical = days.iter().filter(|day| !odd.contains(&day.date));
+        let peaks = Vec::from_iter(days.iter().filter_map(|day| Some((day.date, day.peak()?))));
+        let growth = Growth::of(&peaks);
+        let mut typical = days
+            .iter()
+            .filter(|day| growth.as_ref().is_none_or(|own| !own.odd.contains(&day.date)));
         let planned = typical.rfind(|day| day.is_beyond_gpus() || day.capacity().is_some());
-        let (Some(planned), Some(last), Some(newest)) = (planned, last, days.last()) else {
-            let why = "No day has a capacity plan whose back-test holds, so there is no forecast.";
-            return Outlook::only(why.into());
+        let Some((planned, newest)) = planned.zip(days.last()) else {
+            let sentence =
+                "No day has a capacity plan whose back-test holds, so there is no forecast.".into();
+            return Outlook { sentence, ..Outlook::default() };
         };
-        let mut outlook = Outlook::after(planned, &points, last);
+        let mut outlook = Outlook { growth, capacity: planned.capacity(), ..Outlook::default() };
+        outlook.sentence = outlook.after(planned);
         if planned.fleet_is_guessed {
             outlook.sentence += " The fleet is a guess; state it under [fleet] in the config.";
-        }
-        if !odd.is_empty() {
-            let dates = Vec::from_iter(odd.iter().rev().take(NAMED).map(Date::to_string));
-            let more =
-                (odd.len() > NAMED).then(|| format!(", among {}", counted(odd.len(), "day")));
-            outlook.sentence +=
-                &format!(" Left out as unusual: {}{}.", list(&dates), more.unwrap_or_default());
         }
         let age = (newest.date - planned.date).get_days();
         if age > STALE_DAYS {
@@ -114,51 +51,38 @@ impl Outlook {
         outlook
     }
 
-    /// A straight line is fitted to the logarithm of the peaks, and laid through the highest of the last
-    /// week, since the busiest weekday is the first to break.
-    fn after(planned: &Day, points: &[Point], last: Date) -> Outlook {
+    /// Fills in the dates, and gives the sentence.
+    fn after(&mut self, planned: &Day) -> String {
         let date = planned.date;
-        let (Some(capacity), Some(headroom)) = (planned.capacity(), planned.headroom) else {
-            return Outlook::only(format!(
+        let Some((capacity, headroom)) = self.capacity.zip(planned.headroom) else {
+            return format!(
                 "On {date} the objective would have been missed at any load. That is not a capacity problem: a stage must get faster."
-            ));
+            );
         };
         let model =
             planned.first_to_give_out.as_ref().map(|model| format!("; {model} gives out first"));
         let model = model.unwrap_or_default();
         if headroom < 1.0 {
-            let sentence = format!("There was no headroom on {date}{model}.");
-            return Outlook { headroom_used_up_on: Some(date), ..Outlook::only(sentence) };
+            self.headroom_used_up_on = Some(date);
+            return format!("There was no headroom on {date}{model}.");
         }
         let standing = format!("The cluster holds {} the peak of {date}{model}.", times(headroom));
-        if points.len() < GROWTH_DAYS.1 {
-            return Outlook::only(format!("{standing} A forecast needs {} days.", GROWTH_DAYS.1));
-        }
-        let Some(slope) = growth(points) else {
-            return Outlook::only(format!("{standing} The peak is not growing beyond noise."));
+        let Some(growth) = &self.growth else {
+            return format!("{standing} A forecast needs {} days.", Growth::LEAST_DAYS);
         };
-        let week = points.iter().rev().take(7);
-        let today = week.map(|point| point.y - slope * point.x).fold(f64::MIN, f64::max);
-        let days_left = ((capacity.ln() - today) / slope).ceil().max(0.0);
-        let growth = (7.0 * slope).exp_m1();
-        let end = (days_left <= f64::from(HORIZON_DAYS))
-            .then(|| last.saturating_add((days_left as i32).days()));
-        let words = end.map_or("the headroom lasts for more than three years".into(), |date| {
-            format!("the headroom is used up on {date}")
-        });
-        Outlook {
-            sentence: format!(
-                "The peak grows by {} a week, and at that pace {words}. {standing}",
-                percent(growth)
-            ),
-            growth_a_week: Some(growth),
-            headroom_used_up_on: end,
-        }
+        self.growth_a_week = growth.a_week();
+        let [earliest, end, latest] =
+            growth.a_week().map(|_| growth.reaches(capacity)).unwrap_or_default();
+        self.headroom_used_up_on = end;
+        self.headroom_used_up_between = [earliest, latest];
+        format!("{} {standing}", growth.sentence(Some(capacity)))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use jiff::ToSpan;
+
     use super::*;
 
     /// Days from 1 March with these peaks, on a cluster that holds 20 a second.

@@ -10,11 +10,11 @@ use jiff::ToSpan;
 use jiff::civil::Date;
 
 use super::day::DayChange;
-use super::outlook::HORIZON_DAYS;
-use super::{Day, FORMAT, Message, Month, Outlook};
+use super::{Day, FORMAT, Message, Month, Outlook, forecast};
 use crate::Error;
 use crate::charts::{Band, Chart, Data, Grid};
 use crate::views::{Cell, Table, or_dash};
+use gpublame_analysis::plan::Growth;
 
 /// The files that [`write`] makes.
 pub const FILES: [&str; 2] = ["index.html", "trend.json"];
@@ -44,6 +44,7 @@ struct TrendPage<'a> {
     objectives: Vec<(&'a str, String)>,
     spending: Table,
     changes: Table,
+    past_plans: Table,
     charts: &'a [Chart<'a>],
     chart_data: String,
     days: Table,
@@ -177,7 +178,7 @@ pub fn write(
     let last = &days[days.len() - 1];
     let outlook = Outlook::of(days);
     let month = Month::through(last.date, days);
-    let first = days[0].date.max(last.date.saturating_sub(HORIZON_DAYS.days()));
+    let first = days[0].date.max(last.date.saturating_sub(Growth::HORIZON_DAYS.days()));
     let line = |figure: &dyn Fn(&Day) -> Option<f64>| -> Line {
         let on = |date: Date| {
             let day = &days[days.binary_search_by_key(&date, |day| day.date).ok()?];
@@ -189,12 +190,12 @@ pub fn write(
         let month = Month::through(day.date, days)?;
         Some(100.0 * month.share_of(month.spent)?)
     });
-    let peak = line(&|day| day.peak_verifications_a_second);
-    let capacity = line(&Day::capacity);
+
     let breaches = line(&|day| Some(100.0 * day.breach_rate?));
     let failures = line(&|day| Some(100.0 * day.failure_rate?));
     let p95 = line(&|day| day.p95_ms);
     let all = line(&|day| Some(day.verifications as f64));
+    let grid = Grid { start: seconds(first) - DAY_S / 2, step: DAY_S, buckets: all.len() };
     let charts = [
         Chart::new("The month's error budget, spent so far", " %", vec![("spent", &spent)]),
         Chart::new(
@@ -204,11 +205,7 @@ pub fn write(
         ),
         Chart::new("Latency against the budget", "ms", vec![("p95", &p95)])
             .with_budget(last.budget_ms),
-        Chart::new(
-            "Verifications a second: the day's peak against what the cluster holds",
-            "",
-            vec![("peak", &peak), ("capacity", &capacity)],
-        ),
+        forecast::chart(days, &outlook, first, grid),
         Chart::new("Verifications", "", vec![("verifications", &all)]),
     ];
     let missing = "No day has this figure.";
@@ -221,7 +218,7 @@ pub fn write(
         let title = format!("Change {number}: {}", stay.change.summary);
         Band { number, start, end: start, title, page: page_of(stay.first) }
     });
-    let grid = Grid { start: seconds(first) - DAY_S / 2, step: DAY_S, buckets: all.len() };
+
     let chart_data =
         Data { zoom_key: "days", incidents: marks.collect(), ..Data::new(grid, &charts) }.json();
     let json =
@@ -241,10 +238,11 @@ pub fn write(
             .map(|&name| (name, super::folder_of(name) + "/index.html"))
             .collect(),
         spending: spending(month.as_ref()),
-        changes: changes(&stays, newest),
+        changes: changes(&stays, newest).without_dead_links(folder),
+        past_plans: forecast::past_plans(days),
         charts: &charts,
         chart_data,
-        days: table(days),
+        days: table(days).without_dead_links(folder),
     }
     .render();
     Ok((crate::files::publish(folder, "index.html", page.map_err(io::Error::other))?, outlook))

@@ -32,3 +32,49 @@ fn a_footer_longer_than_the_first_fetch_is_read() {
     store.objects.put(&key, file, crate::objects::Put::Unique).unwrap();
     assert_eq!(stored(&store), [2]);
 }
+
+/// Stores each batch in files of its own.
+fn filled(batches: &[Range<u64>]) -> (tempfile::TempDir, Store) {
+    let (folder, store) = in_folder();
+    store.create().unwrap();
+    for (number, numbers) in batches.iter().enumerate() {
+        for (table, hour, file) in
+            encode::files(&batch(numbers.clone()), &[], crate::Names::Current).unwrap()
+        {
+            let key = format!(
+                "{}/{number:016}-{number:016}.parquet",
+                crate::layout::hour_folder(table, hour)
+            );
+            store.objects.put(&key, file, crate::objects::Put::Unique).unwrap();
+        }
+    }
+    (folder, store)
+}
+
+fn parts(store: &Store) -> Vec<Part> {
+    crate::Snapshot::take(store, false).unwrap().parts.into_values().flatten().collect()
+}
+
+#[test]
+fn large_row_groups_are_merged_as_they_are_unless_a_span_is_in_two() {
+    let groups_after = |second: Range<u64>| {
+        let (_folder, store) = filled(&[1..10_001, second.clone()]);
+        store.compact(AT_ONCE).unwrap();
+        assert_eq!(stored(&store), Vec::from_iter(1..second.end));
+        Vec::from_iter(parts(&store).iter().map(|part| part.whole().unwrap().1.num_row_groups()))
+    };
+    assert_eq!(groups_after(10_001..20_001), [2, 2]);
+    assert_eq!(groups_after(10_000..20_001), [1, 2]);
+    assert_eq!(groups_after(10_001..10_101), [1, 1]);
+}
+
+#[test]
+fn damage_in_a_large_file_is_set_aside_and_not_copied() {
+    let (_folder, store) = filled(&[1..10_001, 10_001..20_001]);
+    let part = parts(&store).into_iter().find(|part| part.name().ends_with("1.parquet")).unwrap();
+    let mut bytes = std::fs::read(part.path()).unwrap();
+    bytes[100] ^= 1;
+    std::fs::write(part.path(), bytes).unwrap();
+    assert_eq!(store.compact(AT_ONCE).unwrap().damage.len(), 1);
+    assert_eq!(stored(&store).len(), 15_000);
+}

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 /// The most text in one message. Slack and Google Chat take about 4,000 characters.
 pub(super) const MAX_TEXT_BYTES: usize = 3600;
-/// An alert has at most five lines, which then fit into a message.
-const MAX_LINE_BYTES: usize = MAX_TEXT_BYTES / 5;
+/// An alert has at most five lines and a link, which then fit into a message.
+const MAX_LINE_BYTES: usize = MAX_TEXT_BYTES / 6;
 
 /// What kind of program a webhook belongs to.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
@@ -29,6 +29,17 @@ fn chat_text(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
+fn slack_line((words, link): &(String, Option<&str>)) -> String {
+    chat_text(words) + &link.map(|link| format!("<{}>", chat_text(link))).unwrap_or_default()
+}
+
+fn teams_block((words, link): &(String, Option<&str>)) -> Value {
+    let link = link.map(|url| json!({"type": "TextRun", "text": url, "selectAction": {"type": "Action.OpenUrl", "url": url}}));
+    let inlines =
+        Vec::from_iter([json!({"type": "TextRun", "text": words})].into_iter().chain(link));
+    json!({"type": "RichTextBlock", "inlines": inlines})
+}
+
 impl Format {
     /// The paths of Teams and Google Chat are distinct enough to be known behind a proxy too.
     pub(super) fn of(url: &Url) -> Format {
@@ -44,9 +55,15 @@ impl Format {
         }
     }
 
-    pub(super) fn body(self, lines: &[String], mut fields: Value) -> Value {
+    /// `links` are our own addresses. A line that ends in one keeps it whole, and it can be followed.
+    pub(super) fn body(self, lines: &[String], links: &[&str], mut fields: Value) -> Value {
+        let parts = Vec::from_iter(lines.iter().map(|line| {
+            let own = links.iter().find_map(|&link| Some((line.strip_suffix(link)?, Some(link))));
+            let (words, link) = own.unwrap_or((line, None));
+            (clip(&printable(words), MAX_LINE_BYTES).to_owned(), link)
+        }));
         let lines = Vec::from_iter(
-            lines.iter().map(|line| clip(&printable(line), MAX_LINE_BYTES).to_owned()),
+            parts.iter().map(|(words, link)| format!("{words}{}", link.unwrap_or_default())),
         );
         let text = lines.join("\n");
         fields["text"] = chat_text(&text).into();
@@ -54,13 +71,12 @@ impl Format {
             Format::Alertmanager => fields,
             // By default it formats the text, and links bare addresses and domains.
             Format::Slack => json!({
-                "text": fields["text"], "mrkdwn": false, "parse": "none", "unfurl_links": false, "unfurl_media": false,
+                "text": Vec::from_iter(parts.iter().map(slack_line)).join("\n"), "mrkdwn": false, "parse": "none", "unfurl_links": false, "unfurl_media": false,
             }),
             // It refuses unknown fields, and has no escape for the brackets of a mention.
             Format::GoogleChat => json!({"text": text.replace('<', "‹").replace('>', "›")}),
             // The fields stay beside the card, for a flow that reads them. A run of text is not Markdown.
             Format::Teams => {
-                let block = |line| json!({"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": line}]});
                 fields["type"] = "message".into();
                 fields["attachments"] = json!([{
                     "contentType": "application/vnd.microsoft.card.adaptive",
@@ -70,7 +86,7 @@ impl Format {
                         "type": "AdaptiveCard",
                         "version": "1.2",
                         "msteams": {"width": "Full"},
-                        "body": Vec::from_iter(lines.iter().map(block)),
+                        "body": Vec::from_iter(parts.iter().map(teams_block)),
                     },
                 }]);
                 fields

@@ -66,9 +66,10 @@ impl Hook {
         Hook { format: format.unwrap_or(self.format), ..self }
     }
 
-    /// Posts some lines once, in its format. `fields` is an object for programs, and goes along where it may.
-    pub fn tell(&self, lines: &[String], fields: Value) -> Result<(), String> {
-        self.send(&self.format.body(lines, fields)).map_err(|failure| failure.cause)
+    /// Posts some lines once, in its format. A line may end in one of `links`.
+    /// `fields` is an object for programs, and goes along where it may.
+    pub fn tell(&self, lines: &[String], links: &[&str], fields: Value) -> Result<(), String> {
+        self.send(&self.format.body(lines, links, fields)).map_err(|failure| failure.cause)
     }
 
     pub(super) fn send(&self, body: &Value) -> Result<(), Failure> {

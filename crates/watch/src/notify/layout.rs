@@ -34,8 +34,11 @@ fn labels(firing: &Firing) -> Pairs {
 }
 
 fn annotations(firing: &Firing) -> Pairs {
-    let mut all =
-        present([("summary", Some(&firing.finding.summary)), ("command", Some(&firing.command))]);
+    let mut all = present([
+        ("summary", Some(&firing.finding.summary)),
+        ("command", Some(&firing.command)),
+        ("report", firing.link()),
+    ]);
     if let Some(diagnosis) = &firing.diagnosis {
         all.extend(present([
             ("description", Some(&diagnosis.lines().join("\n"))),
@@ -66,12 +69,16 @@ pub fn fingerprint(firing: &Firing) -> String {
 
 /// An alert for the API. One that still fires expires there at `lapse`.
 pub fn for_api(firing: &Firing, lapse: Time) -> Value {
-    json!({
+    let mut alert = json!({
         "labels": labels(firing),
         "annotations": annotations(firing),
         "startsAt": firing.start.min(lapse),
         "endsAt": firing.end.unwrap_or(lapse),
-    })
+    });
+    if let Some(link) = firing.link() {
+        alert["generatorURL"] = link.into();
+    }
+    alert
 }
 
 /// A webhook's message. Its alerts must all fire, or all be resolved. `link` leads back to the sender.
@@ -106,7 +113,7 @@ fn group(firings: &[&Firing], group: Pairs, goes_on: bool, link: &str) -> Value 
             "annotations": annotations(firing),
             "startsAt": firing.start,
             "endsAt": firing.end.map_or(NEVER.into(), |end| end.to_string()),
-            "generatorURL": link,
+            "generatorURL": firing.link().unwrap_or(link),
             "fingerprint": fingerprint(firing),
         })
     };

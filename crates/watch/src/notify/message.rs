@@ -77,7 +77,8 @@ pub fn one_by_one(queue: &Queue, most: usize, format: Format, link: &str) -> Mes
         events.push(event);
         lines.extend(own);
     }
-    Message { ranks, body: format.body(&lines, layout::for_webhook(&events, link)) }
+    let pages = Vec::from_iter(events.iter().filter_map(|event| event.link()));
+    Message { ranks, body: format.body(&lines, &pages, layout::for_webhook(&events, link)) }
 }
 
 /// One message for the flood that the first event is part of, if it is part of one.
@@ -106,5 +107,5 @@ pub fn flood(queue: &Queue, floods: &Floods, format: Format, link: &str) -> Opti
     let goes_on =
         first.end.is_none() || floods.members(first).is_some_and(|all| all.len() > events.len());
     let fields = layout::for_flood(&events[..listed], events.len() - listed, goes_on, link);
-    Some(Message { ranks, body: format.body(&lines, fields) })
+    Some(Message { ranks, body: format.body(&lines, &[], fields) })
 }

@@ -87,6 +87,7 @@ mod tests {
 
     fn event(severity: Severity) -> Firing {
         Firing {
+            page: None,
             alert: Alert::Xid,
             severity,
             start: Time(0),

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use gpublame_store::Store;
 use gpublame_telemetry::text::clip;
-use gpublame_telemetry::time::Window;
+use gpublame_telemetry::time::{Time, Window};
 use gpublame_watch::{Alert, Diagnosis, Trouble};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,8 @@ use crate::config::Config;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Request {
     pub window: Window,
+    /// When the alert fired.
+    pub fired: Time,
     pub is_of_failures: bool,
     pub budget_ns: Option<i64>,
     /// Rows in a receiver's own log are not in the store yet.
@@ -70,6 +72,7 @@ impl Diagnoser {
             arguments,
             request: Request {
                 window: Window::ALL,
+                fired: Time::default(),
                 is_of_failures: false,
                 budget_ns: flags.budget,
                 log_folder: flags.log_dir.clone().map(Into::into),
@@ -93,6 +96,7 @@ impl Diagnoser {
         let trouble = *troubles.iter().find(is_due).filter(|_| self.running.is_none())?;
         let request = Request {
             window: trouble.window,
+            fired: trouble.fired,
             is_of_failures: trouble.alert == Alert::FailureRate,
             ..self.request.clone()
         };
@@ -111,12 +115,21 @@ fn run(mut command: Command, request: &Request) -> Result<Diagnosis> {
     // If it has ended before it read this, its own error says why.
     let _ = writeln!(input, "{}", serde_json::to_string(request)?);
     let output = child.wait_with_output()?;
-    if !output.status.success() {
-        let said = String::from_utf8_lossy(&output.stderr);
-        match said.trim().trim_start_matches("error: ") {
-            "" => bail!("the analysis ended with {}", output.status),
-            said => bail!("{}", clip(said, 500)),
-        }
+    let said = String::from_utf8_lossy(&output.stderr);
+    let failure =
+        (!output.status.success()).then(|| match said.trim().trim_start_matches("error: ") {
+            "" => format!("the analysis ended with {}", output.status),
+            said => clip(said, 500).to_owned(),
+        });
+    let newest = serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter()
+        .map_while(Result::ok)
+        .last();
+    let Some(diagnosis) = newest else {
+        bail!("{}", failure.unwrap_or("the analysis gave no answer".into()))
+    };
+    if let Some(cause) = failure {
+        crate::output::warn(format!("The diagnosis has no page: {cause}."));
     }
-    Ok(serde_json::from_slice(&output.stdout)?)
+    Ok(diagnosis)
 }

@@ -18,8 +18,13 @@ fn percentiles(latency: Latency) -> [String; 3] {
     [latency.p50_ms, latency.p95_ms, latency.p99_ms].map(|ms| cell(ms.map(millis)))
 }
 
+/// A reason is named only where it says more than its cause.
 pub fn cause_in_words(cause: Cause, reason: Option<Reason>) -> String {
-    reason.map_or(cause.name().into(), |reason| format!("{} ({})", cause.name(), reason.name()))
+    let detail =
+        reason.filter(|reason| *reason != Reason::Xid && !reason.title().contains(cause.title()));
+    detail.map_or(cause.title().into(), |reason| {
+        format!("{} ({})", cause.title(), reason.name().replace('_', " "))
+    })
 }
 
 /// `flags` are those that a suggested command needs in order to give the same answer.
@@ -100,7 +105,7 @@ pub fn page(findings: &Findings, zone: &TimeZone, flags: &str) -> Page {
         let (cause, confidence) =
             (cause_in_words(incident.cause, incident.reason), incident.confidence.name());
         page.line(format!(
-            "  {}. Cause {cause}, confidence {confidence}.",
+            "  {}. Cause: {cause}, confidence {confidence}.",
             incident.size_in_words()
         ));
         page.line(format!("  {}", incident.evidence));

@@ -34,7 +34,7 @@ pub fn page(changes: &[LastingChange], zone: &TimeZone) -> Page {
         }
         let cause = cause_in_words(change.cause, change.reason);
         page.line(format!(
-            "  {} Cause {cause}, confidence {}.",
+            "  {} Cause: {cause}, confidence {}.",
             change.cost_in_words(),
             change.confidence.name()
         ));

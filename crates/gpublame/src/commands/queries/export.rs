@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use gpublame_analysis::plan::Autoscaler;
+use gpublame_analysis::findings::Findings;
+use gpublame_analysis::plan::{Autoscaler, Signal};
 use gpublame_analysis::{Query, Session};
 use gpublame_report::export::{self, Autoscaling, Workload};
 use gpublame_report::files;
@@ -89,10 +90,12 @@ fn grafana(store: &Store, query: &Query, out: Option<&Path>) -> Result<()> {
 
 fn planned_targets(
     session: &Session,
+    findings: &Findings,
     config: &Config,
     autoscaler: &Autoscaler,
-) -> Result<BTreeMap<String, u32>> {
-    let plan = session.plan_with(&Default::default(), &config.fleet.facts(), Some(autoscaler))?;
+) -> Result<BTreeMap<String, f64>> {
+    let plan =
+        session.plan(findings, &Default::default(), &config.fleet.facts(), Some(autoscaler))?;
     plan.fleet.doubt().iter().chain(&plan.warnings).for_each(warn);
     if !plan.back_test.holds {
         bail!("a plan whose back-test misses gives no target");
@@ -102,63 +105,79 @@ fn planned_targets(
         bail!("{} Raise --min or --max, or see `gpublame plan`.", replay.sentence());
     }
     note(replay.sentence());
-    Ok(replay.targets_pct)
+    Ok(replay
+        .targets_pct
+        .into_iter()
+        .map(|(model, pct)| (model, pct.into()))
+        .chain(replay.targets_calls)
+        .collect())
 }
 
 fn hpa(store: &Store, config: &Config, flags: Hpa) -> Result<()> {
-    let autoscaler = super::plan::autoscaler(
-        None,
-        flags.scaling.min,
-        flags.scaling.max,
-        flags.scaling.start_up,
-    )?;
+    let autoscaler = super::plan::autoscaler(flags.target, &flags.scaling)?;
+    let is_on_the_queue = autoscaler.signal == Signal::Queue;
+    let standard = flags.target.unwrap_or(if is_on_the_queue { 1.0 } else { 75.0 });
     let query = config.query(flags.query)?;
+
     // A Deployment that serves several models gets the lowest of their targets.
-    let mut targets: BTreeMap<String, u32> = BTreeMap::new();
-    if flags.deployment.is_empty() || flags.from_plan {
+    let mut workloads = BTreeMap::<String, Workload>::new();
+    let needs_models = is_on_the_queue && query.model.is_none();
+    if flags.deployment.is_empty() || flags.from_plan || needs_models {
         let session = Session::open(store, &query)?;
-        let planned =
-            flags.from_plan.then(|| planned_targets(&session, config, &autoscaler)).transpose()?;
-        for model in session.findings()?.models {
+        let findings = session.findings()?;
+        let planned = flags
+            .from_plan
+            .then(|| planned_targets(&session, &findings, config, &autoscaler))
+            .transpose()?;
+        for model in &findings.models {
             let Some(target) = planned
                 .as_ref()
-                .map_or(Some(flags.target), |planned| planned.get(&model.model).copied())
+                .map_or(Some(standard), |planned| planned.get(&model.model).copied())
             else {
                 continue;
             };
             for name in
                 model.replicas.iter().map(|replica| export::kubernetes_name(&replica.service))
             {
-                targets.entry(name).and_modify(|own| *own = target.min(*own)).or_insert(target);
+                let own = workloads
+                    .entry(name)
+                    .or_insert(Workload { target, models: Default::default() });
+                own.target = own.target.min(target);
+                own.models.insert(model.model.clone());
             }
         }
     }
-    let lowest = targets.values().copied().min();
-    if !flags.deployment.is_empty() {
-        targets = flags
-            .deployment
-            .iter()
-            .map(|name| {
-                (name.clone(), targets.get(name).copied().or(lowest).unwrap_or(flags.target))
-            })
-            .collect();
-    } else {
-        if targets.is_empty() {
-            targets.insert(
+    let lowest = workloads.values().map(|own| own.target).reduce(f64::min);
+    let unknown = Workload {
+        target: lowest.unwrap_or(standard),
+        models: query.model.iter().cloned().collect(),
+    };
+    if flags.deployment.is_empty() {
+        if workloads.is_empty() {
+            workloads.insert(
                 export::kubernetes_name(query.model.as_deref().unwrap_or_default()),
-                flags.target,
+                unknown,
             );
         }
         warn(format!(
             "The Deployment is taken to be called {}; if it is not, give --deployment.",
-            list(&Vec::from_iter(targets.keys()))
+            list(&Vec::from_iter(workloads.keys()))
         ));
+    } else {
+        let named = |name: &String| (name.clone(), workloads.get(name).unwrap_or(&unknown).clone());
+        workloads = flags.deployment.iter().map(named).collect();
+    }
+    if let Some((name, _)) =
+        workloads.iter().find(|(_, own)| is_on_the_queue && own.models.is_empty())
+    {
+        return Err(Exit::Usage(format!(
+            "the store does not show which model {name} serves; give --model"
+        ))
+        .into());
     }
     let autoscaling = Autoscaling {
-        workloads: targets
-            .into_iter()
-            .map(|(deployment, target_pct)| Workload { deployment, target_pct })
-            .collect(),
+        workloads,
+        signal: autoscaler.signal,
         namespace: flags.namespace,
         min_replicas: autoscaler.min_replicas,
         max_replicas: autoscaler.max_replicas,

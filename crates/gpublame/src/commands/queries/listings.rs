@@ -25,8 +25,7 @@ pub fn breaches(list: &[Breach], findings: &Findings, zone: &TimeZone) -> Page {
             breach.service.clone(),
             cell(breach.replica.as_ref()),
             cell(breach.gpu.as_ref().map(label)),
-            breach.cause.name().into(),
-            cell(breach.reason.map(|reason| reason.name())),
+            super::analyze::cause_in_words(breach.cause, breach.reason),
             breach.confidence.name().into(),
         ]
     };
@@ -43,7 +42,6 @@ pub fn breaches(list: &[Breach], findings: &Findings, zone: &TimeZone) -> Page {
                 "Replica",
                 "GPU",
                 "Cause",
-                "Reason",
                 "Confidence",
             ],
             list.iter().map(row),

@@ -102,14 +102,17 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         return Err(blocked.into_iter().next().unwrap_or(anyhow!("{yesterday} has no record")));
     };
     let (all, outlook) = series.write_trend(&records)?;
-    let lines = series.message(yesterday, &all).text(config.report.base_url.as_deref());
+    let message = series.message(yesterday, &all);
+    let lines = message.text(config.report.base_url.as_deref());
+    let links = message.links(config.report.base_url.as_deref());
     let mut page = Page::default();
     for line in &lines {
         page.line(line);
     }
     let printed = page.print();
-    let posted =
-        hook.map_or(Ok(()), |hook| post(&hook, out, &lines, fields(day, &all, &named, &outlook)));
+    let posted = hook.map_or(Ok(()), |hook| {
+        post(&hook, out, &lines, &links, fields(day, &all, &named, &outlook))
+    });
     let gate = flags.gate.after(
         [day.breach_rate, day.failure_rate.or(day.breach_rate.map(|_| 0.0))],
         day.leeway,
@@ -142,12 +145,13 @@ fn fields(day: &Day, all: &[Day], named: &[(String, Vec<Day>)], outlook: &trend:
 }
 
 /// Posts a day's message, unless it was posted last with the same verdict.
-fn post(hook: &Hook, out: &Path, lines: &[String], fields: Value) -> Result<()> {
+fn post(hook: &Hook, out: &Path, lines: &[String], links: &[String], fields: Value) -> Result<()> {
     let mark = out.join(".posted");
     let text = ["date", "verdict"].map(|key| fields[key].as_str().unwrap_or_default()).join(": ");
     if fs::read_to_string(&mark).is_ok_and(|posted| posted == text) {
         return Ok(());
     }
-    hook.tell(lines, fields).map_err(|cause| anyhow!("{cause}; the next run tries again"))?;
+    hook.tell(lines, &Vec::from_iter(links.iter().map(String::as_str)), fields)
+        .map_err(|cause| anyhow!("{cause}; the next run tries again"))?;
     fs::write(&mark, text).with_context(|| format!("cannot write {}", mark.display()))
 }

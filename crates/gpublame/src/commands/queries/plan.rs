@@ -1,11 +1,13 @@
 //! `plan`.
 
 use anyhow::Result;
+use gpublame_analysis::plan::Signal;
 use gpublame_analysis::plan::{Autoscaler, Figures, ModelPlan, ModelTest, Plan, Question, times};
-use gpublame_analysis::plan::{orders_table, shopping_table};
+
 use gpublame_analysis::{Error, Session};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, millis, percent};
+use jiff::tz::TimeZone;
 
 use crate::config::Config;
 use crate::output::{Page, cell, warn};
@@ -13,19 +15,26 @@ use crate::{Exit, cli};
 
 const FIGURES: [&str; 5] = ["", "p50", "p95", "p99", "Breaches"];
 
-pub fn autoscaler(
-    target_pct: Option<u32>,
-    min: u32,
-    max: u32,
-    start_up_ns: i64,
-) -> Result<Autoscaler, Exit> {
-    if min > max {
+pub fn autoscaler(target: Option<f64>, scaling: &cli::Scaling) -> Result<Autoscaler, Exit> {
+    let signal = match scaling.scale_on {
+        cli::ScaleOn::Utilisation => Signal::Utilisation,
+        cli::ScaleOn::Queue => Signal::Queue,
+    };
+    if scaling.min > scaling.max {
         return Err(Exit::Usage("--min must not be above --max".into()));
     }
-    let mut autoscaler = Autoscaler::default();
-    (autoscaler.target_pct, autoscaler.start_up_ns) = (target_pct, start_up_ns);
-    (autoscaler.min_replicas, autoscaler.max_replicas) = (min, max);
-    Ok(autoscaler)
+    if signal == Signal::Utilisation
+        && target.is_some_and(|pct| !(1.0..100.0).contains(&pct) || pct.fract() != 0.0)
+    {
+        return Err(Exit::Usage("a target of utilisation is a whole number from 1 to 99".into()));
+    }
+    Ok(Autoscaler {
+        signal,
+        target,
+        min_replicas: scaling.min,
+        max_replicas: scaling.max,
+        start_up_ns: scaling.start_up,
+    })
 }
 
 pub fn run(store: &Store, config: &Config, flags: cli::Plan) -> Result<()> {
@@ -41,24 +50,27 @@ pub fn run(store: &Store, config: &Config, flags: cli::Plan) -> Result<()> {
         target_breach_rate: flags.target_breach_rate,
         with_spare: flags.spare,
         with_incidents: flags.with_incidents,
-        prices: config.prices.clone(),
+        batches: flags.batch,
+        by_date: flags.by_date,
+        lead_days: flags.lead_days,
     };
     if question.with_spare && !question.is_open() && question.target_breach_rate.is_none() {
         return Err(Exit::Usage("--spare needs --target-breach-rate".into()).into());
     }
-    let scaling = &flags.scaling;
-    let policy = flags
-        .autoscale
-        .map(|target| autoscaler(target, scaling.min, scaling.max, scaling.start_up));
+    let policy = flags.autoscale.map(|target| autoscaler(target, &flags.scaling));
     let (policy, query) = (policy.transpose()?, config.query(flags.query)?);
     let session = Session::open(store, &query)?;
     super::tell_scope(session.scope()?);
-    let plan = match session.plan_with(&question, &config.fleet.facts(), policy.as_ref()) {
-        Err(Error::Question(cause)) => return Err(Exit::Usage(cause).into()),
-        plan => plan?,
-    };
+    let plan =
+        match session.plan(&session.findings()?, &question, &config.fleet.facts(), policy.as_ref())
+        {
+            Err(Error::Question(cause)) => return Err(Exit::Usage(cause).into()),
+            plan => plan?,
+        };
     plan.warnings.iter().for_each(warn);
-    flags.output.object(&plan, gpublame_analysis::plan::models_table(&plan)?, || page(&plan))
+    flags
+        .output
+        .object(&plan, gpublame_analysis::plan::models_table(&plan)?, || page(&plan, &query.zone))
 }
 
 fn figures(name: &str, figures: Figures) -> Vec<String> {
@@ -77,16 +89,21 @@ fn joined(names: &[String]) -> String {
     cell((!names.is_empty()).then(|| names.join(", ")))
 }
 
-fn page(plan: &Plan) -> Page {
+fn page(plan: &Plan, zone: &TimeZone) -> Page {
     let mut page = Page::default();
     page.line(&plan.verdict);
-    for sentence in
-        plan.culprit_differs.iter().cloned().chain(plan.autoscaling.iter().map(|it| it.sentence()))
+    let forecast = plan.forecast.iter().map(|forecast| forecast.sentence.clone());
+    for sentence in plan
+        .culprit_differs
+        .iter()
+        .cloned()
+        .chain(forecast)
+        .chain(plan.autoscaling.iter().map(|it| it.sentence()))
     {
         page.line(sentence);
     }
+    orders(&mut page, plan, zone);
     fleet(&mut page, plan);
-    orders(&mut page, plan);
     prediction(&mut page, plan);
     back_test(&mut page, plan);
     page
@@ -119,7 +136,7 @@ fn fleet(page: &mut Page, plan: &Plan) {
             model.max_batch.to_string(),
             format!(
                 "{}{}",
-                model.routing.name(),
+                model.routing.name().replace('_', " "),
                 if model.routing_known { "" } else { " (assumed)" }
             ),
             cell(model.slowness_when_busy.map(times)),
@@ -141,15 +158,31 @@ fn fleet(page: &mut Page, plan: &Plan) {
     }
 }
 
-fn orders(page: &mut Page, plan: &Plan) {
-    let peak = plan.peak_verifications_a_second / plan.load;
+fn orders(page: &mut Page, plan: &Plan, zone: &TimeZone) {
+    if !plan.remedies.is_empty() {
+        page.heading("Before you buy:");
+    }
+    for (remedy, sentence) in plan.remedies.iter().zip(plan.remedies_in_words()) {
+        page.line(
+            sentence
+                + &remedy
+                    .flags
+                    .as_ref()
+                    .map(|flags| format!(" Try it with {flags}."))
+                    .unwrap_or_default(),
+        );
+    }
     page.heading(format!(
-        "The peak is {peak:.2} verifications a second, over the busiest ten minutes."
+        "The peak is {:.2} verifications a second, over the busiest ten minutes.",
+        plan.usual_peak_verifications_a_second
     ));
-    for table in [orders_table(&plan.orders), shopping_table(&plan.orders)] {
+    for table in [plan.shopping_table(zone), plan.orders_table(zone)] {
         if let [header, rows @ ..] = &table[..] {
             page.table(&Vec::from_iter(header.iter().map(String::as_str)), rows.to_vec()).line("");
         }
+    }
+    for sentence in [&plan.trust].into_iter().chain(&plan.undecided) {
+        page.line(sentence);
     }
     let sizing = plan.sizing.as_ref().map(|sizing| sizing.sentence(plan.load));
     if let Some(sentence) = sizing.filter(|sentence| !plan.verdict.contains(sentence)) {
@@ -193,7 +226,7 @@ fn prediction(page: &mut Page, plan: &Plan) {
     };
     let header = ["Model", "Replicas", "Capacity used", "GPU util", "Wait", "p95"];
     page.line("").table(&header, plan.models.iter().map(outcome));
-    if let Some(cost) = plan.cost.filter(|cost| !plan.verdict.contains(&cost.sentence())) {
+    if let Some(cost) = plan.cost.as_ref().filter(|cost| !plan.verdict.contains(&cost.sentence())) {
         page.line(format!("These are {}. {}", counted(plan.gpus, "GPU"), cost.sentence()));
     }
 }
@@ -221,6 +254,14 @@ fn back_test(page: &mut Page, plan: &Plan) {
             pct(Some(model.replayed_gpu_util_pct)),
         ]
     };
-    let header = ["Model", "Wait", "replayed", "At work", "replayed", "GPU util", "replayed"];
+    let header = [
+        "Model",
+        "Wait",
+        "replayed",
+        "At work",
+        "replayed",
+        "GPU util outside incidents",
+        "replayed",
+    ];
     page.line("").table(&header, test.models.iter().map(compared));
 }

@@ -26,9 +26,9 @@ pub fn document(
     // The replay of the alerts keeps only one core busy, so it runs beside the incidents' details and the plan.
     let (report, plan, alerts) = std::thread::scope(|scope| {
         let alerts = scope.spawn(|| alerts::firings(&session, query, config));
+        let plan =
+            session.plan(&report.findings, &Question::default(), &config.fleet.facts(), None);
         let report = session.complete(report);
-        let question = Question { prices: config.prices.clone(), ..Question::default() };
-        let plan = session.plan_with(&question, &config.fleet.facts(), None);
         (report, plan, alerts.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
     let report = report?;
@@ -91,6 +91,7 @@ pub fn write(
         zone: &query.zone,
         command,
         trace_url: config.report.trace_url.as_deref(),
+        is_simulated: store.is_simulated()?,
         message: None,
     };
     let written = gpublame_report::write(&document, &context, out)?;

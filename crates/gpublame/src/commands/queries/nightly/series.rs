@@ -51,13 +51,18 @@ impl Series<'_> {
         let mut document = report::document(self.store, self.config, &query, |_| Some(before))?;
         document.report.query_flags = self.config.alerts.flags_for(query.slo.as_deref());
         let first_hour = snapshot.hours(Table::Spans).find(|hour| own.hours().contains(hour));
-        let day = Day::of(date, &document, zone, first_hour, inputs(snapshot, own));
+        let is_simulated = self.store.is_simulated()?;
+        let day = Day {
+            is_simulated,
+            ..Day::of(date, &document, zone, first_hour, inputs(snapshot, own))
+        };
         let earlier = records.range(..date).map(|(_, record)| record.day.clone());
         let message = self.message(date, &Vec::from_iter(earlier.chain([day.clone()])));
         let context = Context {
             zone,
             command: &crate::command_line::as_typed(),
             trace_url: self.config.report.trace_url.as_deref(),
+            is_simulated,
             message: Some(&message),
         };
         days::discard_unpublished(self.out)?;

@@ -1,23 +1,23 @@
 //! Capacity plans. This reads the hours that a plan rests on, and `gpublame-capacity` makes it.
 
-use std::collections::BTreeMap;
+mod days;
+mod incidents;
 
 use gpublame_attribution::context::HourContext;
-use gpublame_capacity::{self as capacity, Basis, MIN_CONTRAST, Observed};
+use gpublame_capacity::{
+    self as capacity, Basis, ENOUGH_VERIFICATIONS, Incidents, MIN_CONTRAST, Observed,
+};
 pub use gpublame_capacity::{
-    Autoscaled, Autoscaler, BackTest, Colocation, Cost, Facts, Figures, Fleet, FleetModel,
-    FleetRun, Headroom, HeldOut, Interval, Known, Limit, METRIC_WINDOW_S, ModelFacts, ModelPlan,
-    ModelTest, Order, Plan, Predicted, Purchase, PurchaseLine, Question, Routing,
-    SCALE_DOWN_AFTER_S, Serving, Sizing, Today, orders_table, shopping_table, times,
+    Autoscaler, Facts, Figures, FleetModel, Growth, METRIC_WINDOW_S, ModelFacts, ModelPlan,
+    ModelTest, Order, Plan, Question, SCALE_DOWN_AFTER_S, Signal, times,
 };
 use gpublame_store::Table;
 use gpublame_telemetry::time::{MINUTE, Window, plausible};
 
 use crate::columns::Columns;
-use crate::findings::Incident;
+use crate::findings::Findings;
 use crate::frame::Frame;
-use crate::join;
-use crate::pipeline::side_by_side;
+
 use crate::{Error, Result, Session};
 
 /// Hours are read call by call while they hold no more traces than this. Of the others only the counts are read.
@@ -50,6 +50,17 @@ fn verifications(hours: &[HourLoad]) -> f64 {
     hours.iter().map(|hour| hour.rate * hour.window.length() as f64).sum()
 }
 
+/// The place of the first hour after the last lasting change began or ended, if enough came since. Work is learnt
+/// from there on, so a standing change is in the plan and one that was undone is not.
+fn as_it_stands(hours: &[HourLoad], incidents: &Incidents) -> usize {
+    let places =
+        incidents.changed_ns.iter().map(|&ns| hours.partition_point(|hour| hour.window.since < ns));
+    places
+        .filter(|&first| verifications(&hours[first..]) >= ENOUGH_VERIFICATIONS as f64)
+        .max()
+        .unwrap_or(0)
+}
+
 /// The busiest hour, with as many of its neighbours as can be read.
 fn busiest(hours: &[HourLoad]) -> std::ops::Range<usize> {
     let peak = |at: usize| hours[at].rate * hours[at].window.length().min(10 * MINUTE) as f64;
@@ -78,60 +89,32 @@ fn quiet(hours: &[HourLoad], read: &std::ops::Range<usize>) -> Option<i64> {
     quiet.min_by(|a, b| off(a).total_cmp(&off(b))).map(|hour| hour.number)
 }
 
-/// The window's breaches may have come of a fault, which a plan leaves out.
-fn culprit_differs(incidents: &[Incident], first_to_give_out: &str) -> Option<String> {
-    fn place(incident: &Incident) -> &str {
-        incident.model.as_deref().unwrap_or(&incident.stage)
-    }
-    let mut breaches = BTreeMap::<&str, usize>::new();
-    incidents.iter().for_each(|it| *breaches.entry(place(it)).or_default() += it.breaches);
-    let (culprit, _) = breaches.into_iter().filter(|it| it.1 > 0).max_by_key(|it| it.1)?;
-    let worst = incidents.iter().filter(|it| place(it) == culprit).max_by_key(|it| it.breaches)?;
-    let why = match worst.everyday {
-        true => "that was everyday variation",
-        false => "that was an incident, which the plan leaves out",
-    };
-    (culprit != first_to_give_out).then(|| {
-        format!(
-            "{culprit} caused the most breaches ({}), but {why}: as all traffic grows, {first_to_give_out} gives out first.",
-            worst.summary
-        )
-    })
-}
-
 impl Session<'_> {
-    /// Answers a question. There is no plan where the window has too few verifications or no model call.
-    pub fn plan(&self, question: &Question) -> Result<Plan> {
-        self.plan_with(question, &Facts::default(), None)
-    }
-
-    /// The same with what is known of the fleet, and perhaps with an autoscaler to try.
-    pub fn plan_with(
+    /// Answers a question about the window of some findings, with what is known of the fleet, and perhaps with an
+    /// autoscaler to try. There is no plan where the window has too few verifications or no model call.
+    pub fn plan(
         &self,
+        findings: &Findings,
         question: &Question,
         facts: &Facts,
         autoscaler: Option<&Autoscaler>,
     ) -> Result<Plan> {
-        let (Some(observed), quiet) = self.observe()? else {
+        let (Some(mut observed), quiet) = self.observe(findings)? else {
             return Err(Error::NoPlan(self.scope()?.nothing_found("verifications")));
         };
+        observed.days = days::of(&self.remembered()?.history, &observed, self.query);
         let answer = || {
             let basis = Basis::of(&observed, self.query, question, facts)?;
             let autoscaling = autoscaler.map(|policy| basis.autoscale(policy)).transpose()?;
             Ok((capacity::plan(&basis, quiet.as_ref())?, autoscaling))
         };
-        // Only an open question's answer says what gives out first, which is then held against the incidents.
-        let (incidents, answers) =
-            side_by_side(|| question.is_open().then(|| self.incidents()), answer);
-        let (answer, autoscaling) = answers.map_err(|error| match error {
+        let (answer, autoscaling) = answer().map_err(|error| match error {
             capacity::Error::NoPlan(why) => Error::NoPlan(why),
             capacity::Error::Question(why) => Error::Question(why),
         })?;
         let first = answer.headroom.as_ref().and_then(|it| it.first_to_give_out.as_ref());
-        let culprit_differs = match first.zip(incidents) {
-            Some((first, incidents)) => culprit_differs(&incidents?, first),
-            None => None,
-        };
+        let culprit_differs =
+            first.and_then(|first| incidents::culprit_differs(&findings.incidents, first));
         let too_many_models = Vec::from_iter(self.overview()?.too_many_models());
         let warnings = [self.damage(), too_many_models, answer.warnings.clone()].concat();
         Ok(Plan { warnings, culprit_differs, autoscaling, ..answer })
@@ -153,23 +136,26 @@ impl Session<'_> {
     }
 
     /// The busiest hours, and a quiet one from outside them for the back-test.
-    fn observe(&self) -> Result<(Option<Observed>, Option<Observed>)> {
+    fn observe(&self, findings: &Findings) -> Result<(Option<Observed>, Option<Observed>)> {
         let hours = self.hour_loads()?;
-        let read = busiest(&hours);
-        let (own, quiet_hour) = (&hours[read.clone()], quiet(&hours, &read));
+        let incidents = incidents::of(findings);
+        let first = as_it_stands(&hours, &incidents);
+        let later = busiest(&hours[first..]);
+        let quiet_hour = quiet(&hours[first..], &later);
+        let read = first + later.start..first + later.end;
+        let own = &hours[read.clone()];
+
         let mut numbers = Vec::from_iter(own.iter().map(|hour| hour.number).chain(quiet_hour));
         numbers.sort_unstable();
-        let (mut observed, mut quiet) = (Observed::default(), None);
+        let (mut observed, mut quiet) = (Observed::after(&incidents), None);
         let is_quiet = |context: &HourContext| Some(context.number) == quiet_hour;
         self.visit(
             &numbers,
-            |context| {
-                is_quiet(context).then(|| Observed::of_quiet_hour(context, join::blame)).transpose()
-            },
+            |context| Ok(is_quiet(context).then(|| Observed::of_quiet_hour(context, &incidents))),
             |context, own| {
                 match own {
                     Some(own) => quiet = own,
-                    None => observed.add(context, join::blame)?,
+                    None => observed.add(context),
                 }
                 Ok(())
             },

@@ -8,21 +8,24 @@ use gpublame_trace::Name;
 use crate::{Basis, Cost, Fleet, FleetModel, Known, Purchase, PurchaseLine, learn};
 use gpublame_pool::cluster::{Cluster, Deployment, Pool};
 
-/// The multiples of the peak that every plan has an order for.
-pub const LOADS: [f64; 4] = [1.0, 1.5, 2.0, 3.0];
-
 /// A twelfth of a year.
 const HOURS_A_MONTH: f64 = 730.0;
 
-/// With one more pod in each deployment, any one pod may be lost.
-pub fn with_spare(cluster: &Cluster) -> Cluster {
-    let deployments = cluster.deployments();
-    cluster
-        .with_pods(&deployments, &Vec::from_iter(deployments.iter().map(|it| cluster.pods(it) + 1)))
+/// Today's cluster with so many pods in each deployment.
+pub fn resized(today: &Cluster, pods: &[usize]) -> Cluster {
+    let mut needed = today.with_pods(&today.deployments(), pods);
+    reuse_cards(today, &mut needed);
+    needed
+}
+
+impl Cost {
+    pub(crate) fn a_month_more_than(&self, other: &Cost) -> f64 {
+        (HOURS_A_MONTH * (self.an_hour - other.an_hour)).round()
+    }
 }
 
 /// Puts added pods on the GPUs that other deployments no longer need, where those were measured to be no slower.
-pub fn reuse_cards(today: &Cluster, needed: &mut Cluster) {
+fn reuse_cards(today: &Cluster, needed: &mut Cluster) {
     let first_added = today.servers().map(|server| server.pod + 1).max().unwrap_or(0);
     let (owned, mut used) = (today.cards(), needed.cards());
     for deployment in needed.deployments() {
@@ -99,16 +102,19 @@ impl Basis<'_> {
         let models = Vec::from_iter((0..present.model_count).map(model));
         let is_guessed =
             models.iter().any(|it| it.pods_known_by.max(it.gpus_known_by) == Known::Guess);
-        Fleet { gpus: present.gpus(), is_guessed, models }
+        let cards =
+            present.cards().into_iter().filter_map(|(card, gpus)| Some((card?.to_string(), gpus)));
+        Fleet { gpus: present.gpus(), cards: cards.collect(), is_guessed, models }
     }
 
     pub(crate) fn cost(&self, cluster: &Cluster, load: f64) -> Option<Cost> {
         let price = |(card, count): (Option<Name>, usize)| {
-            Some(self.question.price(&card?)? * count as f64)
+            Some(self.query.prices.of(&card?)? * count as f64)
         };
         let an_hour = cluster.cards().into_iter().map(price).sum::<Option<f64>>()?;
         let a_thousand = an_hour / (3.6 * load * self.traffic.rate());
         Some(Cost {
+            currency: self.query.prices.currency.clone(),
             an_hour: rounded(an_hour),
             a_thousand_verifications: (1e5 * a_thousand).round() / 1e5,
         })
@@ -143,7 +149,7 @@ impl Basis<'_> {
             extra_a_month: self
                 .cost(needed, load)
                 .zip(self.cost(present, load))
-                .map(|(then, today)| (HOURS_A_MONTH * (then.an_hour - today.an_hour)).round()),
+                .map(|(then, today)| then.a_month_more_than(&today)),
             lines,
         }
     }

@@ -193,3 +193,16 @@ fn an_outage_of_fast_errors_is_blamed_and_misses_the_objective() {
     names.sort_unstable();
     assert_eq!(names, ["burn_rate", "failure_rate"]);
 }
+
+#[test]
+fn everyday_breaches_that_come_no_more_often_during_a_fault_are_no_part_of_its_incident() {
+    let (sandbox, _) = simulated("power_limit", "");
+    let tight = sandbox.json("analyze --budget 5500ms");
+    let breaches = sandbox.list("breaches --budget 5500ms");
+    let incidents = tight["incidents"].as_array().unwrap();
+    let fault = incidents.iter().find(|one| one["reason"] == "power_limit").unwrap();
+    let count = |key: &str, value: Value| breaches.iter().filter(|row| row[key] == value).count();
+    let (own, everyday) = (count("reason", json!("power_limit")), count("everyday", json!(true)));
+    assert!(everyday > 200, "{everyday}");
+    assert!(fault["breaches"].as_u64().unwrap() as usize <= own + own / 10, "{own}: {fault}");
+}

@@ -223,9 +223,11 @@ impl Session<'_> {
         Ok(Some(self.cache.key(hour, &self.cache.blame_variant(kind), &inputs, settings)))
     }
 
-    /// Brings the store's history up to date, as must be done before retention deletes spans.
+    /// Brings the history of the window's hours up to date, as must be done before retention deletes their spans.
     pub fn keep_history(&mut self) -> Result<()> {
-        self.remembered()?;
+        self.cache.map_hours(Table::Spans, &self.hours(Table::Spans), |hour| {
+            self.cache.keep_profile(hour)
+        })?;
         self.cache.write_error.take().map_or(Ok(()), |error| Err(error.into()))
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use bytes::Bytes;
 use gpublame_attribution::roles::Roots;
 use gpublame_store::Table;
+use polars::polars_utils::compression::ZstdLevel;
 use polars::prelude::{DataFrame, ParquetCompression};
 
 use crate::frame::to_parquet;
@@ -98,8 +99,6 @@ impl Session<'_> {
             &Vec::from_iter(lacking.keys().copied()),
             |context| {
                 let hour = context.number;
-                let _alone = (self.bytes(hour) > LARGE_HOUR_BYTES && !lacking[&hour].is_empty())
-                    .then(|| large_tables.lock().unwrap_or_else(PoisonError::into_inner));
                 let tables = HourTables::of(context)?;
                 self.rollups.get(hour, || {
                     let rollups = HourRollups::of(&tables)?;
@@ -107,10 +106,12 @@ impl Session<'_> {
                         .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
                     Ok(rollups)
                 })?;
+                let _alone = (self.bytes(hour) > LARGE_HOUR_BYTES && !lacking[&hour].is_empty())
+                    .then(|| large_tables.lock().unwrap_or_else(PoisonError::into_inner));
                 lacking[&hour].iter().try_for_each(|&table| {
                     let file = Bytes::from(to_parquet(
                         tables.table(table)?,
-                        ParquetCompression::Zstd(None),
+                        ParquetCompression::Zstd(ZstdLevel::try_new(1).ok()),
                     )?);
                     key(hour, table.name())?
                         .inspect(|key| self.cache.put_table(key, context.roots, &file));

@@ -28,6 +28,8 @@ pub struct HourContext<'a> {
     pub usual: CallBaselines,
     /// They are in the order of their replicas.
     pub slowdowns: IndexVec<SlowdownIndex, Slowdown>,
+    /// The index of each replica's first slowdown, and then their number.
+    first_slowdowns: Vec<usize>,
     pub shifts: Vec<Shift>,
     pub gpus: GpuUsage<'a>,
     /// The hour itself, and then its neighbours.
@@ -80,10 +82,13 @@ impl<'a> HourContext<'a> {
         let shifts = shifts::find(sources);
         slowdowns.extend(slowdowns::in_parallel(&work, &usual, &slowdowns, &shifts));
         slowdowns.sort_by_key(|slowdown| slowdown.replica);
+        let before =
+            |replica| slowdowns.partition_point(|slowdown| slowdown.replica.index() < replica);
         let pairs = pairs(&work);
         HourContext {
             stage_by_model: pairs.iter().cloned().map(|(stage, model)| (model, stage)).collect(),
             model_by_stage: pairs.into_iter().collect(),
+            first_slowdowns: (0..=work.replicas.len()).map(before).collect(),
             slowdowns: slowdowns.into(),
             hour: hours[0],
             query,
@@ -124,9 +129,8 @@ impl<'a> HourContext<'a> {
         &self,
         replica: ReplicaIndex,
     ) -> impl Iterator<Item = SlowdownIndex> + use<> {
-        let first =
-            |replica| self.slowdowns.raw.partition_point(|slowdown| slowdown.replica < replica);
-        (first(replica)..first(replica + 1)).map(SlowdownIndex::new)
+        let first = &self.first_slowdowns[replica.index()..];
+        (first[0]..first[1]).map(SlowdownIndex::new)
     }
 
     /// The slowdown that a call is part of, on top of any lasting change.

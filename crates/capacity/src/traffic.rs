@@ -50,11 +50,13 @@ struct Stream {
 
 #[derive(Debug, Clone)]
 pub struct Traffic {
+    /// Incidents struck so many of the verifications that their work is drawn too.
+    pub is_mostly_struck: bool,
     /// The verifications first.
     streams: Vec<Stream>,
-    /// The templates of each kind of trace, and each kind's index by its stream and the models that it calls.
+    /// The templates of each kind of trace.
     templates: Vec<Vec<usize>>,
-    kinds: BTreeMap<(Option<usize>, Vec<usize>), usize>,
+    kinds: Kinds,
     /// Times with no data at all lie between them.
     pub windows: Vec<Window>,
 }
@@ -146,23 +148,29 @@ impl Stream {
     }
 }
 
+/// Each kind's index by its stream and the models that it calls.
+type Kinds = BTreeMap<(Option<usize>, Vec<usize>), usize>;
+
+fn is_mostly_struck(kinds: &Kinds, members: &[[Vec<usize>; 3]], stream: Option<usize>) -> bool {
+    let alike =
+        || kinds.iter().filter(|((other, _), _)| *other == stream).map(|(_, &kind)| &members[kind]);
+    let [healthy, struck] = [0, 1].map(|state| alike().map(|own| own[state].len()).sum::<usize>());
+    struck as f64 > MOST_STRUCK * (healthy + struck) as f64
+}
+
 /// The traces that each kind is drawn from. `members` are each kind's healthy ones, those that met an incident, and
 /// those from before a lasting change. A kind that came only in incidents stands for its stream's commonest.
-fn templates(
-    kinds: &BTreeMap<(Option<usize>, Vec<usize>), usize>,
-    members: &[[Vec<usize>; 3]],
-) -> Vec<Vec<usize>> {
+fn templates(kinds: &Kinds, members: &[[Vec<usize>; 3]]) -> Vec<Vec<usize>> {
     let mut all = vec![Vec::new(); members.len()];
     for ((stream, _), &kind) in kinds {
         let alike = || {
             kinds.iter().filter(|((other, _), _)| other == stream).map(|(_, &kind)| &members[kind])
         };
-        let [healthy, sick] =
-            [0, 1].map(|state| alike().map(|own| own[state].len()).sum::<usize>());
+
         let [own, struck, outdated] = &members[kind];
         all[kind] = match () {
             _ if own.is_empty() && struck.is_empty() => outdated.clone(),
-            _ if sick as f64 > MOST_STRUCK * (healthy + sick) as f64 => [&own[..], struck].concat(),
+            _ if is_mostly_struck(kinds, members, *stream) => [&own[..], struck].concat(),
             _ if own.is_empty() => alike()
                 .map(|other| &other[0])
                 .max_by_key(|other| other.len())
@@ -213,8 +221,9 @@ impl Traffic {
         let streams = arrivals.values().map(|own| Stream::of(own, observed, &windows)).collect();
         windows.extend(observed.other_hours.iter().map(|hour| hour.0));
         windows.sort_by_key(|window| window.since);
-        let templates = templates(&kinds, &members);
-        Traffic { streams, templates, kinds, windows }
+        let (templates, is_mostly_struck) =
+            (templates(&kinds, &members), is_mostly_struck(&kinds, &members, None));
+        Traffic { is_mostly_struck, streams, templates, kinds, windows }
     }
 
     pub fn length_ms(&self) -> f64 {
@@ -332,6 +341,7 @@ impl Traffic {
             templates: self.templates.clone(),
             kinds: self.kinds.clone(),
             windows: vec![window],
+            ..*self
         }
     }
 

@@ -68,8 +68,9 @@ pub fn of(basis: &Basis, plan: &Plan) -> Vec<String> {
         naming(cards.filter(|card| basis.query.prices.of(card).is_none()), |cards| {
             format!("There is no cost, because [prices] has none for {cards}.")
         }),
-        (had_incidents && !question.with_incidents).then(|| {
-            "The window's incidents are left out of the service times and of the peak; --with-incidents keeps them.".into()
+        (had_incidents && !question.with_incidents).then(|| match basis.traffic.is_mostly_struck {
+            true => "Incidents fill most of the window, so their slow work is in the plan. Choose a calmer time with --since and --until.".into(),
+            false => "The window's incidents are left out of the service times and of the peak; --with-incidents keeps them.".into(),
         }),
         ((!basis.query.conditions.is_empty() || basis.query.slo.is_some()) && verifications < observed.traces.len()).then(|| {
             "The GPUs serve other traffic too. The plan is for all that they serve, and its latencies are those of this query's verifications.".into()

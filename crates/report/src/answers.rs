@@ -27,7 +27,7 @@ fn objective(findings: &Findings) -> Answer {
     let detail =
         objective.missed_rate.map_or("There are no verifications in this window.".into(), |rate| {
             format!(
-                "{} took over {} or failed, and {} may.",
+                "{} took over {} or failed; it allows {}.",
                 percent(rate),
                 exact_millis(findings.budget_ms),
                 percent(allowed)

@@ -163,7 +163,7 @@ impl Store {
         done: &mut Compacted,
     ) -> Result<usize> {
         let (names, masking) = lineage(&run);
-        if let Some(file) = splice::joined(&run, &encode::entries(&names, masking))? {
+        if let Some(file) = splice::joined(table, &run, &encode::entries(&names, masking))? {
             return self.put_successor(table, hour, &names, "", file).map(|()| run.len());
         }
         let (mut batch, mut merged) = (Batch::default(), Vec::new());

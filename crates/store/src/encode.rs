@@ -147,9 +147,13 @@ pub fn checksums(file: &[u8], groups: &[RowGroupMetaData]) -> Option<String> {
     chunks.map(|chunk| checksum(chunk.byte_range())).collect()
 }
 
-/// The columns of a file of spans in today's format.
-pub fn span_schema() -> parquet::errors::Result<TypePtr> {
-    let columns = schema::spans(&[])?.schema();
+/// The columns of a table in today's format.
+pub fn parquet_schema(table: Table) -> parquet::errors::Result<TypePtr> {
+    let columns = match table {
+        Table::Spans => schema::spans(&[])?,
+        Table::GpuSamples => schema::samples(&[])?,
+    }
+    .schema();
     Ok(ArrowSchemaConverter::new().convert(&columns)?.root_schema_ptr())
 }
 

@@ -1,6 +1,7 @@
-//! Joins files of spans by copying their row groups as they are, which is many times quicker than decoding them.
+//! Joins files by copying their row groups as they are, which is many times quicker than decoding them.
 
 use bytes::Bytes;
+use gpublame_telemetry::time::Window;
 use parquet::column::writer::ColumnCloseResult;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::writer::SerializedFileWriter;
@@ -13,24 +14,21 @@ const LEAST_ROWS: usize = 4096;
 
 /// The file that has the rows of all the parts. None if they have to be decoded: to drop repeats, to make
 /// larger row groups, to bring an earlier format up to date, or to find the one that is damaged.
-pub fn joined(parts: &[&Part], entries: &encode::Entries) -> Result<Option<Bytes>> {
-    if parts.iter().any(|part| part.table != Table::Spans) {
-        return Ok(None);
-    }
+pub fn joined(table: Table, parts: &[&Part], entries: &encode::Entries) -> Result<Option<Bytes>> {
     let Ok(files) = parts.iter().map(|part| part.whole()).collect::<Result<Vec<_>>>() else {
         return Ok(None);
     };
     let groups = Vec::from_iter(files.iter().flat_map(|(_, footer)| footer.row_groups()));
     let rows: usize = groups.iter().map(|group| group.num_rows() as usize).sum();
-    let schema = encode::span_schema().map_err(Error::encode)?;
+    let schema = encode::parquet_schema(table).map_err(Error::encode)?;
     let fits = rows >= LEAST_ROWS * groups.len()
         && groups.iter().all(|group| group.schema_descr().root_schema() == &*schema)
-        && has_no_repeats(parts);
+        && (follow_one_another(parts) || (table == Table::Spans && have_different_ids(parts)));
     if !fits {
         return Ok(None);
     }
     let copied = || {
-        let properties = encode::properties(Table::Spans).into();
+        let properties = encode::properties(table).into();
         let mut writer = SerializedFileWriter::new(Vec::new(), schema, properties)?;
         files.iter().try_for_each(|(bytes, footer)| copy(bytes, footer, &mut writer))?;
         encode::finish(writer, entries)
@@ -38,7 +36,13 @@ pub fn joined(parts: &[&Part], entries: &encode::Entries) -> Result<Option<Bytes
     copied().map(Some).map_err(Error::encode)
 }
 
-fn has_no_repeats(parts: &[&Part]) -> bool {
+/// No file repeats a row of its own, so files that share no moment have no repeats at all.
+fn follow_one_another(parts: &[&Part]) -> bool {
+    let covers = |part: &&Part| part.summary().map_or(Window::ALL, |summary| summary.covers);
+    parts.iter().map(covers).is_sorted_by(|a, b| a.until <= b.since)
+}
+
+fn have_different_ids(parts: &[&Part]) -> bool {
     let Ok(ids) = parts.iter().map(|part| part.span_ids()).collect::<Result<Vec<_>>>() else {
         return false;
     };

@@ -20,6 +20,9 @@ const FRINGE_NS: i64 = MINUTE;
 /// An unsure run with less than this share of an event's breaches, at its place and time, is that event misread.
 const STRAY_SHARE: f64 = 0.15;
 
+/// A fault has raised everyday breaches if they came so many times as often during it.
+const RAISED: f64 = 2.0;
+
 /// At most this share of a run may be cut from one of its ends as strays, and so many breaches must remain.
 const END_SHARE: f64 = 1.0 / 3.0;
 const LEAST_CORE: usize = 5;
@@ -39,10 +42,7 @@ impl<'a> Run<'a> {
         ranked.sort_by(|a, b| {
             a.confidence.cmp(&b.confidence).then(a.duration_ms.total_cmp(&b.duration_ms))
         });
-        let during = Window {
-            since: breaches[0].start.0,
-            until: breaches.iter().map(|breach| end(breach)).fold(0, i64::max),
-        };
+        let during = hull(breaches);
         let began_ns =
             breaches[0].fault_start.map_or(during.since, |start| start.0.min(during.since));
         Run { breaches: breaches.to_vec(), typical: ranked[ranked.len() / 2], during, began_ns }
@@ -95,8 +95,12 @@ impl<'a> Run<'a> {
             run.typical.stage == own.stage
                 || (own.model.is_some() && run.typical.model == own.model)
         });
-        let is_within =
-            reach.contains(self.during.since) && self.during.until <= reach.until + GAP_NS;
+        // A queue drains without a break, and what comes after one has a cause of its own.
+        let goes_on =
+            |pair: &[&Breach]| pair[1].start.0 <= reach.until.max(end(pair[0]) + FRINGE_NS);
+        let is_within = reach.contains(self.during.since)
+            && self.during.until <= reach.until + GAP_NS
+            && self.breaches.windows(2).all(goes_on);
         // Days of one change must not swallow every short fault that comes meanwhile.
         let may_be_misread =
             own.reason.is_none() || own.everyday || event.runs[0].change_id().is_none();
@@ -130,6 +134,19 @@ impl Event<'_> {
         self.runs.iter().fold(self.runs[0].during, hull)
     }
 
+    /// Whether the everyday breaches of one place came more often in its time than at other times. An event of
+    /// unknown cause explains no more of them than it has breaches of its own.
+    fn may_have_raised(&self, everyday: &[&Breach]) -> bool {
+        let (all, reach) = (hull(everyday), self.during().widened(FRINGE_NS));
+        let inside = everyday.iter().filter(|breach| reach.contains(breach.start.0)).count();
+        let outside = everyday.len() - inside;
+        let other_ns = all.length() - all.intersect(reach).length();
+        let are_more =
+            inside as f64 * other_ns as f64 > RAISED * outside as f64 * reach.length() as f64;
+        (outside < LEAST_CORE || are_more)
+            && (self.runs[0].typical.reason.is_some() || inside <= self.len())
+    }
+
     fn len(&self) -> usize {
         self.runs.iter().map(|run| run.breaches.len()).sum()
     }
@@ -156,6 +173,14 @@ fn is_one_fault(earlier: &Breach, later: &Breach) -> bool {
 
 fn end(breach: &Breach) -> i64 {
     breach.start.0 + (breach.duration_ms * MILLISECOND as f64) as i64
+}
+
+/// From the start of the first of some breaches until all had ended.
+fn hull(breaches: &[&Breach]) -> Window {
+    Window {
+        since: breaches[0].start.0,
+        until: breaches.iter().map(|breach| end(breach)).fold(0, i64::max),
+    }
 }
 
 /// `breaches` are by start.
@@ -194,8 +219,11 @@ pub fn events<'a>(breaches: &[&'a Breach]) -> Vec<Event<'a>> {
         (|breach: &Breach| edges.partition_point(|&edge| edge <= breach.start.0), events.len());
     for list in everyday {
         let mut alone = Vec::new();
+        let mut raisers = Vec::from_iter(
+            events[..faults].iter_mut().filter(|event| event.may_have_raised(&list)),
+        );
         for run in list.chunk_by(|a, b| part(a) == part(b)).flat_map(runs) {
-            match events[..faults].iter_mut().find(|event| run.follows_from(event)) {
+            match raisers.iter_mut().find(|event| run.follows_from(event)) {
                 Some(event) => event.runs.push(run),
                 None => alone.extend(run.breaches),
             }

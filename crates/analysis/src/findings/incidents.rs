@@ -111,7 +111,10 @@ impl Incident {
         let at = self.replica_in_words().map(|name| format!(" at {name}")).unwrap_or_default();
         let saved = (self.breaches > 0)
             .then(|| format!("; without it, {} would have been in time", count(self.saved)));
-        format!("{}{at}{}", size_in_words(self.breaches, self.failures), saved.unwrap_or_default())
+        let failed = (self.failed > self.failures)
+            .then(|| format!(" ({} failed in all)", count(self.failed)));
+        let [failed, saved] = [failed, saved].map(Option::unwrap_or_default);
+        format!("{}{failed}{at}{saved}", size_in_words(self.breaches, self.failures))
     }
 
     /// Its replica as people call it, if it has one.

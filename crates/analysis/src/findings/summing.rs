@@ -145,7 +145,9 @@ impl Session<'_> {
 
     /// The findings with their charts, which is all that a period to compare with needs.
     pub fn brief_report(&self) -> Result<Report> {
-        // The charts come first, since the pass that makes their tables makes the findings' rollups too.
+        // An hour that is read for its profile gives its summary too.
+        self.remembered()?;
+        // The charts come next, since the pass that makes their tables makes the findings' rollups too.
         let (charts, busiest) = self.charts(&self.scope_without_strays()?.0)?;
         let findings = self.findings()?;
         let typical = self.of_median_duration(busiest.lazy(), TYPICAL_TRACES)?;

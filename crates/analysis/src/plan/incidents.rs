@@ -37,20 +37,15 @@ impl Findings {
 /// From the start of an incident's cause until its queue had drained, if it was a passing fault or one replica's.
 fn time_of_a_fault(findings: &Findings, incident: &Incident) -> Option<Window> {
     let is_one = is_a_fault(incident.cause, incident.reason)
-        || (incident.cause == Cause::Unknown
-            && incident.replica.is_some()
-            && incident.cause_since.is_some());
+        || (incident.cause == Cause::Unknown && incident.replica.is_some());
+    let until = incident
+        .cause_until
+        .unwrap_or(incident.end)
+        .clamp(incident.end, Time(incident.end.0 + HOUR));
     (is_one
         && findings.is_passing(incident.everyday, &incident.change_id)
         && incident.size() >= LEAST_SIZE)
-        .then(|| Window {
-            since: incident.cause_since.unwrap_or(incident.start).0,
-            until: incident
-                .cause_until
-                .unwrap_or(incident.end)
-                .clamp(incident.end, Time(incident.end.0 + HOUR))
-                .0,
-        })
+        .then_some(Window { since: incident.cause_since?.0, until: until.0 })
 }
 
 fn overloads(findings: &Findings, reason: Reason) -> Vec<Overload> {

@@ -167,8 +167,11 @@ impl HourTables<'_, '_> {
                 .as_ref()
                 .is_none_or(|model| **model == *context.work.replica_of(row.id).model)
         };
-        let mut rows = Vec::from_iter(self.calls.iter().copied().filter(is_wanted));
-        rows.sort_by_cached_key(|row| {
+        // The columns are built in the order in which the calls lie in memory, and sorted afterwards.
+        let rows = Vec::from_iter(self.calls.iter().copied().filter(is_wanted));
+        let mut order = Vec::from_iter(0..rows.len() as IdxSize);
+        order.sort_by_cached_key(|&at| {
+            let row = rows[at as usize];
             (context.work.served[row.id].end_ns, self.traces[row.trace as usize].trace.id)
         });
         let by_gpu = || Some(vec!["gpu".into()]);
@@ -182,6 +185,7 @@ impl HourTables<'_, '_> {
         let join = JoinArgs::new(JoinType::AsOf(Box::new(options)));
         let calls = self
             .calls_table(&rows, None)?
+            .take(&IdxCa::from_vec("".into(), order))?
             .lazy()
             .join(samples, [col("end")], [col("sample_time")], join)
             .collect()?;

@@ -101,8 +101,11 @@ impl Replay {
             };
             queued_ms(context, findings, id) >= least_ms.min(usual.work())
         };
+        // The calls are asked in the order in which they lie in memory, which is not the pools' order.
+        let is_wanted =
+            IndexVec::<CallIndex, _>::from_iter(context.work.served.indices().map(is_wanted));
         for (index, pool) in context.work.pools.iter().enumerate() {
-            let wanted = Vec::from_iter(pool.calls.iter().map(|&id| is_wanted(id)));
+            let wanted = Vec::from_iter(pool.calls.iter().map(|&id| is_wanted[id]));
             if !wanted.contains(&true) {
                 continue;
             }

@@ -1,5 +1,8 @@
 //! Fewer replicas, and a replica that got more than its share for its speed.
 
+use std::cell::LazyCell;
+
+use gpublame_pool::{ReplicaIndex, ServedCall};
 use gpublame_telemetry::Values;
 use gpublame_telemetry::stats::{IntervalSet, mean, union};
 use gpublame_telemetry::time::{MINUTE, Window, ms};
@@ -41,6 +44,18 @@ impl Speed {
         let ratios = self.slow.iter().filter(|(during, _)| during.contains(time_ns));
         ratios.fold(self.usual, |speed, (_, ratio)| speed / ratio)
     }
+}
+
+/// `losses` are those of the calls during a shift.
+fn had_room_elsewhere(member: &Member, losses: &[Option<(ReplicaIndex, f64)>]) -> bool {
+    let lost_ms = |is_own: bool| {
+        let side = losses
+            .iter()
+            .flatten()
+            .filter(|(replica, _)| member.replicas.contains(replica) == is_own);
+        mean(side.map(|(_, ms)| *ms)).unwrap_or(0.0)
+    };
+    lost_ms(false) <= SIBLINGS_LOST * lost_ms(true)
 }
 
 impl Finder<'_> {
@@ -222,6 +237,7 @@ impl Finder<'_> {
             serving.map(|(_, speed)| speed.at(time_ns)).sum::<f64>() + idle as f64 * idle_speed
         };
         let totals = Vec::from_iter(edges.iter().map(total));
+        let losses = LazyCell::new(|| self.losses());
 
         let mut shifts = Vec::new();
         for (at, (member, speed)) in self
@@ -256,23 +272,21 @@ impl Finder<'_> {
                     SLOW_RATIO * speed.usual < idle_speed && shift.moved.now <= EVEN * even_pct;
                 shift.moved.uneven =
                     Some(self.uneven(member, shift.during, is_on_a_slower_card, &idle_pods));
-                shifts.extend(self.had_room_elsewhere(member, shift.during).then_some(shift));
+                let during = &losses[self.pool.places(shift.during)];
+                shifts.extend(had_room_elsewhere(member, during).then_some(shift));
             }
         }
         shifts
     }
 
-    fn had_room_elsewhere(&self, member: &Member, during: Window) -> bool {
-        let lost_ms = |is_own: bool| {
-            let calls = self.pool.calls[self.pool.places(during)].iter().filter_map(|&id| {
-                let call = &self.sources.work.served[id];
-                let usual = self.sources.usual[id].as_ref()?;
-                (member.replicas.contains(&call.replica) == is_own)
-                    .then(|| ms(call.end_ns - call.arrival_ns) - usual.work())
-            });
-            mean(calls).unwrap_or(0.0)
+    /// For each of the pool's calls, its replica and the time that it took beyond its usual work.
+    fn losses(&self) -> Vec<Option<(ReplicaIndex, f64)>> {
+        let loss = |&id| {
+            let call: &ServedCall = &self.sources.work.served[id];
+            let usual = self.sources.usual[id].as_ref()?;
+            Some((call.replica, ms(call.end_ns - call.arrival_ns) - usual.work()))
         };
-        lost_ms(false) <= SIBLINGS_LOST * lost_ms(true)
+        self.pool.calls.iter().map(loss).collect()
     }
 
     fn uneven(

@@ -86,8 +86,10 @@ pub fn run(store: &Store, config: &Config, flags: &Retention) -> Result<()> {
         });
     }
     #[cfg(feature = "analysis")]
-    if expired_before.is_some() && store.exists()? {
-        super::queries::keep_history(store, config);
+    if let Some(before) = expired_before
+        && store.exists()?
+    {
+        super::queries::keep_history(store, config, before);
     }
     compact(store, Compaction { expired_before, ..config.store.compaction(store) })
 }

@@ -15,9 +15,10 @@ mod simulate;
 
 use anyhow::Result;
 use gpublame_analysis::findings::{Findings, RootsChosen};
-use gpublame_analysis::{Scope, Session, Shard};
+use gpublame_analysis::{Query, Scope, Session, Shard};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, list};
+use gpublame_telemetry::time::Window;
 
 use crate::cli::Command;
 use crate::config::Config;
@@ -138,8 +139,9 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
 }
 
 /// Brings the history up to date before retention deletes spans. A full disk must not stop retention, so a failure is only told.
-pub fn keep_history(store: &Store, config: &Config) {
-    let query = config.default_query();
+pub fn keep_history(store: &Store, config: &Config, expired_before: i64) {
+    let query =
+        Query { window: Window { until: expired_before, ..Window::ALL }, ..config.default_query() };
     if let Err(error) = Session::open(store, &query).and_then(|mut session| session.keep_history())
     {
         warn(format!("The history may lack the hours that retention deletes now: {error}"));

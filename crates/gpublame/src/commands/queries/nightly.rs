@@ -67,7 +67,7 @@ pub fn run(store: &Store, config: &Config, flags: Nightly) -> Result<()> {
         {
             *state = State::Unreported;
         }
-        super::keep_history(store, config);
+        super::keep_history(store, config, before);
         ledger.expire(store, before, zone)?;
     }
     // Compaction comes before the reports, so that the files which they remember stay as they are. If it

@@ -142,6 +142,7 @@ reports: build
 	rm -rf $(TARGET)/gpublame-demo reports/sample
 	cd $(TARGET) && $(BIN) demo --store gpublame-demo/store --out $(CURDIR)/reports/sample
 	sed -i 's|$(TARGET)/||g' reports/sample/*
+	tools/sample_month.sh $(BIN) $(TARGET)/month $(CURDIR)/reports/month
 
 # The chart library, which every page holds inline.
 uplot:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from datetime import datetime
 
 import pytest
 
@@ -136,3 +137,45 @@ def test_the_numbers_of_incidents_that_lie_close_together_do_not_collide(visit, 
         boxes.sort(key=lambda box: box["x"])
         assert len(boxes) > 5 and boxes[0]["x"] >= 0 and boxes[-1]["x"] + boxes[-1]["width"] <= width
         assert all(left["x"] + left["width"] <= right["x"] for left, right in itertools.pairwise(boxes))
+
+
+def test_zooming_in_on_an_incidents_page_keeps_its_band_in_the_middle(visit, day):
+    page = visit(day / "incident-2.html", **DESK)
+    incidents = json.loads((day / "report.json").read_text())["incidents"]
+    own = next(incident for incident in incidents if incident["number"] == 2)
+    middle = sum(datetime.fromisoformat(own[edge]).timestamp() for edge in ("start", "end")) / 2
+    for _ in range(3):
+        page.get_by_label("Zoom in").click()
+    start, end = map(int, page.url.split("#detail=")[1].split("-"))
+    assert start < middle < end and end - start < 180
+
+
+def test_a_legends_switches_work_by_keyboard(visit, day):
+    page = visit(day / "index.html", **DESK)
+    chart = page.locator(".chart").first
+    chart.focus()
+    for switch in chart.get_by_role("switch").all():
+        while not switch.evaluate("(it) => it === document.activeElement"):
+            page.keyboard.press("Tab")
+            assert chart.evaluate("(it) => it.contains(document.activeElement)")
+        before = switch.get_attribute("aria-checked")
+        page.keyboard.press("Enter")
+        assert {before, switch.get_attribute("aria-checked")} == {"true", "false"}
+    assert chart.get_by_role("switch").count() >= 3
+
+
+def test_the_arrow_key_visits_each_point_of_a_scatter(visit, day):
+    page = visit(day / "model-liveness.html", **DESK)
+    charts = json.loads(page.locator("#chart-data").text_content())["charts"]
+    at, scatter = next((at, chart) for at, chart in enumerate(charts) if chart.get("shape") == "scatter")
+    (_, loads), (_, times_ms) = scatter["series"][:2]
+    observed = sorted(
+        (point for point in zip(loads, times_ms, strict=True) if None not in point), key=lambda point: point[0]
+    )
+    page.locator(".chart").nth(at).focus()
+    readings = []
+    for _ in range(len(observed) + len(scatter.get("curve") or [])):
+        page.keyboard.press("ArrowRight")
+        readings.append(page.locator("[aria-live]").text_content())
+    assert len(observed) > 10 and len({x for x, _ in observed}) < len(observed)
+    assert len(set(readings)) >= 0.9 * len(observed)

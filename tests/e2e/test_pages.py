@@ -106,31 +106,30 @@ def test_a_panel_without_data_says_what_is_missing(visit, sandbox):
         assert "DCGM_FI_DEV_SM_CLOCK" in unknown and "DCGM_FI_DEV_CLOCKS_EVENT_REASONS" in unknown, name
 
 
-def test_among_many_gpus_those_of_the_main_culprit_are_drawn(visit, sandbox):
+def test_among_many_gpus_the_culprit_is_drawn_beside_the_mean_and_the_range(visit, sandbox):
     sandbox.run("simulate", "--verifications=4800", "--duration=30m", "--faults=surge,heat", "--gpu-interval=10")
     sandbox.run("report", "--out=out")
     report = json.loads((sandbox.folder / "out/report.json").read_text())
     legend = visit(sandbox.folder / "out/index.html").locator("figure", has_text="GPU utilisation").locator("th")
     drawn = [gpu for gpu in report["gpus"] if gpu["label"] in legend.all_text_contents()]
-    assert len(drawn) == 8 < len(report["gpus"])
-    surge, heat = (next(it for it in report["incidents"] if it["reason"] == why) for why in ["surge", "heat"])
-    assert any(gpu["gpu"] == heat["gpu"] for gpu in drawn) and any(surge["model"] in gpu["models"] for gpu in drawn)
+    assert len(drawn) <= 4 and f"mean of {len(report['gpus'])}" in legend.all_text_contents()
+    heat = next(incident for incident in report["incidents"] if incident["reason"] == "heat")
+    assert heat["gpu"] in [gpu["gpu"] for gpu in drawn] and "others, highest" in legend.all_text_contents()
 
 
-def test_the_tables_agree_on_utilisation_and_on_which_gpus_are_needed(visit, day):
+def test_utilisation_has_one_source_and_an_idle_gpu_that_is_needed_is_kept(visit, day):
     page = visit(day / "index.html")
 
     def rows(section):
         cells = "(row) => Object.fromEntries([...row.cells].map((it) => [it.dataset.label, it.textContent]))"
         return [row.evaluate(cells) for row in page.locator(f"#{section} tbody tr").all()]
 
-    models = [row for row in rows("capacity") if "Mean utilisation" in row]
-    assert len(models) == 3
-    for model in models:
-        own = [float(gpu["Mean utilisation"][:-1]) for gpu in rows("gpus") if gpu["Models"] == model["Model"]]
-        assert float(model["Mean utilisation"][:-1]) == pytest.approx(sum(own) / len(own), abs=1)
+    assert not any("utilisation" in column.lower() for row in rows("capacity") for column in row)
+    for model in ["arcface", "liveness", "paddleocr"]:
+        table = visit(day / f"model-{model}.html").locator('td[data-label="Mean utilisation"]').all_text_contents()
+        assert table and sorted(table) == sorted(it["Mean utilisation"] for it in rows("gpus") if it["Models"] == model)
     advice = {
-        alert["Action"] for alert in rows("alerts") if (alert["Alert"], alert["Model"]) == ("gpu_util_low", "arcface")
+        alert["Action"] for alert in rows("alerts") if (alert["Alert"], alert["Model"]) == ("GPU idle", "arcface")
     }
     assert advice and all(action.startswith("keep it: arcface") for action in advice)
 

@@ -196,7 +196,9 @@ def test_the_queues_metric_is_the_calls_in_flight_even_under_sampling(sample, tm
     expression = yaml.safe_load(manifest)["spec"]["triggers"][0]["metadata"]["query"]
     # Four calls a second take 1.5 s each, and half of them are traced.
     growths = {"calls_total": 240, "call_duration_seconds_count": 120, "call_duration_seconds_sum": 180}
-    series = {f'gpublame_model_{name}{{model="ocr"}}': f"0+{growth}x60" for name, growth in growths.items()}
+    series = {
+        f'gpublame_model_{name}{{model="ocr"}}': {n: n * growth for n in range(61)} for name, growth in growths.items()
+    }
     promtool(tmp_path, "groups: []", series, f"round({expression}, 0.01)", {"{}": 6})
 
 

@@ -153,6 +153,10 @@ impl<'a> Spans<'a> {
         });
     }
 
+    pub fn trace_count(&self) -> usize {
+        self.traces.len()
+    }
+
     /// Whether links or keys join some of the traces.
     pub fn are_joined(&self) -> bool {
         !self.relations.is_empty()

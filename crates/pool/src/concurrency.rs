@@ -4,7 +4,7 @@
 //! [`measure`] then reads the concurrency off the starts, whether they were stated or inferred.
 
 use crate::learn::crowding::{Law, Occupancy, RUNNING_BATCH};
-use gpublame_telemetry::stats::{fraction, median, quantile};
+use gpublame_telemetry::stats::{Bookmark, fraction, median, quantile};
 use gpublame_telemetry::time::{Window, ms};
 
 use crate::{ServedCall, together};
@@ -153,11 +153,11 @@ pub fn measure<'a>(replicas: impl Iterator<Item = Vec<&'a ServedCall>>) -> Concu
             times
         };
         let (starts, ends) = (sorted(|call| call.start_ns), sorted(|call| call.end_ns));
+        let [among_starts, among_ends] = <[Bookmark; 2]>::default();
         let at_work = |during: Window| {
-            let by_then = |times: &[i64]| {
-                times.partition_point(|&time| time <= during.since.midpoint(during.until)) as f64
-            };
-            by_then(&starts) - by_then(&ends)
+            let is_by_then = |&time: &i64| time <= during.since.midpoint(during.until);
+            among_starts.partition_point(&starts, is_by_then) as f64
+                - among_ends.partition_point(&ends, is_by_then) as f64
         };
         for (turn, call) in batches.iter().enumerate() {
             overlapping.push(at_work(call.working()).max(1.0));

@@ -9,6 +9,7 @@ use gpublame_telemetry::time::MILLISECOND;
 use serde::{Deserialize, Serialize};
 
 use crate::Call;
+use crate::cluster::Server;
 
 /// The most calls that are looked at, and the fewest choices that show a rule.
 const MAX_CALLS: usize = 20_000;
@@ -73,14 +74,17 @@ impl Routing {
         surplus < -2.0 * f64::sqrt(variance)
     }
 
-    /// `calls` are one model's in the order in which they were sent. `serving` gives the replicas of a moment.
-    pub fn of(
+    /// `calls` are one model's in the order in which they were sent. Each server comes with its replica's index.
+    pub fn of<'a>(
         calls: &[&Call],
         replicas: usize,
-        serving: impl Fn(i64) -> Vec<usize>,
+        servers: impl Iterator<Item = (usize, &'a Server)> + Clone,
     ) -> Option<Routing> {
+        let serving = |time: i64| {
+            servers.clone().filter(|(_, server)| server.serves_at(time)).map(|(at, _)| at).collect()
+        };
         let calls = &calls[..calls.len().min(MAX_CALLS)];
-        let signs = |ties| Signs::of(calls, replicas, &serving, ties);
+        let signs = |ties| Signs::of(calls, replicas, serving, ties);
         let as_sent = signs(Ties::AsSent)?;
         let ties = calls.windows(2).filter(|pair| is_tied(pair[0], pair[1])).count();
         if 10 * ties < calls.len() {

@@ -1,5 +1,7 @@
 //! Order statistics over small lists.
 
+use std::cell::Cell;
+
 use crate::time::Window;
 
 /// The quantile at `share` (0 to 1), interpolated between the two nearest values. It reorders `values`.
@@ -10,6 +12,28 @@ pub fn quantile<T: Copy + Into<f64>>(values: &mut [T], share: f64) -> Option<f64
     let low: f64 = (*low).into();
     let high = above.iter().map(|&value| value.into()).reduce(f64::min).unwrap_or(low);
     Some(low + (high - low) * place.fract())
+}
+
+/// Searches one sorted list again and again, and looks first near the last answer.
+#[derive(Debug, Default)]
+pub struct Bookmark(Cell<usize>);
+
+impl Bookmark {
+    const REACH: usize = 8;
+
+    /// The same as [`slice::partition_point`].
+    #[inline]
+    pub fn partition_point<T>(&self, list: &[T], is_before: impl Fn(&T) -> bool) -> usize {
+        let (low, high) = (self.0.get().saturating_sub(Self::REACH), self.0.get() + Self::REACH);
+        let found = match list.get(low..=high) {
+            Some([first, near @ .., last]) if is_before(first) && !is_before(last) => {
+                low + 1 + near.partition_point(is_before)
+            }
+            _ => list.partition_point(is_before),
+        };
+        self.0.set(found);
+        found
+    }
 }
 
 /// The middle value.
@@ -136,6 +160,15 @@ impl Line {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_bookmark_changes_no_search() {
+        let (list, bookmark) = (Vec::from_iter((0..100).map(|at| at / 3)), Bookmark::default());
+        for limit in (0..36).flat_map(|from| (0..36).flat_map(move |to| [from, to])) {
+            let is_before = |&value: &i32| value < limit;
+            assert_eq!(bookmark.partition_point(&list, is_before), list.partition_point(is_before));
+        }
+    }
 
     #[test]
     fn a_quantile_lies_between_its_neighbours() {

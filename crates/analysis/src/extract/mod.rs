@@ -35,6 +35,10 @@ use shape::{Indexed, Kinds, Shape, SpanClassKey, index_of};
 pub const MAX_MODELS: usize = 100;
 pub const OTHER_MODELS: &str = "(other models)";
 
+/// The size of an hour's lists is guessed from its first so many traces, times this.
+const TRACES_TO_JUDGE_BY: usize = 2048;
+const SPARE_ROOM: f64 = 1.05;
+
 #[derive(Default)]
 struct Builder {
     hour: HourTraces,
@@ -82,15 +86,32 @@ fn read(
     let mut builder = Builder { gaps: Gaps::new(snapshot.key()), ..Builder::default() };
     builder.hour.is_joined = spans.are_joined();
     let mut shapes = Shapes::default();
+    let expected = spans.trace_count();
     let interner = spans.for_each_request(|rows, shares_a_trace, interner| {
         let (tree, shape) = shapes.grow(rows, interner, &query.end);
         if hour.contains(tree.root().row.start_ns) {
             let shape = shape.get_or_insert_with(|| Shape::of(&tree, interner, &mut builder.kinds));
             builder.gaps.add(builder.hour.traces.len(), &tree, shape, shares_a_trace, interner);
             builder.add(&tree, shape, interner);
+            if builder.hour.traces.len() == TRACES_TO_JUDGE_BY {
+                reserve(&mut builder.hour, expected);
+            }
         }
     });
     Ok((builder, interner))
+}
+
+/// Makes room for so many traces like those so far. A list that grows step by step touches twice the memory.
+fn reserve(hour: &mut HourTraces, traces: usize) {
+    fn scale<T>(list: &mut Vec<T>, times: f64) {
+        // The room is only a guess, so it may be refused.
+        let _ = list.try_reserve_exact((list.len() as f64 * (times - 1.0)) as usize);
+    }
+    let times = SPARE_ROOM * traces as f64 / hour.traces.len() as f64;
+    scale(&mut hour.traces, times);
+    scale(&mut hour.nodes, times);
+    scale(&mut hour.calls, times);
+    scale(&mut hour.label_sets, times);
 }
 
 /// Gives one name to all models but those with most calls.

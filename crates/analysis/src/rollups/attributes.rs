@@ -1,6 +1,6 @@
 //! The attributes of an hour's breaches and failures, and how common each is among healthy verifications.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_attribution::traces::{HourTraces, MARGIN_NS, Trace, in_order, is_an_outcome};
 use gpublame_telemetry::TraceId;
@@ -45,10 +45,15 @@ struct Indexes {
 }
 
 impl Indexes {
-    fn of(&mut self, (slot, hour): (usize, &HourTraces), trace: &Trace) -> Vec<u32> {
-        let mut all = Vec::new();
+    /// Visits the attributes of a trace. One that several of its spans have comes several times.
+    fn visit(
+        &mut self,
+        (slot, hour): (usize, &HourTraces),
+        trace: &Trace,
+        mut visit: impl FnMut(u32),
+    ) {
         for &set in &hour.label_sets[trace.labels()] {
-            all.extend(&*self.of_sets.entry((slot, set)).or_insert_with(|| {
+            let indexes = self.of_sets.entry((slot, set)).or_insert_with(|| {
                 let labels = &hour.labels[set as usize];
                 let attribute = |(key, value): (&String, &String)| Attribute {
                     service: labels.get("service.name").cloned(),
@@ -60,11 +65,38 @@ impl Indexes {
                     .filter(|(key, _)| !is_an_outcome(key))
                     .map(|label| self.attributes.insert_full(attribute(label)).0 as u32)
                     .collect()
-            }));
+            });
+            indexes.iter().copied().for_each(&mut visit);
         }
-        all.sort_unstable();
-        all.dedup();
-        all
+    }
+
+    fn of(&mut self, hour: (usize, &HourTraces), trace: &Trace) -> Vec<u32> {
+        let mut all = BTreeSet::new();
+        self.visit(hour, trace, |index| all.extend([index]));
+        all.into_iter().collect()
+    }
+
+    /// Adds how many of some traces have each attribute.
+    fn count(
+        &mut self,
+        hour: (usize, &HourTraces),
+        traces: &[&Trace],
+        counts: &mut BTreeMap<u32, u32>,
+    ) {
+        // Each attribute has its count, and the number of the last trace that had it.
+        let mut seen = Vec::<(u32, usize)>::new();
+        for (number, trace) in (1..).zip(traces) {
+            self.visit(hour, trace, |index| {
+                if seen.len() <= index as usize {
+                    seen.resize(index as usize + 1, (0, 0));
+                }
+                let (count, last) = &mut seen[index as usize];
+                *count += u32::from(std::mem::replace(last, number) != number);
+            });
+        }
+        for (index, (count, _)) in (0..).zip(seen).filter(|(_, (count, _))| *count > 0) {
+            *counts.entry(index).or_default() += count;
+        }
     }
 }
 
@@ -107,15 +139,7 @@ impl AttributeCounts {
             for alike in traces.chunk_by(|a, b| a.start_ns / BIN_NS == b.start_ns / BIN_NS) {
                 let bin = healthy.entry((alike[0].start_ns / BIN_NS + 1) * BIN_NS).or_default();
                 bin.verifications += alike.len() as u32;
-                let mut by_sets = FxHashMap::<&[u32], (&Trace, u32)>::default();
-                for trace in alike {
-                    by_sets.entry(&hour.label_sets[trace.labels()]).or_insert((trace, 0)).1 += 1;
-                }
-                for (trace, count) in by_sets.into_values() {
-                    for index in indexes.of((slot, hour), trace) {
-                        *bin.counts.entry(index).or_default() += count;
-                    }
-                }
+                indexes.count((slot, hour), alike, &mut bin.counts);
             }
         }
         AttributeCounts { attributes: indexes.attributes.into_iter().collect(), missed, healthy }

@@ -1,6 +1,8 @@
 //! All that blame reads, worked out once for an hour: the findings of its slowdowns, the replay of its
 //! queues, and its hops and requests side by side.
 
+use std::cell::OnceCell;
+
 use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{SECOND, Window};
 
@@ -23,8 +25,10 @@ pub struct Causes<'a> {
     pub(super) joined: Joined,
     pub(super) findings: Findings,
     pub(super) replay: Replay,
-    pub(super) hops: Hops,
-    pub(super) requests: Requests,
+    /// The times around its traces, and two things about them that only some breaches need.
+    times: IntervalSet,
+    hops: OnceCell<Hops>,
+    requests: OnceCell<Requests>,
     pub(super) holds: Holds,
     pub(super) completeness: Completeness<'a>,
 }
@@ -93,14 +97,23 @@ impl<'a> Causes<'a> {
         );
         Causes {
             replay: Replay::of(context, &findings, &times),
-            hops: Hops::of(context, &times),
-            requests: Requests::of(context, &times),
+            hops: OnceCell::new(),
+            requests: OnceCell::new(),
             holds: Holds::of(context, &times),
             completeness: Completeness::of(context, &times),
             context,
             joined,
             findings,
+            times,
         }
+    }
+
+    pub(super) fn hops(&self) -> &Hops {
+        self.hops.get_or_init(|| Hops::of(self.context, &self.times))
+    }
+
+    pub(super) fn requests(&self) -> &Requests {
+        self.requests.get_or_init(|| Requests::of(self.context, &self.times))
     }
 
     /// Blames one of the traces that it was made for.

@@ -209,7 +209,7 @@ impl Blamer<'_> {
     ) -> Hop {
         let [caller, callee] = [from, to].map(|node| process(self.hour.site(node.site)));
         let like = (trace.start_ns + from.start_ns(), HOP_ALSO_SLOW * excess_ms);
-        let hops = (!is_noise).then_some(&self.causes.hops);
+        let hops = (!is_noise).then(|| self.causes.hops());
         let share = |end, peer, with_peer| hops?.slow_share(end, peer, with_peer, like);
         Hop {
             between_them: share(&caller, &callee, true),

@@ -116,7 +116,7 @@ impl Blamer<'_> {
             return None;
         }
         let operation = &self.hour.class(server).operation;
-        let all = self.causes.requests.0.get(&(self.site(trace), operation.service.clone()))?;
+        let all = self.causes.requests().0.get(&(self.site(trace), operation.service.clone()))?;
         let around = wait.widened(NEAR_NS / 2);
         let before = |time: i64| all.partition_point(|request| request.during.until <= time);
         let middle = before(wait.until);

@@ -8,6 +8,7 @@ mod line;
 mod model;
 mod undo;
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use gpublame_telemetry::stats::IntervalSet;
@@ -112,7 +113,7 @@ impl Replay {
             let model = PoolModel::learn(context, pool, findings);
             let undoings = undo::of_pool(context, findings, index);
             for &replica in &pool.replicas {
-                let line = Line::of(&model, replica, findings, &wanted);
+                let line = LazyCell::new(|| Line::of(&model, replica, findings, &wanted));
                 for undoing in undoings.iter().filter(|undoing| undoing.reaches(replica)) {
                     for (call, cure) in line.cures(undoing) {
                         // Of two replays for one suspect, the later speaks.

@@ -1,5 +1,6 @@
 //! A pool as capacity plans learn it, from the calls of an hour and the minutes around it.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use gpublame_pool::cluster::{Cluster, Job, Pool, Server};
@@ -30,6 +31,13 @@ pub struct PoolModel<'a> {
     pub learnt: Pool,
     /// The work of each of the pool's calls as it was, with its GPU to itself.
     pub jobs: Vec<Job>,
+    calls: Vec<Call>,
+    /// It is learnt only when a question about several replicas is asked.
+    routing: OnceCell<Routing>,
+}
+
+fn is_sampled(calls: &[Call]) -> bool {
+    calls.iter().any(|call| call.served.weight > 1.0)
 }
 
 impl<'a> PoolModel<'a> {
@@ -62,20 +70,19 @@ impl<'a> PoolModel<'a> {
         };
         let servers = Vec::from_iter(pool.replicas.iter().enumerate().map(server));
         let count = servers.len();
-        let is_sampled = calls.iter().any(|call| call.served.weight > 1.0);
+
         let mut model = Model::new(
             pool.id.model.clone(),
             calls.iter().collect(),
             (0..count).collect(),
             servers,
-            is_sampled,
+            is_sampled(&calls),
         );
         let mut batches = vec![Vec::new(); count];
         model.occupy(&mut batches);
         let devices = Vec::from_iter(batches.iter().map(|batches| Occupancy::of(batches)));
         model.fit_crowding(&devices, &BTreeMap::new());
-        let (mut learnt, mut jobs) = model.pool(0, &devices, &BTreeMap::new());
-        learnt.routing = model.routing(count).unwrap_or(Routing::Random);
+        let (learnt, mut jobs) = model.pool(0, &devices, &BTreeMap::new());
         for (job, Call { served, slowed, .. }) in jobs.iter_mut().zip(&calls) {
             let healthy_ms = served.host_ms / slowed[0] + served.alone_ms / slowed[1];
             let ratio = (served.host_ms + served.alone_ms) / healthy_ms.max(1e-6);
@@ -83,13 +90,23 @@ impl<'a> PoolModel<'a> {
             let ms = [job.ms[0] * ratio as f32, job.ms[1] * (ratio * slowness) as f32];
             *job = Job { ms, slowed: [1.0; 2], server: 0, ..*job };
         }
-        PoolModel { context, pool, learnt, jobs }
+        PoolModel { context, pool, learnt, jobs, calls, routing: OnceCell::new() }
+    }
+
+    fn routing(&self) -> Routing {
+        *self.routing.get_or_init(|| {
+            let (calls, servers) = (Vec::from_iter(&self.calls), &self.learnt.servers);
+            let shown = (!is_sampled(&self.calls))
+                .then(|| Routing::of(&calls, servers.len(), servers.iter().enumerate()));
+            shown.flatten().unwrap_or(Routing::Random)
+        })
     }
 
     /// The pool with so many replicas of one speed. Each job carries the speed of the replica that served it.
     pub fn with_replicas(&self, count: usize) -> Cluster {
         Cluster::of(vec![Pool {
             servers: (0..count).map(Server::numbered).collect(),
+            routing: if count > 1 { self.routing() } else { Routing::Random },
             ..self.learnt.clone()
         }])
     }
@@ -99,13 +116,14 @@ impl<'a> PoolModel<'a> {
         let mut all = Vec::new();
         let mut owed = 0.0;
         for place in self.pool.places(window) {
-            let id = self.pool.calls[place];
-            let call = &self.context.work.served[id];
+            let (id, call) = (self.pool.calls[place], &self.calls[place].served);
             if call.is_retry {
                 continue;
             }
             let mut job = self.jobs[place];
-            if let Some(usual) = self.context.usual[id].as_ref().filter(|_| !call.is_timed()) {
+            if !call.is_timed()
+                && let Some(usual) = &self.context.usual[id]
+            {
                 job.ms = [usual.host.ms as f32, usual.gpu as f32];
             }
             owed += call.weight;

@@ -17,7 +17,7 @@ use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::{GpuInventory, Join, Labels, Name, Query, ReplicaId, values};
-use index_vec::{IndexVec, define_index_type};
+use index_vec::{IndexVec, define_index_type, index_vec};
 
 use crate::gpu::Placement;
 use crate::release::Release;
@@ -146,26 +146,44 @@ impl ReplicaCalls {
         query: &Query,
     ) -> ReplicaCalls {
         let mut resolver = ReplicaResolver::new(inventory, placement);
-        // Each call comes with its index in its hour.
-        let mut found: IndexVec<ReplicaIndex, Vec<(usize, ServedCall)>> = IndexVec::new();
+        let traces = |slot: usize| {
+            let all = (0..).zip(&hours[slot].traces).filter(|(_, trace)| !trace.calls().is_empty());
+            all.filter(move |(_, trace)| slot == 0 || reach.contains(trace.start_ns))
+        };
+        let mut kinds = Vec::new();
         for (slot, hour) in in_order(hours) {
             resolver.begin(hour);
-            let traces = (0..).zip(&hour.traces).filter(|(_, trace)| !trace.calls().is_empty());
-            for (index, trace) in
-                traces.filter(|(_, trace)| slot == 0 || reach.contains(trace.start_ns))
-            {
+            for (_, trace) in traces(slot) {
                 let group = group(hour, trace, query);
+                for call in &hour.calls[trace.calls()] {
+                    let kind = resolver.kind(hour, call, &group);
+                    resolver.kinds[kind as usize].calls += 1;
+                    kinds.push(kind);
+                }
+            }
+        }
+        let mut work = ReplicaCalls {
+            served: index_vec![ServedCall::default(); kinds.len()],
+            replicas: resolver.replicas,
+            kinds: resolver.kinds,
+            ids: hours.iter().map(|hour| vec![None; hour.calls.len()]).collect(),
+            ..ReplicaCalls::default()
+        };
+        // A replica's calls stand side by side, because all that follows goes through them replica by replica.
+        let mut next = work.first_ids();
+        let mut kinds = kinds.into_iter();
+        for (slot, hour) in in_order(hours) {
+            for (index, trace) in traces(slot) {
                 let trace_weight = query.weight(Some(trace.weight));
                 let calls = &hour.calls[trace.calls()];
                 let retries = retries::retries(hour, calls);
-                for (at, call) in calls.iter().enumerate() {
-                    let kind = resolver.kind(hour, call, &group);
-                    found.raw.resize_with(resolver.replicas.len(), Vec::new);
-                    let alike = &mut resolver.kinds[kind as usize];
-                    alike.calls += 1;
+                for ((at, call), kind) in calls.iter().enumerate().zip(&mut kinds) {
+                    let replica = work.kinds[kind as usize].replica;
+                    let id = next[replica];
+                    next[replica] += 1;
                     let is_unsampled = call.ignores_sampling && hour.has_unsampled_callers;
-                    let served = ServedCall {
-                        replica: alike.replica,
+                    work.served[id] = ServedCall {
+                        replica,
                         kind,
                         weight: if is_unsampled { 1.0 } else { trace_weight },
                         trace: index,
@@ -176,31 +194,26 @@ impl ReplicaCalls {
                         has_caller: trace.has_root || !is_unsampled,
                         ..timed(call)
                     };
-                    found[alike.replica].push((trace.calls().start + at, served));
+                    work.ids[slot][trace.calls().start + at] = Some(id);
+                    work.replicas[replica].calls.push(id);
                 }
             }
         }
-        let mut work = ReplicaCalls {
-            served: IndexVec::with_capacity(found.iter().map(Vec::len).sum()),
-            replicas: resolver.replicas,
-            kinds: resolver.kinds,
-            ids: hours.iter().map(|hour| vec![None; hour.calls.len()]).collect(),
-            ..ReplicaCalls::default()
-        };
-        // A replica's calls stand side by side, because all that follows goes through them replica by replica.
-        for (replica, calls) in work.replicas.iter_mut().zip(found) {
-            for (at, call) in calls {
-                work.ids[usize::from(call.hour)][at] = Some(work.served.next_idx());
-                replica.calls.push(work.served.push(call));
-            }
-            queues::reconstruct(replica, &mut work.served);
-        }
+        work.replicas.iter_mut().for_each(|replica| queues::reconstruct(replica, &mut work.served));
         queues::share_gpus(&work.replicas, &mut work.served);
         work.pauses = pauses::find(&work);
         queues::find_unseen_waits(&mut work);
         work.pools = pools::of(&work);
         work.number_calls();
         work
+    }
+
+    /// Where each replica's calls begin.
+    fn first_ids(&self) -> IndexVec<ReplicaIndex, CallIndex> {
+        let mut counts: IndexVec<ReplicaIndex, usize> = index_vec![0; self.replicas.len()];
+        self.kinds.iter().for_each(|kind| counts[kind.replica] += kind.calls);
+        let firsts = counts.iter().scan(0, |sum, count| Some(std::mem::replace(sum, *sum + count)));
+        firsts.map(CallIndex::new).collect()
     }
 
     fn number_calls(&mut self) {

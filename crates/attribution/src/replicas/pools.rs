@@ -1,9 +1,10 @@
 //! Each pool's calls in the order in which they were sent, the requests behind them, and when each
 //! replica was taking its share.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
-use gpublame_pool::ReplicaIndex;
+use gpublame_pool::{ReplicaIndex, ServedCall};
 use gpublame_telemetry::stats::{mean, median};
 use gpublame_telemetry::time::Window;
 use gpublame_trace::Name;
@@ -71,12 +72,13 @@ impl PoolCalls {
         let mut by_time = Vec::from_iter(all.map(|&call| (work.served[call].sent_ns, call)));
         by_time.sort();
         let (sent_ns, calls): (Vec<i64>, Vec<CallIndex>) = by_time.into_iter().unzip();
-        let mut ends_ns = Vec::from_iter(calls.iter().map(|&call| work.served[call].end_ns));
-        ends_ns.sort();
+        let served = calls.iter().map(|&call| &work.served[call]);
+        let mut ends_ns = Vec::from_iter(served.clone().map(|call| call.end_ns));
+        ends_ns.sort_unstable();
         PoolCalls {
             id: id.clone(),
             members: members(work, &replicas, &calls, &sent_ns),
-            requests: requests(work, &calls),
+            requests: requests(served),
             replicas,
             calls,
             sent_ns,
@@ -147,17 +149,17 @@ impl Member {
     }
 }
 
-fn requests(work: &ReplicaCalls, calls: &[CallIndex]) -> Vec<Request> {
-    let served = calls.iter().map(|&call| &work.served[call]).filter(|call| call.has_caller);
-    let mut served = Vec::from_iter(served);
-    served.sort_by_key(|call| (call.trace_start_ns, call.hour, call.trace));
-    let request = |of_trace: &[&gpublame_pool::ServedCall]| Request {
-        start_ns: of_trace[0].trace_start_ns,
-        weight: of_trace[0].trace_weight,
-        first_attempts: of_trace.iter().filter(|call| !call.is_retry).count() as u32,
-        calls: of_trace.len() as u32,
-    };
-    served.chunk_by(|a, b| (a.hour, a.trace) == (b.hour, b.trace)).map(request).collect()
+fn requests<'a>(calls: impl Iterator<Item = &'a ServedCall>) -> Vec<Request> {
+    let key = |call: &ServedCall| (call.trace_start_ns, call.hour, call.trace);
+    let calls = calls.filter(|call| call.has_caller);
+    let mut calls = Vec::from_iter(calls.map(|call| (key(call), call.trace_weight, call.is_retry)));
+    calls.sort_by_key(|(key, ..)| *key);
+    let requests = calls.chunk_by(|a, b| a.0 == b.0).map(|of_trace| {
+        let ((start_ns, ..), weight, _) = of_trace[0];
+        let first_attempts = of_trace.iter().filter(|(.., is_retry)| !is_retry).count() as u32;
+        Request { start_ns, weight, first_attempts, calls: of_trace.len() as u32 }
+    });
+    requests.collect()
 }
 
 fn members(
@@ -174,13 +176,14 @@ fn members(
     for (member, own) in by_name.values().enumerate() {
         own.iter().for_each(|replica| member_of[replica.index()] = member);
     }
-    let served = || calls.iter().map(|&call| &work.served[call]);
-    let usual_ms = served().any(|call| call.error).then(|| {
-        median(served().filter(|call| !call.error).map(|call| call.work_ms())).unwrap_or(0.0)
+
+    let usual_ms = LazyCell::new(|| {
+        let all = replicas.iter().flat_map(|&replica| work.calls_of(&work.replicas[replica]));
+        median(all.filter(|call| !call.error).map(|call| call.work_ms())).unwrap_or(0.0)
     });
     let mut places = vec![Vec::new(); by_name.len()];
-    for (place, call) in served().enumerate() {
-        if !call.error || Some(2.0 * call.work_ms()) >= usual_ms {
+    for (place, call) in calls.iter().map(|&call| &work.served[call]).enumerate() {
+        if !call.error || 2.0 * call.work_ms() >= *usual_ms {
             places[member_of[call.replica.index()]].push(place);
         }
     }

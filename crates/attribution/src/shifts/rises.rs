@@ -84,14 +84,18 @@ pub fn rises(all: &[Observation]) -> Vec<Range<usize>> {
                 break;
             }
         }
-        // The edges are drawn again for the height that the run really has.
         let mut run = first..peak.1;
+        first = peak.1.max(first + 1);
+        // Most runs have so little in them that no part of them could count.
+        if deviations(sums(&all[run.clone()])[0], 0.0) < DEVIATIONS {
+            continue;
+        }
+        // The edges are drawn again for the height that the run really has.
         for _ in 0..2 {
             let within = likeliest(&all[run.clone()], ratio(&all[run.clone()]).max(TUNED_RATIO));
             run = run.start + within.start..run.start + within.end;
         }
         let [seen, expected] = sums(&all[run.clone()]);
-        first = peak.1.max(first + 1);
         if deviations(seen, expected) >= DEVIATIONS {
             first = run.end;
             found.push(run);

@@ -4,7 +4,7 @@
 //! misleads. The calls that began just before one cannot depend on its own size. The right law is the
 //! one under which its work does not depend on their number.
 
-use gpublame_telemetry::stats::{mean, median};
+use gpublame_telemetry::stats::{Bookmark, mean, median};
 use gpublame_telemetry::time::{Window, ms};
 
 /// An interference below this is that of a running batch, and from this on that of threads.
@@ -55,13 +55,15 @@ pub struct Occupancy {
 pub struct Sweep<'a, F> {
     edges: &'a [(i64, usize)],
     values: Vec<f64>,
+    bookmark: Bookmark,
     /// Gives the next value from a value, the number of batches and the milliseconds that pass.
     step: F,
 }
 
 impl<F: Fn(f64, usize, f64) -> f64> Sweep<'_, F> {
     pub fn at(&self, time_ns: i64) -> f64 {
-        let last = self.edges.partition_point(|edge| edge.0 <= time_ns).checked_sub(1);
+        let last =
+            self.bookmark.partition_point(self.edges, |edge| edge.0 <= time_ns).checked_sub(1);
         last.map_or(0.0, |at| {
             (self.step)(self.values[at], self.edges[at].1, ms(time_ns - self.edges[at].0))
         })
@@ -104,7 +106,12 @@ impl Occupancy {
             *value = step(*value, pair[0].1, ms(pair[1].0 - pair[0].0));
             Some(*value)
         });
-        Sweep { edges: &self.edges, values: [0.0].into_iter().chain(later).collect(), step }
+        Sweep {
+            edges: &self.edges,
+            values: [0.0].into_iter().chain(later).collect(),
+            bookmark: Bookmark::default(),
+            step,
+        }
     }
 
     /// The work that a batch present all along would have done.

@@ -301,11 +301,8 @@ impl<'a> Model<'a> {
     }
 
     pub fn routing(&self, all_replicas: usize) -> Option<Routing> {
-        let serving = |time: i64| {
-            let servers = self.replicas.iter().zip(&self.servers);
-            servers.filter(|(_, server)| server.serves_at(time)).map(|(&at, _)| at).collect()
-        };
-        (!self.is_sampled).then(|| Routing::of(&self.calls, all_replicas, serving)).flatten()
+        let servers = self.replicas.iter().copied().zip(&self.servers);
+        (!self.is_sampled).then(|| Routing::of(&self.calls, all_replicas, servers)).flatten()
     }
 
     /// Also gives a job for each call.

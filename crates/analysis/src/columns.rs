@@ -141,14 +141,11 @@ pub fn aggregate<'a, T: Clone + 'a>(
     let inputs =
         Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
     let inputs = Vec::from_iter(inputs.iter().map(|name| name.as_str()));
-    let mut rows = Vec::new();
-    let mut keys = Vec::new();
-    let mut firsts = Vec::new();
-    for group in groups.filter(|rows| !rows.is_empty()) {
-        rows.extend_from_slice(group);
-        keys.resize(rows.len(), firsts.len() as u32);
-        firsts.push(group[0].clone());
-    }
+    let groups = Vec::from_iter(groups.filter(|rows| !rows.is_empty()));
+    let (rows, firsts) =
+        (groups.concat(), Vec::from_iter(groups.iter().map(|group| group[0].clone())));
+    let mut keys = Vec::with_capacity(rows.len());
+    (0..).zip(&groups).for_each(|(key, group)| keys.resize(keys.len() + group.len(), key));
     let mut frame = table(&rows, &inputs)?;
     let keys = UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
     frame.with_column(keys.into_column())?;

@@ -155,7 +155,7 @@ impl Blamer<'_> {
     fn in_the_queue(&self, id: CallIndex, ms: f64) -> Vec<Part> {
         let share_of = |cures: &[Cure]| cures.iter().map(|cure| cure.share).sum::<f64>().min(1.0);
         // How the pool is built is a cause only of what nothing that moved explains.
-        let all = self.causes.replay.cures(id);
+        let all = self.causes.replay(id).cures(id);
         let mut moved = all.to_vec();
         moved.retain(
             |cure| !matches!(cure.suspect, Suspect::Shift(at) if self.shifts[at].is_built_in()),

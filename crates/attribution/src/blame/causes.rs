@@ -24,9 +24,10 @@ pub struct Causes<'a> {
     pub(super) context: &'a HourContext<'a>,
     pub(super) joined: Joined,
     pub(super) findings: Findings,
-    pub(super) replay: Replay,
-    /// The times around its traces, and two things about them that only some breaches need.
+
+    /// The times around its traces. The three fields after it are made when a breach first needs them.
     times: IntervalSet,
+    replays: Vec<OnceCell<Replay>>,
     hops: OnceCell<Hops>,
     requests: OnceCell<Requests>,
     pub(super) holds: Holds,
@@ -96,7 +97,7 @@ impl<'a> Causes<'a> {
             traces.iter().map(|trace| (trace.start_ns - NEAR_NS, trace.end_ns() + NEAR_NS)),
         );
         Causes {
-            replay: Replay::of(context, &findings, &times),
+            replays: context.work.pools.iter().map(|_| OnceCell::new()).collect(),
             hops: OnceCell::new(),
             requests: OnceCell::new(),
             holds: Holds::of(context, &times),
@@ -106,6 +107,13 @@ impl<'a> Causes<'a> {
             findings,
             times,
         }
+    }
+
+    /// The replay of a call's pool.
+    pub(super) fn replay(&self, call: CallIndex) -> &Replay {
+        let pool = self.context.work.replica_of(call).pool_index;
+        self.replays[pool]
+            .get_or_init(|| Replay::of(self.context, &self.findings, pool, &self.times))
     }
 
     pub(super) fn hops(&self) -> &Hops {

@@ -92,7 +92,7 @@ impl Causes<'_> {
             }
             Suspect::Slowdown(_) => Factor::Work,
         };
-        let cures = self.replay.cures(id);
+        let cures = self.replay(id).cures(id);
         let is_here = |&at: &usize| {
             let shift = &context.shifts[at];
             let is_its_member =

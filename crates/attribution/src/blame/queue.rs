@@ -51,7 +51,7 @@ impl Blamer<'_> {
     pub(super) fn moved(&self, id: CallIndex, at: usize, is_replayed: bool) -> Finding {
         let shift = &self.shifts[at];
         let moved = Moved {
-            replicas_needed: self.causes.replay.replicas_needed(at),
+            replicas_needed: self.causes.replay(id).replicas_needed(at),
             ..shift.moved.clone()
         };
         let finding = rules::judge(Evidence::Moved(&moved, Some(&self.waited(id, is_replayed))));
@@ -91,7 +91,7 @@ impl Blamer<'_> {
             calls.len() as f64 * each_ms.unwrap_or(0.0)
                 / gpublame_telemetry::time::ms(around.length())
         };
-        let fullness = self.causes.replay.fullness(replica.pool_index, call.sent_ns);
+        let fullness = self.causes.replay(id).fullness(call.sent_ns);
         let wait = Wait {
             call: self.waited(id, false),
             replicas: pool.serving_at(call.sent_ns).max(1),

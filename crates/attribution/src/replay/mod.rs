@@ -60,13 +60,14 @@ pub struct Fullness {
     pub replicas_needed: Option<usize>,
 }
 
+/// The replay of one pool.
 #[derive(Default)]
 pub struct Replay {
     cures: FxHashMap<CallIndex, SmallVec<[Cure; 2]>>,
     /// For each shift of demand that cost time.
     replicas_needed: BTreeMap<usize, usize>,
-    /// By pool and stretch.
-    fullness: BTreeMap<(usize, i64), Fullness>,
+    /// By stretch.
+    fullness: BTreeMap<i64, Fullness>,
 }
 
 /// The findings of the hour's slowdowns.
@@ -89,48 +90,47 @@ pub fn queued_ms(context: &HourContext, findings: &Findings, id: CallIndex) -> f
 }
 
 impl Replay {
-    /// Replays the queues of the calls that were sent at some times.
-    pub fn of(context: &HourContext, findings: &Findings, times: &IntervalSet) -> Replay {
-        let mut replay = Replay::default();
+    /// Replays the queues of the calls that were sent to the pool with some index at some times.
+    pub fn of(
+        context: &HourContext,
+        findings: &Findings,
+        index: usize,
+        times: &IntervalSet,
+    ) -> Replay {
+        let (work, mut replay) = (&context.work, Replay::default());
+        let pool = &work.pools[index];
         let least_ms = NEGLIGIBLE_SHARE * ms(context.query.budget_ns);
-        let is_wanted = |id: CallIndex| {
-            let Some(usual) = context.usual[id]
-                .as_ref()
-                .filter(|_| times.contains(context.work.served[id].trace_start_ns))
-            else {
-                return false;
-            };
-            queued_ms(context, findings, id) >= least_ms.min(usual.work())
-        };
-        // The calls are asked in the order in which they lie in memory, which is not the pools' order.
-        let is_wanted =
-            IndexVec::<CallIndex, _>::from_iter(context.work.served.indices().map(is_wanted));
-        for (index, pool) in context.work.pools.iter().enumerate() {
-            let wanted = Vec::from_iter(pool.calls.iter().map(|&id| is_wanted[id]));
-            if !wanted.contains(&true) {
-                continue;
-            }
-            let model = PoolModel::learn(context, pool, findings);
-            let undoings = undo::of_pool(context, findings, index);
-            for &replica in &pool.replicas {
-                let line = LazyCell::new(|| Line::of(&model, replica, findings, &wanted));
-                for undoing in undoings.iter().filter(|undoing| undoing.reaches(replica)) {
-                    for (call, cure) in line.cures(undoing) {
-                        // Of two replays for one suspect, the later speaks.
-                        let cures = replay.cures.entry(call).or_default();
-                        let stands_alone = undoing.comes_after && cure.share >= EXPLAINED;
-                        cures.retain(|known| known.suspect != cure.suspect && !stands_alone);
-                        cures.push(cure);
-                    }
+        // The calls are asked in the order in which they lie in memory, which is not the pool's order.
+        let mut wanted = vec![false; pool.calls.len()];
+        for &id in pool.replicas.iter().flat_map(|&replica| &work.replicas[replica].calls) {
+            wanted[work.place(id)] = context.usual[id].as_ref().is_some_and(|usual| {
+                queued_ms(context, findings, id) >= least_ms.min(usual.work())
+                    && times.contains(work.served[id].trace_start_ns)
+            });
+        }
+        if !wanted.contains(&true) {
+            return replay;
+        }
+        let model = PoolModel::learn(context, pool, findings);
+        let undoings = undo::of_pool(context, findings, index);
+        for &replica in &pool.replicas {
+            let line = LazyCell::new(|| Line::of(&model, replica, findings, &wanted));
+            for undoing in undoings.iter().filter(|undoing| undoing.reaches(replica)) {
+                for (call, cure) in line.cures(undoing) {
+                    // Of two replays for one suspect, the later speaks.
+                    let cures = replay.cures.entry(call).or_default();
+                    let stands_alone = undoing.comes_after && cure.share >= EXPLAINED;
+                    cures.retain(|known| known.suspect != cure.suspect && !stands_alone);
+                    cures.push(cure);
                 }
             }
-            replay.size(&model, index, &wanted);
         }
+        replay.size(&model, &wanted);
         replay
     }
 
     /// Finds the replicas that the shifts of demand needed, and how full the pool was where nothing explains a queue.
-    fn size(&mut self, model: &PoolModel, index: usize, wanted: &[bool]) {
+    fn size(&mut self, model: &PoolModel, wanted: &[bool]) {
         let PoolModel { context, pool, .. } = model;
         let mut shifts = BTreeMap::new();
         for place in (0..wanted.len()).filter(|&place| wanted[place]) {
@@ -142,11 +142,11 @@ impl Replay {
             let stretch = pool.sent_ns[place].div_euclid(STRETCH_NS);
             let is_explained =
                 self.cures(pool.calls[place]).iter().any(|cure| cure.share >= EXPLAINED);
-            self.fullness.entry((index, stretch)).or_insert_with(|| {
+            self.fullness.entry(stretch).or_insert_with(|| {
                 let utilisation = model.utilisation(window_of(stretch));
                 Fullness { utilisation, replicas_needed: None }
             });
-            if let Some(fullness) = self.fullness.get_mut(&(index, stretch))
+            if let Some(fullness) = self.fullness.get_mut(&stretch)
                 && !is_explained
                 && fullness.utilisation >= UNDERSIZED_UTIL
                 && fullness.replicas_needed.is_none()
@@ -171,8 +171,8 @@ impl Replay {
         self.replicas_needed.get(&shift).copied()
     }
 
-    pub fn fullness(&self, pool: usize, time_ns: i64) -> Option<Fullness> {
-        let own = self.fullness.get(&(pool, time_ns.div_euclid(STRETCH_NS)))?;
+    pub fn fullness(&self, time_ns: i64) -> Option<Fullness> {
+        let own = self.fullness.get(&time_ns.div_euclid(STRETCH_NS))?;
         Some(Fullness { replicas_needed: own.replicas_needed.filter(|&needed| needed > 0), ..*own })
     }
 }

@@ -39,3 +39,22 @@ fn by_takes_the_value_of_the_model_in_question() {
     let canary = groups.iter().find(|group| group["value"] == "1.10").unwrap();
     assert_eq!((groups.len(), &canary["verifications"]), (2, &10.into()));
 }
+
+#[test]
+fn a_hot_gpu_under_the_old_version_does_not_excuse_the_new_one() {
+    let slowdown = |faults: &str| {
+        let sandbox = Sandbox::new();
+        let traffic =
+            "--verifications 2700 --duration 1h --start 2026-03-10T09:00:00Z --gpu-interval 5";
+        sandbox
+            .run(&format!(
+                "simulate {traffic} --lasting slower_version --lasting-after 45m {faults}"
+            ))
+            .ok();
+        let said = sandbox.run("changes --model paddleocr --max-slowdown 500%").ok();
+        let (before, _) = said.split_once("% longer than").unwrap();
+        before.rsplit(' ').next().unwrap().parse::<f64>().unwrap()
+    };
+    let (calm, hot) = (slowdown(""), slowdown("--faults heat"));
+    assert!(calm > 20.0 && (hot - calm).abs() < 5.0, "{hot}% against {calm}%");
+}

@@ -206,3 +206,17 @@ fn everyday_breaches_that_come_no_more_often_during_a_fault_are_no_part_of_its_i
     assert!(everyday > 200, "{everyday}");
     assert!(fault["breaches"].as_u64().unwrap() as usize <= own + own / 10, "{own}: {fault}");
 }
+
+#[test]
+fn the_slowest_calls_to_a_healthy_dependency_are_no_incident_under_a_tight_budget() {
+    let sandbox = Sandbox::new();
+    sandbox.run("simulate --healthy --verifications 2700 --duration 1h --gpu-interval 10").ok();
+    let found = sandbox.json("analyze --budget 5s");
+    let of_spans =
+        found["incidents"].as_array().unwrap().iter().filter(|one| one["rule"] == "slow_span");
+    let sizes = Vec::from_iter(
+        of_spans.map(|one| (one["everyday"] == true, one["breaches"].as_u64().unwrap())),
+    );
+    assert!(sizes.iter().any(|&(everyday, size)| everyday && size > 50), "{sizes:?}");
+    assert!(sizes.iter().all(|&(everyday, size)| everyday || size < 3), "{sizes:?}");
+}

@@ -1,7 +1,7 @@
 //! Sets each model's newest version beside the one that it replaces, call for call.
 //!
 //! Only calls with the same kind of card, size of batch and value of `--by` are compared, and where the
-//! two versions served at the same time, only that time.
+//! two versions served at the same time, only that time. Calls that a fault slowed are left out.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use crate::frame::{from_parquet, records};
 use crate::tables::Derived;
-use crate::{Result, Session};
+use crate::{Reason, Result, Session};
 
 /// Each version needs so many comparable calls for an interval that can be trusted.
 const LEAST_CALLS: f64 = 30.0;
@@ -24,7 +24,16 @@ const ERRORS: f64 = 2.0;
 const GAPS: f64 = 20.0;
 /// Calls are summed over stretches of this length.
 const STRETCH_NS: i64 = 5 * MINUTE;
-const KEYS: [&str; 6] = ["site", "model", "release", "card", "batch", "group"];
+const KEYS: [&str; 7] = ["site", "model", "release", "card", "batch", "group", "slowed_by"];
+/// No release brings these about.
+const FROM_OUTSIDE: [Reason; 6] = [
+    Reason::Heat,
+    Reason::PowerLimit,
+    Reason::PowerBrake,
+    Reason::ClocksSet,
+    Reason::OtherProcess,
+    Reason::Xid,
+];
 
 /// A model's newest version, beside the one that it replaces.
 #[derive(Debug, Clone)]
@@ -71,6 +80,7 @@ struct Calls {
     card: Option<String>,
     batch: i64,
     group: Option<String>,
+    slowed_by: Option<Reason>,
     first_ns: i64,
     last_ns: i64,
     count: f64,
@@ -146,8 +156,12 @@ impl Sums {
 fn compare(versions: [&Version; 2], since: i64, until: i64) -> ([f64; 2], Option<[f64; 3]>) {
     let mut strata = BTreeMap::<_, [Sums; 2]>::new();
     for (side, version) in versions.into_iter().enumerate() {
-        for own in version.calls.iter().filter(|own| own.last_ns >= since && own.first_ns <= until)
-        {
+        // The new version answers for whatever it may have caused, such as full memory.
+        let is_fair =
+            |reason| reason == Reason::Release || (side == 0 && !FROM_OUTSIDE.contains(&reason));
+        let within =
+            version.calls.iter().filter(|own| own.last_ns >= since && own.first_ns <= until);
+        for own in within.filter(|own| own.slowed_by.is_none_or(is_fair)) {
             let sums = &mut strata.entry((&own.card, own.batch, &own.group)).or_default()[side];
             sums.count += own.count;
             sums.sum_ms += own.sum_ms;

@@ -20,6 +20,8 @@ const FRINGE_NS: i64 = MINUTE;
 /// An unsure run with less than this share of an event's breaches, at its place and time, is that event misread.
 const STRAY_SHARE: f64 = 0.15;
 
+/// A run is held against the everyday breaches of this long on each side.
+const TAIL_REACH_NS: i64 = 2 * GAP_NS;
 /// A fault has raised everyday breaches if they came so many times as often during it.
 const RAISED: f64 = 2.0;
 
@@ -39,6 +41,10 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     fn of(breaches: &[&'a Breach]) -> Run<'a> {
         let mut ranked = breaches.to_vec();
+        // The tail of everyday variation does not speak for it.
+        if ranked.iter().any(|breach| breach.everyday) {
+            ranked.retain(|breach| breach.everyday);
+        }
         ranked.sort_by(|a, b| {
             a.confidence.cmp(&b.confidence).then(a.duration_ms.total_cmp(&b.duration_ms))
         });
@@ -86,6 +92,18 @@ impl<'a> Run<'a> {
                 }
                 _ => false,
             }
+    }
+
+    /// Whether its breaches are only the slowest among more that its place had by everyday variation.
+    fn is_the_tail_of(&self, everyday: &[&Breach]) -> bool {
+        let (own, reach) = (self.typical, self.during.widened(TAIL_REACH_NS));
+        let is_lone = |breach: &&Breach| breach.fault_start.is_none() && breach.change_id.is_none();
+        let beside = || everyday.iter().filter(|other| reach.contains(other.start.0)).count();
+        (own.rule == everyday[0].rule
+            && own.cause == everyday[0].cause
+            && place(own) == place(everyday[0]))
+            && self.breaches.iter().all(is_lone)
+            && beside() > self.breaches.len()
     }
 
     /// Whether it only follows from an event: a queue that built up, or breaches whose own evidence was too thin.
@@ -203,10 +221,16 @@ pub fn events<'a>(breaches: &[&'a Breach]) -> Vec<Event<'a>> {
             .or_default()
             .push(breach);
     }
-    let (mut faults, everyday): (Vec<_>, Vec<_>) =
+    let (faults, mut everyday): (Vec<_>, Vec<_>) =
         alike.into_values().partition(|list| !list[0].everyday);
+    let mut faults = Vec::from_iter(faults.iter().flat_map(|list| runs(list)));
+    for list in &mut everyday {
+        let tails = Vec::from_iter(faults.extract_if(.., |run| run.is_the_tail_of(list)));
+        list.extend(tails.into_iter().flat_map(|run| run.breaches));
+        list.sort_by_key(|breach| breach.start);
+    }
     let mut events = Vec::new();
-    join(&mut events, faults.drain(..).flat_map(|list| runs(&list)).collect());
+    join(&mut events, faults);
     // Everyday variation joins a fault only where it touches one, so it is cut at the faults' edges and never bridges two.
     let mut edges = Vec::from_iter(
         events

@@ -53,7 +53,7 @@ impl super::Findings {
             .iter()
             .filter(|(sizes, _)| *sizes != (0, 0))
             .map(|((breaches, failures), kind)| {
-                format!("{} {kind}", size_in_words(*breaches, *failures))
+                format!("{} {kind}", size_in_words(*breaches, *failures, *failures))
             })
             .collect();
         (main, (!parts.is_empty()).then(|| format!("Not shown: {}.", list(&parts))))
@@ -81,9 +81,11 @@ fn worst_trace_ids(breaches: &[&Breach]) -> Vec<TraceId> {
     chosen.map(|(_, breach)| breach.trace_id).collect()
 }
 
-fn size_in_words(breaches: usize, failures: usize) -> String {
+/// `failed` counts the failures, and the breaches that ended in an error.
+pub fn size_in_words(breaches: usize, failures: usize, failed: usize) -> String {
     let parts = [(breaches, "breach"), (failures, "failure")].into_iter().filter(|(n, _)| *n > 0);
-    list(&Vec::from_iter(parts.map(|(n, noun)| counted(n, noun))))
+    let in_all = (failed > failures).then(|| format!(" ({} failed in all)", count(failed)));
+    list(&Vec::from_iter(parts.map(|(n, noun)| counted(n, noun)))) + &in_all.unwrap_or_default()
 }
 
 impl Incident {
@@ -111,10 +113,8 @@ impl Incident {
         let at = self.replica_in_words().map(|name| format!(" at {name}")).unwrap_or_default();
         let saved = (self.breaches > 0)
             .then(|| format!("; without it, {} would have been in time", count(self.saved)));
-        let failed = (self.failed > self.failures)
-            .then(|| format!(" ({} failed in all)", count(self.failed)));
-        let [failed, saved] = [failed, saved].map(Option::unwrap_or_default);
-        format!("{}{failed}{at}{saved}", size_in_words(self.breaches, self.failures))
+        let size = size_in_words(self.breaches, self.failures, self.failed);
+        format!("{size}{at}{}", saved.unwrap_or_default())
     }
 
     /// Its replica as people call it, if it has one.
@@ -134,7 +134,11 @@ impl Incident {
     /// Its consequences as a sentence, if it has any.
     pub fn consequences_in_words(&self) -> Option<String> {
         let each = self.consequences.iter().map(|part| {
-            format!("{} ({})", part.summary, size_in_words(part.breaches, part.failures))
+            format!(
+                "{} ({})",
+                part.summary,
+                size_in_words(part.breaches, part.failures, part.failures)
+            )
         });
         (!self.consequences.is_empty()).then(|| some_of(each.collect()) + ".")
     }
@@ -391,6 +395,7 @@ fn summary(
         _ if has_only_failures && breach.rule == "failure" && is_plain => {
             format!("{who} failed{on}")
         }
+        _ if breach.rule == "failure" && is_plain => format!("{who} had calls that failed{on}"),
         _ if breach.cured_ms >= breach.duration_ms && is_plain && !has_only_failures => {
             format!("{who} took longest, and was no slower than usual")
         }

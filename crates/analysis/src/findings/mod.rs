@@ -39,6 +39,7 @@ pub use distinctions::Distinction;
 pub use doubts::{Doubt, Leeway};
 pub use examples::Typical;
 pub use gpus::GpuSummary;
+pub use incidents::size_in_words;
 pub use panels::{Figure, Panel, Subject};
 pub use recurrence::Status;
 pub(crate) use tables::{breaches_table, changes_table, failures_table, incidents_table};

@@ -8,9 +8,9 @@ use gpublame_telemetry::time::{MINUTE, Window, ms};
 use polars::prelude::*;
 
 use super::{HourTables, TraceRow, Wanted, sample_rows, samples};
-use crate::Result;
 use crate::columns::Columns;
 use crate::frame::stacked;
+use crate::{Reason, Result};
 
 /// The columns of a GPU's sample that a call gets.
 const SAMPLED: [&str; 8] = [
@@ -132,6 +132,7 @@ impl HourTables<'_, '_> {
                 let batch = i64::from(call(r).batch).max(1);
                 call(r).gpu_ms / 1e3 / batch as f64
             })
+            .label("slowed_by", |r| self.causes.slowed_by(r.id).map(Reason::name))
             .internal()
             .real32("durations", |r| ms(call(r).end_ns - call(r).arrival_ns) as f32)
             .flag("has_samples", |r| {

@@ -11,13 +11,13 @@ use super::pools::Requests;
 use super::{Blame, Blamer, NEAR_NS};
 use crate::completeness::Completeness;
 use crate::context::HourContext;
-use crate::finding::Finding;
+use crate::finding::{Finding, Reason};
 use crate::gpu::{GpuEvidence, Interval, Joined, on_the_grid};
 use crate::holds::Holds;
 use crate::replay::{Findings, Replay};
 use crate::replicas::CallIndex;
 use crate::slow_work;
-use crate::slowdowns::SlowdownIndex;
+use crate::slowdowns::{SlowdownIndex, Symptom};
 use crate::traces::Trace;
 
 pub struct Causes<'a> {
@@ -131,6 +131,12 @@ impl<'a> Causes<'a> {
 
     pub fn finding(&self, slowdown: SlowdownIndex) -> &Finding {
         &self.findings[slowdown]
+    }
+
+    /// The reason of the passing slowdown that a call was part of, if that has one.
+    pub fn slowed_by(&self, call: CallIndex) -> Option<Reason> {
+        let reason = |symptom| self.findings[self.context.slowdown_of(call, symptom)?].reason;
+        reason(Symptom::Gpu).or_else(|| reason(Symptom::Host))
     }
 
     /// The evidence of each GPU that a slowdown may have been on.

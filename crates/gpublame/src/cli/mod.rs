@@ -184,7 +184,7 @@ pub enum Command {
         /// The report's folder
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
-        /// Show the change since the period before, or with --compare=7d, since the same window that long before
+        /// Show the change since the same hours of the day before, or with --compare=7d, since the same window that long before
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         compare: Option<Option<i64>>,
         #[command(flatten)]

@@ -1,8 +1,9 @@
 //! What a day brought that is new, that goes on, that came again, and that has ended.
 
 use gpublame_analysis::Confidence;
-use gpublame_analysis::findings::{Findings, Incident, LastingChange, Report, Status};
-use gpublame_telemetry::text::{counted, list};
+use gpublame_analysis::findings::{
+    Findings, Incident, LastingChange, Report, Status, size_in_words,
+};
 use gpublame_telemetry::time::{Time, stretch};
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
@@ -35,11 +36,11 @@ pub struct News {
 }
 
 fn cost(incidents: &[&Incident]) -> String {
-    let failed: usize = incidents.iter().map(|incident| incident.failed).sum();
-    let late = size(incidents).saturating_sub(failed);
-    let parts = [(late, "breach"), (failed, "failure")].into_iter().filter(|(n, _)| *n > 0);
-    let parts = Vec::from_iter(parts.map(|(n, noun)| counted(n, noun)));
-    if parts.is_empty() { "No breach".into() } else { list(&parts) }
+    let sum = |count: fn(&Incident) -> usize| incidents.iter().copied().map(count).sum();
+    match size(incidents) {
+        0 => "No breach".into(),
+        _ => size_in_words(sum(|it| it.breaches), sum(|it| it.failures), sum(|it| it.failed)),
+    }
 }
 
 fn size(incidents: &[&Incident]) -> usize {

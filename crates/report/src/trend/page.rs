@@ -100,7 +100,7 @@ fn stays(days: &[Day]) -> Vec<Stay<'_>> {
 fn changes(stays: &[Stay], newest: Option<Date>) -> Table {
     let row = |(number, stay): (usize, &Stay)| {
         let DayChange { summary, step, since, stands } = stay.change;
-        let until = if *stands && Some(stay.last) == newest {
+        let until = if *stands && Some(stay.last) >= newest {
             "still stands".into()
         } else {
             stay.last.to_string()

@@ -161,3 +161,11 @@ fn an_autoscaler_on_the_queue_is_replayed_and_exported_with_its_targets() {
         &[&format!("threshold: \"{target}\""), "gpublame_model_call_duration_seconds_sum"],
     );
 }
+
+#[test]
+fn a_timeout_that_only_a_surge_met_is_still_a_limit() {
+    let sandbox = Sandbox::new();
+    sandbox.run("simulate --verifications 900 --start 2026-03-10T09:00:00Z --duration 50m --gpu-interval 10").ok();
+    let limits = sandbox.json("plan --load 1.2")["limits"].to_string();
+    assert!(limits.contains("arcface has callers that give up after 30.0 s"), "{limits}");
+}

@@ -33,9 +33,11 @@ pub struct Trials<'a> {
     pub load: f64,
     arrivals: Vec<Arrival>,
     allowed_breaches: f64,
-    /// Each pool's backlog, by its index and the bits of what a millisecond of each kind of work takes of a replica.
-    backlogs: Mutex<BTreeMap<(usize, [u64; 2]), Option<f64>>>,
+    backlogs: Mutex<BTreeMap<PoolAtSpeed, Option<f64>>>,
 }
+
+/// A pool's index, and the bits of what a millisecond of each kind of work takes of one of its replicas.
+type PoolAtSpeed = (usize, [u64; 2]);
 
 /// The highest load that holds.
 pub struct Edge {

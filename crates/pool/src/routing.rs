@@ -265,7 +265,8 @@ mod tests {
             }
         }
         calls.chunks_mut(5).for_each(|fan_out| fan_out.shuffle(&mut random));
-        Routing::of(&Vec::from_iter(&calls), 3, |_| vec![0, 1, 2])
+        let servers = Vec::from_iter((0..3).map(Server::numbered));
+        Routing::of(&Vec::from_iter(&calls), 3, servers.iter().enumerate())
     }
 
     #[test]

@@ -102,6 +102,8 @@ fn alert_table(
             or_dash(firing.finding.subject.model.clone()),
             firing.summary_with_place(),
             action(document, firing),
+            // A pager and the config know it by this name.
+            firing.alert.name().into(),
         ];
         let links = links_to_incidents
             .then(|| Cell::of_incidents(incidents::numbers(report, |own| goes_with(firing, own))));
@@ -118,7 +120,8 @@ fn alert_table(
     if report.gpus.is_empty() {
         sentence += " There are no GPU samples, so no alert on a GPU could fire.";
     }
-    let header = ["Alert", "Severity", "Fired", "Trouble", "Model", "What", "Action", "Incident"];
+    let header =
+        ["Alert", "Severity", "Fired", "Trouble", "Model", "What", "Action", "Rule", "Incident"];
     let header = &header[..header.len() - usize::from(!links_to_incidents)];
     (Table::new::<Cell>(header, usize::MAX, all.iter().take(ALERTS_SHOWN).map(row)), sentence)
 }

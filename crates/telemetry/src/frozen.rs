@@ -47,7 +47,6 @@ impl Repeats {
 }
 
 /// A quick test of a GPU's times and watts, in order. If it fails, [`Repeats`] would find nothing in them.
-#[doc(hidden)]
 #[inline]
 pub fn may_freeze(power: impl Iterator<Item = (i64, f64)>) -> bool {
     let (mut run, mut longest_ns) = ((0, f64::NAN), 0);

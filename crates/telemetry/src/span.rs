@@ -169,7 +169,6 @@ impl Span {
 impl<T> Span<T> {
     /// The order of a trace's spans, both in the store and among siblings. Ties are broken by duration
     /// before the random id, so that traces of one kind have one order.
-    #[doc(hidden)]
     #[inline]
     pub fn order(&self) -> (i64, i64, SpanId) {
         (self.start_ns, self.duration_ns, self.span_id)

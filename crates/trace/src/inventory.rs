@@ -144,7 +144,6 @@ impl Device {
     }
 
     /// The same, but the pod's name is copied only for a new allocation.
-    #[doc(hidden)]
     pub fn hold(&mut self, pod: &str, start_ns: i64, end_ns: i64) {
         let ends = self.holds.iter().rev().take(64).map(|held| held.end_ns);
         let latest = ends.filter(|&end| end < start_ns).max();
@@ -275,6 +274,11 @@ impl GpuInventory {
 
     /// The name of the GPU that a user wrote as a UUID or as `host/index`.
     pub fn named(&self, text: &str) -> Name {
+        if let Some((name, _)) =
+            self.gpus.get_key_value(text).filter(|(_, device)| device.identity.id.uuid.is_some())
+        {
+            return name.clone();
+        }
         let labelled =
             self.gpus.iter().find(|(_, device)| device.identity.label().as_deref() == Some(text));
         labelled.map_or_else(|| canonical_uuid(text).into(), |(name, _)| name.clone())

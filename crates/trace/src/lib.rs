@@ -2,7 +2,6 @@
 //!
 //! Queries and the live alerts both use it, so they agree on what a model call is.
 
-#[doc(hidden)]
 pub mod activity;
 mod assembly;
 pub mod busy;

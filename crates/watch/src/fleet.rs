@@ -104,8 +104,8 @@ impl Fleet {
         self.names.remove(&slot);
         self.names.insert(id.clone(), name.clone());
         if let Some(old) = slot.name().filter(|old| **old != *name)
-            && slot.name_among(self.names.keys()).as_deref() == Some(&*name)
             && self.gpus.get(&*old).is_some_and(|watched| watched.gpu.identity.id == slot)
+            && slot.name_among(self.names.keys()).as_deref() == Some(&*name)
         {
             self.rename(alerter, &old, &name, sample.time_ns);
         }

@@ -99,7 +99,6 @@ pub fn of(tables: &HourTables) -> Vec<Activity> {
 
 impl Session<'_> {
     /// The traffic from `since` to the end of the window, by time.
-    #[doc(hidden)]
     pub fn activity(&self, since: i64) -> Result<Vec<Activity>> {
         // Only whole hours are cached.
         let since = if since > i64::MIN + HOUR { since - since.rem_euclid(HOUR) } else { i64::MIN };

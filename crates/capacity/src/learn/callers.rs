@@ -17,6 +17,8 @@ const AGREEING: f64 = 0.7;
 /// So many calls must have been given up, most of them within this share of one time.
 const LEAST_TIMEOUTS: usize = 3;
 const SAME_TIMEOUT: f64 = 0.05;
+/// A call that ends soon after its caller does not show as given up, so only one this much longer was awaited.
+const OUTLASTED: f64 = 1.25;
 /// A call that is sent no later than this after another was given up is its retry.
 const LONGEST_BACKOFF_MS: f64 = 5000.0;
 
@@ -92,8 +94,7 @@ pub fn was_waived(timeout: Timeout, calls: &[&Call]) -> bool {
     let is_awaited = |call: &&&Call| call.gave_up_ms.is_none();
     let outside =
         calls.iter().take_while(is_awaited).chain(calls.iter().rev().take_while(is_awaited));
-    let longer = outside.filter(|call| {
-        ms(call.served.end_ns - call.served.arrival_ns) > (1.0 + 2.0 * SAME_TIMEOUT) * timeout.ms
-    });
+    let longer = outside
+        .filter(|call| ms(call.served.end_ns - call.served.arrival_ns) > OUTLASTED * timeout.ms);
     longer.count() >= LEAST_TIMEOUTS
 }

@@ -57,17 +57,17 @@ pub struct Plan {
 /// What an autoscaler looks at.
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum ScaleOn {
-    /// The GPUs' utilisation, from dcgm-exporter
     #[value(alias = "utilization")]
     Utilisation,
-    /// The calls that wait or work at a pod, from `gpublame serve`
+
     Queue,
 }
 
 /// An autoscaler's signal and bounds.
 #[derive(Debug, Args)]
 pub struct Scaling {
-    /// What the autoscaler looks at
+    /// What the autoscaler looks at: the GPUs' utilisation, or the calls that wait or work at a pod
+
     #[arg(long, value_name = "SIGNAL", default_value = "utilisation")]
     pub scale_on: ScaleOn,
     /// The autoscaler's fewest replicas

@@ -176,7 +176,6 @@ impl SpanColumns {
     }
 
     /// Takes a batch that has only some of the columns. The others are blank in every row.
-    #[doc(hidden)]
     pub fn of_some(batch: &RecordBatch) -> Result<SpanColumns, BadColumn> {
         let rows = batch.num_rows();
         let keys = Int32Array::from(vec![0; rows]);
@@ -220,14 +219,12 @@ impl SpanColumns {
     }
 
     /// Each row's duration.
-    #[doc(hidden)]
     pub fn durations(&self) -> &[i64] {
         self.durations.values()
     }
 
     /// Numbers the sets of rows that agree in their texts, kind, flags and weight. Gives each row's
     /// number, and the first row with each number.
-    #[doc(hidden)]
     pub fn alike(&self) -> (Vec<u32>, Vec<usize>) {
         let mut numbers = vec![0; self.starts.len()];
         for texts in self.texts.iter().chain([&self.kinds.0]).filter(|it| it.values.len() > 1) {
@@ -281,7 +278,6 @@ impl SpanColumns {
     }
 
     /// The same, to the end of a list, and faster still.
-    #[doc(hidden)]
     #[inline]
     pub fn append<T>(
         &self,

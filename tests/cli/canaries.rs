@@ -51,7 +51,7 @@ fn a_hot_gpu_under_the_old_version_does_not_excuse_the_new_one() {
                 "simulate {traffic} --lasting slower_version --lasting-after 45m {faults}"
             ))
             .ok();
-        let said = sandbox.run("changes --model paddleocr --max-slowdown 500%").ok();
+        let said = sandbox.run("changes --model paddleocr --max-slowdown 500%").err;
         let (before, _) = said.split_once("% longer than").unwrap();
         before.rsplit(' ').next().unwrap().parse::<f64>().unwrap()
     };

@@ -112,7 +112,7 @@ def test_among_many_gpus_the_culprit_is_drawn_beside_the_mean_and_the_range(visi
     report = json.loads((sandbox.folder / "out/report.json").read_text())
     legend = visit(sandbox.folder / "out/index.html").locator("figure", has_text="GPU utilisation").locator("th")
     drawn = [gpu for gpu in report["gpus"] if gpu["label"] in legend.all_text_contents()]
-    assert len(drawn) <= 4 and f"mean of {len(report['gpus'])}" in legend.all_text_contents()
+    assert len(drawn) == 2 and f"mean of {len(report['gpus'])}" in legend.all_text_contents()
     heat = next(incident for incident in report["incidents"] if incident["reason"] == "heat")
     assert heat["gpu"] in [gpu["gpu"] for gpu in drawn] and "others, highest" in legend.all_text_contents()
 

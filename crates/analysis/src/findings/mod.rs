@@ -228,7 +228,7 @@ pub struct Incident {
     pub reason: Option<Reason>,
     /// The median of its breaches' confidence.
     pub confidence: Confidence,
-    /// Its breaches are all everyday variation, and no fault.
+    /// Its breaches are everyday variation, or the slowest of that, and no fault.
     pub everyday: bool,
     pub breaches: usize,
     /// Those of them that curing it would have brought within the budget.

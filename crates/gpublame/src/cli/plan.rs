@@ -59,7 +59,6 @@ pub struct Plan {
 pub enum ScaleOn {
     #[value(alias = "utilization")]
     Utilisation,
-
     Queue,
 }
 
@@ -67,7 +66,6 @@ pub enum ScaleOn {
 #[derive(Debug, Args)]
 pub struct Scaling {
     /// What the autoscaler looks at: the GPUs' utilisation, or the calls that wait or work at a pod
-
     #[arg(long, value_name = "SIGNAL", default_value = "utilisation")]
     pub scale_on: ScaleOn,
     /// The autoscaler's fewest replicas

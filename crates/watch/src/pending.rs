@@ -9,7 +9,7 @@ use gpublame_telemetry::{Kind, Span, Text, TraceId};
 use gpublame_trace::{
     End, Interner, Progress, Query, SpanRow, Tree, UsualParts, assemble, requests,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Past either limit, traces are evicted early, the oldest first.
 const MAX_SPANS: usize = 100_000;
@@ -191,7 +191,7 @@ impl Pending {
         let Some(held) = self.traces.get_mut(&id) else { return false };
         let Some(requests) = requests::split(&held.rows, &self.interner) else { return false };
         let is_idle = clock.saturating_sub(held.last_seen) >= self.settle_ns;
-        self.spans -= std::mem::take(&mut held.rows).len();
+        let mut counted = FxHashSet::default();
         let grow = |rows| Tree::grow(rows, &self.interner, &query.end);
         let trees = Vec::from_iter(requests.iter().map(|request| grow(&request.rows)));
         for tree in &trees {
@@ -206,11 +206,11 @@ impl Pending {
             if must_go || (has_settled && !lacks_a_part && !lacks_its_top) {
                 let done = Completion::Done { lacks_a_part, was_overdue: false };
                 sink.take(tree, &self.interner, done);
-            } else {
-                held.rows.extend_from_slice(&request.rows);
+                counted.extend(request.rows.iter().map(|row| row.span_id));
             }
         }
-        self.spans += held.rows.len();
+        // The others stay as they came, since only that shows where each request begins.
+        self.spans -= held.rows.extract_if(.., |row| counted.contains(&row.span_id)).count();
         held.due = held.due.max(clock + self.settle_ns);
         if held.rows.is_empty() {
             self.remove(id);

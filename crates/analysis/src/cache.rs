@@ -17,8 +17,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use crate::extract::{self, Index, ReadRange};
+use crate::extract;
 use crate::fleets::{HourGpus, read_fleet};
+use crate::recent::Recent;
 use crate::{Query, Result, placement, tables};
 
 /// A checksum of the sources that shape what is cached, made by `build.rs`. Any change of method is a new key.
@@ -93,6 +94,7 @@ pub struct Cache<'a> {
     pub store: &'a Store,
     pub query: &'a Query,
     pub snapshot: Arc<Snapshot>,
+    pub recent: Recent,
     summaries: Memo<HourSummary>,
     gpus: Memo<HourGpus>,
     placements: Memo<Once<Placement>>,
@@ -103,48 +105,37 @@ pub struct Cache<'a> {
 impl<'a> Cache<'a> {
     pub fn new(store: &'a Store, snapshot: Arc<Snapshot>, query: &'a Query) -> Self {
         let (summaries, gpus, placements, write_error) = Default::default();
-        Cache { store, query, snapshot, summaries, gpus, placements, write_error }
+        let recent = Recent::new(query.stored_bytes_at_once() / 2);
+        Cache { store, query, snapshot, recent, summaries, gpus, placements, write_error }
     }
 
-    /// An hour's traces from its spans, with no regard to the cache.
-    pub fn extract(&self, hour: i64) -> Result<HourTraces> {
-        extract::hour(&self.snapshot, hour, self.interner(hour)?, self.query)
+    /// The size of an hour's stored spans.
+    pub fn bytes(&self, hour: i64) -> u64 {
+        self.snapshot.bytes(Table::Spans, Window::hour(hour))
     }
 
-    /// An hour that is not in the cache comes whole.
-    pub fn traces(&self, hour: i64, need: ReadRange) -> Result<HourTraces> {
+    /// An hour's traces. They are not stored, since reading them back would take about as long as extracting them.
+    pub fn traces(&self, hour: i64) -> Result<Arc<HourTraces>> {
         if !self.snapshot.has(Table::Spans, Window::hour(hour)) {
-            return Ok(HourTraces::default());
+            return Ok(Arc::default());
         }
-        let [index_key, body_key] =
-            [self.traces_key(hour, "index")?, self.traces_key(hour, "traces")?];
-        let fetch = |ranges: &[_]| self.store.cached_ranges(hour, &body_key.kind, ranges);
-        if let Some(cached) =
-            self.cached(&index_key).and_then(|index: Index| index.read(need, fetch))
-        {
-            return Ok(cached);
+        if let Some(traces) = self.recent.get(hour) {
+            return Ok(traces);
         }
-        let built = self.extract(hour)?;
-        if let Some((index, body)) = self.query.cache.then(|| Index::cut(&built)).flatten() {
-            self.put_bytes(&body_key, || Some(body));
-            self.put(&index_key, &index);
-        }
-        self.put(&self.traces_key(hour, "summary")?, &built.summary);
-        self.summaries.get(hour, || Ok(built.summary.clone()))?;
-        Ok(built)
-    }
-
-    /// A time by which the hour's traces that start in a window have ended, if the cache knows one.
-    pub fn last_end_ns(&self, hour: i64, window: Window) -> Option<i64> {
-        self.cached(&self.traces_key(hour, "index").ok()?)
-            .map(|index: Index| index.last_end_ns(window))
+        self.recent.make_room(self.bytes(hour));
+        let traces =
+            Arc::new(extract::hour(&self.snapshot, hour, self.interner(hour)?, self.query)?);
+        self.recent.add(hour, self.bytes(hour), traces.clone());
+        let key = self.summary_key(hour)?;
+        self.summaries
+            .get(hour, || self.get_or_compute(Table::Spans, &key, || Ok(traces.summary.clone())))?;
+        Ok(traces)
     }
 
     pub fn summary(&self, hour: i64) -> Result<Arc<HourSummary>> {
         self.summaries.get(hour, || {
-            self.get_or_compute(Table::Spans, &self.traces_key(hour, "summary")?, || {
-                Ok(self.traces(hour, ReadRange::ALL)?.summary)
-            })
+            let extracted = || Ok(self.traces(hour)?.summary.clone());
+            self.get_or_compute(Table::Spans, &self.summary_key(hour)?, extracted)
         })
     }
 
@@ -252,6 +243,7 @@ impl<'a> Cache<'a> {
             zone: _,
             objective: _,
             cache: _,
+            memory_bytes: _,
             budget_ns,
             roots,
             model,
@@ -287,9 +279,14 @@ impl<'a> Cache<'a> {
         self.query.window.intersect(Window::hour(hour)) == Window::hour(hour)
     }
 
-    fn traces_key(&self, hour: i64, kind: &str) -> Result<Key> {
+    fn summary_key(&self, hour: i64) -> Result<Key> {
         let settings = (&self.query.mapping, &self.query.end, self.placement_near(hour)?.models);
-        Ok(self.key(hour, kind, &[(Table::Spans, Window::hour(hour).widened(MARGIN_NS))], settings))
+        Ok(self.key(
+            hour,
+            "summary",
+            &[(Table::Spans, Window::hour(hour).widened(MARGIN_NS))],
+            settings,
+        ))
     }
 
     pub fn key(

@@ -237,7 +237,7 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
             "Trace {id} is part of the verification that begins with trace {first}."
         ));
     }
-    session.for_each_hour(|context| {
+    session.visit_in_order(&session.hours(Table::Spans), |context| {
         if let Some(trace) = context
             .hour
             .traces

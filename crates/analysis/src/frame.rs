@@ -101,21 +101,15 @@ pub(crate) fn stacked(frames: impl IntoIterator<Item = DataFrame>) -> Result<Laz
     Ok(all.lazy())
 }
 
-/// A Parquet file that carries the store's format version.
-pub(crate) fn to_parquet(
-    mut frame: DataFrame,
+/// Writes Parquet that carries the store's format version.
+pub(crate) fn parquet_writer<W: Write>(
+    out: W,
     compression: ParquetCompression,
-) -> PolarsResult<Vec<u8>> {
-    let format = KeyValueMetadata::from_static(vec![(
-        "gpublame.format".into(),
-        gpublame_store::FORMAT.to_string(),
-    )]);
-    let mut bytes = Vec::new();
-    ParquetWriter::new(&mut bytes)
+) -> ParquetWriter<W> {
+    let format = ("gpublame.format".into(), gpublame_store::FORMAT.to_string());
+    ParquetWriter::new(out)
         .with_compression(compression)
-        .with_key_value_metadata(Some(format))
-        .finish(&mut frame)?;
-    Ok(bytes)
+        .with_key_value_metadata(Some(KeyValueMetadata::from_static(vec![format])))
 }
 
 /// Reads some columns of a Parquet file, or all.
@@ -133,10 +127,11 @@ pub(crate) struct Packed(pub DataFrame);
 
 impl Serialize for Packed {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(
-            &to_parquet(self.0.clone(), ParquetCompression::Uncompressed)
-                .map_err(serde::ser::Error::custom)?,
-        )
+        let mut bytes = Vec::new();
+        let written = parquet_writer(&mut bytes, ParquetCompression::Uncompressed)
+            .finish(&mut self.0.clone());
+        written.map_err(serde::ser::Error::custom)?;
+        serializer.serialize_bytes(&bytes)
     }
 }
 

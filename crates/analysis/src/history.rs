@@ -16,7 +16,6 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::cache::{Cache, INVENTORY_HOURS, METHOD, PLACEMENT_HOURS};
-use crate::extract::ReadRange;
 use crate::{Query, Result, Session, join};
 
 /// A query remembers so many hours before its window.
@@ -100,7 +99,7 @@ impl Cache<'_> {
             }
             stale => stale,
         };
-        let traces = if is_near { self.traces(hour, ReadRange::ALL)? } else { self.extract(hour)? };
+        let traces = self.traces(hour)?;
         let spans = traces.traces.iter().map(|trace| u64::from(trace.span_counts.spans)).sum();
         // A few late spans of an hour that has expired must not take the place of all that is known of it.
         if let Some(stored) = stored.filter(|stored| stored.spans > 2 * spans) {
@@ -175,7 +174,7 @@ impl Cache<'_> {
             settings,
         );
         self.get_or_compute(Table::Spans, &key, || {
-            let traces = self.traces(hour, ReadRange::ALL)?;
+            let traces = self.traces(hour)?;
             Ok(Profile::of(&traces, hour, &self.calls(hour, &traces, self.query)?, self.query)
                 .of_groups())
         })

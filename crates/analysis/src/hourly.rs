@@ -1,24 +1,19 @@
 //! Gives each hour's rollups and tables, from the cache or from one pass over the hours that it lacks.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use crate::frame::from_parquet;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use gpublame_attribution::roles::Roots;
 use gpublame_store::Table;
-use polars::polars_utils::compression::ZstdLevel;
-use polars::prelude::{DataFrame, ParquetCompression};
+use polars::prelude::DataFrame;
 
-use crate::frame::to_parquet;
 use crate::rollups::HourRollups;
 use crate::tables::{Derived, HourTables};
 use crate::{Result, Session};
 
 /// No store has rows in this hour, so it gives the columns of each table.
 pub(crate) const EMPTY_HOUR: i64 = i64::MIN / gpublame_telemetry::time::HOUR / 2;
-
-/// The tables of hours with more stored spans than this are made one hour at a time, since they take as
-/// much memory as all else of the hour.
-const LARGE_HOUR_BYTES: u64 = 16 << 20;
 
 impl Session<'_> {
     /// The hours of a table that the window touches, or else an empty one.
@@ -29,16 +24,13 @@ impl Session<'_> {
     /// Each derived table with no rows.
     pub(crate) fn empty_tables(&self, tables: &[Derived]) -> Result<Vec<DataFrame>> {
         let mut frames = Vec::new();
-        self.visit(
-            &[EMPTY_HOUR],
-            |_| Ok(()),
-            |context, ()| {
-                let hour = HourTables::of(context)?;
-                tables
-                    .iter()
-                    .try_for_each(|&table| hour.table(table).map(|frame| frames.push(frame)))
-            },
-        )?;
+        self.visit_in_order(&[EMPTY_HOUR], |context| {
+            let hour = HourTables::of(context)?;
+            for &table in tables {
+                frames.push(from_parquet(hour.file(table)?, None)?);
+            }
+            Ok(())
+        })?;
         Ok(frames)
     }
 
@@ -94,31 +86,21 @@ impl Session<'_> {
         };
         let lacking = self.cache.map_hours(Table::Spans, hours, lacks)?;
         let lacking = std::collections::BTreeMap::from_iter(lacking.into_iter().flatten());
-        let large_tables = Mutex::new(());
-        self.visit(
-            &Vec::from_iter(lacking.keys().copied()),
-            |context| {
-                let hour = context.number;
-                let tables = HourTables::of(context)?;
-                self.rollups.get(hour, || {
-                    let rollups = HourRollups::of(&tables)?;
-                    key(hour, "rollups")?
-                        .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
-                    Ok(rollups)
-                })?;
-                let _alone = (self.bytes(hour) > LARGE_HOUR_BYTES && !lacking[&hour].is_empty())
-                    .then(|| large_tables.lock().unwrap_or_else(PoisonError::into_inner));
-                lacking[&hour].iter().try_for_each(|&table| {
-                    let file = Bytes::from(to_parquet(
-                        tables.table(table)?,
-                        ParquetCompression::Zstd(ZstdLevel::try_new(1).ok()),
-                    )?);
-                    key(hour, table.name())?
-                        .inspect(|key| self.cache.put_table(key, context.roots, &file));
-                    take(hour, table, file)
-                })
-            },
-            |_, ()| Ok(()),
-        )
+        self.visit(&Vec::from_iter(lacking.keys().copied()), |context, _| {
+            let hour = context.number;
+            let tables = HourTables::of(context)?;
+            self.rollups.get(hour, || {
+                let rollups = HourRollups::of(&tables)?;
+                key(hour, "rollups")?
+                    .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
+                Ok(rollups)
+            })?;
+            lacking[&hour].iter().try_for_each(|&table| {
+                let file = Bytes::from(tables.file(table)?);
+                key(hour, table.name())?
+                    .inspect(|key| self.cache.put_table(key, context.roots, &file));
+                take(hour, table, file)
+            })
+        })
     }
 }

@@ -19,6 +19,7 @@ mod join;
 mod pipeline;
 mod placement;
 pub mod plan;
+mod recent;
 mod rollups;
 mod scan;
 mod session;

@@ -1,9 +1,9 @@
-//! Runs steps in order on several threads, and loads what they need only a little ahead.
+//! Begins steps in order on several threads, and loads what they need only a little ahead.
 //!
 //! A thread takes the next step if its inputs are there, and otherwise the next input. So no thread
 //! waits for a whole batch to end, and what is in memory does not grow with the number of steps.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 /// As much as the main thread has, since a step may call polars.
@@ -39,7 +39,8 @@ impl Limits {
 struct Progress {
     next_input: usize,
     next_step: usize,
-    steps_done: usize,
+    /// The steps that have not ended.
+    open: BTreeSet<usize>,
     /// For each step: its inputs that are not loaded yet.
     missing: Vec<usize>,
     running_weight: u64,
@@ -79,7 +80,9 @@ pub struct Turn<'a> {
 impl Turn<'_> {
     /// Waits until all earlier steps are done. False if some task has failed instead.
     pub fn wait(&self) -> bool {
-        self.shared.wait_for(|progress| (progress.steps_done == self.step).then_some(())).is_some()
+        self.shared
+            .wait_for(|progress| (progress.open.first() == Some(&self.step)).then_some(()))
+            .is_some()
     }
 }
 
@@ -116,7 +119,8 @@ impl Progress {
         let Some(&step_weight) = steps.get(self.next_step) else { return Some((Task::Stop, 0)) };
         let running = self.running_weight;
         let fits = |weight| running == 0 || weight == 0 || running + weight <= limits.weight;
-        let horizon = self.steps_done + limits.fitting(steps[self.steps_done..].iter().copied());
+        let fitting = limits.fitting(self.open.iter().map(|&step| steps[step]));
+        let horizon = self.open.iter().nth(fitting).copied().unwrap_or(steps.len());
         let (task, weight) = if self.missing[self.next_step] == 0 && fits(step_weight) {
             self.next_step += 1;
             (Task::Step(self.next_step - 1), step_weight)
@@ -141,6 +145,7 @@ pub fn run<I: Sync, E: Send>(
 ) -> Result<(), E> {
     let shared = &Shared::default();
     shared.lock().missing = vec![0; steps.len()];
+    shared.lock().open = (0..steps.len()).collect();
     inputs.iter().for_each(|input| shared.lock().missing[input.step] += 1);
     let work = || {
         while let Some((task, weight)) = shared.wait_for(|now| now.take(inputs, steps, limits)) {
@@ -151,10 +156,8 @@ pub fn run<I: Sync, E: Send>(
                     shared.lock().missing[input.step] -= 1;
                 }
                 Task::Step(number) => {
-                    let turn = Turn { shared, step: number };
-                    step(&turn)?;
-                    let is_done = turn.wait();
-                    shared.lock().steps_done += usize::from(is_done);
+                    step(&Turn { shared, step: number })?;
+                    shared.lock().open.remove(&number);
                 }
                 Task::Stop => {
                     running.succeeded = true;
@@ -225,7 +228,7 @@ mod tests {
     }
 
     #[test]
-    fn steps_end_in_order_after_their_inputs_and_within_the_limits() {
+    fn steps_that_wait_their_turn_end_in_order_after_their_inputs_and_within_the_limits() {
         for (threads, weight, most) in [(1, 100, 1), (4, 100, 4), (8, 25, 2), (8, 5, 1)] {
             let (loaded, done) = (Mutex::new(vec![]), Mutex::new(vec![]));
             let running = AtomicU64::new(0);

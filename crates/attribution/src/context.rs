@@ -135,12 +135,11 @@ impl<'a> HourContext<'a> {
 
     /// The slowdown that a call is part of, on top of any lasting change.
     pub(crate) fn slowdown_of(&self, call: CallIndex, symptom: Symptom) -> Option<SlowdownIndex> {
-        let turn = self.work.turn(call);
         self.slowdowns_of(self.work.served[call].replica).find(|&id| {
             let slowdown = &self.slowdowns[id];
-            slowdown.calls.contains(&turn)
-                && slowdown.symptom == symptom
+            slowdown.symptom == symptom
                 && slowdown.change.is_none()
+                && slowdown.calls.contains(&self.work.turn(call))
         })
     }
 }

@@ -66,7 +66,7 @@ measurements! {
     usual_ms,
     /// How long the call or request waited in a queue.
     wait_ms,
-    /// The calls that the model got just before.
+    /// The calls that the model got in the minute around, or in a surge during all of that.
     calls_a_second,
     /// The calls that it usually gets.
     usual_calls_a_second,

@@ -17,7 +17,7 @@ use crate::order::Order;
 /// root, but its later spans are not seen beneath it.
 pub const MARGIN_NS: i64 = 20 * MINUTE;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub struct HourTraces {
     pub classes: Vec<SpanClass>,
     pub sites: Vec<ReplicaId>,
@@ -36,8 +36,6 @@ pub struct HourTraces {
     pub is_sampled_apart: bool,
     /// Many calls to a server that ignores sampling have no caller.
     pub has_unsampled_callers: bool,
-    /// Only a part of the hour was read from the cache. Other traces are missing, or have no nodes.
-    pub is_part: bool,
 }
 
 /// What a query must know of every hour before it looks at any one.
@@ -82,7 +80,7 @@ impl HourSummary {
 }
 
 /// A kind of span. Those of one kind are compared with one another.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct SpanClass {
     pub stage: Name,
     pub operation: Operation,
@@ -95,7 +93,7 @@ pub struct SpanClass {
     pub role: SpanRole,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub struct Trace {
     pub id: TraceId,
     pub start_ns: i64,
@@ -133,7 +131,7 @@ pub struct Trace {
 }
 
 /// In a verification of several requests, the time in which the person was acting is left out of the nodes' times.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy)]
 pub struct Pause {
     /// The time among the nodes' at which the person paused.
     pub at_ns: i64,
@@ -142,7 +140,7 @@ pub struct Pause {
 }
 
 /// Counts of a trace's spans.
-#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy)]
 pub struct SpanCounts {
     pub spans: u32,
     pub odd: u32,
@@ -151,7 +149,7 @@ pub struct SpanCounts {
 }
 
 /// A span that its root waited for. Times are corrected, and count from the root's start.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Node {
     /// Its parent's index among the trace's nodes, above [`Node::FLAGS`] bits of flags.
     pub parent_and_flags: u32,
@@ -165,8 +163,7 @@ pub struct Node {
 }
 
 /// A model call, waited for or not. Times are by its own host's clock.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[repr(C)]
+#[derive(Debug, Clone)]
 pub struct Call {
     pub site: u32,
     pub class: u32,

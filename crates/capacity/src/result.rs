@@ -313,6 +313,8 @@ pub struct BackTest {
 #[allow(missing_docs)]
 pub struct Today {
     pub holds: bool,
+    /// The minutes of incidents were left out.
+    pub without_incidents: bool,
     pub observed: Figures,
     /// It has no figures if the model is overloaded.
     pub predicted: Figures,

@@ -92,8 +92,9 @@ impl BackTest {
             gives(self.replayed, self.observed, &self.models)
         );
         if let Some(today) = self.today.as_ref().filter(|today| !today.holds) {
+            let part = if today.without_incidents { " outside incidents" } else { "" };
             let outcome = match today.predicted.p95_ms {
-                Some(_) => gives(today.predicted, today.observed, &[]) + " outside incidents",
+                Some(_) => gives(today.predicted, today.observed, &[]) + part,
                 None => "is overloaded".into(),
             };
             replay += &format!(", but at that same load the model behind the answer {outcome}");

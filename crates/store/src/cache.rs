@@ -3,7 +3,6 @@
 //! A kind is named `KIND` or `KIND.VARIANT`, where the variant stands for a query's settings.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::PathBuf;
 
 use bytes::Bytes;
@@ -52,19 +51,6 @@ impl Store {
         let (checksum, body) =
             bytes.strip_prefix(cache_header(key).as_slice())?.split_first_chunk()?;
         (crc32fast::hash(body) == u32::from_le_bytes(*checksum)).then(|| bytes.slice_ref(body))
-    }
-
-    /// Some bytes of an hour's cached result, whatever its key. The caller must check them.
-    pub fn cached_ranges(
-        &self,
-        hour: i64,
-        kind: &str,
-        ranges: &[Range<u64>],
-    ) -> Option<Vec<Bytes>> {
-        let body = (cache_header(0).len() + size_of::<u32>()) as u64;
-        let ranges =
-            Vec::from_iter(ranges.iter().map(|range| body + range.start..body + range.end));
-        self.objects.get_ranges(&layout::cache_key(hour, kind), &ranges).ok()
     }
 
     /// Caches a result for an hour, in place of the one of this kind before it.

@@ -1,5 +1,6 @@
 //! Reads one Parquet file: its footer, and then only the row groups and columns that are asked for.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -27,6 +28,7 @@ use crate::labels::{self, KeyLabel};
 use crate::names::{self, Names};
 use crate::objects::{Object, Objects};
 use crate::{Error, Result, Table, footer, layout};
+use rustc_hash::FxBuildHasher;
 
 /// So much of a file's end is fetched at first. It mostly holds the footer.
 const TAIL: u64 = 64 << 10;
@@ -350,15 +352,26 @@ impl Part {
         }
     }
 
-    pub fn span_ids(&self) -> Result<Vec<u64>> {
+    /// A number for each row, which is the same for its repeats: a span's id, or a hash of a sample's GPU and time.
+    pub fn row_keys(&self) -> Result<Vec<u64>> {
+        let is_key = |name: &str| match self.table {
+            Table::Spans => name == "span_id",
+            Table::GpuSamples => SampleColumns::IDENTITY.contains(&name),
+        };
         let mut all = Vec::new();
-        for group in
-            self.fetch(Wanted { columns: Some(&|name| name == "span_id"), ..Wanted::ALL })?
-        {
-            let batch = self.decode(&group, |_| true)?;
-            let ids = batch.columns().first().and_then(|ids| ids.as_fixed_size_binary_opt());
-            let ids = ids.ok_or_else(|| self.damaged("it has no span ids"))?.value_data();
-            all.extend(ids.as_chunks().0.iter().map(|&id| u64::from_be_bytes(id)));
+        for group in self.fetch(Wanted { columns: Some(&is_key), ..Wanted::ALL })? {
+            if self.table == Table::GpuSamples {
+                let samples = self.samples(&group)?;
+                for (sample, rows) in samples.runs() {
+                    let gpu = FxBuildHasher.hash_one(&sample.id);
+                    all.extend(samples.times()[rows].iter().map(|&time_ns| gpu ^ time_ns as u64));
+                }
+            } else {
+                let batch = self.decode(&group, |_| true)?;
+                let ids = batch.columns().first().and_then(|ids| ids.as_fixed_size_binary_opt());
+                let ids = ids.ok_or_else(|| self.damaged("it has no span ids"))?.value_data();
+                all.extend(ids.as_chunks().0.iter().map(|&id| u64::from_be_bytes(id)));
+            }
         }
         Ok(all)
     }

@@ -23,7 +23,7 @@ pub fn joined(table: Table, parts: &[&Part], entries: &encode::Entries) -> Resul
     let schema = encode::parquet_schema(table).map_err(Error::encode)?;
     let fits = rows >= LEAST_ROWS * groups.len()
         && groups.iter().all(|group| group.schema_descr().root_schema() == &*schema)
-        && (follow_one_another(parts) || (table == Table::Spans && have_different_ids(parts)));
+        && (follow_one_another(parts) || have_different_keys(parts));
     if !fits {
         return Ok(None);
     }
@@ -42,13 +42,13 @@ fn follow_one_another(parts: &[&Part]) -> bool {
     parts.iter().map(covers).is_sorted_by(|a, b| a.until <= b.since)
 }
 
-fn have_different_ids(parts: &[&Part]) -> bool {
-    let Ok(ids) = parts.iter().map(|part| part.span_ids()).collect::<Result<Vec<_>>>() else {
+fn have_different_keys(parts: &[&Part]) -> bool {
+    let Ok(keys) = parts.iter().map(|part| part.row_keys()).collect::<Result<Vec<_>>>() else {
         return false;
     };
-    let mut ids = ids.concat();
-    ids.sort_unstable();
-    ids.is_sorted_by(|a, b| a < b)
+    let mut keys = keys.concat();
+    keys.sort_unstable();
+    keys.is_sorted_by(|a, b| a < b)
 }
 
 fn copy(

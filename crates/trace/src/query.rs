@@ -109,8 +109,10 @@ pub struct Query {
     pub outcome: Option<Outcome>,
     /// What cards cost.
     pub prices: crate::prices::Prices,
-    /// Whether each hour's extracted results are read from the store's cache and written to it.
+    /// Whether each hour's results are read from the store's cache and written to it.
     pub cache: bool,
+    /// About how much memory the hours that are worked on side by side may take.
+    pub memory_bytes: u64,
 }
 
 impl Default for Query {
@@ -132,6 +134,7 @@ impl Default for Query {
             outcome: None,
             prices: Default::default(),
             cache: true,
+            memory_bytes: 1 << 30,
         }
     }
 }
@@ -154,6 +157,13 @@ pub fn values<'a>(
 }
 
 impl Query {
+    /// How large the files of the hours that are worked on side by side may be together.
+    pub fn stored_bytes_at_once(&self) -> u64 {
+        /// An hour at work, with the hours around it, takes about this many times its files' size.
+        const GROWTH: u64 = 13;
+        self.memory_bytes / GROWTH
+    }
+
     /// Stands in for the weight of a trace that the last sampler was sure to keep, whatever `sample_rate` says.
     pub const SURELY_KEPT: f64 = 0.0;
 

@@ -87,7 +87,7 @@ impl Session<'_> {
             inferred_models: self.overview()?.summary.inferred_models.len(),
             ..Notes::default()
         };
-        self.for_each_hour(|context| {
+        self.visit_in_order(&self.hours(gpublame_store::Table::Spans), |context| {
             notes.add(context);
             Ok(())
         })?;

@@ -4,7 +4,6 @@ mod gaps;
 mod late;
 mod peers;
 mod shape;
-mod slices;
 
 use std::collections::BTreeMap;
 
@@ -22,7 +21,6 @@ use gpublame_trace::{Interner, Name, ReplicaKey, SpanRow, Symbol, Tree};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use late::FARTHEST_NS;
-pub use slices::{Index, ReadRange};
 
 use crate::scan::Spans;
 use crate::{Query, Result};

@@ -88,6 +88,9 @@ impl Pattern {
     }
 }
 
+/// The columns of [`moments`] that are no sums.
+pub const MOMENT_KEYS: [&str; 3] = ["model", "gpu", "breach"];
+
 /// The sums from which means and correlations follow, for each compared column, model and GPU.
 /// `x` is the column, and `y` is the logarithm of a call's duration.
 pub fn moments(calls: DataFrame) -> Result<DataFrame> {
@@ -108,7 +111,7 @@ pub fn moments(calls: DataFrame) -> Result<DataFrame> {
     });
     let names = COMPARED.map(|(column, ..)| col(column));
     let calls = calls.select([&["model", "gpu", "breach", "y"].map(col)[..], &names].concat());
-    Ok(calls.group_by(["model", "gpu", "breach"]).agg(sums.concat()).collect()?)
+    Ok(calls.group_by(MOMENT_KEYS).agg(sums.concat()).collect()?)
 }
 
 /// Each model's comparisons, from its hours' [`moments`].

@@ -16,7 +16,7 @@ use super::panels::{MAX_SUBJECTS, Panel, Period, Source, mean, named, within};
 use super::{Findings, Incident, Worst};
 use crate::frame::{from_parquet, stacked};
 use crate::tables::Derived;
-use crate::{Reason, Result, Session};
+use crate::{Reason, Result, Session, pipeline};
 
 /// So many incidents get a page, beside the two that the verdict may name.
 const MAX_PAGES: usize = 24;
@@ -198,7 +198,8 @@ impl Session<'_> {
         let chosen = chosen(findings);
         let periods = Vec::from_iter(chosen.iter().map(|&own| (own, Period::of(own, findings))));
         let rows = self.rows_around(&periods)?;
-        let detail = |(at, (incident, period)): (usize, &(&Incident, Period))| {
+        let detail = |at: usize| {
+            let (incident, period) = &periods[at];
             let table = |table: Derived| {
                 let own = rows.range((at, table.name(), i64::MIN)..=(at, table.name(), i64::MAX));
                 stacked(own.map(|(_, frame)| frame.clone()))
@@ -206,7 +207,8 @@ impl Session<'_> {
             let parts = if incident.model.is_some() { Derived::Calls } else { Derived::StageTimes };
             self.detail(findings, incident, period, table(Derived::Verifications)?, table(parts)?)
         };
-        let mut details: Vec<_> = periods.iter().enumerate().map(detail).collect::<Result<_>>()?;
+        let mut details =
+            pipeline::map((0..periods.len()).map(|at| (at, 0)), self.cache.limits(), detail)?;
         drop(rows);
         let causes = Vec::from_iter(
             periods.iter().map(|(incident, period)| (*incident, period.of_the_cause(incident))),

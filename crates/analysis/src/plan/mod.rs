@@ -3,7 +3,6 @@
 mod days;
 mod incidents;
 
-use gpublame_attribution::context::HourContext;
 use gpublame_capacity::{
     self as capacity, Basis, ENOUGH_VERIFICATIONS, Incidents, MIN_CONTRAST, Observed,
 };
@@ -148,18 +147,15 @@ impl Session<'_> {
         let mut numbers = Vec::from_iter(own.iter().map(|hour| hour.number).chain(quiet_hour));
         numbers.sort_unstable();
         let (mut observed, mut quiet) = (Observed::after(&incidents), None);
-        let is_quiet = |context: &HourContext| Some(context.number) == quiet_hour;
-        self.visit(
-            &numbers,
-            |context| Ok(is_quiet(context).then(|| Observed::of_quiet_hour(context, &incidents))),
-            |context, own| {
-                match own {
-                    Some(own) => quiet = own,
-                    None => observed.add(context),
-                }
-                Ok(())
-            },
-        )?;
+        self.visit_in_order(&numbers, |context| {
+            match Some(context.number) == quiet_hour {
+                true => quiet = Observed::of_quiet_hour(context, &incidents),
+                false => observed.add(context),
+            }
+            Ok(())
+        })?;
+        // The search needs the memory that a busy hour's traces take.
+        self.cache.recent.make_room(0);
         let own_rate = verifications(own)
             / own.iter().map(|hour| hour.window.length()).sum::<i64>().max(1) as f64;
         let others =

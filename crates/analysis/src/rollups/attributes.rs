@@ -1,5 +1,6 @@
 //! The attributes of an hour's breaches and failures, and how common each is among healthy verifications.
 
+use gpublame_attribution::roles::Role;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_attribution::traces::{HourTraces, MARGIN_NS, Trace, in_order, is_an_outcome};
@@ -112,27 +113,12 @@ impl AttributeCounts {
         let (own, mut healthy) = (Window::hour(context.number), BTreeMap::<i64, Bin>::new());
         let reach = Window { since: own.since - MARGIN_NS, ..own };
         for (slot, hour) in in_order(&context.hours).filter(|_| !missed.is_empty()) {
-            // The trees of traces outside the window may not be loaded, so their roots cannot be asked.
-            let is_a_gateway = Vec::from_iter(hour.labels.iter().map(|labels| {
-                let service = labels.get("service.name");
-                service.is_none_or(|service| {
-                    context.roots.operations.iter().any(|root| *root.service == **service)
-                })
-            }));
-            let is_like_a_verification = |trace: &Trace| {
-                if context.roots.has_models {
-                    !trace.calls().is_empty()
-                } else {
-                    trace.span_counts.spans > 1
-                }
-            };
+            let role = context.roots.roles(hour, query);
             let is_healthy = |trace: &&Trace| {
                 reach.contains(trace.start_ns)
-                    && trace.has_root
+                    && role(trace) == Role::Verification
                     && !trace.failed
                     && !query.is_breach(trace.duration_ns)
-                    && is_a_gateway[hour.resource_of(trace)]
-                    && is_like_a_verification(trace)
                     && query.admits(hour.labels_of(trace))
             };
             let traces = Vec::from_iter(hour.traces.iter().filter(is_healthy));

@@ -140,7 +140,10 @@ fn calls(tables: &HourTables) -> Result<DataFrame> {
 }
 
 fn stages(tables: &HourTables) -> Result<DataFrame> {
-    let (rows, figures) = (tables.stage_rows(), [len().alias("verifications"), sum("offset_ms")]);
+    let (rows, figures) = (
+        tables.stage_rows(0..tables.traces.len()),
+        [len().alias("verifications"), sum("offset_ms")],
+    );
     aggregate(
         rows.iter().map(Vec::as_slice),
         |rows, wanted| tables.stage_times_table(rows, Some(wanted)),

@@ -7,8 +7,9 @@ use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use polars::prelude::*;
 
-use super::{HourTables, TraceRow, Wanted, sample_rows, samples};
+use super::{HourTables, TraceRow, Wanted, sample_rows, samples, slices};
 use crate::columns::Columns;
+use crate::findings::correlations;
 use crate::frame::stacked;
 use crate::{Reason, Result};
 
@@ -147,34 +148,45 @@ impl HourTables<'_, '_> {
             .build()
     }
 
-    /// Each call with the last sample of its GPU before it ended, if there is a recent one.
-    pub(super) fn calls_with_samples(&self) -> Result<DataFrame> {
-        if let Some(calls) = self.with_samples.get() {
-            return Ok(calls.clone());
-        }
-        let (context, query) = (self.context, self.context.query);
-        let window = Window::hour(context.number).intersect(query.window).widened(5 * MINUTE);
-        let hours =
-            context.gpus.fleets().iter().map(|fleet| sample_rows(fleet, window)).chain([vec![]]);
-        let samples =
-            stacked(hours.map(|rows| samples(&rows, Some(&SAMPLED))).collect::<Result<Vec<_>>>()?)?;
-        let samples = samples
-            .rename(["time"], ["sample_time"], true)
-            .sort(["sample_time"], Default::default());
-
+    /// The slices of the table `calls`, in the order of the calls' ends.
+    pub(super) fn calls_with_samples(&self) -> impl Iterator<Item = Result<DataFrame>> {
+        let HourContext { work, query, .. } = self.context;
         let is_wanted = |row: &CallRow| {
-            query
-                .model
-                .as_ref()
-                .is_none_or(|model| **model == *context.work.replica_of(row.id).model)
+            query.model.as_ref().is_none_or(|model| **model == *work.replica_of(row.id).model)
         };
-        // The columns are built in the order in which the calls lie in memory, and sorted afterwards.
-        let rows = Vec::from_iter(self.calls.iter().copied().filter(is_wanted));
-        let mut order = Vec::from_iter(0..rows.len() as IdxSize);
-        order.sort_by_cached_key(|&at| {
-            let row = rows[at as usize];
-            (context.work.served[row.id].end_ns, self.traces[row.trace as usize].trace.id)
-        });
+        let rows = self.calls.iter().copied().filter(is_wanted);
+        let mut rows = Vec::from_iter(rows.map(|row| (work.served[row.id].end_ns, row)));
+        let trace_id = |row: &CallRow| self.traces[row.trace as usize].trace.id;
+        rows.sort_by(|a, b| a.0.cmp(&b.0).then_with(|| trace_id(&a.1).cmp(&trace_id(&b.1))));
+        slices(rows.len()).map(move |some| {
+            let calls =
+                self.with_samples(&Vec::from_iter(rows[some.clone()].iter().map(|(_, row)| *row)))?;
+            self.moments.borrow_mut().insert(some.start, correlations::moments(calls.clone())?);
+            Ok(calls)
+        })
+    }
+
+    pub(super) fn moments(&self) -> Result<DataFrame> {
+        if self.moments.borrow().is_empty() {
+            self.calls_with_samples().try_for_each(|calls| calls.map(drop))?;
+        }
+        let keys = correlations::MOMENT_KEYS;
+        let slices = stacked(self.moments.borrow().values().cloned())?;
+        Ok(slices.group_by(keys).agg([all().exclude_cols(keys).as_expr().sum()]).collect()?)
+    }
+
+    /// Each call with the last sample of its GPU before it ended, if there is a recent one. `rows` are in the order of their ends.
+    fn with_samples(&self, rows: &[CallRow]) -> Result<DataFrame> {
+        let context = self.context;
+        let [first, last] = [rows.first(), rows.last()]
+            .map(|row| row.map_or(0, |row| context.work.served[row.id].end_ns));
+        let reach =
+            Window::hour(context.number).intersect(context.query.window).widened(5 * MINUTE);
+        let window = Window { since: first.saturating_sub(MINUTE), until: last.saturating_add(1) }
+            .intersect(reach);
+        // Each GPU's samples are in the order of time, which is all that the join needs.
+        let sampled = context.gpus.fleets().iter().flat_map(|fleet| sample_rows(fleet, window));
+        let samples = samples(&Vec::from_iter(sampled), Some(&SAMPLED))?.lazy();
         let by_gpu = || Some(vec!["gpu".into()]);
         let options = AsOfOptions {
             tolerance_str: Some("1m".into()),
@@ -183,13 +195,12 @@ impl HourTables<'_, '_> {
             allow_eq: true,
             ..Default::default()
         };
-        let join = JoinArgs::new(JoinType::AsOf(Box::new(options)));
-        let calls = self
-            .calls_table(&rows, None)?
-            .take(&IdxCa::from_vec("".into(), order))?
-            .lazy()
-            .join(samples, [col("end")], [col("sample_time")], join)
-            .collect()?;
-        Ok(self.with_samples.get_or_init(|| calls).clone())
+        let joined = self.calls_table(rows, None)?.lazy().join(
+            samples.rename(["time"], ["sample_time"], true),
+            [col("end")],
+            [col("sample_time")],
+            JoinArgs::new(JoinType::AsOf(Box::new(options))),
+        );
+        Ok(joined.collect()?)
     }
 }

@@ -6,6 +6,10 @@ mod slowdowns;
 mod spans;
 mod stage_times;
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use gpublame_attribution::blame::{Blame, Causes};
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::replicas::{group_value, weight};
@@ -14,15 +18,25 @@ use gpublame_attribution::traces::Trace;
 use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::{Time, ms};
 use gpublame_trace::values;
-use polars::prelude::DataFrame;
+use polars::polars_utils::compression::ZstdLevel;
+use polars::prelude::{DataFrame, ParquetCompression};
 
 pub use samples::{SampleRow, larger, sample_rows, sample_rows_of, samples, throttle_columns};
 pub use spans::{has_repeats, spans, table as spans_table};
 
 use crate::Result;
 use crate::columns::Columns;
-use crate::findings::{Breach, breaches_table, correlations};
+use crate::findings::{Breach, breaches_table};
+use crate::frame::parquet_writer;
 use crate::join;
+
+/// A table is made of so many traces or calls at a time, so that it takes little memory however busy the hour.
+const SLICE_ROWS: usize = 32_768;
+
+/// There is one even of no rows, which gives a table its columns.
+fn slices(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows.max(1)).step_by(SLICE_ROWS).map(move |first| first..rows.min(first + SLICE_ROWS))
+}
 
 /// Some columns' names. None stands for all.
 pub type Wanted<'a> = Option<&'a [&'a str]>;
@@ -90,8 +104,8 @@ pub struct HourTables<'a, 'c> {
     pub calls: Vec<calls::CallRow>,
     /// For each call of the hour.
     phases: Vec<Option<calls::Phases>>,
-    /// The table `calls`, which two of the cached tables need.
-    with_samples: std::cell::OnceCell<DataFrame>,
+    /// For each slice of the table `calls` that has been made, its rows of `moments`.
+    moments: RefCell<BTreeMap<usize, DataFrame>>,
 }
 
 impl Breach {
@@ -176,22 +190,44 @@ impl<'a, 'c> HourTables<'a, 'c> {
             failures,
             calls,
             phases,
-            with_samples: Default::default(),
+            moments: RefCell::default(),
         })
     }
 
-    pub fn table(&self, table: Derived) -> Result<DataFrame> {
+    /// A table as a Parquet file.
+    pub fn file(&self, table: Derived) -> Result<Vec<u8>> {
+        let (mut bytes, compression) =
+            (Vec::new(), ParquetCompression::Zstd(ZstdLevel::try_new(1).ok()));
+        let mut frames = self.frames(table).peekable();
+        let first = frames.peek().and_then(|frame| frame.as_ref().ok());
+        let schema = first.map(|frame| frame.schema().clone()).unwrap_or_default();
+        let mut writer = parquet_writer(&mut bytes, compression).batched(&schema)?;
+        for frame in frames {
+            let mut frame = frame?;
+            writer.write_batch(frame.rechunk_mut())?;
+        }
+        writer.finish()?;
+        drop(writer);
+        Ok(bytes)
+    }
+
+    /// A table's slices. There is at least one.
+    fn frames(&self, table: Derived) -> Box<dyn Iterator<Item = Result<DataFrame>> + '_> {
+        let whole = |frame| Box::new(std::iter::once(frame));
+        let of_traces = slices(self.traces.len());
         match table {
-            Derived::Verifications => {
-                let rows = self.traces.iter().copied().filter(|row| row.role == Role::Verification);
-                self.traces_table(&Vec::from_iter(rows), None)
-            }
-            Derived::Calls => self.calls_with_samples(),
-            Derived::StageTimes => self.stage_times_table(&self.stage_rows().concat(), None),
-            Derived::Slowdowns => slowdowns::slowdowns(self.context, &self.causes),
-            Derived::GpuEvidence => slowdowns::gpu_evidence(self.context, &self.causes),
-            Derived::Breaches => breaches_table(&self.breaches),
-            Derived::Moments => correlations::moments(self.calls_with_samples()?),
+            Derived::Verifications => Box::new(of_traces.map(|some| {
+                let rows = self.traces[some].iter().filter(|row| row.role == Role::Verification);
+                self.traces_table(&Vec::from_iter(rows.copied()), None)
+            })),
+            Derived::Calls => Box::new(self.calls_with_samples()),
+            Derived::StageTimes => Box::new(
+                of_traces.map(|some| self.stage_times_table(&self.stage_rows(some).concat(), None)),
+            ),
+            Derived::Slowdowns => whole(slowdowns::slowdowns(self.context, &self.causes)),
+            Derived::GpuEvidence => whole(slowdowns::gpu_evidence(self.context, &self.causes)),
+            Derived::Breaches => whole(breaches_table(&self.breaches)),
+            Derived::Moments => whole(self.moments()),
         }
     }
 

@@ -1,5 +1,7 @@
 //! The table `stage_times`: a row for each stage of each verification, with its time on the critical path.
 
+use std::ops::Range;
+
 use gpublame_attribution::roles::Role;
 use indexmap::IndexSet;
 use polars::prelude::DataFrame;
@@ -20,15 +22,16 @@ pub struct StageRow {
 }
 
 impl HourTables<'_, '_> {
-    /// The rows of each stage on each side of the budget.
-    pub fn stage_rows(&self) -> Vec<Vec<StageRow>> {
+    /// Some traces' rows, of each stage on each side of the budget.
+    pub fn stage_rows(&self, traces: Range<usize>) -> Vec<Vec<StageRow>> {
         let (hour, mut stages) = (self.context.hour, IndexSet::new());
         let stage_of = Vec::from_iter(
             hour.classes.iter().map(|class| stages.insert_full(&class.stage).0 as u32),
         );
         let mut by_key: Vec<Vec<StageRow>> = vec![Vec::new(); 2 * stages.len()];
-        for (trace, row) in
-            (0..).zip(&self.traces).filter(|(_, row)| row.role == Role::Verification)
+        for (trace, row) in (traces.start as u32..)
+            .zip(&self.traces[traces])
+            .filter(|(_, row)| row.role == Role::Verification)
         {
             let nodes = hour.nodes_of(row.trace);
             for alike in

@@ -43,7 +43,8 @@ fn is_sampled(calls: &[Call]) -> bool {
 impl<'a> PoolModel<'a> {
     pub fn learn(context: &'a HourContext<'a>, pool: &'a PoolCalls, findings: &Findings) -> Self {
         let work = &context.work;
-        let place_of = BTreeMap::from_iter(pool.replicas.iter().copied().zip(0..));
+        let mut place_of = vec![0; work.replicas.len()];
+        pool.replicas.iter().enumerate().for_each(|(place, own)| place_of[own.index()] = place);
         let call = |&id| {
             let served: &gpublame_pool::ServedCall = &work.served[id];
             let slowed = [Symptom::Host, Symptom::Gpu].map(|symptom| {
@@ -54,7 +55,7 @@ impl<'a> PoolModel<'a> {
             });
             Call {
                 served: served.clone(),
-                replica: place_of[&served.replica],
+                replica: place_of[served.replica.index()],
                 sent_ns: served.sent_ns,
                 slowed,
                 gave_up_ms: None,
@@ -169,11 +170,8 @@ impl<'a> PoolModel<'a> {
         let slack_ms = (budget_ms - self.context.reference.verification_ms(&self.pool.id.site))
             .max(LEAST_SLACK * budget_ms);
         let holds = |&count: &usize| {
-            let late = calls::lost_ms(&self.with_replicas(count), calls)
-                .into_iter()
-                .filter(|&lost| lost > slack_ms);
-            late.count() as f64 <= (1.0 - query.objective) * calls.len() as f64
-        };
+            calls::late_share(&self.with_replicas(count), calls, slack_ms) <= 1.0 - query.objective
+};
         let fewest =
             self.busy_replicas(calls, length_ns(calls)).ceil().clamp(1.0, 10_000.0) as usize;
         std::iter::successors(Some(fewest), |count| Some(count + 1 + count / 8))

@@ -1,7 +1,7 @@
 //! Each pool's calls in the order in which they were sent, the requests behind them, and when each
 //! replica was taking its share.
 
-use std::cell::LazyCell;
+use std::cell::{LazyCell, OnceCell};
 use std::collections::BTreeMap;
 
 use gpublame_pool::{ReplicaIndex, ServedCall};
@@ -51,9 +51,11 @@ pub struct PoolCalls {
     pub replicas: Vec<ReplicaIndex>,
     pub members: Vec<Member>,
     pub calls: Vec<CallIndex>,
-    /// When each of `calls` was sent, and the ends of all in their own order.
+    /// When each of `calls` was sent, and when it ended.
     pub sent_ns: Vec<i64>,
     ends_ns: Vec<i64>,
+    /// Those ends in their own order, which only a backlog needs.
+    sorted_ends_ns: OnceCell<Vec<i64>>,
     /// They are by start.
     pub requests: Vec<Request>,
 }
@@ -73,8 +75,7 @@ impl PoolCalls {
         by_time.sort();
         let (sent_ns, calls): (Vec<i64>, Vec<CallIndex>) = by_time.into_iter().unzip();
         let served = calls.iter().map(|&call| &work.served[call]);
-        let mut ends_ns = Vec::from_iter(served.clone().map(|call| call.end_ns));
-        ends_ns.sort_unstable();
+        let ends_ns = Vec::from_iter(served.clone().map(|call| call.end_ns));
         PoolCalls {
             id: id.clone(),
             members: members(work, &replicas, &calls, &sent_ns),
@@ -83,6 +84,7 @@ impl PoolCalls {
             calls,
             sent_ns,
             ends_ns,
+            sorted_ends_ns: OnceCell::new(),
         }
     }
 
@@ -108,7 +110,12 @@ impl PoolCalls {
 
     /// How many calls had ended before an instant.
     fn ended_by(&self, time_ns: i64) -> usize {
-        self.ends_ns.partition_point(|&end| end < time_ns)
+        let ends_ns = self.sorted_ends_ns.get_or_init(|| {
+            let mut ends_ns = self.ends_ns.clone();
+            ends_ns.sort_unstable();
+            ends_ns
+        });
+        ends_ns.partition_point(|&end| end < time_ns)
     }
 
     /// How many calls had been sent and had not ended.

@@ -300,7 +300,12 @@ impl<'a> Evidence<'a> {
             }
             Evidence::Moved(moved, call) => {
                 let rates = (moved.factor == Factor::Requests).then_some((moved.now, moved.usual));
+                // The calls are given for the same time as the requests, and not for the minute around the call.
+                let demand = call.and_then(|call| call.demand);
+                let calls_each = demand.map(|it| it.calls.now / it.verifications.now);
+                let calls_each = calls_each.filter(|each| each.is_finite());
                 let own = Measurements {
+                    calls_a_second: rates.zip(calls_each).map(|((now, _), each)| now * each),
                     verifications_a_second: rates.map(|(now, _)| now),
                     usual_verifications_a_second: rates.map(|(_, usual)| usual),
                     ..pool(moved.replicas, moved.replicas_needed)

@@ -20,7 +20,7 @@ pub(crate) use rises::deviations;
 
 use crate::baseline::CallBaselines;
 use crate::gpu::GpuUsage;
-use crate::history::{Factor, PoolReference, Reference};
+use crate::history::{Change, Factor, PoolReference, Reference};
 use crate::replicas::{PoolCalls, ReplicaCalls};
 use crate::rules::{Demand, Moved, Rate};
 use crate::slowdowns::Slowdown;
@@ -80,6 +80,8 @@ struct Finder<'a> {
     index: usize,
     pool: &'a PoolCalls,
     reference: &'a PoolReference,
+    /// The lasting changes of its load.
+    changes: Vec<&'a Change>,
 }
 
 /// The shifts of every pool, in the order of the pools.
@@ -87,7 +89,8 @@ pub fn find(sources: Sources) -> Vec<Shift> {
     let mut shifts = Vec::new();
     for (index, pool) in sources.work.pools.iter().enumerate() {
         let Some(reference) = sources.reference.pools.get(&pool.id) else { continue };
-        let finder = Finder { sources, index, pool, reference };
+        let changes = sources.reference.load_changes(&pool.id).map(|(_, change)| change).collect();
+        let finder = Finder { sources, index, pool, reference, changes };
         let found = [
             finder.lasting(),
             finder.requests(),
@@ -122,12 +125,8 @@ pub(crate) fn demand(pool: &PoolCalls, reference: &Reference, window: Window) ->
 impl Finder<'_> {
     /// By how many times the lasting changes had moved a factor at some time.
     fn raised(&self, factor: Factor, time_ns: i64) -> f64 {
-        let own = self
-            .sources
-            .reference
-            .load_changes(&self.pool.id)
-            .filter(|(_, change)| change.factor == factor);
-        own.filter_map(|(_, change)| Some(change.ratios_at(time_ns)?[0])).product()
+        let own = self.changes.iter().filter(|change| change.factor == factor);
+        own.filter_map(|change| Some(change.ratios_at(time_ns)?[0])).product()
     }
 
     /// The shift for a run of observations. `usual` is the factor's value at which they were expected.
@@ -158,7 +157,7 @@ impl Finder<'_> {
             .reference
             .load_changes(&self.pool.id)
             .filter(|(_, change)| !change.is_accepted);
-        let shift = |(at, change): (usize, &crate::history::Change)| {
+        let shift = |(at, change): (usize, &Change)| {
             let during = Some(change.during.intersect(self.pool.seen().widened(10 * SECOND)))
                 .filter(|own| own.length() > 0)?;
             let middle = during.since.midpoint(during.until);

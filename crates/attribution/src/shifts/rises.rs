@@ -87,7 +87,7 @@ pub fn rises(all: &[Observation]) -> Vec<Range<usize>> {
         let mut run = first..peak.1;
         first = peak.1.max(first + 1);
         // Most runs have so little in them that no part of them could count.
-        if deviations(sums(&all[run.clone()])[0], 0.0) < DEVIATIONS {
+        if run.is_empty() || deviations(sums(&all[run.clone()])[0], 0.0) < DEVIATIONS {
             continue;
         }
         // The edges are drawn again for the height that the run really has.

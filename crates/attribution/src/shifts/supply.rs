@@ -78,9 +78,7 @@ impl Finder<'_> {
                 .count()
         };
         let expected = |time_ns: i64| {
-            let changes =
-                self.sources.reference.load_changes(&self.pool.id).map(|(_, change)| change);
-            let standing = changes.filter(|change| {
+            let standing = self.changes.iter().filter(|change| {
                 change.factor == Factor::Replicas && change.during.contains(time_ns)
             });
             standing
@@ -171,8 +169,7 @@ impl Finder<'_> {
             .filter_map(|&replica| self.sources.work.replicas[replica].site.pod.as_deref());
         let Some(own) = pods.map(workload).next() else { return vec![] };
         // A pod that served once, and is part of a lasting loss, was not passed over by the balancer.
-        let changes = self.sources.reference.load_changes(&self.pool.id);
-        let lost = Vec::from_iter(changes.flat_map(|(_, change)| change.lost_replicas()));
+        let lost = Vec::from_iter(self.changes.iter().flat_map(|change| change.lost_replicas()));
         let holds = gpus
             .inventory
             .gpus

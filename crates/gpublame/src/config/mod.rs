@@ -6,6 +6,7 @@ mod slos;
 mod tables;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -39,6 +40,7 @@ pub struct Config {
     sample_rate: Option<f64>,
     #[serde(deserialize_with = "zone")]
     tz: Option<TimeZone>,
+    query_memory_mib: Option<NonZeroU32>,
     verification: Verification,
     pub attributes: AttributeSettings,
     spans: BTreeMap<String, MappingRule>,
@@ -249,6 +251,9 @@ impl Config {
             objective: self.objective.unwrap_or(standard.objective),
             roots: self.roots(&self.verification.roots),
             sample_rate: self.sample_rate,
+            memory_bytes: self
+                .query_memory_mib
+                .map_or(standard.memory_bytes, |mib| u64::from(mib.get()) << 20),
             mapping: Mapping {
                 attributes: self.attributes.clone(),
                 spans: BTreeMap::from_iter(self.spans.iter().flat_map(|(name, rule)| {

@@ -66,8 +66,9 @@ impl<'a> Model<'a> {
         servers: Vec<Server>,
         is_sampled: bool,
     ) -> Self {
-        let place_of = BTreeMap::from_iter(replicas.iter().copied().zip(0..));
-        let places: Vec<usize> = calls.iter().map(|call| place_of[&call.replica]).collect();
+        let mut place_of = vec![0; replicas.iter().max().map_or(0, |last| last + 1)];
+        replicas.iter().enumerate().for_each(|(place, &replica)| place_of[replica] = place);
+        let places: Vec<usize> = calls.iter().map(|call| place_of[call.replica]).collect();
         let mut by_server = vec![Vec::new(); servers.len()];
         calls.iter().zip(&places).for_each(|(call, &place)| by_server[place].push(&call.served));
         let concurrency = concurrency::measure(by_server.into_iter());

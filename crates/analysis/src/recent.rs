@@ -1,0 +1,49 @@
+//! The hours that were extracted last. A query makes several passes, and a small one so reads each span only once.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use gpublame_attribution::traces::HourTraces;
+
+struct Kept {
+    hour: i64,
+    stored_bytes: u64,
+    traces: Arc<HourTraces>,
+}
+
+/// It keeps the newest hour, and as many others as fit in its room.
+pub struct Recent {
+    room_bytes: u64,
+    hours: Mutex<VecDeque<Kept>>,
+}
+
+impl Recent {
+    /// The room is measured in stored spans.
+    pub fn new(room_bytes: u64) -> Recent {
+        Recent { room_bytes, hours: Mutex::default() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, VecDeque<Kept>> {
+        self.hours.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn get(&self, hour: i64) -> Option<Arc<HourTraces>> {
+        self.lock().iter().find(|kept| kept.hour == hour).map(|kept| kept.traces.clone())
+    }
+
+    pub fn add(&self, hour: i64, stored_bytes: u64, traces: Arc<HourTraces>) {
+        self.make_room(stored_bytes);
+        self.lock().push_back(Kept { hour, stored_bytes, traces });
+    }
+
+    /// Drops the oldest hours until so many more bytes fit, or none is left.
+    pub fn make_room(&self, stored_bytes: u64) {
+        let mut hours = self.lock();
+        let mut used = stored_bytes + hours.iter().map(|kept| kept.stored_bytes).sum::<u64>();
+        while used > self.room_bytes
+            && let Some(oldest) = hours.pop_front()
+        {
+            used -= oldest.stored_bytes;
+        }
+    }
+}

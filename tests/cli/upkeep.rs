@@ -79,28 +79,47 @@ fn shards_in_any_order_give_the_answer_of_one_machine_and_leave_it_nothing_to_co
 }
 
 #[test]
-fn a_window_read_from_slices_of_busy_hours_is_answered_as_from_raw_spans() {
+fn the_cache_and_the_memory_of_a_query_change_no_answer() {
     let sandbox = Sandbox::new();
-    let simulate = "simulate --verifications 14000 --duration 80m --gpu-interval 15";
+    let simulate = "simulate --verifications 3000 --duration 3h --gpu-interval 15";
     sandbox.run(&format!("{simulate} --start 2026-03-10T09:00:00Z")).ok();
     let answers = |flags: &str| {
-        [("09:28", "09:41"), ("09:56", "10:09")].map(|(since, until)| {
+        [("09:56", "10:09"), ("09:00", "12:00")].map(|(since, until)| {
             let window = format!("--since 2026-03-10T{since}:00Z --until 2026-03-10T{until}:00Z");
-            sandbox.json(&format!("breaches {window} --budget 4s {flags}"))
+            sandbox.json(&format!("breaches {window} {flags}"))
         })
     };
+    sandbox.configure("budget = '4s'");
     let raw = answers("--no-cache");
     assert!(raw.iter().all(|breaches| breaches.to_string().contains("evidence")));
     sandbox.run("reduce").ok();
     assert_eq!(answers(""), raw);
 
-    let mut bodies = sandbox.files("store/reduced");
-    bodies.retain(|file| file.file_name().unwrap().to_str().unwrap().starts_with("traces"));
-    let whole = bodies.iter().map(|body| fs::read(body).unwrap()).collect::<Vec<_>>();
-    fs::write(&bodies[0], &whole[1]).unwrap();
-    fs::write(&bodies[1], whole[1].iter().map(|byte| byte ^ 1).collect::<Vec<_>>()).unwrap();
+    for file in sandbox.files("store/reduced") {
+        let mut bytes = fs::read(&file).unwrap();
+        *bytes.last_mut().unwrap() ^= 1;
+        fs::write(file, bytes).unwrap();
+    }
     assert_eq!(answers(""), raw);
-    assert!(bodies.iter().zip(whole).all(|(body, was)| fs::read(body).unwrap() == was));
+
+    sandbox.configure("budget = '4s'\nquery_memory_mib = 1");
+    assert_eq!(answers("--no-cache"), raw);
+}
+
+#[test]
+fn a_table_that_is_made_in_several_slices_has_each_call_once_with_its_last_sample() {
+    let sandbox = Sandbox::new();
+    let simulate = "simulate --verifications 12000 --duration 55m --gpu-interval 15 --healthy";
+    sandbox.run(&format!("{simulate} --start 2026-03-10T09:00:00Z")).ok();
+    let models = sandbox.json("analyze")["models"].as_array().unwrap().clone();
+    let calls: u64 = models.iter().map(|model| model["calls"].as_u64().unwrap()).sum();
+    assert!(calls > 1 << 15, "{calls} calls are one slice");
+    let once = "select count(*) from (select distinct trace_id, model, start from calls) as own";
+    let sampled = "select count(*) from calls where sample_time <= \"end\" \
+                   and sample_time > \"end\" - interval '20 seconds'";
+    for query in ["select count(*) from calls", once, sampled] {
+        assert_eq!(sandbox.sql(query), [calls.to_string()], "{query}");
+    }
 }
 
 #[test]

@@ -132,6 +132,11 @@ impl<'a> Cache<'a> {
         Ok(traces)
     }
 
+    /// Whether the hour's summary is at hand.
+    pub fn knows(&self, hour: i64) -> bool {
+        self.summaries.known(hour).is_some()
+    }
+
     pub fn summary(&self, hour: i64) -> Result<Arc<HourSummary>> {
         self.summaries.get(hour, || {
             let extracted = || Ok(self.traces(hour)?.summary.clone());

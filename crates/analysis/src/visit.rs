@@ -137,7 +137,8 @@ impl Session<'_> {
     fn inputs(&self, hours: &[i64]) -> Vec<Input<Load>> {
         let (mut inputs, mut traced, mut sampled) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for (step, &now) in hours.iter().enumerate() {
-            for hour in Session::around(now).filter(|&hour| traced.insert(hour)) {
+            let is_needed = |&hour: &i64| beside(now).contains(&hour) || !self.cache.knows(hour);
+            for hour in Session::around(now).filter(is_needed).filter(|&hour| traced.insert(hour)) {
                 inputs.push(Input {
                     what: Load::Traces(hour),
                     step,

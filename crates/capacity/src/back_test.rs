@@ -272,7 +272,7 @@ impl<'a> Replay<'a> {
         let mut outcome = simulation.run(&simulation.rules(&cluster), &traffic, 1.0, count, 0);
         let is_stable = outcome.overloaded.is_none();
         Some(Today {
- without_incidents: !struck.is_empty(),
+            without_incidents: !struck.is_empty(),
             holds: is_stable
                 && self.agrees(&observed, (&outcome.durations, rounds as usize), p95, TOLERANCE.0),
             observed: simulation.figures(&mut observed),

@@ -7,8 +7,9 @@ use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{SECOND, Window};
 
 use super::hops::Hops;
+use super::hops::NEAR_NS;
 use super::pools::Requests;
-use super::{Blame, Blamer, NEAR_NS};
+use super::{Blame, Blamer};
 use crate::completeness::Completeness;
 use crate::context::HourContext;
 use crate::finding::{Finding, Reason};

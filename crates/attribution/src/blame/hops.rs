@@ -19,7 +19,7 @@ use crate::traces::{HourTraces, Node, Trace, in_order};
 /// From so many other services, a single slow one stands alone.
 const SEVERAL: usize = 4;
 /// Hops this near in time are compared.
-pub const NEAR_NS: i64 = MINUTE;
+pub(super) const NEAR_NS: i64 = MINUTE;
 /// The most hops of one process that are compared, on each side of the one in question.
 const MAX_COMPARED: usize = 2000;
 

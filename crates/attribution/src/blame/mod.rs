@@ -27,7 +27,6 @@ use gpublame_trace::{Name, Operation};
 
 pub use causes::Causes;
 pub use factors::FactorReading;
-pub use hops::NEAR_NS;
 
 use crate::context::HourContext;
 

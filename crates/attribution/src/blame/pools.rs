@@ -10,8 +10,9 @@ use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::{Name, SpanRole};
 
 use super::Blamer;
+use super::Contribution;
 use super::excess::{Excess, Excesses};
-use super::{Contribution, NEAR_NS};
+use super::hops::NEAR_NS;
 use crate::rules::{self, Evidence, PoolWait};
 use crate::thresholds::{HANDOVER_NS, KEPT_WORKERS, POOL_WAIT_SHARE};
 use crate::traces::{HourTraces, Node, Trace};

@@ -171,7 +171,7 @@ impl<'a> PoolModel<'a> {
             .max(LEAST_SLACK * budget_ms);
         let holds = |&count: &usize| {
             calls::late_share(&self.with_replicas(count), calls, slack_ms) <= 1.0 - query.objective
-};
+        };
         let fewest =
             self.busy_replicas(calls, length_ns(calls)).ceil().clamp(1.0, 10_000.0) as usize;
         std::iter::successors(Some(fewest), |count| Some(count + 1 + count / 8))

@@ -101,7 +101,10 @@ pub fn compact(store: &Store, compaction: Compaction) -> Result<()> {
     }
     let done = store.compact(compaction)?;
     done.damage.iter().for_each(|damage| warn(format!("{damage}. It was set aside.")));
-    let mut summary = format!("Merged {} into {}.", counted(done.merged, "file"), done.written);
+    let mut summary = match done.merged {
+        0 => "No files needed merging.".to_string(),
+        merged => format!("Merged {} into {}.", counted(merged, "file"), done.written),
+    };
     if done.waiting > 0 {
         summary += &format!(
             " A later run deletes {}, once other readers are done.",

@@ -1,5 +1,8 @@
 //! One Parquet file, with a bit flipped in each of its bytes, and cut at each.
 
+use gpublame_telemetry::time::SECOND;
+use gpublame_telemetry::{Field, GpuId, GpuSample};
+
 use super::*;
 use crate::part::Part;
 use crate::{Error, encode};
@@ -33,14 +36,16 @@ fn a_footer_longer_than_the_first_fetch_is_read() {
     assert_eq!(stored(&store), [2]);
 }
 
-/// Stores each batch in files of its own.
 fn filled(batches: &[Range<u64>]) -> (tempfile::TempDir, Store) {
+    filled_with(batches.iter().cloned().map(batch))
+}
+
+/// Stores each batch in files of its own.
+fn filled_with(batches: impl IntoIterator<Item = Batch>) -> (tempfile::TempDir, Store) {
     let (folder, store) = in_folder();
     store.create().unwrap();
-    for (number, numbers) in batches.iter().enumerate() {
-        for (table, hour, file) in
-            encode::files(&batch(numbers.clone()), &[], crate::Names::Current).unwrap()
-        {
+    for (number, rows) in batches.into_iter().enumerate() {
+        for (table, hour, file) in encode::files(&rows, &[], crate::Names::Current).unwrap() {
             let key = format!(
                 "{}/{number:016}-{number:016}.parquet",
                 crate::layout::hour_folder(table, hour)
@@ -66,6 +71,28 @@ fn large_row_groups_are_merged_as_they_are_unless_a_span_is_in_two() {
     assert_eq!(groups_after(10_001..20_001), [2, 2]);
     assert_eq!(groups_after(10_000..20_001), [1, 2]);
     assert_eq!(groups_after(10_001..10_101), [1, 1]);
+}
+
+#[test]
+fn samples_of_the_same_time_are_merged_as_they_are_unless_one_is_in_two_files() {
+    let of_gpus = |indexes: Range<u32>| {
+        let sample = |index, second| {
+            let gpu = GpuId { host: Some("n1".into()), index: Some(index), ..Default::default() };
+            let mut sample = GpuSample::new(START + second * SECOND, gpu);
+            sample.record(Field::Util, 50.0);
+            sample
+        };
+        let samples = indexes.flat_map(|index| (0..2500).map(move |second| sample(index, second)));
+        Batch { spans: vec![], samples: samples.collect() }
+    };
+    let merged = |second: Range<u32>| {
+        let (_folder, store) = filled_with([of_gpus(0..2), of_gpus(second)]);
+        store.compact(AT_ONCE).unwrap();
+        let (_, footer) = parts(&store).remove(0).whole().unwrap();
+        (footer.num_row_groups(), footer.file_metadata().num_rows())
+    };
+    assert_eq!(merged(2..4), (2, 10_000));
+    assert_eq!(merged(1..3), (1, 7_500));
 }
 
 #[test]

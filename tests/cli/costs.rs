@@ -27,3 +27,15 @@ fn completion_falls_with_latency_and_a_batchs_gpu_time_is_shared() {
     sandbox.run("report --out out").ok();
     assert!(sandbox.read("out/index.html").contains("about 40 (30 to 50)"));
 }
+
+#[test]
+fn calls_that_overlap_on_a_gpu_share_its_time() {
+    // Every five seconds four calls of 2 s come 100 ms apart, and so keep the GPU busy for 2.3 s.
+    let own = |n: i64| {
+        let start = n / 4 * 5000 + n % 4 * 100;
+        let call = span(n, 2, 1, "generate", start, 2000).model("llm").service("worker");
+        [span(n, 1, 0, "verify", start, 2010), call.attribute("gpu.uuid", "GPU-1")]
+    };
+    let sandbox = Sandbox::with(&Vec::from_iter((4..404).flat_map(own)));
+    assert_eq!(sandbox.sql("select round(gpu_seconds) from gpu_costs"), ["230.0"]);
+}

@@ -11,7 +11,7 @@ struct Kept {
     traces: Arc<HourTraces>,
 }
 
-/// It keeps the newest hour, and as many others as fit in its room.
+/// It keeps as many hours as fit in its room, or else one with the few spans that spill into the next.
 pub struct Recent {
     room_bytes: u64,
     hours: Mutex<VecDeque<Kept>>,
@@ -36,11 +36,18 @@ impl Recent {
         self.lock().push_back(Kept { hour, stored_bytes, traces });
     }
 
-    /// Drops the oldest hours until so many more bytes fit, or none is left.
+    /// Drops the hours that do not fit in the room.
+    pub fn trim(&self) {
+        self.lock().retain(|kept| kept.stored_bytes <= self.room_bytes);
+    }
+
+    /// Drops the oldest hours until so many more bytes fit.
     pub fn make_room(&self, stored_bytes: u64) {
         let mut hours = self.lock();
-        let mut used = stored_bytes + hours.iter().map(|kept| kept.stored_bytes).sum::<u64>();
-        while used > self.room_bytes
+        let sizes = hours.iter().map(|kept| kept.stored_bytes).chain([stored_bytes]);
+        let largest = sizes.clone().max().unwrap_or(0);
+        let mut used: u64 = sizes.sum();
+        while used > self.room_bytes.max(largest + largest / 8)
             && let Some(oldest) = hours.pop_front()
         {
             used -= oldest.stored_bytes;

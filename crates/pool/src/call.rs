@@ -32,6 +32,8 @@ pub struct ServedCall {
     pub gpu_ms: f64,
     /// Its fair share of that: what it would have taken with no other traced call on the GPU.
     pub alone_ms: f64,
+    /// Its batch's share of the GPU while it was there, with each moment divided evenly among the batches on it.
+    pub gpu_share: f32,
     pub batch: u32,
     /// The traced calls in its batch, itself included.
     pub batch_members: u16,
@@ -68,6 +70,12 @@ pub struct Call {
 }
 
 impl ServedCall {
+    /// The GPU's time that it took up. A stated batch may have members that no trace shows.
+    pub fn gpu_time_ms(&self) -> f64 {
+        let among_traced = f64::from(self.gpu_share) / f64::from(self.batch_members);
+        self.gpu_ms * among_traced.min(f64::from(self.batch).recip())
+    }
+
     /// Turns the first part of the call into waiting.
     pub fn begin_after(&mut self, wait_ns: i64) {
         let wait_ms = ms(wait_ns).min(if self.split { self.host_ms } else { self.gpu_ms });

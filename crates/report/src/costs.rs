@@ -73,7 +73,7 @@ fn gpu_time(report: &Report) -> Part {
     };
     let [idle, all] = [hours(|util| 1.0 - util), hours(|_| 1.0)];
     let mut note =
-        "A batch's time is shared among its members, and costs follow [prices] in the config."
+        "Calls that were on a GPU together share its time, and costs follow [prices] in the config."
             .to_owned();
     if all > 0.0 {
         note += &format!(" The GPUs were idle for {idle:.1} of their {all:.1} hours.");

@@ -44,7 +44,7 @@ pub struct GpuCost {
     pub model: String,
     pub card: Option<String>,
     pub group: Option<String>,
-    /// A batch's time is shared among its members. It is weighted by sampling.
+    /// Calls that were on a GPU together share its time. It is weighted by sampling.
     pub gpu_seconds: f64,
     /// The same for each verification of the group, whether or not it called the model.
     pub gpu_seconds_each: f64,

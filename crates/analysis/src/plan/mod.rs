@@ -155,7 +155,7 @@ impl Session<'_> {
             Ok(())
         })?;
         // The search needs the memory that a busy hour's traces take.
-        self.cache.recent.make_room(0);
+        self.cache.recent.trim();
         let own_rate = verifications(own)
             / own.iter().map(|hour| hour.window.length()).sum::<i64>().max(1) as f64;
         let others =

@@ -129,10 +129,7 @@ impl HourTables<'_, '_> {
             .label("site", |r| Some(&*replica(r).pool.site).filter(|site| !site.is_empty()))
             .label("release", |r| releases[r.kind as usize].as_deref())
             .label("group", |r| trace(r).group)
-            .real("gpu_seconds", |r| {
-                let batch = i64::from(call(r).batch).max(1);
-                call(r).gpu_ms / 1e3 / batch as f64
-            })
+            .real("gpu_seconds", |r| call(r).gpu_time_ms() / 1e3)
             .label("slowed_by", |r| self.causes.slowed_by(r.id).map(Reason::name))
             .internal()
             .real32("durations", |r| ms(call(r).end_ns - call(r).arrival_ns) as f32)

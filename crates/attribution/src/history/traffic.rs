@@ -74,13 +74,16 @@ impl Traffic {
     pub fn minutes(&self, window: Window) -> impl Iterator<Item = (Window, Minute, f64)> + Clone {
         let hours = window.hours();
         let hours = self.hours.range(*hours.start()..=*hours.end().max(hours.start()));
-        let all = hours.flat_map(|(&number, hour)| {
-            (0..).zip(&hour.minutes).map(move |(at, &minute)| {
-                let since = number * HOUR + at * MINUTE;
-                (Window { since, until: since + MINUTE }, minute, hour.weight)
+        hours.flat_map(move |(&number, hour)| {
+            let before = |time_ns: i64| {
+                let into_hour = time_ns.saturating_sub(number * HOUR).clamp(0, HOUR);
+                (into_hour as usize).div_ceil(MINUTE as usize).min(hour.minutes.len())
+            };
+            (before(window.since)..before(window.until)).map(move |at| {
+                let since = number * HOUR + at as i64 * MINUTE;
+                (Window { since, until: since + MINUTE }, hour.minutes[at], hour.weight)
             })
-        });
-        all.filter(move |(during, ..)| window.contains(during.since))
+        })
     }
 
     /// The rate of each minute that had traffic, in requests a second. `raised` gives the ratio to take out at a time.
@@ -106,14 +109,14 @@ impl Traffic {
             let then = time_ns - days * DAY;
             let window =
                 Window { since: then, until: then }.widened(SAME_TIME_NS).intersect(self.seen);
-            let minutes = self.minutes(window);
-            let stored: u32 = minutes.clone().map(|(_, minute, _)| minute.requests).sum();
-            let sum: f64 = minutes
-                .clone()
-                .map(|(_, minute, weight)| weight * f64::from(minute.requests))
-                .sum();
+            let (mut stored, mut sum, mut minutes) = (0, 0.0, 0.0);
+            self.minutes(window).for_each(|(_, minute, weight)| {
+                stored += minute.requests;
+                sum += weight * f64::from(minute.requests);
+                minutes += 1.0;
+            });
             (stored >= LEAST_REQUESTS && window.length() > SAME_TIME_NS)
-                .then(|| sum / (60.0 * minutes.count() as f64) / raised(then))
+                .then(|| sum / (60.0 * minutes) / raised(then))
         };
         quantile(&mut Vec::from_iter((1..=DAYS_COMPARED).filter_map(rate)), BUSY_DAY)
     }

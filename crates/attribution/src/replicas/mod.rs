@@ -324,6 +324,7 @@ fn timed(call: &Call) -> ServedCall {
         host_ms: ms(call.duration_ns - gpu_ns),
         gpu_ms: ms(gpu_ns),
         alone_ms: ms(gpu_ns),
+        gpu_share: 1.0,
         batch: call.batch.max(1),
         batch_members: 1,
         wait_measured: call.wait_measured,

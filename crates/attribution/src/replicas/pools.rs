@@ -3,6 +3,7 @@
 
 use std::cell::{LazyCell, OnceCell};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use gpublame_pool::{ReplicaIndex, ServedCall};
 use gpublame_telemetry::stats::{mean, median};
@@ -58,6 +59,8 @@ pub struct PoolCalls {
     sorted_ends_ns: OnceCell<Vec<i64>>,
     /// They are by start.
     pub requests: Vec<Request>,
+    /// The weights of the requests before each, and of their calls.
+    totals: Vec<[f64; 2]>,
 }
 
 pub fn of(work: &ReplicaCalls) -> Vec<PoolCalls> {
@@ -76,10 +79,17 @@ impl PoolCalls {
         let (sent_ns, calls): (Vec<i64>, Vec<CallIndex>) = by_time.into_iter().unzip();
         let served = calls.iter().map(|&call| &work.served[call]);
         let ends_ns = Vec::from_iter(served.clone().map(|call| call.end_ns));
+        let requests = requests(served);
+        let mut totals = vec![[0.0; 2]];
+        totals.extend(requests.iter().scan([0.0; 2], |sum, request| {
+            *sum = [sum[0] + request.weight, sum[1] + request.weight * f64::from(request.calls)];
+            Some(*sum)
+        }));
         PoolCalls {
             id: id.clone(),
             members: members(work, &replicas, &calls, &sent_ns),
-            requests: requests(served),
+            requests,
+            totals,
             replicas,
             calls,
             sent_ns,
@@ -99,9 +109,19 @@ impl PoolCalls {
         before(window.since)..before(window.until.max(window.since))
     }
 
-    pub fn requests_in(&self, window: Window) -> &[Request] {
+    fn places_of_requests(&self, window: Window) -> Range<usize> {
         let before = |time: i64| self.requests.partition_point(|request| request.start_ns < time);
-        &self.requests[before(window.since)..before(window.until.max(window.since))]
+        before(window.since)..before(window.until.max(window.since))
+    }
+
+    pub fn requests_in(&self, window: Window) -> &[Request] {
+        &self.requests[self.places_of_requests(window)]
+    }
+
+    /// The requests that began in a window, and their calls, both weighted by sampling.
+    pub fn asked_in(&self, window: Window) -> [f64; 2] {
+        let Range { start, end } = self.places_of_requests(window);
+        [0, 1].map(|what| self.totals[end][what] - self.totals[start][what])
     }
 
     pub fn serving_at(&self, time_ns: i64) -> usize {

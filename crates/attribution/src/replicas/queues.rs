@@ -18,6 +18,8 @@ use gpublame_telemetry::stats::union;
 const NEIGHBOURS: usize = 8;
 /// Under sampling, a process's load is estimated over this long on each side of a gap.
 const LOAD_REACH_NS: i64 = 30_000 * MILLISECOND;
+/// The law of batches that take turns on a GPU.
+const TURNS: Law = Law::Linear(1.0);
 
 fn batches<'a>(calls: &'a mut [CallIndex], served: &Served) -> Vec<&'a [CallIndex]> {
     calls.sort_by_key(|&call| (served[call].on_gpu.until, served[call].arrival_ns, call));
@@ -202,11 +204,17 @@ pub fn share_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Serve
         let law = match estimate.map(|estimate| estimate.law) {
             Some(Law::Linear(share)) if share < RUNNING_BATCH => Law::Linear(share),
             Some(threads @ Law::Threads(_)) => threads,
-            _ => Law::Linear(1.0),
+            _ => TURNS,
         };
-        let progress = Vec::from_iter(occupancies.iter().map(|device| device.progress(law)));
-        for (id, stay) in stays {
-            served[id].alone_ms = stay.ms * progress[stay.device].speed(stay.during);
+        let speeds = |law| {
+            let progress = Vec::from_iter(occupancies.iter().map(|device| device.progress(law)));
+            Vec::from_iter(stays.iter().map(|(_, stay)| progress[stay.device].speed(stay.during)))
+        };
+        let by_law = speeds(law);
+        let in_turns = if law == TURNS { &by_law } else { &speeds(TURNS) };
+        for (at, &(id, stay)) in stays.iter().enumerate() {
+            served[id].alone_ms = stay.ms * by_law[at];
+            served[id].gpu_share = in_turns[at] as f32;
         }
     }
 }

@@ -110,15 +110,11 @@ pub(crate) fn demand(pool: &PoolCalls, reference: &Reference, window: Window) ->
     let usual = reference.pools.get(&pool.id)?;
     let window = window.intersect(pool.seen().widened(SECOND));
     let seconds = window.length().max(SECOND) as f64 / SECOND as f64;
-    let requests = pool.requests_in(window);
+    let [requests, calls] = pool.asked_in(window);
     let usual_rate = usual.requests_at(window.since.midpoint(window.until)).0;
-    let sum = |count: fn(&crate::replicas::Request) -> u32| {
-        requests.iter().map(|request| request.weight * f64::from(count(request))).sum::<f64>()
-            / seconds
-    };
     Some(Demand {
-        verifications: Rate { now: sum(|_| 1), usual: usual_rate },
-        calls: Rate { now: sum(|request| request.calls), usual: usual_rate * usual.calls_each },
+        verifications: Rate { now: requests / seconds, usual: usual_rate },
+        calls: Rate { now: calls / seconds, usual: usual_rate * usual.calls_each },
     })
 }
 

@@ -24,14 +24,15 @@ pub fn document(
     let session = Session::open(store, query)?;
     let report = Report { query_flags: config.command_flags().into(), ..session.brief_report()? };
     // The replay of the alerts keeps only one core busy, so it runs beside the incidents' details and the plan.
-    let (report, plan, alerts) = std::thread::scope(|scope| {
+    let (planned, alerts) = std::thread::scope(|scope| {
         let alerts = scope.spawn(|| alerts::firings(&session, query, config));
-        let plan =
-            session.plan(&report.findings, &Question::default(), &config.fleet.facts(), None);
-        let report = session.complete(report);
-        (report, plan, alerts.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let planned = session.complete(report).map(|report| {
+            let facts = config.fleet.facts();
+            (session.plan(&report.findings, &Question::default(), &facts, None), report)
+        });
+        (planned, alerts.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
-    let report = report?;
+    let (plan, report) = planned?;
     let (capacity, no_capacity) = match plan {
         Err(Error::NoPlan(why)) => (None, Some(why)),
         plan => (Some(plan?), None),

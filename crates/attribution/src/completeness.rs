@@ -61,7 +61,9 @@ impl<'a> Completeness<'a> {
     pub fn of(context: &HourContext<'a>, times: &IntervalSet) -> Completeness<'a> {
         let mut found =
             Completeness { usual_children: usual_children(context.hour), ..Default::default() };
-        for &hour in &context.hours {
+        let mut classes = context.hours.iter().flat_map(|hour| &hour.classes);
+        let may_lack_any = classes.any(|class| class.role == SpanRole::Unanswered);
+        for &hour in context.hours.iter().filter(|_| may_lack_any) {
             let mut by_class = BTreeMap::<(u32, i64), Calls>::new();
             let is_near = |trace: &&Trace| times.within(trace.start_ns, trace.end_ns() + 1) > 0;
             for trace in hour.traces.iter().filter(is_near) {

@@ -180,7 +180,8 @@ fn search(
             ratio,
         })
     };
-    let mut all = Vec::from_iter((0..replica.calls.len()).filter_map(comparison));
+    let mut all = Vec::with_capacity(replica.calls.len());
+    all.extend((0..replica.calls.len()).filter_map(comparison));
     // A batch is one observation, however many calls it holds.
     all.dedup_by_key(|own| call(own.turn).on_gpu.until);
     let runs =

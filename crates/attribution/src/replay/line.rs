@@ -56,7 +56,7 @@ impl<'a> Line<'a> {
         if !places.iter().any(|&place| wanted[place]) {
             places.clear();
         }
-        places.sort_by_key(|&place| (served(place).arrival_ns, place));
+        places.sort_by_cached_key(|&place| (served(place).arrival_ns, place));
         let mut entries: Vec<Entry> = Vec::with_capacity(places.len());
         for (at, place) in places.into_iter().enumerate() {
             let id = model.pool.calls[place];

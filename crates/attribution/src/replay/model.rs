@@ -114,7 +114,7 @@ impl<'a> PoolModel<'a> {
 
     /// The first attempts of a window, with those that a sampler left out.
     fn first_attempts(&self, window: Window) -> Vec<Sent> {
-        let mut all = Vec::new();
+        let mut all = Vec::with_capacity(self.pool.places(window).len().min(MAX_SIZED));
         let mut owed = 0.0;
         for place in self.pool.places(window) {
             let (id, call) = (self.pool.calls[place], &self.calls[place].served);

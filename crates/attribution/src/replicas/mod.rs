@@ -150,7 +150,7 @@ impl ReplicaCalls {
             let all = (0..).zip(&hours[slot].traces).filter(|(_, trace)| !trace.calls().is_empty());
             all.filter(move |(_, trace)| slot == 0 || reach.contains(trace.start_ns))
         };
-        let mut kinds = Vec::new();
+        let mut kinds = Vec::with_capacity(hours.iter().map(|hour| hour.calls.len()).sum());
         for (slot, hour) in in_order(hours) {
             resolver.begin(hour);
             for (_, trace) in traces(slot) {

@@ -52,10 +52,10 @@ pub struct PoolCalls {
     pub replicas: Vec<ReplicaIndex>,
     pub members: Vec<Member>,
     pub calls: Vec<CallIndex>,
-    /// When each of `calls` was sent, and when it ended.
+    /// When each of `calls` was sent.
     pub sent_ns: Vec<i64>,
+    /// The calls' ends in no order, and sorted, which only a backlog needs.
     ends_ns: Vec<i64>,
-    /// Those ends in their own order, which only a backlog needs.
     sorted_ends_ns: OnceCell<Vec<i64>>,
     /// They are by start.
     pub requests: Vec<Request>,
@@ -74,13 +74,18 @@ pub fn of(work: &ReplicaCalls) -> Vec<PoolCalls> {
 impl PoolCalls {
     fn of(work: &ReplicaCalls, id: &PoolId, replicas: Vec<ReplicaIndex>) -> PoolCalls {
         let all = replicas.iter().flat_map(|&replica| &work.replicas[replica].calls);
-        let mut by_time = Vec::from_iter(all.map(|&call| (work.served[call].sent_ns, call)));
+        let count = replicas.iter().map(|&replica| work.replicas[replica].calls.len()).sum();
+        let (mut by_time, mut ends_ns) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        for &call in all {
+            by_time.push((work.served[call].sent_ns, call));
+            ends_ns.push(work.served[call].end_ns);
+        }
         by_time.sort();
         let (sent_ns, calls): (Vec<i64>, Vec<CallIndex>) = by_time.into_iter().unzip();
         let served = calls.iter().map(|&call| &work.served[call]);
-        let ends_ns = Vec::from_iter(served.clone().map(|call| call.end_ns));
         let requests = requests(served);
-        let mut totals = vec![[0.0; 2]];
+        let mut totals = Vec::with_capacity(requests.len() + 1);
+        totals.push([0.0; 2]);
         totals.extend(requests.iter().scan([0.0; 2], |sum, request| {
             *sum = [sum[0] + request.weight, sum[1] + request.weight * f64::from(request.calls)];
             Some(*sum)
@@ -176,17 +181,19 @@ impl Member {
     }
 }
 
-fn requests<'a>(calls: impl Iterator<Item = &'a ServedCall>) -> Vec<Request> {
+fn requests<'a>(all: impl ExactSizeIterator<Item = &'a ServedCall>) -> Vec<Request> {
     let key = |call: &ServedCall| (call.trace_start_ns, call.hour, call.trace);
-    let calls = calls.filter(|call| call.has_caller);
-    let mut calls = Vec::from_iter(calls.map(|call| (key(call), call.trace_weight, call.is_retry)));
+    let mut calls = Vec::with_capacity(all.len());
+    let asked = all.filter(|call| call.has_caller);
+    calls.extend(asked.map(|call| (key(call), call.trace_weight, call.is_retry)));
     calls.sort_by_key(|(key, ..)| *key);
-    let requests = calls.chunk_by(|a, b| a.0 == b.0).map(|of_trace| {
+    let mut requests = Vec::with_capacity(calls.len());
+    requests.extend(calls.chunk_by(|a, b| a.0 == b.0).map(|of_trace| {
         let ((start_ns, ..), weight, _) = of_trace[0];
         let first_attempts = of_trace.iter().filter(|(.., is_retry)| !is_retry).count() as u32;
         Request { start_ns, weight, first_attempts, calls: of_trace.len() as u32 }
-    });
-    requests.collect()
+    }));
+    requests
 }
 
 fn members(

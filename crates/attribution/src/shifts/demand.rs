@@ -25,7 +25,8 @@ impl Finder<'_> {
                 expected: seconds * rate / pair[1].weight,
             })
         };
-        let all = Vec::from_iter(self.pool.requests.windows(2).filter_map(arrival));
+        let mut all = Vec::with_capacity(self.pool.requests.len());
+        all.extend(self.pool.requests.windows(2).filter_map(arrival));
         let shift = |run: &[Observation]| {
             self.shift(Factor::Requests, run, rate(run[run.len() / 2].time_ns))
         };
@@ -50,6 +51,9 @@ impl Finder<'_> {
         figure: impl Fn(&Request) -> f64,
         usual: impl Fn(i64) -> f64,
     ) -> Vec<Shift> {
+        if self.pool.requests.iter().all(|request| figure(request) <= usual(request.start_ns)) {
+            return vec![];
+        }
         let observation = |request: &Request| Observation {
             time_ns: request.start_ns,
             seen: WORTH * figure(request) / usual(request.start_ns),

@@ -57,11 +57,10 @@ impl Finder<'_> {
             })
         };
         let calls = self.pool.calls.iter().zip(&self.pool.sent_ns);
-        let all = Vec::from_iter(
-            calls
-                .filter(|(_, time_ns)| self.raised(Factor::MeanWork, **time_ns) == 1.0)
-                .filter_map(observation),
-        );
+        let mut all = Vec::with_capacity(calls.len());
+        let unchanged =
+            calls.filter(|(_, time_ns)| self.raised(Factor::MeanWork, **time_ns) == 1.0);
+        all.extend(unchanged.filter_map(observation));
         let shift = |run: &[Observation]| {
             let mut shift = self.shift(Factor::MeanWork, run, usual_ms);
             let before = Window {

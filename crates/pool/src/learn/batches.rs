@@ -28,13 +28,13 @@ pub fn size(calls: &[&ServedCall], at_once: usize, is_sampled: bool) -> Size {
         |test: fn(&ServedCall) -> bool| share(calls.iter().map(|call| test(call))).unwrap_or(0.0);
     // Calls may end together by chance, but not also begin together.
     let by_chance = CHANCE_TO_END_TOGETHER * at_once.saturating_sub(1) as f64;
-    let surely_batched = calls.iter().filter(|call| call.split && call.batch_members > 1).count();
+    let mut surely_batched = calls.iter().filter(|call| call.split && call.batch_members > 1);
     match () {
         _ if is_sampled && part(|call| call.batch == 1) > 0.02 => {
             |call| (call.batch as usize).clamp(1, MAX_BATCH)
         }
-        _ if part(|call| call.batch_members > 1) > LEAST_BATCHED + by_chance
-            || surely_batched >= LEAST_CALLS =>
+        _ if surely_batched.nth(LEAST_CALLS - 1).is_some()
+            || part(|call| call.batch_members > 1) > LEAST_BATCHED + by_chance =>
         {
             |call| usize::from(call.batch_members).min(MAX_BATCH)
         }
@@ -43,8 +43,8 @@ pub fn size(calls: &[&ServedCall], at_once: usize, is_sampled: bool) -> Size {
 }
 
 /// A call that was served alone has waited out the delay, and the luckiest of them for nothing else.
-pub fn delay_ms(calls: &[&ServedCall], size: Size) -> f64 {
-    let alone = calls.iter().filter(|call| size(call) == 1).map(|call| call.wait_ms);
+pub fn delay_ms<'a>(sized: impl Iterator<Item = (usize, &'a ServedCall)>) -> f64 {
+    let alone = sized.filter(|(size, _)| *size == 1).map(|(_, call)| call.wait_ms);
     quantile(&mut Vec::from_iter(alone), 0.05).unwrap_or(0.0).max(LEAST_DELAY_MS)
 }
 

@@ -114,6 +114,11 @@ impl Occupancy {
         }
     }
 
+    /// Whether two batches were ever on it at once.
+    pub fn has_overlaps(&self) -> bool {
+        self.most > 1
+    }
+
     /// The work that a batch present all along would have done.
     pub fn progress(&self, law: Law) -> Sweep<'_, impl Fn(f64, usize, f64) -> f64 + use<>> {
         let table = law.table(self.most);
@@ -232,7 +237,7 @@ pub fn estimate(
     is_split: bool,
     hidden: f64,
 ) -> Option<Estimate> {
-    let stays = stays.iter().filter(|stay| stay.ms > 0.0 && devices[stay.device].most > 1);
+    let stays = stays.iter().filter(|stay| stay.ms > 0.0 && devices[stay.device].has_overlaps());
     let mut stays = Vec::from_iter(stays.copied());
     // The calls of a few GPUs cost less to follow than a few calls of each.
     stays.sort_by_key(|stay| stay.device);

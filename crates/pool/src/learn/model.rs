@@ -52,6 +52,8 @@ pub struct Model<'a> {
     places: Vec<usize>,
     concurrency: concurrency::Concurrency,
     size: batches::Size,
+    /// The size of each call's batch, which many passes need without the rest of the call.
+    sizes: Vec<usize>,
     is_sampled: bool,
     pub crowding: Option<Estimate>,
     /// The ratios that replace those with which slowdowns were found.
@@ -83,6 +85,7 @@ impl<'a> Model<'a> {
 
         Model {
             name,
+            sizes: calls.iter().map(|call| size(&call.served)).collect(),
             calls,
             replicas,
             servers,
@@ -135,8 +138,8 @@ impl<'a> Model<'a> {
     /// Adds each of its batches to the list of its GPU.
     pub fn occupy(&self, devices: &mut [Vec<Window>]) {
         let mut batched = Vec::new();
-        for (call, place) in self.each() {
-            match (self.size)(&call.served) {
+        for ((call, place), size) in self.each().zip(&self.sizes) {
+            match size {
                 1 => devices[self.servers[place].device].push(call.served.on_gpu),
                 _ => batched.push((place, &call.served)),
             }
@@ -190,11 +193,15 @@ impl<'a> Model<'a> {
         devices: &[Occupancy],
         curves: &BTreeMap<Option<Name>, ClockCurve>,
     ) {
+        if !devices.iter().any(Occupancy::has_overlaps) {
+            return self.crowding = None;
+        }
         let calls = self.each().zip(self.clock_slowness(devices, curves));
         let healthy = calls.filter(|((call, place), _)| {
             self.slowed(call, *place) == [1.0; 2] && !call.served.error
         });
-        let stays = Vec::from_iter(healthy.map(|((call, place), slowness)| Stay {
+        let mut stays = Vec::with_capacity(self.calls.len());
+        stays.extend(healthy.map(|((call, place), slowness)| Stay {
             device: self.servers[place].device,
             during: call.served.on_gpu,
             ms: call.served.gpu_ms / slowness,
@@ -277,11 +284,10 @@ impl<'a> Model<'a> {
 
     /// Sets each server's slowness, and gives each kind of card's.
     fn measure_speeds(&mut self, work: &[f64]) -> BTreeMap<Option<Name>, f64> {
-        let usual_size = median(self.calls.iter().map(|call| (self.size)(&call.served) as f64));
+        let usual_size = median(self.sizes.iter().map(|&size| size as f64));
         let mut times = vec![Vec::new(); self.servers.len()];
-        for ((call, place), &ms) in self.each().zip(work) {
-            times[place]
-                .extend((Some((self.size)(&call.served) as f64) == usual_size).then_some(ms));
+        for ((&size, &place), &ms) in self.sizes.iter().zip(&self.places).zip(work) {
+            times[place].extend((Some(size as f64) == usual_size).then_some(ms));
         }
         let overall = typical(times.concat());
         let slowness = |times: Vec<f64>| typical(times).zip(overall).map(|(own, all)| own / all);
@@ -323,21 +329,20 @@ impl<'a> Model<'a> {
             let gpu_ms = gpu_ms / self.servers[place].slowness;
             [call.served.host_ms / call.slowed[0] + (1.0 - gpu_share) * gpu_ms, gpu_share * gpu_ms]
         }));
-        let served = Vec::from_iter(self.calls.iter().map(|call| &call.served));
-        let largest = served.iter().map(|call| size(call)).max().unwrap_or(1);
-        let growth = [0, 1].map(|part| {
-            batches::growth(
-                served.iter().zip(&work).map(|(call, work)| (size(call), work[part])),
-                largest,
-            )
-        });
+        let served = self.calls.iter().map(|call| &call.served);
+        let sizes = || self.sizes.iter().copied();
+        let largest = sizes().max().unwrap_or(1);
+        let growth = [0, 1]
+            .map(|part| batches::growth(sizes().zip(work.iter().map(|work| work[part])), largest));
 
         // The cost of handing a call over is what even the luckiest calls wait.
-        let work_ms = mean(served.iter().map(|call| call.work_ms())).unwrap_or(0.0);
-        let mut waits = Vec::from_iter(served.iter().map(|call| call.wait_ms));
         let (batch_delay_ms, handover_ms) = match largest {
-            1 => (0.0, quantile(&mut waits, 0.1).unwrap_or(0.0).min(0.1 * work_ms)),
-            _ => (batches::delay_ms(&served, size), 0.0),
+            1 => {
+                let work_ms = mean(served.clone().map(|call| call.work_ms())).unwrap_or(0.0);
+                let mut waits = Vec::from_iter(served.map(|call| call.wait_ms));
+                (0.0, quantile(&mut waits, 0.1).unwrap_or(0.0).min(0.1 * work_ms))
+            }
+            _ => (batches::delay_ms(sizes().zip(served)), 0.0),
         };
         // Under sampling, the call that was ahead is mostly not the one that the traces show.
         let turnaround_ms =

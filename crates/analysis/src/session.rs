@@ -188,9 +188,11 @@ impl<'a> Session<'a> {
     }
 
     fn summary_of(&self, hours: &[i64]) -> Result<HourSummary> {
+        let unread = Vec::from_iter(hours.iter().copied().filter(|&hour| !self.cache.knows(hour)));
+        self.cache.map_hours(Table::Spans, &unread, |hour| self.cache.summary(hour))?;
         let mut all = HourSummary::default();
-        for own in self.cache.map_hours(Table::Spans, hours, |hour| self.cache.summary(hour))? {
-            all.add(&own);
+        for &hour in hours {
+            all.add(&*self.cache.summary(hour)?);
         }
         Ok(all)
     }

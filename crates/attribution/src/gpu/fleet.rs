@@ -1,6 +1,6 @@
 //! An hour of GPU samples, GPU by GPU.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use gpublame_telemetry::GpuId;
 use gpublame_telemetry::columns::SampleColumns;
@@ -28,18 +28,6 @@ pub struct Fleet {
     pub gpus: BTreeMap<Name, Series>,
 }
 
-/// A source that knows only host and index takes the UUID that another gives for them.
-fn name<'a>(id: &GpuId, all: impl Iterator<Item = &'a GpuId>) -> Option<String> {
-    let twins = all.filter(|other| {
-        id.uuid.is_none() && (&other.host, other.index, other.mig) == (&id.host, id.index, id.mig)
-    });
-    let uuids: BTreeSet<&String> = twins.filter_map(|twin| twin.uuid.as_ref()).collect();
-    match uuids.first() {
-        Some(&uuid) if uuids.len() == 1 => GpuId { uuid: Some(uuid.clone()), ..id.clone() }.name(),
-        _ => id.name(),
-    }
-}
-
 impl FleetBuilder {
     pub fn add(&mut self, columns: &SampleColumns) {
         for (first, rows) in columns.runs() {
@@ -51,10 +39,11 @@ impl FleetBuilder {
     /// Merges the sources that are one GPU.
     pub fn finish(self) -> Fleet {
         let sources = self.0;
-        let names: Vec<Option<String>> = sources
-            .keys()
-            .map(|(id, _)| name(id, sources.keys().map(|(other, _)| other)))
-            .collect();
+        let slot = |id: &GpuId| (id.host.clone(), id.index, id.mig);
+        let mut by_slot = BTreeMap::<_, Vec<&GpuId>>::new();
+        sources.keys().for_each(|(id, _)| by_slot.entry(slot(id)).or_default().push(id));
+        let name = |(id, _): &(GpuId, _)| id.name_among(by_slot[&slot(id)].iter().copied());
+        let names = Vec::from_iter(sources.keys().map(name));
         let mut gpus: BTreeMap<Name, (Identity, Vec<Series>)> = BTreeMap::new();
         for (name, ((id, card), source)) in names.into_iter().zip(sources) {
             let Some(name) = name else { continue };

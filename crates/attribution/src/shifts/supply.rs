@@ -223,6 +223,7 @@ impl Finder<'_> {
                 .chain([i64::MIN]),
         );
         edges.sort_unstable();
+        edges.dedup();
         let total = |&time_ns: &i64| {
             let serving = self
                 .pool

@@ -79,6 +79,31 @@ fn shards_in_any_order_give_the_answer_of_one_machine_and_leave_it_nothing_to_co
 }
 
 #[test]
+fn a_window_within_busy_hours_is_answered_as_from_raw_spans_and_mends_their_cache() {
+    let sandbox = Sandbox::new();
+    let simulate = "simulate --verifications 14000 --duration 80m --gpu-interval 15";
+    sandbox.run(&format!("{simulate} --start 2026-03-10T09:00:00Z")).ok();
+    let answers = |flags: &str| {
+        [("09:28", "09:41"), ("09:56", "10:09")].map(|(since, until)| {
+            let window = format!("--since 2026-03-10T{since}:00Z --until 2026-03-10T{until}:00Z");
+            sandbox.json(&format!("breaches {window} --budget 4s {flags}"))
+        })
+    };
+    let raw = answers("--no-cache");
+    assert!(raw.iter().all(|breaches| breaches.to_string().contains("evidence")));
+    sandbox.run("reduce").ok();
+    assert_eq!(answers(""), raw);
+
+    let mut bodies = sandbox.files("store/reduced");
+    bodies.retain(|file| file.file_name().unwrap().to_str().unwrap().starts_with("summary"));
+    let whole = bodies.iter().map(|body| fs::read(body).unwrap()).collect::<Vec<_>>();
+    fs::write(&bodies[0], &whole[1]).unwrap();
+    fs::write(&bodies[1], whole[1].iter().map(|byte| byte ^ 1).collect::<Vec<_>>()).unwrap();
+    assert_eq!(answers(""), raw);
+    assert!(bodies.iter().zip(whole).all(|(body, was)| fs::read(body).unwrap() == was));
+}
+
+#[test]
 fn the_cache_and_the_memory_of_a_query_change_no_answer() {
     let sandbox = Sandbox::new();
     let simulate = "simulate --verifications 3000 --duration 3h --gpu-interval 15";

@@ -305,7 +305,7 @@ impl<'a> Cache<'a> {
             .iter()
             .map(|&(table, window)| self.snapshot.fingerprint(table, window))
             .collect();
-        let all = postcard::to_stdvec(&(METHOD, files, self.snapshot.key(), settings))
+        let all = postcard::to_stdvec(&(METHOD, hour, files, self.snapshot.key(), settings))
             .unwrap_or_default();
         Key {
             hour,

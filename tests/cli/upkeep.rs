@@ -79,6 +79,35 @@ fn shards_in_any_order_give_the_answer_of_one_machine_and_leave_it_nothing_to_co
 }
 
 #[test]
+fn shards_divide_one_busy_hour_and_write_the_tables_of_one_machine_on_any_number_of_cores() {
+    let reduced = |threads: &str, shards: &[&str]| {
+        let sandbox = Sandbox::new();
+        let simulate = "simulate --verifications 12000 --duration 55m --gpu-interval 15";
+        sandbox.run(&format!("{simulate} --faults heat,surge --start 2026-03-10T09:00:00Z")).ok();
+        let tables = || {
+            let mut files = sandbox.files("store/reduced");
+            files.retain(|file| file.extension().is_some_and(|ending| ending == "parquet"));
+            files
+        };
+        let mut written = vec![];
+        for shard in shards {
+            let mut command = sandbox.command(&format!("reduce --shard {shard}"));
+            let says = if shards.len() == 1 { "Reduced 1 hour." } else { "and 1 in part" };
+            Run::of(command.env("RAYON_NUM_THREADS", threads)).says(0, &[says]);
+            written.push(tables().len());
+        }
+        let contents = Vec::from_iter(tables().iter().map(|file| fs::read(file).unwrap()));
+        (written, contents, sandbox.json("analyze"))
+    };
+    let (written, tables, findings) = reduced("1", &["0/1"]);
+    assert_eq!(written, [7]);
+    assert!(findings["breaches"].as_u64() > Some(100));
+    let shared = reduced("4", &["2/4", "0/4", "3/4", "1/4"]);
+    assert_eq!((shared.0, shared.2), (vec![2, 2, 4, 7], findings));
+    assert!(shared.1 == tables, "the tables differ");
+}
+
+#[test]
 fn a_window_within_busy_hours_is_answered_as_from_raw_spans_and_mends_their_cache() {
     let sandbox = Sandbox::new();
     let simulate = "simulate --verifications 14000 --duration 80m --gpu-interval 15";

@@ -120,8 +120,10 @@ exec sleep 600
 
 
 def test_ray_gives_one_machines_answer_though_a_node_dies(bucket, monkeypatch):
-    bucket.run(*SIMULATE)
-    bucket.run(*SIMULATE, "--store=alone")
+    busy_hour = ["simulate", "--verifications=8000", "--start=2026-03-10T15:00:00Z", "--duration=50m", "--seed=2"]
+    for traffic in (SIMULATE, [*busy_hour, "--gpu-interval=15"]):
+        bucket.run(*traffic)
+        bucket.run(*traffic, "--store=alone")
     mark, wrapper = bucket.folder / "begun", bucket.folder / "bin/gpublame"
     wrapper.parent.mkdir()
     wrapper.write_text(WRAPPER.format(binary=shlex.quote(BINARY), mark=shlex.quote(str(mark))))
@@ -160,9 +162,12 @@ def test_ray_gives_one_machines_answer_though_a_node_dies(bucket, monkeypatch):
         cluster.shutdown()
 
     assert all(f"{index}/4: Reduced" in driver.log.read_text() for index in range(4))
+    assert driver.log.read_text().count("and 1 in part") >= 2, "the busy hour was not divided"
     reduced = listing(bucket, "reduced")
-    assert reduced.count("<Key>") >= 8
-    assert bucket.json("analyze") == bucket.json("analyze", "--store=alone", "--no-cache")
+    assert reduced.count("<Key>") >= 9
+    waits = "select stage, count(*), max(wait_ms) from {} group by stage order by stage"
+    for query in (["analyze"], ["sql", waits.format("calls")], ["sql", waits.format("stage_times")]):
+        assert bucket.json(*query) == bucket.json(*query, "--store=alone", "--no-cache")
     assert listing(bucket, "reduced") == reduced, "the query had hours left to compute"
 
 

@@ -7,6 +7,9 @@ use rustc_hash::FxHashMap;
 use crate::Result;
 use crate::frame::Frame;
 
+/// Groups are aggregated together while they have no more rows than this.
+const ROWS_AT_ONCE: usize = 1 << 17;
+
 pub struct Columns<'a, T> {
     rows: &'a [T],
     /// None stands for all columns but the internal ones.
@@ -142,13 +145,56 @@ pub fn aggregate<'a, T: Clone + 'a>(
         Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
     let inputs = Vec::from_iter(inputs.iter().map(|name| name.as_str()));
     let groups = Vec::from_iter(groups.filter(|rows| !rows.is_empty()));
-    let (rows, firsts) =
-        (groups.concat(), Vec::from_iter(groups.iter().map(|group| group[0].clone())));
-    let mut keys = Vec::with_capacity(rows.len());
-    (0..).zip(&groups).for_each(|(key, group)| keys.resize(keys.len() + group.len(), key));
-    let mut frame = table(&rows, &inputs)?;
-    let keys = UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
-    frame.with_column(keys.into_column())?;
-    let sums = frame.lazy().group_by_stable(["key"]).agg(&figures).collect()?.drop("key")?;
+    let aggregated = |groups: &[&[T]]| {
+        let mut keys = Vec::new();
+        (0..).zip(groups).for_each(|(key, group)| keys.resize(keys.len() + group.len(), key));
+        let mut frame = match groups {
+            [rows] => table(rows, &inputs)?,
+            _ => table(&groups.concat(), &inputs)?,
+        };
+        let keys =
+            UInt32Chunked::from_vec("key".into(), keys).with_sorted_flag(IsSorted::Ascending);
+        frame.with_column(keys.into_column())?;
+        Result::Ok(frame.lazy().group_by_stable(["key"]).agg(&figures).collect()?.drop("key")?)
+    };
+    let mut rest = &groups[..];
+    let mut next = || {
+        let ends = rest.iter().scan(0, |sum, group| {
+            *sum += group.len();
+            Some(*sum)
+        });
+        let fitting = ends.take_while(|&rows| rows <= ROWS_AT_ONCE).count();
+        rest.split_off(..fitting.max(1)).map(aggregated)
+    };
+    let mut sums = next().unwrap_or_else(|| aggregated(&[]))?;
+    while let Some(more) = next() {
+        sums.vstack_mut_owned(more?)?;
+    }
+    let firsts = Vec::from_iter(groups.iter().map(|group| group[0].clone()));
     Ok(sums.hstack(table(&firsts, labels)?.columns())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_group_has_its_sum_and_its_label_however_many_are_aggregated_at_once() {
+        let sizes = [3, ROWS_AT_ONCE - 3, 1, 0, ROWS_AT_ONCE + 1, 2, 5];
+        let groups = sizes.map(|size| vec![size; size]);
+        let table = |rows: &[usize], wanted: &[&str]| {
+            Columns::some(rows, Some(wanted))
+                .count("size", |&size| size)
+                .count("one", |_| 1)
+                .build()
+        };
+        let sums = |groups: &[Vec<usize>]| {
+            let groups = groups.iter().map(Vec::as_slice);
+            let frame = aggregate(groups, table, &["size"], vec![col("one").sum()]).unwrap();
+            Vec::from_iter(Frame(frame).rows())
+        };
+        let filled = sizes.iter().filter(|&&size| size > 0);
+        assert_eq!(sums(&groups), Vec::from_iter(filled.map(|&size| vec![size; 2])));
+        assert!(sums(&[]).is_empty());
+    }
 }

@@ -121,6 +121,9 @@ pub(crate) fn from_parquet(
     ParquetReader::new(std::io::Cursor::new(bytes)).with_columns(columns).finish()
 }
 
+/// A smaller frame would take longer to decompress, column by column, than to read.
+const COMPRESSED_FROM_BYTES: usize = 1 << 16;
+
 /// A small frame within a cached value.
 #[derive(Clone)]
 pub(crate) struct Packed(pub DataFrame);
@@ -128,8 +131,11 @@ pub(crate) struct Packed(pub DataFrame);
 impl Serialize for Packed {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
         let mut bytes = Vec::new();
-        let written = parquet_writer(&mut bytes, ParquetCompression::Uncompressed)
-            .finish(&mut self.0.clone());
+        let compression = match self.0.estimated_size() < COMPRESSED_FROM_BYTES {
+            true => ParquetCompression::Uncompressed,
+            false => ParquetCompression::Zstd(None),
+        };
+        let written = parquet_writer(&mut bytes, compression).finish(&mut self.0.clone());
         written.map_err(serde::ser::Error::custom)?;
         serializer.serialize_bytes(&bytes)
     }

@@ -1,6 +1,6 @@
 //! Gives each hour's rollups and tables, from the cache or from one pass over the hours that it lacks.
 
-use crate::frame::from_parquet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,12 +8,20 @@ use gpublame_attribution::roles::Roots;
 use gpublame_store::Table;
 use polars::prelude::DataFrame;
 
+use crate::frame::from_parquet;
 use crate::rollups::HourRollups;
 use crate::tables::{Derived, HourTables};
 use crate::{Result, Session};
 
 /// No store has rows in this hour, so it gives the columns of each table.
 pub(crate) const EMPTY_HOUR: i64 = i64::MIN / gpublame_telemetry::time::HOUR / 2;
+
+/// What is wanted of an hour.
+#[derive(Debug, Default, Clone, PartialEq)]
+pub(crate) struct Results {
+    pub rollups: bool,
+    pub tables: Vec<Derived>,
+}
 
 impl Session<'_> {
     /// The hours of a table that the window touches, or else an empty one.
@@ -25,9 +33,9 @@ impl Session<'_> {
     pub(crate) fn empty_tables(&self, tables: &[Derived]) -> Result<Vec<DataFrame>> {
         let mut frames = Vec::new();
         self.visit_in_order(&[EMPTY_HOUR], |context| {
-            let hour = HourTables::of(context)?;
+            let hour = HourTables::of(context, false)?;
             for &table in tables {
-                frames.push(from_parquet(hour.file(table)?, None)?);
+                frames.push(from_parquet(hour.file(table, 1)?, None)?);
             }
             Ok(())
         })?;
@@ -66,37 +74,48 @@ impl Session<'_> {
         tables: &[Derived],
         take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
     ) -> Result<()> {
+        let results = |&hour: &i64| (hour, Results { rollups: true, tables: tables.to_vec() });
+        self.make(&hours.iter().map(results).collect(), take)
+    }
+
+    /// Makes what the cache lacks of some hours' results, and hands all their tables to `take`.
+    pub(crate) fn make(
+        &self,
+        wanted: &BTreeMap<i64, Results>,
+        take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
+    ) -> Result<()> {
         let key =
             |hour, kind| if hour == EMPTY_HOUR { Ok(None) } else { self.blame_key(hour, kind) };
         // Every hour needs the history, which is made on all cores.
         self.remembered()?;
         let lacks = |hour: i64| {
-            let mut lacking = Vec::new();
-            for &table in tables {
+            let mut tables = Vec::new();
+            for &table in &wanted[&hour].tables {
                 match self.if_still_valid(
                     hour,
                     key(hour, table.name())?.and_then(|key| self.cache.cached_table(&key)),
                 )? {
                     Some(file) => take(hour, table, file)?,
-                    None => lacking.push(table),
+                    None => tables.push(table),
                 }
             }
-            Ok((self.cached_rollups(hour)?.is_none() || !lacking.is_empty())
-                .then_some((hour, lacking)))
+            let rollups = wanted[&hour].rollups && self.cached_rollups(hour)?.is_none();
+            Ok((rollups || !tables.is_empty()).then_some((hour, Results { rollups, tables })))
         };
-        let lacking = self.cache.map_hours(Table::Spans, hours, lacks)?;
-        let lacking = std::collections::BTreeMap::from_iter(lacking.into_iter().flatten());
-        self.visit(&Vec::from_iter(lacking.keys().copied()), |context, _| {
-            let hour = context.number;
-            let tables = HourTables::of(context)?;
-            self.rollups.get(hour, || {
-                let rollups = HourRollups::of(&tables)?;
-                key(hour, "rollups")?
-                    .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
-                Ok(rollups)
-            })?;
-            lacking[&hour].iter().try_for_each(|&table| {
-                let file = Bytes::from(tables.file(table)?);
+        let hours = Vec::from_iter(wanted.keys().copied());
+        let lacking = self.cache.map_hours(Table::Spans, &hours, lacks)?;
+        let lacking = BTreeMap::from_iter(lacking.into_iter().flatten());
+        let hours = Vec::from_iter(lacking.keys().copied());
+        self.visit(&hours, |context, turn| {
+            let (hour, threads) = (context.number, self.cache.threads_for(&hours[turn.step..]));
+            let Results { rollups, tables } = &lacking[&hour];
+            let made = HourTables::of(context, *rollups || tables.contains(&Derived::Breaches))?;
+            if *rollups {
+                let rollups = self.rollups.get(hour, || HourRollups::of(&made))?;
+                key(hour, "rollups")?.inspect(|key| self.cache.put(key, &(context.roots, rollups)));
+            }
+            tables.iter().try_for_each(|&table| {
+                let file = Bytes::from(made.file(table, threads)?);
                 key(hour, table.name())?
                     .inspect(|key| self.cache.put_table(key, context.roots, &file));
                 take(hour, table, file)

@@ -36,7 +36,7 @@ pub use gpublame_trace::prices::money;
 pub use gpublame_trace::{End, Query, replica_in_words};
 
 pub use session::{Scope, Session};
-pub use shard::Shard;
+pub use shard::{Reduced, Shard};
 pub use sql::{SQL_TABLES, SqlRows};
 
 /// An analysis failed.

@@ -25,7 +25,7 @@ pub struct Limits {
 
 impl Limits {
     /// How many of some tasks, from the first on, may run side by side.
-    fn fitting(self, weights: impl Iterator<Item = u64>) -> usize {
+    pub fn fitting(self, weights: impl Iterator<Item = u64>) -> usize {
         let mut sum = 0;
         let fits = |weight: &u64| {
             sum += weight;
@@ -202,6 +202,21 @@ pub fn map<I: Copy + Sync, T: Send, E: Send>(
     Ok(results.into_inner().unwrap_or_else(PoisonError::into_inner).into_values().collect())
 }
 
+/// Makes so many things side by side, and hands each to `take` in order. A thread holds one at a time.
+pub fn in_order<T, E: Send>(
+    count: usize,
+    threads: usize,
+    make: impl Fn(usize) -> Result<T, E> + Sync,
+    take: impl FnMut(T) -> Result<(), E> + Send,
+) -> Result<(), E> {
+    let take = Mutex::new(take);
+    let step = |turn: &Turn| match (make(turn.step)?, turn.wait()) {
+        (made, true) => take.lock().unwrap_or_else(PoisonError::into_inner)(made),
+        (_, false) => Ok(()),
+    };
+    run(&[], &vec![0; count], Limits { threads, weight: 0 }, |()| Ok(()), step)
+}
+
 /// Runs two tasks that need nothing of one another. They may call polars, as those of [`map`] may.
 pub fn side_by_side<A: Send, B>(a: impl FnOnce() -> A + Send, b: impl FnOnce() -> B) -> (A, B) {
     std::thread::scope(|scope| {
@@ -269,6 +284,23 @@ mod tests {
         };
         let limits = Limits { threads: 3, weight: 100 };
         assert_eq!(map((0..60).map(|n| (n, 1)), limits, work).unwrap(), Vec::from_iter(0..60));
+    }
+
+    #[test]
+    fn things_that_are_made_side_by_side_are_taken_in_order_and_few_are_held() {
+        let (held, mut taken) = (AtomicU64::new(0), vec![]);
+        let make = |at| {
+            assert!(held.fetch_add(1, SeqCst) < 3);
+            Ok::<_, ()>(at)
+        };
+        let take = |at| {
+            held.fetch_sub(1, SeqCst);
+            taken.push(at);
+            Ok(())
+        };
+        assert_eq!(in_order(50, 3, make, take), Ok(()));
+        assert_eq!(taken, Vec::from_iter(0..50));
+        assert_eq!(in_order(50, 3, |at| if at == 7 { Err(at) } else { Ok(()) }, Ok), Err(7));
     }
 
     #[test]

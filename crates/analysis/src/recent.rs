@@ -54,3 +54,29 @@ impl Recent {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The hours that a room of 100 keeps of some that came one after another.
+    fn kept(sizes: &[u64], then: impl Fn(&Recent)) -> Vec<i64> {
+        let recent = Recent::new(100);
+        (0..).zip(sizes).for_each(|(hour, &bytes)| recent.add(hour, bytes, Arc::default()));
+        then(&recent);
+        (0..sizes.len() as i64).filter(|&hour| recent.get(hour).is_some()).collect()
+    }
+
+    #[test]
+    fn the_oldest_hours_make_room() {
+        assert_eq!(kept(&[40, 40, 40], |_| {}), [1, 2]);
+        assert_eq!(kept(&[40, 40], |recent| recent.make_room(30)), [1]);
+    }
+
+    #[test]
+    fn an_hour_beyond_the_room_stays_with_what_spilled_over_until_it_is_trimmed() {
+        assert_eq!(kept(&[800, 20], |_| {}), [0, 1]);
+        assert_eq!(kept(&[800, 700], |_| {}), [1]);
+        assert_eq!(kept(&[800, 20], Recent::trim), [1]);
+    }
+}

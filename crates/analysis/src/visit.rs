@@ -59,6 +59,12 @@ impl Cache<'_> {
         Limits { threads: rayon::current_num_threads(), weight: self.query.stored_bytes_at_once() }
     }
 
+    /// The threads for the first of some hours: its share beside those that are worked on with it.
+    pub fn threads_for(&self, hours: &[i64]) -> usize {
+        let limits = self.limits();
+        limits.threads.div_ceil(limits.fitting(hours.iter().map(|&hour| self.bytes(hour))))
+    }
+
     /// Works on hours of a table side by side, and gives their results in order.
     pub fn map_hours<T: Send>(
         &self,

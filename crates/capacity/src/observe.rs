@@ -32,6 +32,8 @@ const MAX_DEPENDENCIES: usize = 32;
 /// So many of a GPU's samples of an hour are read. One that is less busy than this may be at its idle clock.
 const SAMPLES: usize = 400;
 const AT_WORK: f64 = 0.1;
+/// So many traces are compiled side by side, and then taken in.
+const GRAPHS_AT_ONCE: usize = 4096;
 
 /// The traffic of the days up to the window's end.
 #[derive(Clone)]
@@ -307,12 +309,13 @@ impl Observed {
         let traces = load(context, verifications, until);
         let served =
             Vec::from_iter((0..hour.calls.len()).map(|at| Some(&work.served[work.id(at)?])));
-        let graphs: Vec<_> =
-            traces.par_iter().map(|(trace, _)| graph::compile(hour, &served, trace)).collect();
+        let compile = |&(trace, _): &(_, bool)| graph::compile(hour, &served, trace);
+        let graphs = traces
+            .chunks(GRAPHS_AT_ONCE)
+            .flat_map(|some| some.par_iter().map(compile).collect::<Vec<_>>());
         self.traces.reserve(traces.len());
-        self.calls.reserve(graphs.iter().map(|graph| graph.sent.len()).sum());
-        self.outside.reserve(graphs.iter().map(|graph| graph.outside.len()).sum());
-        for ((trace, is_verification), graph) in traces.into_iter().zip(graphs) {
+        self.calls.reserve(traces.iter().map(|(trace, _)| trace.calls().len()).sum());
+        for (&(trace, is_verification), graph) in traces.iter().zip(graphs) {
             let (first, first_outside) = (self.calls.len(), self.outside.len());
             for (id, sent) in trace.calls().filter_map(|call| work.id(call)).zip(graph.sent) {
                 let served = work.served[id].clone();

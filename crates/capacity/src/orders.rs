@@ -49,8 +49,10 @@ impl<'a> Sizer<'a> {
         let range = fewest.as_ref().ok().map(|fewest| {
             let gpus =
                 |pods: &[usize]| self.cluster.with_pods(&self.cluster.deployments(), pods).gpus();
-            let fewer = search.trials(loads[0]).shrunk(self.cluster, &fewest.pods, at_least).0;
-            let more = search.trials(loads[2]).grown(self.cluster, &fewest.pods);
+            let (fewer, more) = rayon::join(
+                || search.trials(loads[0]).shrunk(self.cluster, &fewest.pods, at_least).0,
+                || search.trials(loads[2]).grown(self.cluster, &fewest.pods),
+            );
             let ends = [gpus(&fewer), gpus(&more.map_or(fewest.pods.clone(), |(pods, _)| pods))];
             let of_rivals =
                 self.basis.rivals.iter().filter_map(|rival| rival.gpus_for(loads[1], at_least));

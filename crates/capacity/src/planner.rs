@@ -64,13 +64,17 @@ impl Planner<'_> {
         let colocations = question.change(&mut changed, basis.observed, &mut warnings)?;
         let sizer =
             Sizer { basis, search: &self.search, present: &self.present, cluster: &changed };
-        let ((orders, surge), edge) = rayon::join(
-            || rayon::join(|| sizer.for_each_load(), || sizer.for_surge()),
+        let asks_for_gpus = question.is_open() || question.target_breach_rate.is_some();
+        let orders_and_remedies = || {
+            let orders = sizer.for_each_load();
+            (if asks_for_gpus { sizer.remedies(&orders) } else { vec![] }, orders)
+        };
+        let ((surge, (remedies, orders)), edge) = rayon::join(
+            || rayon::join(|| sizer.for_surge(), orders_and_remedies),
             || question.is_open().then(|| self.search.headroom(&changed)),
         );
 
         // The orders are for the usual peak, and a question's own answer is for the window's.
-        let asks_for_gpus = question.is_open() || question.target_breach_rate.is_some();
         let known =
             orders.iter().map(|(_, sized)| sized).find(|sized| sized.trials.load == self.load);
         let own = (asks_for_gpus && known.is_none()).then(|| sizer.for_peak([self.load; 3]));
@@ -85,10 +89,8 @@ impl Planner<'_> {
         let cluster = needed.clone().filter(|_| !question.is_open()).unwrap_or(changed.clone());
 
         let reach = self.reach(&cluster, self.load);
-        let ((mut predicted, mut outcome), remedies) = rayon::join(
-            || self.simulation.predict(&cluster, &basis.traffic, self.load, &reach),
-            || if asks_for_gpus { sizer.remedies(&orders) } else { vec![] },
-        );
+        let (mut predicted, mut outcome) =
+            self.simulation.predict(&cluster, &basis.traffic, self.load, &reach);
         self.cover_rivals(&mut predicted, &cluster);
         let reach = reach[..cluster.model_count].iter().copied().fold(0.0, f64::max);
         let mut models = Vec::from_iter(

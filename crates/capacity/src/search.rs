@@ -9,7 +9,7 @@ use rand::rngs::Xoshiro256PlusPlus as Random;
 use crate::simulation::Simulation;
 use crate::traffic::Traffic;
 use crate::{Routing, purchase};
-use gpublame_pool::cluster::Cluster;
+use gpublame_pool::cluster::{Cluster, Template};
 use gpublame_pool::engine::{self, Arrival, Outcome, Rules};
 
 /// A trial has enough arrivals for about so many breaches at the target, within these bounds.
@@ -32,6 +32,8 @@ pub struct Trials<'a> {
     search: &'a Search<'a>,
     pub load: f64,
     arrivals: Vec<Arrival>,
+    /// Each arrival's own copy. Read in order, they come from the processor's cache.
+    templates: Vec<Template>,
     allowed_breaches: f64,
     backlogs: Mutex<BTreeMap<PoolAtSpeed, Option<f64>>>,
 }
@@ -79,7 +81,8 @@ impl Trials<'_> {
                 .or_insert_with(compute)
         };
         Outcome::of_backlog(cluster, backlog_ms).unwrap_or_else(|| {
-            let rules = Rules { most_breaches, ..simulation.rules(cluster) };
+            let rules =
+                Rules { most_breaches, templates: &self.templates, ..simulation.rules(cluster) };
             engine::run(&rules, &self.arrivals, &mut Random::seed_from_u64(0))
         })
     }
@@ -123,14 +126,17 @@ impl Search<'_> {
         // A large cluster needs a run of several minutes to fill.
         let count = (BREACHES / self.target).max(self.peak.rate() * load * 300.0);
         let count = count.clamp(ARRIVALS.0, ARRIVALS.1) as usize;
-        let arrivals = self.peak.draw(load, count, &mut Random::seed_from_u64(0));
-        let verifications =
-            arrivals.iter().filter(|it| self.simulation.templates[it.template].is_verification);
+        let mut arrivals = self.peak.draw(load, count, &mut Random::seed_from_u64(0));
+        let templates = Vec::from_iter(arrivals.iter_mut().enumerate().map(|(at, arrival)| {
+            self.simulation.templates[std::mem::replace(&mut arrival.template, at)].clone()
+        }));
+        let verifications = arrivals.iter().filter(|it| templates[it.template].is_verification);
         let weight: f64 = verifications.map(|arrival| f64::from(arrival.weight)).sum();
         Trials {
             search: self,
             load,
             arrivals,
+            templates,
             allowed_breaches: self.target * weight,
             backlogs: Mutex::default(),
         }

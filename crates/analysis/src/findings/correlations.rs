@@ -111,7 +111,7 @@ pub fn moments(calls: DataFrame) -> Result<DataFrame> {
     });
     let names = COMPARED.map(|(column, ..)| col(column));
     let calls = calls.select([&["model", "gpu", "breach", "y"].map(col)[..], &names].concat());
-    Ok(calls.group_by(MOMENT_KEYS).agg(sums.concat()).collect()?)
+    Ok(calls.group_by_stable(MOMENT_KEYS).agg(sums.concat()).collect()?)
 }
 
 /// Each model's comparisons, from its hours' [`moments`].

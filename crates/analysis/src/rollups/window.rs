@@ -122,7 +122,10 @@ fn by_name<T: serde::de::DeserializeOwned>(query: LazyFrame) -> Result<BTreeMap<
 impl WindowRollups {
     pub fn of(hours: &[Arc<HourRollups>], query: &Query) -> Result<WindowRollups> {
         let stack = |frame: fn(&HourRollups) -> &Packed| {
-            stacked(hours.iter().map(|hour| frame(hour).0.clone()))
+            // A query takes time for each chunk, and a long window has thousands.
+            let mut all = stacked(hours.iter().map(|hour| frame(hour).0.clone()))?.collect()?;
+            all.rechunk_mut();
+            Result::Ok(all.lazy())
         };
         let by_start = |list: fn(&HourRollups) -> &Vec<Breach>| {
             let mut all = Vec::from_iter(hours.iter().flat_map(|hour| list(hour).iter().cloned()));

@@ -1,13 +1,16 @@
 //! The table `calls`: a row a model call.
 
+use std::sync::PoisonError;
+
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::replicas::CallIndex;
 use gpublame_attribution::roles::Role;
 use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
 use polars::prelude::*;
+use rayon::slice::ParallelSliceMut;
 
-use super::{HourTables, TraceRow, Wanted, sample_rows, samples, slices};
+use super::{HourTables, Slices, TraceRow, Wanted, sample_rows, samples};
 use crate::columns::Columns;
 use crate::findings::correlations;
 use crate::frame::stacked;
@@ -146,7 +149,7 @@ impl HourTables<'_, '_> {
     }
 
     /// The slices of the table `calls`, in the order of the calls' ends.
-    pub(super) fn calls_with_samples(&self) -> impl Iterator<Item = Result<DataFrame>> {
+    pub(super) fn calls_with_samples(&self) -> Slices<'_> {
         let HourContext { work, query, .. } = self.context;
         let is_wanted = |row: &CallRow| {
             query.model.as_ref().is_none_or(|model| **model == *work.replica_of(row.id).model)
@@ -154,22 +157,27 @@ impl HourTables<'_, '_> {
         let rows = self.calls.iter().copied().filter(is_wanted);
         let mut rows = Vec::from_iter(rows.map(|row| (work.served[row.id].end_ns, row)));
         let trace_id = |row: &CallRow| self.traces[row.trace as usize].trace.id;
-        rows.sort_by(|a, b| a.0.cmp(&b.0).then_with(|| trace_id(&a.1).cmp(&trace_id(&b.1))));
-        slices(rows.len()).map(move |some| {
+        rows.par_sort_by(|a, b| a.0.cmp(&b.0).then_with(|| trace_id(&a.1).cmp(&trace_id(&b.1))));
+        Slices::of(rows.len(), move |some| {
             let calls =
                 self.with_samples(&Vec::from_iter(rows[some.clone()].iter().map(|(_, row)| *row)))?;
-            self.moments.borrow_mut().insert(some.start, correlations::moments(calls.clone())?);
+            let moments = correlations::moments(calls.clone())?;
+            self.moments.lock().unwrap_or_else(PoisonError::into_inner).insert(some.start, moments);
             Ok(calls)
         })
     }
 
-    pub(super) fn moments(&self) -> Result<DataFrame> {
-        if self.moments.borrow().is_empty() {
-            self.calls_with_samples().try_for_each(|calls| calls.map(drop))?;
+    pub(super) fn moments(&self, threads: usize) -> Result<DataFrame> {
+        let made = || self.moments.lock().unwrap_or_else(PoisonError::into_inner);
+        if made().is_empty() {
+            self.calls_with_samples().for_each(threads, |_| Ok(()))?;
         }
         let keys = correlations::MOMENT_KEYS;
-        let slices = stacked(self.moments.borrow().values().cloned())?;
-        Ok(slices.group_by(keys).agg([all().exclude_cols(keys).as_expr().sum()]).collect()?)
+        let slices = stacked(made().values().cloned())?;
+        Ok(slices
+            .group_by_stable(keys)
+            .agg([all().exclude_cols(keys).as_expr().sum()])
+            .collect()?)
     }
 
     /// Each call with the last sample of its GPU before it ended, if there is a recent one. `rows` are in the order of their ends.

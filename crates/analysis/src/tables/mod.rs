@@ -6,9 +6,9 @@ mod slowdowns;
 mod spans;
 mod stage_times;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use gpublame_attribution::blame::{Blame, Causes};
 use gpublame_attribution::context::HourContext;
@@ -20,22 +20,40 @@ use gpublame_telemetry::time::{Time, ms};
 use gpublame_trace::values;
 use polars::polars_utils::compression::ZstdLevel;
 use polars::prelude::{DataFrame, ParquetCompression};
+use rayon::iter::Either;
+use rayon::prelude::*;
 
 pub use samples::{SampleRow, larger, sample_rows, sample_rows_of, samples, throttle_columns};
 pub use spans::{has_repeats, spans, table as spans_table};
 
-use crate::Result;
 use crate::columns::Columns;
 use crate::findings::{Breach, breaches_table};
 use crate::frame::parquet_writer;
-use crate::join;
+use crate::{Result, join, pipeline};
 
 /// A table is made of so many traces or calls at a time, so that it takes little memory however busy the hour.
 const SLICE_ROWS: usize = 32_768;
 
-/// There is one even of no rows, which gives a table its columns.
-fn slices(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..rows.max(1)).step_by(SLICE_ROWS).map(move |first| first..rows.min(first + SLICE_ROWS))
+/// A table that is made a slice at a time.
+struct Slices<'a> {
+    rows: usize,
+    make: Box<dyn Fn(Range<usize>) -> Result<DataFrame> + Sync + 'a>,
+}
+
+impl<'a> Slices<'a> {
+    fn of(rows: usize, make: impl Fn(Range<usize>) -> Result<DataFrame> + Sync + 'a) -> Self {
+        Slices { rows, make: Box::new(make) }
+    }
+
+    /// Hands them over in order. There is one even of no rows, which gives the table its columns.
+    fn for_each(
+        &self,
+        threads: usize,
+        take: impl FnMut(DataFrame) -> Result<()> + Send,
+    ) -> Result<()> {
+        let slice = |at: usize| (self.make)(at * SLICE_ROWS..self.rows.min((at + 1) * SLICE_ROWS));
+        pipeline::in_order(self.rows.div_ceil(SLICE_ROWS).max(1), threads, slice, take)
+    }
 }
 
 /// Some columns' names. None stands for all.
@@ -98,6 +116,7 @@ pub struct HourTables<'a, 'c> {
     pub context: &'a HourContext<'c>,
     pub causes: Causes<'a>,
     pub traces: Vec<TraceRow<'a>>,
+    /// These two may be empty if blame was not asked for.
     pub breaches: Vec<Breach>,
     pub failures: Vec<Breach>,
     /// The calls of those traces, by kind.
@@ -105,7 +124,7 @@ pub struct HourTables<'a, 'c> {
     /// For each call of the hour.
     phases: Vec<Option<calls::Phases>>,
     /// For each slice of the table `calls` that has been made, its rows of `moments`.
-    moments: RefCell<BTreeMap<usize, DataFrame>>,
+    moments: Mutex<BTreeMap<usize, DataFrame>>,
 }
 
 impl Breach {
@@ -152,7 +171,8 @@ fn group<'a>(context: &'a HourContext, trace: &'a Trace) -> Option<&'a str> {
 }
 
 impl<'a, 'c> HourTables<'a, 'c> {
-    pub fn of(context: &'a HourContext<'c>) -> Result<Self> {
+    /// Only the rollups and the table `breaches` need blame, unless a model's breaches are asked for.
+    pub fn of(context: &'a HourContext<'c>, with_blame: bool) -> Result<Self> {
         let query = context.query;
         let row = |(trace, role): (&'c Trace, Role)| {
             let over_budget = role == Role::Verification && query.is_breach(trace.duration_ns);
@@ -161,25 +181,23 @@ impl<'a, 'c> HourTables<'a, 'c> {
                 role,
                 group: group(context, trace),
                 over_budget,
-                breach: false,
-                failure: false,
+                breach: over_budget,
+                failure: role == Role::Verification && trace.failed && !over_budget,
             }
         };
-        let (mut traces, mut breaches, mut failures) =
-            (Vec::from_iter(context.selected().map(row)), Vec::new(), Vec::new());
-        let missed =
-            Vec::from_iter(traces.iter_mut().filter(|row| {
-                row.over_budget || (row.role == Role::Verification && row.trace.failed)
-            }));
+        let mut traces = Vec::from_iter(context.selected().map(row));
+        let needs_blame = |row: &&mut TraceRow| {
+            (row.breach || row.failure) && (with_blame || query.model.is_some())
+        };
+        let missed = Vec::from_iter(traces.iter_mut().filter(needs_blame));
         let causes = join::causes(context, &Vec::from_iter(missed.iter().map(|row| row.trace)))?;
-        for row in missed {
-            let blame = causes.blame(row.trace);
-            if query.model.is_none() || blame.model.as_deref() == query.model.as_deref() {
-                (row.breach, row.failure) = (row.over_budget, !row.over_budget);
-                if row.breach { &mut breaches } else { &mut failures }
-                    .push(Breach::of(context, row.trace, blame));
-            }
-        }
+        let blamed = missed.into_par_iter().filter_map(|row| {
+            let breach = Breach::of(context, row.trace, causes.blame(row.trace));
+            let counts = query.model.is_none() || breach.model.as_deref() == query.model.as_deref();
+            (row.breach, row.failure) = (row.breach && counts, row.failure && counts);
+            counts.then_some(if row.breach { Either::Left(breach) } else { Either::Right(breach) })
+        });
+        let (breaches, failures) = blamed.partition_map(|breach| breach);
         let phases = calls::Phases::of_each(context);
         let calls = calls::rows(context, &traces, &phases);
         Ok(HourTables {
@@ -190,44 +208,40 @@ impl<'a, 'c> HourTables<'a, 'c> {
             failures,
             calls,
             phases,
-            moments: RefCell::default(),
+            moments: Mutex::default(),
         })
     }
 
     /// A table as a Parquet file.
-    pub fn file(&self, table: Derived) -> Result<Vec<u8>> {
+    pub fn file(&self, table: Derived, threads: usize) -> Result<Vec<u8>> {
         let (mut bytes, compression) =
             (Vec::new(), ParquetCompression::Zstd(ZstdLevel::try_new(1).ok()));
-        let mut frames = self.frames(table).peekable();
-        let first = frames.peek().and_then(|frame| frame.as_ref().ok());
-        let schema = first.map(|frame| frame.schema().clone()).unwrap_or_default();
-        let mut writer = parquet_writer(&mut bytes, compression).batched(&schema)?;
-        for frame in frames {
-            let mut frame = frame?;
-            writer.write_batch(frame.rechunk_mut())?;
-        }
-        writer.finish()?;
-        drop(writer);
+        let (mut unbegun, mut writer) = (Some(parquet_writer(&mut bytes, compression)), None);
+        self.slices(table, threads).for_each(threads, |mut frame| {
+            if let Some(unbegun) = unbegun.take() {
+                writer = Some(unbegun.batched(frame.schema())?);
+            }
+            Ok(writer.iter_mut().try_for_each(|writer| writer.write_batch(frame.rechunk_mut()))?)
+        })?;
+        writer.map(|writer| writer.finish()).transpose()?;
         Ok(bytes)
     }
 
-    /// A table's slices. There is at least one.
-    fn frames(&self, table: Derived) -> Box<dyn Iterator<Item = Result<DataFrame>> + '_> {
-        let whole = |frame| Box::new(std::iter::once(frame));
-        let of_traces = slices(self.traces.len());
+    fn slices(&self, table: Derived, threads: usize) -> Slices<'_> {
+        let (context, causes) = (self.context, &self.causes);
         match table {
-            Derived::Verifications => Box::new(of_traces.map(|some| {
+            Derived::Verifications => Slices::of(self.traces.len(), |some| {
                 let rows = self.traces[some].iter().filter(|row| row.role == Role::Verification);
                 self.traces_table(&Vec::from_iter(rows.copied()), None)
-            })),
-            Derived::Calls => Box::new(self.calls_with_samples()),
-            Derived::StageTimes => Box::new(
-                of_traces.map(|some| self.stage_times_table(&self.stage_rows(some).concat(), None)),
-            ),
-            Derived::Slowdowns => whole(slowdowns::slowdowns(self.context, &self.causes)),
-            Derived::GpuEvidence => whole(slowdowns::gpu_evidence(self.context, &self.causes)),
-            Derived::Breaches => whole(breaches_table(&self.breaches)),
-            Derived::Moments => whole(self.moments()),
+            }),
+            Derived::Calls => self.calls_with_samples(),
+            Derived::StageTimes => Slices::of(self.traces.len(), |some| {
+                self.stage_times_table(&self.stage_rows(some).concat(), None)
+            }),
+            Derived::Slowdowns => Slices::of(0, |_| slowdowns::slowdowns(context, causes)),
+            Derived::GpuEvidence => Slices::of(0, |_| slowdowns::gpu_evidence(context, causes)),
+            Derived::Breaches => Slices::of(0, |_| breaches_table(&self.breaches)),
+            Derived::Moments => Slices::of(0, move |_| self.moments(threads)),
         }
     }
 

@@ -1,13 +1,12 @@
 //! All that blame reads, worked out once for an hour: the findings of its slowdowns, the replay of its
 //! queues, and its hops and requests side by side.
 
-use std::cell::OnceCell;
+use std::sync::OnceLock;
 
 use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{SECOND, Window};
 
-use super::hops::Hops;
-use super::hops::NEAR_NS;
+use super::hops::{Hops, NEAR_NS};
 use super::pools::Requests;
 use super::{Blame, Blamer};
 use crate::completeness::Completeness;
@@ -27,10 +26,11 @@ pub struct Causes<'a> {
     pub(super) findings: Findings,
 
     /// The times around its traces. The three fields after it are made when a breach first needs them.
+    /// None of them may be made with rayon, whose thread could take up a breach that waits for the same one.
     times: IntervalSet,
-    replays: Vec<OnceCell<Replay>>,
-    hops: OnceCell<Hops>,
-    requests: OnceCell<Requests>,
+    replays: Vec<OnceLock<Replay>>,
+    hops: OnceLock<Hops>,
+    requests: OnceLock<Requests>,
     pub(super) holds: Holds,
     pub(super) completeness: Completeness<'a>,
 }
@@ -97,12 +97,14 @@ impl<'a> Causes<'a> {
         let times = IntervalSet::from_iter(
             traces.iter().map(|trace| (trace.start_ns - NEAR_NS, trace.end_ns() + NEAR_NS)),
         );
+        let (holds, completeness) =
+            rayon::join(|| Holds::of(context, &times), || Completeness::of(context, &times));
         Causes {
-            replays: context.work.pools.iter().map(|_| OnceCell::new()).collect(),
-            hops: OnceCell::new(),
-            requests: OnceCell::new(),
-            holds: Holds::of(context, &times),
-            completeness: Completeness::of(context, &times),
+            replays: context.work.pools.iter().map(|_| OnceLock::new()).collect(),
+            hops: OnceLock::new(),
+            requests: OnceLock::new(),
+            holds,
+            completeness,
             context,
             joined,
             findings,

@@ -46,13 +46,12 @@ impl Profile {
                 .zip(starts().max())
                 .map(|(since, last)| Window { since, until: last + 1 }),
             loads: work.pools.iter().filter_map(|pool| load(work, pool, number)).collect(),
-            spans: spans(hour, &sites, query),
             verifications: verifications(hour, &sites),
             versions: versions(hour, &sites),
             ..Profile::default()
         };
-        profile.add_calls(work);
-        profile
+        let (spans, ()) = rayon::join(|| spans(hour, &sites, query), || profile.add_calls(work));
+        Profile { spans, ..profile }
     }
 
     /// Only the times of each group, where the query divides traces into groups.

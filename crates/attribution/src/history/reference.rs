@@ -323,8 +323,11 @@ impl History {
         });
         let replicas = |time_ns: i64| {
             let past = Window { since: time_ns - REPLICAS_MEMORY_NS, until: time_ns };
-            let counts = traffic.minutes(past).map(|(_, minute, _)| minute.replicas);
-            let mut counts = Vec::from_iter(counts.filter(|&count| count > 0));
+            let mut counts = Vec::new();
+            for (_, run, _) in traffic.runs(past) {
+                counts.extend(run.iter().map(|minute| minute.replicas));
+            }
+            counts.retain(|&count| count > 0);
             counts.sort_unstable();
             counts.iter().rev().nth(SUSTAINED_MINUTES.min(counts.len() / 3)).copied().unwrap_or(0)
         };

@@ -1,5 +1,6 @@
 //! A pool's requests minute by minute, and how many are to be expected at any time.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -70,18 +71,29 @@ impl TrafficHour {
 }
 
 impl Traffic {
-    /// Each profiled minute that begins in a window, with the weight of its requests.
-    pub fn minutes(&self, window: Window) -> impl Iterator<Item = (Window, Minute, f64)> + Clone {
+    /// Each hour's profiled minutes that begin in a window, with the start of the first and the weight of their requests.
+    pub fn runs(&self, window: Window) -> impl Iterator<Item = (i64, &[Minute], f64)> + Clone {
         let hours = window.hours();
         let hours = self.hours.range(*hours.start()..=*hours.end().max(hours.start()));
-        hours.flat_map(move |(&number, hour)| {
-            let before = |time_ns: i64| {
+        hours.map(move |(&number, hour)| {
+            let [first, end] = [window.since, window.until].map(|time_ns| {
                 let into_hour = time_ns.saturating_sub(number * HOUR).clamp(0, HOUR);
                 (into_hour as usize).div_ceil(MINUTE as usize).min(hour.minutes.len())
-            };
-            (before(window.since)..before(window.until)).map(move |at| {
-                let since = number * HOUR + at as i64 * MINUTE;
-                (Window { since, until: since + MINUTE }, hour.minutes[at], hour.weight)
+            });
+            (
+                number * HOUR + first as i64 * MINUTE,
+                &hour.minutes[first..end.max(first)],
+                hour.weight,
+            )
+        })
+    }
+
+    /// The same, minute by minute.
+    pub fn minutes(&self, window: Window) -> impl Iterator<Item = (Window, Minute, f64)> + Clone {
+        self.runs(window).flat_map(|(first_ns, minutes, weight)| {
+            (0..).zip(minutes).map(move |(at, &minute)| {
+                let since = first_ns + at * MINUTE;
+                (Window { since, until: since + MINUTE }, minute, weight)
             })
         })
     }
@@ -110,11 +122,12 @@ impl Traffic {
             let window =
                 Window { since: then, until: then }.widened(SAME_TIME_NS).intersect(self.seen);
             let (mut stored, mut sum, mut minutes) = (0, 0.0, 0.0);
-            self.minutes(window).for_each(|(_, minute, weight)| {
-                stored += minute.requests;
-                sum += weight * f64::from(minute.requests);
-                minutes += 1.0;
-            });
+            for (_, run, weight) in self.runs(window) {
+                let requests: u32 = run.iter().map(|minute| minute.requests).sum();
+                stored += requests;
+                sum += weight * f64::from(requests);
+                minutes += run.len() as f64;
+            }
             (stored >= LEAST_REQUESTS && window.length() > SAME_TIME_NS)
                 .then(|| sum / (60.0 * minutes) / raised(then))
         };
@@ -124,7 +137,7 @@ impl Traffic {
     /// The requests a second to expect in each minute of a window, and whether earlier days show that.
     pub fn expected(&self, window: Window, raised: &dyn Fn(i64) -> f64) -> Vec<(f64, bool)> {
         let lately = Window { since: window.since - HOUR, until: window.until + FIRST_MINUTES_NS };
-        let levels = self.levels(lately, raised);
+        let levels = LazyCell::new(|| self.levels(lately, raised));
         let just_before = |time_ns: i64| {
             let is_young = time_ns - self.seen.since < LEAST_PAST_NS;
             let until = if is_young { self.seen.since + FIRST_MINUTES_NS } else { time_ns };

@@ -9,9 +9,9 @@ mod resolver;
 mod retries;
 
 use gpublame_pool::{ReplicaIndex, ServedCall};
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::stats::IntervalSet;
@@ -56,7 +56,7 @@ pub struct Replica {
     pub calls: Vec<CallIndex>,
     /// The first replica in the same process, which may serve several models.
     pub process: ReplicaIndex,
-    busy: OnceCell<IntervalSet>,
+    busy: OnceLock<IntervalSet>,
     /// Two of its batches were on the GPU at once.
     pub(crate) overlaps: bool,
     /// Some of its calls were served together.

@@ -1,14 +1,16 @@
 //! Each pool's calls in the order in which they were sent, the requests behind them, and when each
 //! replica was taking its share.
 
-use std::cell::{LazyCell, OnceCell};
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use gpublame_pool::{ReplicaIndex, ServedCall};
 use gpublame_telemetry::stats::{mean, median};
 use gpublame_telemetry::time::Window;
 use gpublame_trace::Name;
+use rayon::prelude::*;
 
 use super::{CallIndex, ReplicaCalls};
 use crate::site::PoolId;
@@ -56,7 +58,7 @@ pub struct PoolCalls {
     pub sent_ns: Vec<i64>,
     /// The calls' ends in no order, and sorted, which only a backlog needs.
     ends_ns: Vec<i64>,
-    sorted_ends_ns: OnceCell<Vec<i64>>,
+    sorted_ends_ns: OnceLock<Vec<i64>>,
     /// They are by start.
     pub requests: Vec<Request>,
     /// The weights of the requests before each, and of their calls.
@@ -68,7 +70,7 @@ pub fn of(work: &ReplicaCalls) -> Vec<PoolCalls> {
     for (id, replica) in work.replicas.iter_enumerated() {
         pools.entry(&replica.pool).or_default().push(id);
     }
-    pools.into_iter().map(|(id, replicas)| PoolCalls::of(work, id, replicas)).collect()
+    pools.into_par_iter().map(|(id, replicas)| PoolCalls::of(work, id, replicas)).collect()
 }
 
 impl PoolCalls {
@@ -99,7 +101,7 @@ impl PoolCalls {
             calls,
             sent_ns,
             ends_ns,
-            sorted_ends_ns: OnceCell::new(),
+            sorted_ends_ns: OnceLock::new(),
         }
     }
 

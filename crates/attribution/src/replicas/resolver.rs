@@ -1,8 +1,8 @@
 //! Finds each call's replica and kind.
 
 use crate::site::{PoolId, site_of};
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use gpublame_telemetry::time::MINUTE;
 use rustc_hash::FxHashMap;
@@ -133,7 +133,7 @@ impl<'a> ReplicaResolver<'a> {
                         join,
                         is_joined_by_behaviour: matched.is_some(),
                         calls: vec![],
-                        busy: OnceCell::new(),
+                        busy: OnceLock::new(),
                         overlaps: false,
                         has_batches: false,
                         longest_gap_ns: 0,

@@ -18,6 +18,8 @@ use gpublame_telemetry::time::{SECOND, Window};
 use rises::Observation;
 pub(crate) use rises::deviations;
 
+use rayon::prelude::*;
+
 use crate::baseline::CallBaselines;
 use crate::gpu::GpuUsage;
 use crate::history::{Change, Factor, PoolReference, Reference};
@@ -86,12 +88,11 @@ struct Finder<'a> {
 
 /// The shifts of every pool, in the order of the pools.
 pub fn find(sources: Sources) -> Vec<Shift> {
-    let mut shifts = Vec::new();
-    for (index, pool) in sources.work.pools.iter().enumerate() {
-        let Some(reference) = sources.reference.pools.get(&pool.id) else { continue };
+    let of_pool = |(index, pool): (usize, &PoolCalls)| {
+        let reference = sources.reference.pools.get(&pool.id)?;
         let changes = sources.reference.load_changes(&pool.id).map(|(_, change)| change).collect();
         let finder = Finder { sources, index, pool, reference, changes };
-        let found = [
+        Some([
             finder.lasting(),
             finder.requests(),
             finder.calls_each(),
@@ -99,10 +100,10 @@ pub fn find(sources: Sources) -> Vec<Shift> {
             finder.replicas(),
             finder.shares(),
             finder.inputs(),
-        ];
-        shifts.extend(found.into_iter().flatten());
-    }
-    shifts
+        ])
+    };
+    let found = sources.work.pools.par_iter().enumerate().filter_map(of_pool);
+    found.flatten_iter().flatten_iter().collect()
 }
 
 /// What was asked of a pool in a window, beside its reference.

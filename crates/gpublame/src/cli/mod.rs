@@ -226,7 +226,7 @@ pub enum Command {
     /// Compute the window's hours ahead of a query
     #[command(hide = IS_FOR_NODES, after_help = "Example:\n  gpublame reduce --since -7d --shard 0/4")]
     Reduce {
-        /// Only the Ith of N shares of the hours, counted from 0
+        /// Only the Ith of N equal shares of the work, counted from 0
         #[arg(long, value_name = "I/N")]
         shard: Option<String>,
         #[command(flatten)]

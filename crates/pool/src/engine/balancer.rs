@@ -35,7 +35,9 @@ impl Engine<'_> {
             Routing::TwoChoices => any(None)
                 .map(|one| any(Some(one)).filter(|&other| load(other) < load(one)).unwrap_or(one)),
             Routing::LeastBusy | Routing::SharedQueue => {
-                serving_from(any(None).unwrap_or(0)).min_by_key(|&place| load(place))
+                let places = serving_from(any(None).unwrap_or(0));
+                let idle = places.clone().find(|&place| load(place) == 0);
+                idle.or_else(|| places.min_by_key(|&place| load(place)))
             }
         };
         let turn = place.unwrap_or_else(|| state.turn % count);

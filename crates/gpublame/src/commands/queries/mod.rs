@@ -15,7 +15,7 @@ mod simulate;
 
 use anyhow::Result;
 use gpublame_analysis::findings::{Findings, RootsChosen};
-use gpublame_analysis::{Query, Scope, Session, Shard};
+use gpublame_analysis::{Query, Reduced, Scope, Session, Shard};
 use gpublame_store::Store;
 use gpublame_telemetry::text::{counted, list};
 use gpublame_telemetry::time::Window;
@@ -44,7 +44,9 @@ pub fn run(command: Command, store: &Store, config: &Config) -> Result<()> {
                 .into());
             }
             let mut session = Session::open(store, &query)?;
-            note(format!("Reduced {}.", counted(session.reduce(shard)?, "hour")));
+            let Reduced { whole, in_part } = session.reduce(shard)?;
+            let shared = (in_part > 0).then(|| format!(", and {in_part} in part"));
+            note(format!("Reduced {}{}.", counted(whole, "hour"), shared.unwrap_or_default()));
             session.damage().iter().for_each(warn);
             Ok(Page::default().line(session.table_files("TABLE").to_string_lossy()).print()?)
         }

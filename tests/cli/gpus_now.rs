@@ -172,5 +172,5 @@ fn status_from_a_store_names_the_models_and_the_samples_age() {
         pick(&sandbox.list("status")[0], "gpu models temp_c"),
         json!(["GPU-0", "ocr", 86.0])
     );
-    sandbox.run("status").says(0, &["newest sample is"]);
+    sandbox.run("status").says(0, &["newest sample is", " days old"]);
 }

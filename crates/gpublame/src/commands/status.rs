@@ -7,8 +7,8 @@ use anyhow::{Result, bail};
 use gpublame_agent::{Driver, Sampler};
 use gpublame_ingest::scrape::{Scrape, Scraper};
 use gpublame_store::{Snapshot, Store, Table};
-use gpublame_telemetry::text::{count, millis};
-use gpublame_telemetry::time::{MINUTE, Time, Window, ms};
+use gpublame_telemetry::text::{count, counted, millis};
+use gpublame_telemetry::time::{DAY, MINUTE, Time, Window, ms};
 use gpublame_telemetry::{Field, GpuSample, Process, Values};
 use gpublame_watch::{Gpu, Watch};
 use serde::Serialize;
@@ -136,11 +136,11 @@ pub fn run(store: &Store, is_named: bool, config: &Config, flags: &Status) -> Re
             )?;
             watch.finish(clock.unwrap_or(now));
             problems.extend((end < now - MINUTE).then(|| {
-                format!(
-                    "The store's newest sample is {} old, from {:.0}.",
-                    millis(ms(now - end)),
-                    Time(end - 1)
-                )
+                let age = match (now - end) / DAY {
+                    ..2 => millis(ms(now - end)),
+                    days => counted(days, "day"),
+                };
+                format!("The store's newest sample is {age} old, from {:.0}.", Time(end - 1))
             }));
             problems.extend(
                 snapshot

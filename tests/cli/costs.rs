@@ -29,13 +29,21 @@ fn completion_falls_with_latency_and_a_batchs_gpu_time_is_shared() {
 }
 
 #[test]
-fn calls_that_overlap_on_a_gpu_share_its_time() {
-    // Every five seconds four calls of 2 s come 100 ms apart, and so keep the GPU busy for 2.3 s.
+fn calls_that_overlap_share_the_time_of_their_replicas_gpus() {
+    // Every five seconds four calls of 2 s come 100 ms apart. So a first GPU is busy for 2.3 s, a second
+    // for 2.1 s, a third for 1.9 s and a fourth for 1.7 s.
     let own = |n: i64| {
         let start = n / 4 * 5000 + n % 4 * 100;
         let call = span(n, 2, 1, "generate", start, 2000).model("llm").service("worker");
-        [span(n, 1, 0, "verify", start, 2010), call.attribute("gpu.uuid", "GPU-1")]
+        [span(n, 1, 0, "verify", start, 2010), call.resource("k8s.pod.name", "llm-0")]
     };
-    let sandbox = Sandbox::with(&Vec::from_iter((4..404).flat_map(own)));
-    assert_eq!(sandbox.sql("select round(gpu_seconds) from gpu_costs"), ["230.0"]);
+    for (gpus, seconds) in [(1, "230.0"), (2, "440.0"), (8, "800.0")] {
+        let sandbox = Sandbox::with(&Vec::from_iter((4..404).flat_map(own)));
+        let sample = |n: i64| {
+            let labels = format!("UUID=\"GPU-{}\",pod=\"llm-0\"", n % gpus);
+            format!("DCGM_FI_DEV_GPU_UTIL{{{labels}}} 40 {}\n", T0_MS + n / gpus * 10_000)
+        };
+        sandbox.import(String::from_iter((0..52 * gpus).map(sample)), "").ok();
+        assert_eq!(sandbox.sql("select round(gpu_seconds) from gpu_costs"), [seconds]);
+    }
 }

@@ -201,6 +201,7 @@ impl ReplicaCalls {
         }
         work.replicas.iter_mut().for_each(|replica| queues::reconstruct(replica, &mut work.served));
         queues::share_gpus(&work.replicas, &mut work.served);
+        queues::share_sets_of_gpus(&work.replicas, &mut work.served);
         work.pauses = pauses::find(&work);
         queues::find_unseen_waits(&mut work);
         work.pools = pools::of(&work);

@@ -18,8 +18,6 @@ use gpublame_telemetry::stats::union;
 const NEIGHBOURS: usize = 8;
 /// Under sampling, a process's load is estimated over this long on each side of a gap.
 const LOAD_REACH_NS: i64 = 30_000 * MILLISECOND;
-/// The law of batches that take turns on a GPU.
-const TURNS: Law = Law::Linear(1.0);
 
 fn batches<'a>(calls: &'a mut [CallIndex], served: &Served) -> Vec<&'a [CallIndex]> {
     calls.sort_by_key(|&call| (served[call].on_gpu.until, served[call].arrival_ns, call));
@@ -165,6 +163,31 @@ impl Process {
     }
 }
 
+/// How many batches some replicas had on their GPUs at each moment.
+fn occupancy(users: &[&Replica], served: &Served) -> Occupancy {
+    let mut on_gpu = Vec::new();
+    for replica in users {
+        let mut calls = replica.calls.clone();
+        on_gpu.extend(batches(&mut calls, served).iter().map(|batch| served[batch[0]].on_gpu));
+    }
+    Occupancy::of(&on_gpu)
+}
+
+/// No span says which of a replica's several GPUs a batch was on, but together the batches had no more than all of them.
+pub fn share_sets_of_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Served) {
+    let mut sets = BTreeMap::<_, Vec<&Replica>>::new();
+    for replica in replicas.iter().filter(|replica| replica.join.gpus.len() > 1) {
+        sets.entry(&replica.join.gpus).or_default().push(replica);
+    }
+    for (gpus, users) in sets {
+        let occupancy = occupancy(&users, served);
+        let share = occupancy.share_of(gpus.len());
+        for &id in users.iter().flat_map(|replica| &replica.calls) {
+            served[id].gpu_share = share.speed(served[id].on_gpu) as f32;
+        }
+    }
+}
+
 /// Finds what each call's GPU work would have taken alone. The batches on a GPU take turns, unless a pool's calls
 /// show that they are one running batch, or threads whose host work runs side by side.
 pub fn share_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Served) {
@@ -183,17 +206,14 @@ pub fn share_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Serve
     for users in devices.into_values().filter(|users| users.len() > 1 || users[0].overlaps) {
         let pool = Some(&users[0].pool).filter(|&pool| users.iter().all(|user| user.pool == *pool));
         let (occupancies, stays) = by_pool.entry(pool).or_default();
-        let mut on_gpu = Vec::new();
-        for replica in users {
-            let mut calls = replica.calls.clone();
-            on_gpu.extend(batches(&mut calls, served).iter().map(|batch| served[batch[0]].on_gpu));
+        for replica in &users {
             stays.extend(replica.calls.iter().map(|&id| {
                 let ServedCall { on_gpu: during, gpu_ms: ms, kind, batch, .. } = served[id];
                 let kind = (kind as usize) << 16 | batch as usize;
                 (id, Stay { device: occupancies.len(), during, ms, kind })
             }));
         }
-        occupancies.push(Occupancy::of(&on_gpu));
+        occupancies.push(occupancy(&users, served));
     }
     for (pool, (occupancies, stays)) in by_pool {
         let is_whole = pool.is_some() && stays.iter().all(|&(id, _)| served[id].weight <= 1.0);
@@ -204,14 +224,14 @@ pub fn share_gpus(replicas: &IndexVec<ReplicaIndex, Replica>, served: &mut Serve
         let law = match estimate.map(|estimate| estimate.law) {
             Some(Law::Linear(share)) if share < RUNNING_BATCH => Law::Linear(share),
             Some(threads @ Law::Threads(_)) => threads,
-            _ => TURNS,
+            _ => Law::TURNS,
         };
         let speeds = |law| {
             let progress = Vec::from_iter(occupancies.iter().map(|device| device.progress(law)));
             Vec::from_iter(stays.iter().map(|(_, stay)| progress[stay.device].speed(stay.during)))
         };
         let by_law = speeds(law);
-        let in_turns = if law == TURNS { &by_law } else { &speeds(TURNS) };
+        let in_turns = if law == Law::TURNS { &by_law } else { &speeds(Law::TURNS) };
         for (at, &(id, stay)) in stays.iter().enumerate() {
             served[id].alone_ms = stay.ms * by_law[at];
             served[id].gpu_share = in_turns[at] as f32;

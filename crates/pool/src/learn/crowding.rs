@@ -24,6 +24,9 @@ pub enum Law {
 }
 
 impl Law {
+    /// The batches take turns on the GPU.
+    pub const TURNS: Law = Law::Linear(1.0);
+
     /// For each number of batches from 0: how much longer each takes, and how busy the GPU is.
     fn table(self, most: usize) -> Vec<(f64, f64)> {
         // With threads the GPU idles only while all are on the host, which Erlang's loss formula gives.
@@ -123,6 +126,11 @@ impl Occupancy {
     pub fn progress(&self, law: Law) -> Sweep<'_, impl Fn(f64, usize, f64) -> f64 + use<>> {
         let table = law.table(self.most);
         self.sweep(move |done, present, ms| done + ms / table[present].0)
+    }
+
+    /// The GPU time that a batch present all along would have had, if the batches were spread over so many GPUs.
+    pub fn share_of(&self, gpus: usize) -> Sweep<'_, impl Fn(f64, usize, f64) -> f64 + use<>> {
+        self.sweep(move |had, present, ms| had + ms * gpus as f64 / present.max(gpus) as f64)
     }
 
     /// The share of the last moments in which the GPU was busy, as a moving average.
@@ -225,7 +233,7 @@ impl Fit<'_> {
     /// newcomer's host work covers much of its overlap, so the mere number of calls would understate the share.
     fn gpu_share(&self, interference: f64) -> f64 {
         let usual_ms = mean(self.work(Law::Linear(interference), 0.0)).unwrap_or(0.0);
-        self.crossing(|share| self.work(Law::Linear(1.0), (1.0 - share) * usual_ms), 0.0)
+        self.crossing(|share| self.work(Law::TURNS, (1.0 - share) * usual_ms), 0.0)
     }
 }
 
@@ -269,7 +277,7 @@ pub fn estimate(
     let is_crowded = 1.0 + others + unseen >= CROWDED;
     let (law, error) = match () {
         _ if high >= 0.95 && (low >= RUNNING_BATCH || !is_crowded) => {
-            (Law::Linear(1.0), (1.0 - low) / 4.0)
+            (Law::TURNS, (1.0 - low) / 4.0)
         }
         _ if significance < 2.0 => (Law::Linear(0.0), high / 2.0),
         _ if share < RUNNING_BATCH || is_split => (Law::Linear(share), (high - low) / 3.0),
@@ -312,9 +320,9 @@ mod tests {
 
     #[test]
     fn it_tells_turns_threads_a_running_batch_and_no_slowing_apart() {
-        assert_eq!(learnt(Law::Linear(1.0), 0.5, 0), Law::Linear(1.0));
+        assert_eq!(learnt(Law::TURNS, 0.5, 0), Law::TURNS);
         assert_eq!(learnt(Law::Linear(0.0), 5.0, 0), Law::Linear(0.0));
-        let threads = learnt(Law::Linear(1.0), 0.7, 30);
+        let threads = learnt(Law::TURNS, 0.7, 30);
         assert!(matches!(threads, Law::Threads(0.64..0.76)), "{threads:?}");
         let batch = learnt(Law::Linear(0.05), 6.0, 0);
         assert!(matches!(batch, Law::Linear(0.04..0.06)), "{batch:?}");

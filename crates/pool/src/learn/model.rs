@@ -163,7 +163,7 @@ impl<'a> Model<'a> {
 
     /// Calls that were never seen to overlap are taken to take turns.
     pub fn law(&self) -> Law {
-        self.crowding.map_or(Law::Linear(1.0), |crowding| crowding.law)
+        self.crowding.map_or(Law::TURNS, |crowding| crowding.law)
     }
 
     /// How much each call was slowed by its card's clock, if it felt all of that.

@@ -154,12 +154,15 @@ impl GpuId {
         })
     }
 
+    /// Where the GPU sits: its host, its index and its MIG slice.
+    pub fn slot(&self) -> (Option<&str>, Option<u32>, Option<u32>) {
+        (self.host.as_deref(), self.index, self.mig)
+    }
+
     /// The name of this GPU among all known sources, for both queries and live alerts. A source with
     /// no UUID takes the UUID that the others give for its host and index, if they give exactly one.
     pub fn name_among<'a>(&self, all: impl IntoIterator<Item = &'a GpuId>) -> Option<String> {
-        let is_same_slot = |other: &&GpuId| {
-            (&other.host, other.index, other.mig) == (&self.host, self.index, self.mig)
-        };
+        let is_same_slot = |other: &&GpuId| other.slot() == self.slot();
         let candidates = all.into_iter().take_while(|_| self.uuid.is_none());
         let mut twins = candidates.filter(is_same_slot).filter(|twin| twin.uuid.is_some());
         let only = twins.next().filter(|first| twins.all(|twin| twin.uuid == first.uuid));

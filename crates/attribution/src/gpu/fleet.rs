@@ -39,10 +39,9 @@ impl FleetBuilder {
     /// Merges the sources that are one GPU.
     pub fn finish(self) -> Fleet {
         let sources = self.0;
-        let slot = |id: &GpuId| (id.host.clone(), id.index, id.mig);
         let mut by_slot = BTreeMap::<_, Vec<&GpuId>>::new();
-        sources.keys().for_each(|(id, _)| by_slot.entry(slot(id)).or_default().push(id));
-        let name = |(id, _): &(GpuId, _)| id.name_among(by_slot[&slot(id)].iter().copied());
+        sources.keys().for_each(|(id, _)| by_slot.entry(id.slot()).or_default().push(id));
+        let name = |(id, _): &(GpuId, _)| id.name_among(by_slot[&id.slot()].iter().copied());
         let names = Vec::from_iter(sources.keys().map(name));
         let mut gpus: BTreeMap<Name, (Identity, Vec<Series>)> = BTreeMap::new();
         for (name, ((id, card), source)) in names.into_iter().zip(sources) {

@@ -19,17 +19,15 @@ const LEAST_SPREAD: f64 = 0.02;
 /// A size's time is taken to be within so many standard errors of its own mean.
 const OFF_THE_LINE: f64 = 2.0;
 
-pub type Size = fn(&ServedCall) -> usize;
-
-/// A stated size may count the frames of one request. It is a batch of calls where traces show such.
-/// A replica had at most `at_once` batches at work.
-pub fn size(calls: &[&ServedCall], at_once: usize, is_sampled: bool) -> Size {
+/// The size of each call's batch. A stated size may count the frames of one request, so the calls that the traces
+/// show together are preferred. A replica had at most `at_once` batches at work.
+pub fn sizes(calls: &[&ServedCall], at_once: usize, is_sampled: bool) -> Vec<usize> {
     let part =
         |test: fn(&ServedCall) -> bool| share(calls.iter().map(|call| test(call))).unwrap_or(0.0);
     // Calls may end together by chance, but not also begin together.
     let by_chance = CHANCE_TO_END_TOGETHER * at_once.saturating_sub(1) as f64;
     let mut surely_batched = calls.iter().filter(|call| call.split && call.batch_members > 1);
-    match () {
+    let size: fn(&ServedCall) -> usize = match () {
         _ if is_sampled && part(|call| call.batch == 1) > 0.02 => {
             |call| (call.batch as usize).clamp(1, MAX_BATCH)
         }
@@ -39,7 +37,8 @@ pub fn size(calls: &[&ServedCall], at_once: usize, is_sampled: bool) -> Size {
             |call| usize::from(call.batch_members).min(MAX_BATCH)
         }
         _ => |_| 1,
-    }
+    };
+    calls.iter().map(|call| size(call)).collect()
 }
 
 /// A call that was served alone has waited out the delay, and the luckiest of them for nothing else.

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Call, ServedCall, concurrency, together};
+use crate::{Call, concurrency, together};
 use gpublame_telemetry::stats::Line;
 use gpublame_telemetry::stats::{mean, median, quantile, share};
 use gpublame_telemetry::time::Window;
@@ -51,8 +51,7 @@ pub struct Model<'a> {
     /// The place among those of each call's server.
     places: Vec<usize>,
     concurrency: concurrency::Concurrency,
-    size: batches::Size,
-    /// The size of each call's batch, which many passes need without the rest of the call.
+    /// The size of each call's batch.
     sizes: Vec<usize>,
     is_sampled: bool,
     pub crowding: Option<Estimate>,
@@ -74,24 +73,23 @@ impl<'a> Model<'a> {
         let mut by_server = vec![Vec::new(); servers.len()];
         calls.iter().zip(&places).for_each(|(call, &place)| by_server[place].push(&call.served));
         let concurrency = concurrency::measure(by_server.into_iter());
-        let size = match concurrency.batches > MANY_BATCHES.0 && concurrency.usual >= MANY_BATCHES.1
-        {
-            true => |_: &ServedCall| 1,
-            false => {
-                let served = Vec::from_iter(calls.iter().map(|call| &call.served));
-                batches::size(&served, concurrency.most, is_sampled)
-            }
-        };
+        let sizes =
+            match concurrency.batches > MANY_BATCHES.0 && concurrency.usual >= MANY_BATCHES.1 {
+                true => vec![1; calls.len()],
+                false => {
+                    let served = Vec::from_iter(calls.iter().map(|call| &call.served));
+                    batches::sizes(&served, concurrency.most, is_sampled)
+                }
+            };
 
         Model {
             name,
-            sizes: calls.iter().map(|call| size(&call.served)).collect(),
             calls,
             replicas,
             servers,
             places,
             concurrency,
-            size,
+            sizes,
             is_sampled,
             crowding: None,
             faults: BTreeMap::new(),
@@ -118,12 +116,12 @@ impl<'a> Model<'a> {
         if !feels_load || self.calls.iter().all(|call| call.slowed[1] == 1.0) {
             return false;
         }
-        let calls =
-            self.each().zip(self.alone_ms(devices, curves).0).map(|((call, place), ms)| Work {
-                kind: self.kind(call, place),
-                fault: (call.slowed[1] != 1.0).then_some((place, call.slowed[1].to_bits())),
-                ms: ms * call.slowed[1],
-            });
+        let calls = self.each().zip(self.kinds()).zip(self.alone_ms(devices, curves).0);
+        let calls = calls.map(|(((call, place), kind), ms)| Work {
+            kind,
+            fault: (call.slowed[1] != 1.0).then_some((place, call.slowed[1].to_bits())),
+            ms: ms * call.slowed[1],
+        });
         self.faults = faults::ratios(&Vec::from_iter(calls));
         for (place, server) in self.servers.iter_mut().enumerate() {
             server.incidents.retain_mut(|(_, ratios)| {
@@ -184,8 +182,9 @@ impl<'a> Model<'a> {
         self.each().map(slowness).collect()
     }
 
-    fn kind(&self, call: &Call, place: usize) -> usize {
-        (self.size)(&call.served) * self.servers.len() + place
+    /// A number for each call, which is the same for one replica's calls in batches of one size.
+    fn kinds(&self) -> impl Iterator<Item = usize> {
+        self.sizes.iter().zip(&self.places).map(|(size, place)| size * self.servers.len() + place)
     }
 
     pub fn fit_crowding(
@@ -196,16 +195,16 @@ impl<'a> Model<'a> {
         if !devices.iter().any(Occupancy::has_overlaps) {
             return self.crowding = None;
         }
-        let calls = self.each().zip(self.clock_slowness(devices, curves));
+        let calls = self.each().zip(self.kinds().zip(self.clock_slowness(devices, curves)));
         let healthy = calls.filter(|((call, place), _)| {
             self.slowed(call, *place) == [1.0; 2] && !call.served.error
         });
         let mut stays = Vec::with_capacity(self.calls.len());
-        stays.extend(healthy.map(|((call, place), slowness)| Stay {
+        stays.extend(healthy.map(|((call, place), (kind, slowness))| Stay {
             device: self.servers[place].device,
             during: call.served.on_gpu,
             ms: call.served.gpu_ms / slowness,
-            kind: self.kind(call, place),
+            kind,
         }));
         let is_split = share(self.calls.iter().map(|call| call.served.split)) > Some(0.5);
         let weight = mean(self.calls.iter().map(|call| call.served.weight)).unwrap_or(1.0);
@@ -244,10 +243,9 @@ impl<'a> Model<'a> {
     /// The share of the clock's fall that shows in the calls' work.
     fn felt(&self, work: &[f64], slowness: &[f64]) -> f64 {
         let points =
-            self.each().zip(work.iter().zip(slowness)).filter(|(_, (work, _))| **work > 0.0);
-        let mut points = Vec::from_iter(points.map(|((call, place), (work, slowness))| {
-            (self.kind(call, place), slowness.ln(), work.ln())
-        }));
+            self.kinds().zip(work.iter().zip(slowness)).filter(|(_, (work, _))| **work > 0.0);
+        let mut points =
+            Vec::from_iter(points.map(|(kind, (work, slowness))| (kind, slowness.ln(), work.ln())));
         points.sort_by_key(|point| point.0);
         let centred = points.chunk_by(|a, b| a.0 == b.0).flat_map(|alike| {
             let x = mean(alike.iter().map(|point| point.1)).unwrap_or(0.0);
@@ -320,7 +318,7 @@ impl<'a> Model<'a> {
         curves: &BTreeMap<Option<Name>, ClockCurve>,
     ) -> (Pool, Vec<Job>) {
         let (gpu_ms, felt) = self.alone_ms(devices, curves);
-        let (cards, size) = (self.measure_speeds(&gpu_ms), self.size);
+        let cards = self.measure_speeds(&gpu_ms);
         let (interference, gpu_share) = match self.law() {
             Law::Linear(interference) => (interference, 1.0),
             Law::Threads(gpu_share) => (1.0, gpu_share),
@@ -347,8 +345,8 @@ impl<'a> Model<'a> {
         // Under sampling, the call that was ahead is mostly not the one that the traces show.
         let turnaround_ms =
             self.concurrency.turnaround_ms.filter(|_| !self.is_sampled).unwrap_or(0.0);
-        let jobs = self.each().zip(work).map(|((call, server), work)| {
-            let [host, gpu] = [0, 1].map(|part| work[part] / growth[part][size(&call.served) - 1]);
+        let jobs = self.each().zip(sizes().zip(work)).map(|((call, server), (size, work))| {
+            let [host, gpu] = [0, 1].map(|part| work[part] / growth[part][size - 1]);
             let turnaround = turnaround_ms.max(-0.5 * (host + gpu));
             let ms = [(host + turnaround).max(0.0), gpu + (host + turnaround).min(0.0)];
             Job {

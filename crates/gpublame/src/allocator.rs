@@ -4,21 +4,28 @@ use std::env;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use crate::cli;
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Freed memory goes back at once. Under load the defaults make `serve` a third faster and three
-/// times as large.
-const DAEMON_PURGE_DELAY_MS: &str = "0";
-/// A query soon needs again what it frees. The defaults make `nightly` a twentieth faster and an
-/// eighth larger.
-const PURGE_DELAY_MS: &str = "200";
+/// How long freed memory waits to be used again before it goes back to the system. A longer wait
+/// saves page faults, and makes the process larger.
+fn purge_delay_ms(command: &cli::Command) -> &'static str {
+    match command {
+        // Under load, `serve` takes half as much CPU again with no wait, and twice the memory with 200 ms.
+        cli::Command::Serve(_) | cli::Command::Agent(_) => "10",
+        // It takes the most memory of all commands, and comes to 1 GiB with 200 ms.
+        cli::Command::Nightly(_) => "50",
+        // With 50 ms, `sql` is a quarter slower.
+        _ => "200",
+    }
+}
 
 /// Re-executes the program in the same process, since mimalloc reads its settings before `main`.
 /// A setting that the user has made stays. Call it before anything is read or opened.
-pub fn restart_frugal(is_daemon: bool) {
-    let delay = if is_daemon { DAEMON_PURGE_DELAY_MS } else { PURGE_DELAY_MS };
-    let settings = [("MIMALLOC_ALLOW_THP", "0"), ("MIMALLOC_PURGE_DELAY", delay)];
+pub fn restart_frugal(command: &cli::Command) {
+    let settings = [("MIMALLOC_ALLOW_THP", "0"), ("MIMALLOC_PURGE_DELAY", purge_delay_ms(command))];
     let unset: Vec<_> =
         settings.into_iter().filter(|(key, _)| env::var_os(key).is_none()).collect();
     if let (false, Ok(program)) = (unset.is_empty(), env::current_exe()) {

@@ -38,8 +38,8 @@ impl std::error::Error for Exit {}
 
 fn main() -> ExitCode {
     let cli = cli::Cli::parse();
+    allocator::restart_frugal(&cli.command);
     let is_daemon = matches!(cli.command, cli::Command::Serve(_) | cli::Command::Agent(_));
-    allocator::restart_frugal(is_daemon);
     if let Some(format) = cli.log_format.or(is_daemon.then_some(cli::LogFormat::Text)) {
         logging::start(format);
     }

@@ -211,7 +211,7 @@ impl Pending {
         }
         // The others stay as they came, since only that shows where each request begins.
         self.spans -= held.rows.extract_if(.., |row| counted.contains(&row.span_id)).count();
-        held.due = held.due.max(clock + self.settle_ns);
+        held.due = held.due.max(clock.saturating_add(self.settle_ns));
         if held.rows.is_empty() {
             self.remove(id);
         }
@@ -305,7 +305,7 @@ impl Pending {
         match self.traces.get_mut(&first).filter(|_| waits) {
             Some(held) => {
                 (held.learnt, held.is_overdue, held.due) =
-                    (progress, is_overdue, clock + self.settle_ns)
+                    (progress, is_overdue, clock.saturating_add(self.settle_ns))
             }
             None => self.evict(first, &members),
         }

@@ -123,3 +123,14 @@ fn requests_under_a_leaked_context_count_once_however_their_exports_fall() {
         assert_eq!(watch.traffic.verifications.all, 40.0, "seed {seed}");
     }
 }
+
+#[test]
+fn requests_that_share_a_trace_are_counted_when_the_watch_ends() {
+    let exports = leaked_traffic(40, &mut StdRng::seed_from_u64(0));
+    let spans = Vec::from_iter(exports.into_iter().map(|(_, span)| span));
+    let mut watch = Watch::new(&Query::default(), &Rules::default(), SETTLE_NS);
+    let clock = START + 50 * SECOND;
+    watch.add(&spans, &[], clock);
+    watch.finish(clock);
+    assert_eq!(watch.traffic.verifications.all, 40.0);
+}

@@ -13,8 +13,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// saves page faults, and makes the process larger.
 fn purge_delay_ms(command: &cli::Command) -> &'static str {
     match command {
-        // Under load, `serve` takes half as much CPU again with no wait, and twice the memory with 200 ms.
-        cli::Command::Serve(_) | cli::Command::Agent(_) => "10",
+        // 10 ms make `serve` a third faster, but under overload any wait takes it past 256 MiB.
+        cli::Command::Serve(_) | cli::Command::Agent(_) => "0",
         // It takes the most memory of all commands, and comes to 1 GiB with 200 ms.
         cli::Command::Nightly(_) => "50",
         // With 50 ms, `sql` is a quarter slower.

@@ -257,7 +257,6 @@ pub fn explain(store: &Store, query: &Query, id: TraceId) -> Result<Explanation>
         }
         Ok(())
     })?;
-    blame.iter_mut().for_each(Breach::complete_evidence);
     warnings.extend(session.damage());
     Ok(Explanation {
         trace_id: first,

@@ -48,19 +48,6 @@ impl Session<'_> {
         Ok((*self.roots(hour)? == assumed).then_some(result))
     }
 
-    fn cached_rollups(&self, hour: i64) -> Result<Option<Arc<HourRollups>>> {
-        match self.rollups.known(hour) {
-            None => self
-                .if_still_valid(
-                    hour,
-                    self.blame_key(hour, "rollups")?.and_then(|key| self.cache.cached(&key)),
-                )?
-                .map(|rollups| self.rollups.get(hour, || Ok(rollups)))
-                .transpose(),
-            known => Ok(known),
-        }
-    }
-
     pub(crate) fn rollups(&self) -> Result<Vec<Arc<HourRollups>>> {
         let hours = self.some_hours(Table::Spans);
         self.for_each_table(&hours, &[], |_, _, _| Ok(()))?;
@@ -74,14 +61,18 @@ impl Session<'_> {
         tables: &[Derived],
         take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
     ) -> Result<()> {
-        let results = |&hour: &i64| (hour, Results { rollups: true, tables: tables.to_vec() });
-        self.make(&hours.iter().map(results).collect(), take)
+        let results = |&hour: &i64| {
+            (hour, Results { rollups: self.rollups.known(hour).is_none(), tables: tables.to_vec() })
+        };
+        let keep = |hour, rollups| self.rollups.get(hour, || Ok(rollups)).map(drop);
+        self.make(&hours.iter().map(results).collect(), keep, take)
     }
 
-    /// Makes what the cache lacks of some hours' results, and hands all their tables to `take`.
+    /// Makes what the cache lacks of some hours' results, and hands them all over. It keeps none.
     pub(crate) fn make(
         &self,
         wanted: &BTreeMap<i64, Results>,
+        take_rollups: impl Fn(i64, HourRollups) -> Result<()> + Sync,
         take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
     ) -> Result<()> {
         let key =
@@ -99,7 +90,12 @@ impl Session<'_> {
                     None => tables.push(table),
                 }
             }
-            let rollups = wanted[&hour].rollups && self.cached_rollups(hour)?.is_none();
+            let own = if wanted[&hour].rollups { key(hour, "rollups")? } else { None };
+            let rollups =
+                match self.if_still_valid(hour, own.and_then(|key| self.cache.cached(&key)))? {
+                    Some(rollups) => take_rollups(hour, rollups).map(|()| false)?,
+                    None => wanted[&hour].rollups,
+                };
             Ok((rollups || !tables.is_empty()).then_some((hour, Results { rollups, tables })))
         };
         let hours = Vec::from_iter(wanted.keys().copied());
@@ -111,8 +107,10 @@ impl Session<'_> {
             let Results { rollups, tables } = &lacking[&hour];
             let made = HourTables::of(context, *rollups || tables.contains(&Derived::Breaches))?;
             if *rollups {
-                let rollups = self.rollups.get(hour, || HourRollups::of(&made))?;
-                key(hour, "rollups")?.inspect(|key| self.cache.put(key, &(context.roots, rollups)));
+                let rollups = HourRollups::of(&made)?;
+                key(hour, "rollups")?
+                    .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
+                take_rollups(hour, rollups)?;
             }
             tables.iter().try_for_each(|&table| {
                 let file = Bytes::from(made.file(table, threads)?);

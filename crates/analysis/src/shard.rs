@@ -118,7 +118,7 @@ impl Session<'_> {
         };
         let wanted = BTreeMap::from_iter(jobs.iter().filter_map(results));
         if !wanted.is_empty() {
-            self.make(&wanted, |_, _, _| Ok(()))?;
+            self.make(&wanted, |_, _| Ok(()), |_, _, _| Ok(()))?;
         }
         let mut sampled = with(Job::Indexes, &self.jobs(shard, Table::GpuSamples));
         sampled.retain(|&hour| cache.is_whole(hour));

@@ -1,6 +1,7 @@
 //! The lasting changes that touch a window, with what each has cost in it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use gpublame_attribution::history::{Change, Factor, History};
 use gpublame_telemetry::stats::rounded;
@@ -110,7 +111,7 @@ impl Session<'_> {
     pub(super) fn lasting_changes(
         &self,
         history: &History,
-        breaches: &[Breach],
+        breaches: &[Arc<Breach>],
         sites: &BTreeSet<Name>,
     ) -> Vec<LastingChange> {
         let query = self.query;
@@ -138,7 +139,7 @@ impl Session<'_> {
         &self,
         history: &History,
         parts: &[&Change],
-        breaches: &[Breach],
+        breaches: &[Arc<Breach>],
     ) -> Option<LastingChange> {
         let main =
             parts.iter().rev().max_by_key(|part| (part.during.until, part.during.length()))?;

@@ -5,7 +5,7 @@ use gpublame_telemetry::time::Time;
 use polars::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::{Findings, Worst};
+use super::{Breach, Findings, Worst};
 use crate::explain::waterfall_at;
 use crate::frame::records;
 use crate::{Result, Session, Waterfall};
@@ -58,6 +58,6 @@ impl Session<'_> {
         let mut all = findings.breach_list.iter().chain(&findings.failure_list);
         let Some(breach) = all.find(|breach| breach.trace_id == id) else { return Ok(None) };
         let waterfall = waterfall_at(&self.cache, id, breach.start, breach.duration_ms)?;
-        Ok(waterfall.map(|waterfall| Worst { breach: breach.clone(), waterfall }))
+        Ok(waterfall.map(|waterfall| Worst { breach: Breach::clone(breach), waterfall }))
     }
 }

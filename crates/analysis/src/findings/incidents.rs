@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::text::{count, counted, list};
@@ -173,8 +174,8 @@ pub struct Describer<'a> {
 }
 
 impl Describer<'_> {
-    pub fn incidents(&self, breaches: &[Breach], failures: &[Breach]) -> Vec<Incident> {
-        let mut all = Vec::from_iter(breaches.iter().chain(failures));
+    pub fn incidents(&self, breaches: &[Arc<Breach>], failures: &[Arc<Breach>]) -> Vec<Incident> {
+        let mut all = Vec::from_iter(breaches.iter().chain(failures).map(Arc::as_ref));
         all.sort_by_key(|breach| breach.start);
         let mut incidents =
             Vec::from_iter(events(&all).iter().filter_map(|event| self.incident(event)));

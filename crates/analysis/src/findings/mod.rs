@@ -23,6 +23,8 @@ mod summing;
 mod tables;
 mod words;
 
+use std::sync::Arc;
+
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::Time;
 
@@ -96,10 +98,10 @@ pub struct Findings {
     pub groups: Vec<Group>,
     /// A row a breach, by start.
     #[serde(skip)]
-    pub breach_list: Vec<Breach>,
+    pub breach_list: Vec<Arc<Breach>>,
     /// A row for each verification that failed within the budget, by start.
     #[serde(skip)]
-    pub failure_list: Vec<Breach>,
+    pub failure_list: Vec<Arc<Breach>>,
 }
 
 /// Exact counts of stored verifications.

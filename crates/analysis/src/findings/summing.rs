@@ -28,12 +28,7 @@ impl Session<'_> {
     /// Counts the window's verifications and blames each breach.
     pub fn findings(&self) -> Result<Findings> {
         let (query, hours) = (self.query, self.rollups()?);
-        let mut rollups = WindowRollups::of(&hours, query)?;
-        rollups
-            .breaches
-            .iter_mut()
-            .chain(&mut rollups.failures)
-            .for_each(Breach::complete_evidence);
+        let rollups = WindowRollups::of(&hours, query)?;
         let (scope, strays) = self.scope_without_strays()?;
         let comparer = distinctions::Comparer::new(hours.iter().map(|hour| &hour.attributes));
         let remembered = self.remembered()?;

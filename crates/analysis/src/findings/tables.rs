@@ -1,5 +1,7 @@
 //! Findings as tables, for `sql` and for every format that has rows.
 
+use std::sync::Arc;
+
 use polars::prelude::DataFrame;
 
 use super::{Breach, Findings, GpuSummary, Incident, LastingChange};
@@ -39,7 +41,7 @@ fn with_measurements<'a, T>(
         .build()
 }
 
-pub fn breaches_table(breaches: &[Breach]) -> Result<DataFrame> {
+pub fn breaches_table(breaches: &[Arc<Breach>]) -> Result<DataFrame> {
     let columns = Columns::of(breaches)
         .text("trace_id", |b| b.trace_id.to_string())
         .time("start", |b| b.start.0)
@@ -51,7 +53,7 @@ pub fn breaches_table(breaches: &[Breach]) -> Result<DataFrame> {
         .optional_text("gpu", |b| b.gpu.as_ref())
         .text("cause", |b| b.cause.name())
         .text("confidence", |b| b.confidence.name())
-        .text("evidence", Breach::full_evidence)
+        .text("evidence", |b| &b.evidence)
         .text("next_step", |b| &b.next_step)
         .real("cured_ms", |b| b.cured_ms)
         .real("healthy_ms", |b| b.healthy_ms)
@@ -67,7 +69,7 @@ pub fn breaches_table(breaches: &[Breach]) -> Result<DataFrame> {
 }
 
 /// A failure has the columns of a breach, but for those that say how long it would have taken.
-pub fn failures_table(failures: &[Breach]) -> Result<DataFrame> {
+pub fn failures_table(failures: &[Arc<Breach>]) -> Result<DataFrame> {
     Ok(breaches_table(failures)?.drop_many(["cured_ms", "healthy_ms"]))
 }
 

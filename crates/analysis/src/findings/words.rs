@@ -1,6 +1,5 @@
 //! The verdict and the warnings.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpublame_telemetry::text::{count, counted, exact_millis, list, millis, percent, shell_word};
@@ -15,7 +14,6 @@ use crate::{Confidence, Scope, Session};
 const GOOD_COVERAGE: f64 = 0.95;
 /// Data that ends this long before the window does is worth a word.
 const STALE_NS: i64 = 10 * MINUTE;
-const GAVE_UP: &str = "The caller had given up by then";
 
 impl Scope {
     /// Says that nothing was found, and what the store does hold.
@@ -46,21 +44,16 @@ impl super::Objective {
 }
 
 impl Breach {
-    /// The evidence, which says so if it speaks of a call that outlasted the verification.
-    pub(crate) fn full_evidence(&self) -> Cow<'_, str> {
+    /// Says so in the evidence if that speaks of a call that outlasted the verification.
+    pub(crate) fn with_full_evidence(mut self) -> Breach {
         let is_said = |ms: f64| ms > self.duration_ms && self.evidence.contains(&millis(ms));
         let times = [self.measurements.wait_ms, self.measurements.took_ms];
-        if !times.into_iter().flatten().any(is_said) || self.evidence.contains(GAVE_UP) {
-            return Cow::Borrowed(&self.evidence);
+        if times.into_iter().flatten().any(is_said) {
+            let took = millis(self.duration_ms);
+            self.evidence +=
+                &format!(" The caller had given up by then: the verification ended after {took}.");
         }
-        let took = millis(self.duration_ms);
-        format!("{} {GAVE_UP}: the verification ended after {took}.", self.evidence).into()
-    }
-
-    pub(crate) fn complete_evidence(&mut self) {
-        if let Cow::Owned(evidence) = self.full_evidence() {
-            self.evidence = evidence;
-        }
+        self
     }
 }
 
@@ -147,7 +140,8 @@ pub fn verdict(
             .unwrap_or_else(|| if overview.roots.has_models { stage } else { service }.clone())
     };
     let mut caused: BTreeMap<String, usize> = BTreeMap::new();
-    findings.breach_list.iter().for_each(|Breach { model, stage, service, .. }| {
+    findings.breach_list.iter().for_each(|breach| {
+        let Breach { model, stage, service, .. } = &**breach;
         *caused.entry(culprit(model, stage, service)).or_default() += 1
     });
     let worst = caused.into_iter().rev().max_by_key(|(_, breaches)| *breaches);

@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use gpublame_attribution::replicas::weight;
 use gpublame_attribution::roles::Role;
@@ -47,7 +48,7 @@ pub fn of(tables: &HourTables) -> Vec<Activity> {
         let site = site.map(|&site| site.clone()).unwrap_or_default();
         Some(Box::new(ReplicaId { model: Some(model.into()), ..site }))
     };
-    let (mut all, mut breaches) = (Vec::new(), tables.breaches.iter());
+    let (mut all, mut breaches) = (Vec::new(), tables.breaches.iter().map(Arc::as_ref));
     for row in &tables.traces {
         let (trace, weight) = (row.trace, weight(hour, row.trace, query));
         let is_abandoned = trace.is_stalled || (trace.lacks_a_part && !trace.is_session);

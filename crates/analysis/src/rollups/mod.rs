@@ -3,12 +3,14 @@
 
 mod activity;
 mod attributes;
+mod durations;
 mod gpus;
 mod window;
 
 use gpublame_attribution::site::site_of;
 use gpublame_trace::Name;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use gpublame_attribution::roles::Role;
 use gpublame_trace::activity::Activity;
@@ -20,6 +22,7 @@ pub use attributes::{Attribute, AttributeCounts};
 pub use gpus::{GpuRollups, mean_of, throttled_pct};
 pub use window::{DataQuality, WindowRollups};
 
+use self::durations::Durations;
 use crate::columns::aggregate;
 use crate::findings::Breach;
 use crate::frame::Packed;
@@ -31,16 +34,23 @@ const ENVIRONMENT_KEYS: [&str; 2] = ["deployment.environment.name", "deployment.
 /// The columns of `stage_times` that are fields of [`crate::findings::PathTime`].
 pub const PHASES: [&str; 5] = ["wait_ms", "host_ms", "gpu_ms", "work_ms", "other_ms"];
 
+/// A frame of sums. Percentiles are exact, so each row keeps its durations too.
+#[derive(Serialize, Deserialize)]
+struct Timed {
+    sums: Packed,
+    durations: Vec<Durations>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct HourRollups {
     /// It has a row for each role and group.
-    traces: Packed,
+    traces: Timed,
     /// It has a row for each replica, stage and version.
-    calls: Packed,
+    calls: Timed,
     /// It has a row for each stage on each side of the budget.
     stages: Packed,
-    breaches: Vec<Breach>,
-    failures: Vec<Breach>,
+    breaches: Vec<Arc<Breach>>,
+    failures: Vec<Arc<Breach>>,
     pub attributes: AttributeCounts,
     /// Each attribute that names an environment, with each of its values in verifications.
     environments: BTreeSet<(String, String)>,
@@ -65,8 +75,8 @@ fn sum(name: &str) -> Expr {
 impl HourRollups {
     pub fn of(tables: &HourTables) -> Result<HourRollups> {
         Ok(HourRollups {
-            traces: Packed(traces(tables)?),
-            calls: Packed(calls(tables)?),
+            traces: traces(tables)?,
+            calls: calls(tables)?,
             stages: Packed(stages(tables)?),
             breaches: tables.breaches.clone(),
             failures: tables.failures.clone(),
@@ -79,7 +89,7 @@ impl HourRollups {
     }
 }
 
-fn traces(tables: &HourTables) -> Result<DataFrame> {
+fn traces(tables: &HourTables) -> Result<Timed> {
     let kind = |row: &TraceRow| {
         (row.role as u8, row.role == Role::Unsampled && row.trace.ignores_sampling)
     };
@@ -91,10 +101,8 @@ fn traces(tables: &HourTables) -> Result<DataFrame> {
     let weight_of = |flag: &str| {
         (col("weight") * col(flag).cast(DataType::Float64)).sum().alias(format!("{flag}_weight"))
     };
-    // Percentiles are exact, so each row keeps its list of durations.
     let figures = vec![
         len().alias("traces"),
-        col("durations"),
         sum("invalid_spans"),
         sum("calls"),
         sum("breach"),
@@ -108,15 +116,17 @@ fn traces(tables: &HourTables) -> Result<DataFrame> {
         col("weight").min().alias("min_weight"),
         col("weight").max().alias("max_weight"),
     ];
-    aggregate(
+    let sums = aggregate(
         groups.values().map(Vec::as_slice),
         |rows, wanted| tables.traces_table(rows, Some(wanted)),
         &["role", "group"],
         figures,
-    )
+    )?;
+    let durations = |rows: &Vec<TraceRow>| Durations::of(rows.iter().map(|r| r.trace.duration_ns));
+    Ok(Timed { sums: Packed(sums), durations: groups.values().map(durations).collect() })
 }
 
-fn calls(tables: &HourTables) -> Result<DataFrame> {
+fn calls(tables: &HourTables) -> Result<Timed> {
     let labels = [
         "stage",
         "model",
@@ -129,14 +139,17 @@ fn calls(tables: &HourTables) -> Result<DataFrame> {
         "card",
         "gpu_is_mostly_untraced",
     ];
-    let figures = [len().alias("calls"), col("durations"), col("weight").max()];
+    let figures = [len().alias("calls"), col("weight").max()];
     let sums = ["in_verification", "has_samples", "error", "wait_ms", "work_ms", "batch"].map(sum);
-    aggregate(
-        tables.calls.chunk_by(|a, b| a.kind == b.kind),
+    let kinds = tables.calls.chunk_by(|a, b| a.kind == b.kind);
+    let sums = aggregate(
+        kinds.clone(),
         |rows, wanted| tables.calls_table(rows, Some(wanted)),
         &labels,
         [&figures[..], &sums].concat(),
-    )
+    )?;
+    let durations = kinds.map(|rows| Durations::of(rows.iter().map(|row| tables.duration_ns(row))));
+    Ok(Timed { sums: Packed(sums), durations: durations.collect() })
 }
 
 fn stages(tables: &HourTables) -> Result<DataFrame> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use polars::prelude::*;
 use serde::Deserialize;
 
-use super::{HourRollups, PHASES, sum};
+use super::{Durations, HourRollups, PHASES, Timed, sum};
 use crate::findings::{Breach, Counts, Group, Latency, PathTime, Replica};
 use crate::frame::{Packed, records, stacked};
 use crate::{Query, Result};
@@ -15,15 +15,18 @@ use crate::{Query, Result};
 const MAX_GROUPS: u32 = 1000;
 const OTHER_GROUPS: &str = "(other values)";
 
-pub struct WindowRollups {
+pub struct WindowRollups<'a> {
     traces: LazyFrame,
     /// With `--model`, the second has only that model's calls.
     all_calls: LazyFrame,
     calls: LazyFrame,
     stages: LazyFrame,
+    /// The durations of the traces and of the calls, by the frames' column `row`.
+    trace_durations: Vec<&'a Durations>,
+    call_durations: Vec<&'a Durations>,
     /// These two are by start.
-    pub breaches: Vec<Breach>,
-    pub failures: Vec<Breach>,
+    pub breaches: Vec<Arc<Breach>>,
+    pub failures: Vec<Arc<Breach>>,
     environments: BTreeSet<(String, String)>,
 }
 
@@ -61,6 +64,23 @@ pub struct Named<T> {
     pub figures: T,
 }
 
+/// A record with the rows that it sums.
+#[derive(Deserialize)]
+struct OfRows<T> {
+    row: Vec<usize>,
+    #[serde(flatten)]
+    figures: T,
+}
+
+impl<T> OfRows<T> {
+    /// The record, with the percentiles of its rows' durations.
+    fn timed(mut self, all: &[&Durations], latency: fn(&mut T) -> &mut Latency) -> T {
+        *latency(&mut self.figures) =
+            Latency::of(&Vec::from_iter(self.row.iter().map(|&at| all[at])));
+        self.figures
+    }
+}
+
 #[derive(Deserialize)]
 pub struct ModelFigures {
     pub calls: usize,
@@ -87,23 +107,16 @@ fn has_role(role: &str) -> Expr {
     col("role").eq(lit(role))
 }
 
-fn latency() -> [Expr; 3] {
-    let all = col("durations").explode(ExplodeOptions { empty_as_null: false, keep_nulls: false });
-    [("p50_ms", 0.5), ("p95_ms", 0.95), ("p99_ms", 0.99)].map(|(name, share)| {
-        rounded(all.clone().quantile(lit(share), QuantileMethod::Linear)).alias(name)
-    })
-}
-
-fn counts() -> Vec<Expr> {
-    let counts = [
+fn counts() -> [Expr; 7] {
+    [
+        col("row").implode(true),
         sum("traces").alias("verifications"),
         sum("breach").alias("breaches"),
         sum("failed"),
         (sum("breach_weight") / sum("weight")).alias("breach_rate"),
         (sum("failed_weight") / sum("weight")).alias("failure_rate"),
         sum("weight").round(0, RoundMode::HalfAwayFromZero).alias("estimated_verifications"),
-    ];
-    [&counts[..], &latency()].concat()
+    ]
 }
 
 fn only<T: serde::de::DeserializeOwned>(query: LazyFrame) -> Result<T> {
@@ -119,27 +132,32 @@ fn by_name<T: serde::de::DeserializeOwned>(query: LazyFrame) -> Result<BTreeMap<
     Ok(all)
 }
 
-impl WindowRollups {
-    pub fn of(hours: &[Arc<HourRollups>], query: &Query) -> Result<WindowRollups> {
+impl<'a> WindowRollups<'a> {
+    pub fn of(hours: &'a [Arc<HourRollups>], query: &Query) -> Result<Self> {
         let stack = |frame: fn(&HourRollups) -> &Packed| {
             // A query takes time for each chunk, and a long window has thousands.
             let mut all = stacked(hours.iter().map(|hour| frame(hour).0.clone()))?.collect()?;
             all.rechunk_mut();
-            Result::Ok(all.lazy())
+            Result::Ok(all.with_row_index("row".into(), None)?.lazy())
         };
-        let by_start = |list: fn(&HourRollups) -> &Vec<Breach>| {
+        let durations = |timed: fn(&HourRollups) -> &Timed| {
+            hours.iter().flat_map(|hour| &timed(hour).durations).collect()
+        };
+        let by_start = |list: fn(&HourRollups) -> &Vec<Arc<Breach>>| {
             let mut all = Vec::from_iter(hours.iter().flat_map(|hour| list(hour).iter().cloned()));
             all.sort_by_key(|breach| (breach.start, breach.trace_id));
             all
         };
-        let all_calls = stack(|hour| &hour.calls)?;
+        let all_calls = stack(|hour| &hour.calls.sums)?;
         Ok(WindowRollups {
-            traces: stack(|hour| &hour.traces)?,
+            traces: stack(|hour| &hour.traces.sums)?,
             calls: all_calls.clone().filter(
                 query.model.as_deref().map_or(lit(true), |model| col("model").eq(lit(model))),
             ),
             all_calls,
             stages: stack(|hour| &hour.stages)?,
+            trace_durations: durations(|hour| &hour.traces),
+            call_durations: durations(|hour| &hour.calls),
             breaches: by_start(|hour| &hour.breaches),
             failures: by_start(|hour| &hour.failures),
             environments: hours.iter().flat_map(|hour| hour.environments.clone()).collect(),
@@ -151,7 +169,8 @@ impl WindowRollups {
     }
 
     pub fn counts(&self) -> Result<Counts> {
-        only(self.verifications().select(counts()))
+        let counts: OfRows<Counts> = only(self.verifications().select(counts()))?;
+        Ok(counts.timed(&self.trace_durations, |counts| &mut counts.latency))
     }
 
     /// The groups with most breaches come first.
@@ -173,24 +192,21 @@ impl WindowRollups {
             .then(col("group"))
             .otherwise(lit(OTHER_GROUPS))
             .alias("value");
-        records(
-            ranked
-                .group_by([value])
-                .agg(counts())
-                .sort(["breaches", "verifications", "value"], largest_first),
-        )
+        let groups = ranked.group_by([value]).agg(counts());
+        let groups = records(groups.sort(["breaches", "verifications", "value"], largest_first))?;
+        let timed =
+            |own: OfRows<Group>| own.timed(&self.trace_durations, |it| &mut it.counts.latency);
+        Ok(groups.into_iter().map(timed).collect())
     }
 
     pub fn models(&self) -> Result<Vec<Named<ModelFigures>>> {
-        let figures =
-            [sum("calls"), (real(sum("has_samples")) / real(sum("calls"))).alias("gpu_coverage")];
-        records(
-            self.calls
-                .clone()
-                .group_by([col("model").alias("name")])
-                .agg([&figures[..], &latency()].concat())
-                .sort(["name"], Default::default()),
-        )
+        let coverage = (real(sum("has_samples")) / real(sum("calls"))).alias("gpu_coverage");
+        let models = self.calls.clone().group_by([col("model").alias("name")]);
+        let models = models.agg([col("row"), sum("calls"), coverage]);
+        let timed = |own: OfRows<Named<ModelFigures>>| {
+            own.timed(&self.call_durations, |it| &mut it.figures.latency)
+        };
+        Ok(records(models.sort(["name"], Default::default()))?.into_iter().map(timed).collect())
     }
 
     /// Each model's replicas. Their GPUs' labels are still to be filled in.

@@ -86,6 +86,12 @@ pub fn rows(context: &HourContext, traces: &[TraceRow], phases: &[Option<Phases>
 }
 
 impl HourTables<'_, '_> {
+    /// From a call's arrival to its end.
+    pub fn duration_ns(&self, row: &CallRow) -> i64 {
+        let call = &self.context.work.served[row.id];
+        call.end_ns - call.arrival_ns
+    }
+
     pub fn calls_table(&self, rows: &[CallRow], wanted: Wanted) -> Result<DataFrame> {
         let HourContext { work, usual, gpus, .. } = self.context;
         let (call, trace) =
@@ -116,7 +122,7 @@ impl HourTables<'_, '_> {
             .label("card", |r| replica(r).card.as_deref())
             .time("start", |r| call(r).arrival_ns)
             .time("end", |r| call(r).end_ns)
-            .real("duration_ms", |r| ms(call(r).end_ns - call(r).arrival_ns))
+            .real("duration_ms", |r| ms(self.duration_ns(r)))
             .real("wait_ms", |r| rounded(call(r).wait_ms))
             .flag("wait_inferred", |r| !call(r).wait_measured)
             .real("work_ms", |r| rounded(call(r).work_ms()))
@@ -135,7 +141,6 @@ impl HourTables<'_, '_> {
             .real("gpu_seconds", |r| call(r).gpu_time_ms() / 1e3)
             .label("slowed_by", |r| self.causes.slowed_by(r.id).map(Reason::name))
             .internal()
-            .real32("durations", |r| ms(call(r).end_ns - call(r).arrival_ns) as f32)
             .flag("has_samples", |r| {
                 let (is_throughout, times) = &sampled[kind(r).replica.index()];
                 *is_throughout || times.iter().any(|times| times.contains(call(r).start_ns))

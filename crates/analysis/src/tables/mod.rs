@@ -8,7 +8,7 @@ mod stage_times;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use gpublame_attribution::blame::{Blame, Causes};
 use gpublame_attribution::context::HourContext;
@@ -117,8 +117,8 @@ pub struct HourTables<'a, 'c> {
     pub causes: Causes<'a>,
     pub traces: Vec<TraceRow<'a>>,
     /// These two may be empty if blame was not asked for.
-    pub breaches: Vec<Breach>,
-    pub failures: Vec<Breach>,
+    pub breaches: Vec<Arc<Breach>>,
+    pub failures: Vec<Arc<Breach>>,
     /// The calls of those traces, by kind.
     pub calls: Vec<calls::CallRow>,
     /// For each call of the hour.
@@ -163,6 +163,7 @@ impl Breach {
             rule: finding.rule.into(),
             measurements: finding.measurements,
         }
+        .with_full_evidence()
     }
 }
 
@@ -192,7 +193,7 @@ impl<'a, 'c> HourTables<'a, 'c> {
         let missed = Vec::from_iter(traces.iter_mut().filter(needs_blame));
         let causes = join::causes(context, &Vec::from_iter(missed.iter().map(|row| row.trace)))?;
         let blamed = missed.into_par_iter().filter_map(|row| {
-            let breach = Breach::of(context, row.trace, causes.blame(row.trace));
+            let breach = Arc::new(Breach::of(context, row.trace, causes.blame(row.trace)));
             let counts = query.model.is_none() || breach.model.as_deref() == query.model.as_deref();
             (row.breach, row.failure) = (row.breach && counts, row.failure && counts);
             counts.then_some(if row.breach { Either::Left(breach) } else { Either::Right(breach) })
@@ -276,7 +277,6 @@ impl<'a, 'c> HourTables<'a, 'c> {
             .internal()
             .flag("missed", |r| r.breach || r.failure)
             .label("role", |r| Some(role(r)))
-            .real32("durations", |r| ms(r.trace.duration_ns) as f32)
             .count("invalid_spans", |r| r.trace.span_counts.odd as usize)
             .count("calls", |r| r.trace.calls().len())
             .build()

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 use gpublame_analysis::Session;
+use std::sync::Arc;
+
 use gpublame_analysis::findings::{Breach, Findings, GpuSummary};
 use gpublame_telemetry::text::{count, millis};
 use jiff::tz::TimeZone;
@@ -9,13 +11,13 @@ use jiff::tz::TimeZone;
 use crate::cli::Output;
 use crate::output::{Page, cell, note, warn};
 
-pub fn breaches(list: &[Breach], findings: &Findings, zone: &TimeZone) -> Page {
+pub fn breaches(list: &[Arc<Breach>], findings: &Findings, zone: &TimeZone) -> Page {
     let label = |gpu: &String| {
         let replicas = findings.models.iter().flat_map(|model| &model.replicas);
         let mut labels = replicas.flat_map(|replica| replica.gpus.iter().zip(&replica.gpu_labels));
         labels.find(|(name, _)| *name == gpu).map_or(gpu, |(_, label)| label).clone()
     };
-    let row = |breach: &Breach| {
+    let row = |breach: &Arc<Breach>| {
         vec![
             breach.trace_id.to_string(),
             breach.start.format(zone, "%Y-%m-%d %H:%M:%S"),

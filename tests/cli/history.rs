@@ -197,3 +197,21 @@ fn bad_luck_gives_way_to_a_change_without_which_the_budget_would_have_held() {
     let sandbox = Sandbox::with(&hours(0..40, "live", times));
     assert_eq!(sandbox.blamed("stage, reason"), ["ocr,release"]);
 }
+
+/// A cached hour's key holds its whole reference, so the file would be written anew if that differed.
+#[test]
+fn a_late_window_has_the_references_that_the_whole_history_gives() {
+    let sandbox = Sandbox::new();
+    let days = "--start 2026-03-01 --duration 11d --verifications 12000 --gpu-interval 600";
+    sandbox.run(&format!("simulate {days} --lasting slower_version --lasting-after 30h")).ok();
+    let cached = || {
+        let is_rollups = |file: &std::path::PathBuf| file.file_stem().unwrap() == "rollups";
+        let files = sandbox.files("store/reduced").into_iter().filter(is_rollups);
+        Vec::from_iter(files.map(|file| std::fs::read(file).unwrap()))
+    };
+    assert_eq!(changes(&sandbox, "").len(), 1);
+    let of_all_days = cached();
+    assert!(of_all_days.len() >= 11 * 24);
+    sandbox.run("analyze --since 2026-03-11 --until 2026-03-12").ok();
+    assert!(cached() == of_all_days);
+}

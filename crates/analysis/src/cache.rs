@@ -72,13 +72,11 @@ impl<T> Default for Once<T> {
     }
 }
 
-impl<T> Clone for Once<T> {
-    fn clone(&self) -> Self {
-        Once(Mutex::new(self.known()))
-    }
-}
-
 impl<T> Once<T> {
+    pub fn of(known: Option<Arc<T>>) -> Self {
+        Once(Mutex::new(known))
+    }
+
     pub fn known(&self) -> Option<Arc<T>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

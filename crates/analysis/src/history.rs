@@ -4,14 +4,18 @@
 //! changed, so an import, a late span and a purge all correct the history by themselves.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use gpublame_attribution::gpu::GpuUsage;
-use gpublame_attribution::history::{HOURS_AFTER, HOURS_BEFORE, History, Profile, Reference};
+use gpublame_attribution::history::{
+    HOURS_AFTER, HOURS_BEFORE, History, Profile, Reference, SharedKeys,
+};
 use gpublame_attribution::replicas::ReplicaCalls;
 use gpublame_attribution::traces::{HourTraces, MARGIN_NS};
 use gpublame_store::Table;
 use gpublame_telemetry::time::{HOUR, Window, plausible};
+use gpublame_trace::Accepted;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
@@ -20,6 +24,8 @@ use crate::{Query, Result, Session, join};
 
 /// A query remembers so many hours before its window.
 const HOURS_REMEMBERED: i64 = 400 * 24;
+/// So many hours before its window have a reference, since a query compares with the week before.
+const HOURS_COMPARED: i64 = 8 * 24;
 /// A GPU's figures in an hour's profile are taken from about so many of its samples. More would show them no better.
 const SAMPLES_AN_HOUR: usize = 900;
 
@@ -45,6 +51,18 @@ impl Stored {
 pub(crate) struct Remembered {
     pub history: History,
     pub damage: Vec<String>,
+    /// The hours and the settings that it is for.
+    hours: RangeInclusive<i64>,
+    settings: (String, Vec<Accepted>),
+}
+
+impl Remembered {
+    pub fn serves(&self, other: &Cache) -> bool {
+        let hours = other.query.window.hours();
+        self.hours.contains(hours.start())
+            && self.hours.contains(hours.end())
+            && self.settings == (other.profile_variant(), other.query.accepted.clone())
+    }
 }
 
 impl Cache<'_> {
@@ -130,13 +148,14 @@ impl Cache<'_> {
     fn remember(&self) -> Result<Remembered> {
         let variant = self.profile_variant();
         let kept = self.store.profiles()?;
-        let first = self.query.window.hours().start() - HOURS_REMEMBERED;
+        let window = self.query.window.hours();
+        let first = window.start() - HOURS_REMEMBERED;
         let hours =
             BTreeSet::from_iter(self.snapshot.hours(Table::Spans).chain(kept.keys().copied()));
         let hours = Vec::from_iter(
             hours.range(first..).copied().filter(|&hour| plausible(Window::hour(hour).since)),
         );
-        let profiles = self.map_hours(Table::Spans, &hours, |hour| {
+        let read = |hour: i64| {
             let variants = kept.get(&hour).map_or(&[][..], Vec::as_slice);
             let own = variants.iter().find(|own| **own == variant);
             if self.snapshot.has(Table::Spans, Window::hour(hour)) {
@@ -151,16 +170,23 @@ impl Cache<'_> {
                     .map(|stored| stored.profile)
                     .ok_or(format!("the profile of {time:.0} is of a newer release"))
             }))
-        })?;
+        };
+        let keys = SharedKeys::default();
+        let shared = |hour| Ok(read(hour)?.map(|profile| keys.share(profile)));
+        let profiles = self.map_hours(Table::Spans, &hours, shared)?;
         let mut by_hour = BTreeMap::new();
         let mut damage = Vec::new();
         for (hour, profile) in hours.into_iter().zip(profiles) {
             match profile {
-                Ok(profile) => drop(by_hour.insert(hour, Arc::new(profile))),
+                Ok(profile) => drop(by_hour.insert(hour, profile)),
                 Err(cause) => damage.push(cause),
             }
         }
-        Ok(Remembered { history: History::of(by_hour, &self.query.accepted), damage })
+        // An empty window ends before it begins.
+        let hours = window.start() - HOURS_COMPARED..=*window.end().max(window.start());
+        let accepted = self.query.accepted.clone();
+        let history = History::of(by_hour, &accepted, &hours);
+        Ok(Remembered { history, damage, hours, settings: (variant, accepted) })
     }
 
     /// An hour's times by the query's groups. They depend on the query, and so are only cached.
@@ -183,7 +209,7 @@ impl Cache<'_> {
 
 impl Session<'_> {
     /// The hours whose times make up an hour's reference.
-    pub(crate) fn around(hour: i64) -> std::ops::RangeInclusive<i64> {
+    pub(crate) fn around(hour: i64) -> RangeInclusive<i64> {
         hour - HOURS_BEFORE..=hour + HOURS_AFTER
     }
 

@@ -71,7 +71,6 @@ pub struct Session<'a> {
     /// When it was opened, which is the present for all its answers.
     pub(crate) opened: Time,
     pub(crate) rollups: Memo<HourRollups>,
-
     pub(crate) remembered: Once<Remembered>,
     /// Each hour's times by the query's groups, and the checksum of its reference.
     pub(crate) groups: Memo<Profile>,
@@ -87,9 +86,12 @@ impl<'a> Session<'a> {
         Session::on(Cache::new(store, store.snapshot()?.into(), query))
     }
 
-    /// Opens the same rows for another query.
+    /// Opens the same rows for another query. It takes over the history, if that serves it too.
     pub fn with_query<'b>(&'b self, query: &'b Query) -> Result<Session<'b>> {
-        Session::on(Cache::new(self.cache.store, self.cache.snapshot.clone(), query))
+        let session =
+            Session::on(Cache::new(self.cache.store, self.cache.snapshot.clone(), query))?;
+        let known = self.remembered.known().filter(|own| own.serves(&session.cache));
+        Ok(Session { remembered: Once::of(known), ..session })
     }
 
     /// The rows that it answers from.
@@ -115,7 +117,6 @@ impl<'a> Session<'a> {
             inventory,
             opened: Time::now(),
             rollups: Memo::default(),
-
             remembered: Once::default(),
             groups: Memo::default(),
             reference_checksums: Memo::default(),

@@ -112,9 +112,7 @@ impl Session<'_> {
             return Ok(vec![]);
         }
         let query = Query { window, ..self.query.clone() };
-        let mut session = self.with_query(&query)?;
-        session.remembered = self.remembered.clone();
-        Ok(session.findings()?.faults())
+        Ok(self.with_query(&query)?.findings()?.faults())
     }
 
     /// The findings, with each incident's `status`, and with `ended`. It blames the days before the window too.

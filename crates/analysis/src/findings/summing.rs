@@ -39,7 +39,7 @@ impl Session<'_> {
             gpu_faults: hours.iter().flat_map(|hour| &hour.gpu_faults).collect(),
             comparer,
             budget_ms: ms(query.budget_ns),
-            seen: history.seen().unwrap_or_default(),
+            seen: history.seen.unwrap_or_default(),
             window: query.window,
         };
         let figures = || Ok((rollups.counts()?, rollups.quality()?, self.models(&rollups)?));
@@ -83,7 +83,7 @@ impl Session<'_> {
             incidents,
             ended: vec![],
             changes: self.lasting_changes(history, &rollups.breaches, &sites),
-            history_from: history.seen().map(|seen| Time(seen.since)),
+            history_from: history.seen.map(|seen| Time(seen.since)),
             by: query.by.clone(),
             groups: if query.by.is_some() { rollups.groups()? } else { vec![] },
             breach_list: rollups.breaches,

@@ -179,9 +179,10 @@ impl Change {
     pub(super) fn gpu_time_ratio(&self, replica: &ReplicaProfile, time_ns: i64) -> Option<f64> {
         let ratios = match &self.target {
             Target::Load { pool, .. } if self.factor != Factor::Replicas => {
-                self.ratios_at(time_ns).filter(|_| *pool == replica.kind.pool)
+                self.ratios_at(time_ns).filter(|_| *pool == replica.key.kind.pool)
             }
-            _ => self.work_ratios((&replica.kind, &replica.name, &replica.release), time_ns),
+            _ => self
+                .work_ratios((&replica.key.kind, &replica.key.name, &replica.key.release), time_ns),
         };
         // Work that left its GPU idle took none of its time.
         ratios.map(|[_, gpu]| gpu).filter(|_| self.finding.cause != crate::Cause::NotGpu)

@@ -180,9 +180,9 @@ fn lost(history: &History, pool: &PoolId, step: &mut Step) -> Lost {
     let first_hour = Window::hour(step.during.since / HOUR);
     let mut last_seen = BTreeMap::<&Name, &super::profile::Stretch>::new();
     for profile in history.profiles(Window { since: first_hour.since - HOUR, ..first_hour }) {
-        for replica in profile.replicas.iter().filter(|replica| replica.kind.pool == *pool) {
+        for replica in profile.replicas.iter().filter(|replica| replica.key.kind.pool == *pool) {
             for stretch in &replica.stretches {
-                let last = last_seen.entry(&replica.name).or_insert(stretch);
+                let last = last_seen.entry(&replica.key.name).or_insert(stretch);
                 *last = std::cmp::max_by_key(*last, stretch, |own| own.during.until);
             }
         }
@@ -206,11 +206,11 @@ fn lost(history: &History, pool: &PoolId, step: &mut Step) -> Lost {
             .flat_map(|profile| &profile.xids)
             .filter(|xid| near.contains(xid.time_ns));
         xids.find_map(|xid| {
-            let gpu = stretch.gpus.iter().find(|gpu| gpu.name == xid.gpu)?;
+            let gpu = stretch.gpus.iter().find(|gpu| gpu.key.name == xid.gpu)?;
             Some(FailedGpu {
                 replica: (*name).clone(),
-                gpu: gpu.name.clone(),
-                label: gpu.label.clone(),
+                gpu: gpu.key.name.clone(),
+                label: gpu.key.label.clone(),
                 code: xid.code,
             })
         })

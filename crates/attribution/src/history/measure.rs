@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use gpublame_pool::ServedCall;
 use gpublame_telemetry::stats::{mean, median, quantile};
@@ -70,8 +71,9 @@ impl Profile {
     pub fn with_gpus(mut self, gpus: &GpuUsage, joined: &Joined) -> Profile {
         for stretch in self.replicas.iter_mut().flat_map(|replica| &mut replica.stretches) {
             for gpu in &mut stretch.gpus {
-                gpu.label = gpus.inventory.label(&gpu.name);
-                gpu.stats = joined.get(&gpu.interval(stretch.during));
+                let name = gpu.key.name.clone();
+                gpu.key = Arc::new(GpuKey { label: gpus.inventory.label(&name), name });
+                gpu.stats = joined.get(&gpu.interval(stretch.during)).into();
             }
         }
         for gpu in BTreeSet::from_iter(gpus.fleets().iter().flat_map(|fleet| fleet.gpus.keys())) {
@@ -112,7 +114,7 @@ impl Profile {
             self.growth.extend(growth);
             for (replica, calls) in replicas {
                 let first = work.kind(calls[0]);
-                self.replicas.push(ReplicaProfile {
+                let key = ReplicaKey {
                     kind: kind.clone(),
                     release: first.release.clone(),
                     group: first.group.clone(),
@@ -120,6 +122,9 @@ impl Profile {
                     process: replica.site.process(),
                     service: replica.site.service.clone(),
                     stage: first.stage.clone(),
+                };
+                self.replicas.push(ReplicaProfile {
+                    key: key.into(),
                     weight: mean(calls.iter().map(|call| call.weight)).unwrap_or(1.0) as f32,
                     is_timed: calls.iter().all(|call| call.is_timed()),
                     overlaps: replica.overlaps,
@@ -133,7 +138,7 @@ impl Profile {
 
 impl GpuStretch {
     fn interval(&self, window: Window) -> Interval {
-        Interval { gpu: self.name.clone(), window }
+        Interval { gpu: self.key.name.clone(), window }
     }
 }
 
@@ -199,7 +204,7 @@ fn growth<'a>(
     })
 }
 
-fn stretches(replica: &Replica, calls: &[&ServedCall], growth: [f64; 2]) -> Vec<Stretch> {
+fn stretches(replica: &Replica, calls: &[&ServedCall], growth: [f64; 2]) -> Box<[Stretch]> {
     let alone = |part: usize, time_ms: fn(&ServedCall) -> f64| {
         let of_one =
             |call: &&ServedCall| time_ms(call) / (1.0 + growth[part] * f64::from(call.batch - 1));
@@ -230,8 +235,7 @@ fn stretches(replica: &Replica, calls: &[&ServedCall], growth: [f64; 2]) -> Vec<
         let until =
             calls.get(range.end).map_or(own[own.len() - 1].end_ns + 1, |next| next.start_ns);
         let unread = |name: &Name| GpuStretch {
-            name: name.clone(),
-            label: String::new(),
+            key: Arc::new(GpuKey { name: name.clone(), label: String::new() }),
             stats: Default::default(),
         };
         Stretch {
@@ -298,7 +302,7 @@ impl Timeline {
         self.times_ms.push(time_ms as f32);
     }
 
-    fn stretches(mut self) -> Vec<(Window, Times)> {
+    fn stretches(mut self) -> Box<[(Window, Times)]> {
         let count = self.times_ms.len();
         let starts = BTreeSet::from_iter(level_starts(&self.times_ms, NO_TIME_MS));
         let stretch = |range: Range<usize>| {
@@ -359,15 +363,17 @@ fn spans(hour: &HourTraces, sites: &[Name], query: &Query) -> Vec<SpanProfile> {
     let mut profiles = Vec::new();
     for (cohort, classes) in cohorts {
         profiles.extend(classes.into_iter().map(|((class, callee), times)| SpanProfile {
-            cohort: cohort.clone(),
-            kind: SpanKind::of(&hour.classes[class as usize]),
-            callee: callee.map(|number| callees[&number].clone()),
+            key: Arc::new(SpanKey {
+                cohort: cohort.clone(),
+                kind: SpanKind::of(&hour.classes[class as usize]),
+                callee: callee.map(|number| callees[&number].clone()),
+            }),
             is_beside_models: times.is_beside_models,
             stretches: times.own.stretches(),
             durations: times.whole.stretches(),
         }));
     }
-    profiles.sort_by(|a, b| (&a.cohort, &a.kind, &a.callee).cmp(&(&b.cohort, &b.kind, &b.callee)));
+    profiles.sort_by(|a, b| a.key.cmp(&b.key));
     profiles
 }
 

@@ -11,32 +11,37 @@ mod measure;
 mod plateaus;
 mod profile;
 mod reference;
+mod shared;
 mod spans;
 mod steps;
 mod traffic;
 mod work;
 mod work_evidence;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, btree_map};
+use std::ops::RangeInclusive;
 
 use gpublame_telemetry::stats::weighted_quantile;
-use gpublame_telemetry::time::{HOUR, Window};
+use gpublame_telemetry::time::{DAY, HOUR, Window};
 use gpublame_trace::{Accepted, Name};
 
 pub use change::{Change, Factor, Target};
 pub use plateaus::Level;
 pub use profile::{Profile, SpanKind, WorkKind};
 pub use reference::{CallBaseline, HOURS_AFTER, HOURS_BEFORE, PoolReference, Reference};
+pub use shared::SharedKeys;
 
 use crate::gpu::BestGpu;
 use crate::site::PoolId;
+use reference::BEST_HOURS;
 use traffic::Traffic;
 
-/// All of a store's profiles, with the changes in them.
+/// The changes in all of a store's profiles, and what the references of some hours take from those.
 #[derive(Default)]
 pub struct History {
-    hours: BTreeMap<i64, Arc<Profile>>,
+    hours: BTreeMap<i64, Profile>,
+    /// From the first profiled span to the last.
+    pub seen: Option<Window>,
     /// What each further call adds to a batch's host work and to its GPU work, as a share of the first.
     growth: BTreeMap<WorkKind, [f64; 2]>,
     traffic: BTreeMap<PoolId, Traffic>,
@@ -49,12 +54,17 @@ pub struct History {
 }
 
 impl History {
-    /// `hours` are by their numbers, counted from 1970.
-    pub fn of(hours: BTreeMap<i64, Arc<Profile>>, accepted: &[Accepted]) -> History {
+    /// `hours` are by their numbers, counted from 1970. Only the `asked` ones will have a reference and GPU time.
+    pub fn of(
+        hours: BTreeMap<i64, Profile>,
+        accepted: &[Accepted],
+        asked: &RangeInclusive<i64>,
+    ) -> History {
         let mut history = History {
             growth: growth(&hours),
             traffic: traffic::of(&hours),
-            best: best(&hours),
+            seen: seen(&hours),
+            best: best(hours.range(asked.start() - BEST_HOURS..=asked.end() + HOURS_AFTER)),
             accepted_ns: accepted.iter().map(|entry| entry.before_ns).collect(),
             hours,
             changes: vec![],
@@ -71,14 +81,20 @@ impl History {
             change.with.dedup();
             change.is_accepted |= accepted.iter().any(|entry| change.is_covered_by(entry));
         }
+        history.forget_all_but(asked);
         history
     }
 
-    /// From the first profiled span to the last.
-    pub fn seen(&self) -> Option<Window> {
-        let mut seen = self.hours.values().filter_map(|profile| profile.seen);
-        let first = seen.next()?;
-        Some(Window { until: seen.next_back().unwrap_or(first).until, ..first })
+    /// Keeps the profiles around some hours, and those of the day before each change that stood then.
+    fn forget_all_but(&mut self, asked: &RangeInclusive<i64>) {
+        let around = asked.start() - HOURS_BEFORE..=asked.end() + HOURS_AFTER;
+        let stood = self.changes.iter().map(|change| change.during).filter(|during| {
+            during.hours().start() <= around.end() && around.start() <= during.hours().end()
+        });
+        let days_before = stood
+            .map(|Window { since, .. }| Window { since: since.saturating_sub(DAY), until: since });
+        let kept = Vec::from_iter(days_before.map(|day| day.hours()).chain([around.clone()]));
+        self.hours.retain(|hour, _| kept.iter().any(|hours| hours.contains(hour)));
     }
 
     /// The requests that reached a pool in each profiled minute of a window, weighted by sampling.
@@ -94,7 +110,7 @@ impl History {
 
     fn profiles(&self, window: Window) -> impl DoubleEndedIterator<Item = &Profile> + Clone {
         let hours = window.hours();
-        self.hours.range(*hours.start()..=*hours.end().max(hours.start())).map(|(_, own)| &**own)
+        self.hours.range(*hours.start()..=*hours.end().max(hours.start())).map(|(_, own)| own)
     }
 
     /// How many times as long a batch of some size takes as one call, in host work and in GPU work.
@@ -141,8 +157,14 @@ impl History {
     }
 }
 
+fn seen(hours: &BTreeMap<i64, Profile>) -> Option<Window> {
+    let mut seen = hours.values().filter_map(|profile| profile.seen);
+    let first = seen.next()?;
+    Some(Window { until: seen.next_back().unwrap_or(first).until, ..first })
+}
+
 /// The hours that show most of how batches grow count most.
-fn growth(hours: &BTreeMap<i64, Arc<Profile>>) -> BTreeMap<WorkKind, [f64; 2]> {
+fn growth(hours: &BTreeMap<i64, Profile>) -> BTreeMap<WorkKind, [f64; 2]> {
     let mut seen = BTreeMap::<&WorkKind, Vec<&profile::Growth>>::new();
     for growth in hours.values().flat_map(|profile| &profile.growth) {
         seen.entry(&growth.kind).or_default().push(growth);
@@ -156,13 +178,13 @@ fn growth(hours: &BTreeMap<i64, Arc<Profile>>) -> BTreeMap<WorkKind, [f64; 2]> {
     each.map(|(kind, mut all)| (kind.clone(), [0, 1].map(|part| typical(&mut all, part)))).collect()
 }
 
-fn best(hours: &BTreeMap<i64, Arc<Profile>>) -> BTreeMap<Name, BTreeMap<i64, BestGpu>> {
+fn best(hours: btree_map::Range<i64, Profile>) -> BTreeMap<Name, BTreeMap<i64, BestGpu>> {
     let mut best = BTreeMap::<Name, BTreeMap<i64, BestGpu>>::new();
     for (&hour, profile) in hours {
         let stretches = profile.replicas.iter().flat_map(|replica| &replica.stretches);
         for gpu in stretches.flat_map(|stretch| &stretch.gpus) {
-            let own = best.entry(gpu.name.clone()).or_default().entry(hour).or_default();
-            *own = own.or_better(BestGpu::of(&gpu.stats));
+            let own = best.entry(gpu.key.name.clone()).or_default().entry(hour).or_default();
+            *own = own.or_better(BestGpu::of(&gpu.stats.unpacked()));
         }
     }
     best

@@ -2,7 +2,10 @@
 //!
 //! A profile holds names of infrastructure and of operations, and figures. It holds no trace id and no
 //! value of a span's attribute. Profiles are stored for good, so these types are part of the store's
-//! format: a change to them needs a new [`Profile::FORMAT`] and a reader for the old one.
+//! format: a change to them needs a new [`Profile::FORMAT`] and a reader for the old one. A query
+//! reads thousands of them, so they are small in memory too.
+
+use std::sync::Arc;
 
 use gpublame_telemetry::stats::quantile;
 use gpublame_telemetry::time::Window;
@@ -84,9 +87,9 @@ pub struct WorkKind {
     pub split: bool,
 }
 
-/// One replica's calls of one kind and release.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ReplicaProfile {
+/// Whose calls a [`ReplicaProfile`] has.
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ReplicaKey {
     pub kind: WorkKind,
     pub release: Release,
     /// It is None in a stored profile. See [`crate::replicas::group`].
@@ -95,6 +98,12 @@ pub struct ReplicaProfile {
     pub process: String,
     pub service: Name,
     pub stage: Name,
+}
+
+/// One replica's calls of one kind and release.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReplicaProfile {
+    pub key: Arc<ReplicaKey>,
     /// How many calls each stands for, as its trace states.
     pub weight: f32,
     /// No wait can hide in the calls' work.
@@ -104,7 +113,7 @@ pub struct ReplicaProfile {
     /// Only an index ties it to its GPU.
     pub is_joined_by_index: bool,
     /// A healthy hour has one.
-    pub stretches: Vec<Stretch>,
+    pub stretches: Box<[Stretch]>,
 }
 
 /// A time in which a replica's work kept one level.
@@ -120,14 +129,43 @@ pub struct Stretch {
     pub wait_ms: f32,
     pub sharing: f32,
     /// Each GPU that the replica may have been on.
-    pub gpus: Vec<GpuStretch>,
+    pub gpus: Box<[GpuStretch]>,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct GpuKey {
+    pub name: Name,
+    pub label: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GpuStretch {
-    pub name: Name,
-    pub label: String,
-    pub stats: SampleStats,
+    pub key: Arc<GpuKey>,
+    pub stats: PackedStats,
+}
+
+/// [`SampleStats`] in less than half their room. Those of most hours are never looked at.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+#[serde(from = "SampleStats", into = "SampleStats")]
+pub struct PackedStats(Box<[u8]>);
+
+impl PackedStats {
+    pub fn unpacked(&self) -> SampleStats {
+        postcard::from_bytes(&self.0).unwrap_or_default()
+    }
+}
+
+impl From<SampleStats> for PackedStats {
+    fn from(stats: SampleStats) -> Self {
+        let room = Vec::with_capacity(size_of::<SampleStats>());
+        PackedStats(postcard::to_extend(&stats, room).unwrap_or_default()[..].into())
+    }
+}
+
+impl From<PackedStats> for SampleStats {
+    fn from(packed: PackedStats) -> Self {
+        packed.unpacked()
+    }
 }
 
 /// What each further call adds to a batch's host work and to its GPU work, as a share of the first.
@@ -150,7 +188,7 @@ pub struct LoadProfile {
     /// From its first request to its last.
     pub seen: Window,
     /// One for each minute of the hour.
-    pub minutes: Vec<Minute>,
+    pub minutes: Arc<[Minute]>,
     /// How many replicas may have been serving when most of its calls came.
     pub replicas: u32,
 }
@@ -188,19 +226,25 @@ impl SpanKind {
     }
 }
 
-/// The spans of one kind.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SpanProfile {
+/// Which spans a [`SpanProfile`] has.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SpanKey {
     pub cohort: Cohort,
     pub kind: SpanKind,
     /// For a hop, the replica that it leads to, with that replica's service.
     pub callee: Option<(Name, Name)>,
+}
+
+/// The spans of one kind.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SpanProfile {
+    pub key: Arc<SpanKey>,
     /// The spans are in traces with a model call, and are no part of one.
     pub is_beside_models: bool,
     /// Their self times.
-    pub stretches: Vec<(Window, Times)>,
+    pub stretches: Box<[(Window, Times)]>,
     /// The durations of those with children.
-    pub durations: Vec<(Window, Times)>,
+    pub durations: Box<[(Window, Times)]>,
 }
 
 /// A version of a service, and when the hour first shows it.

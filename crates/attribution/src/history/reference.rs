@@ -32,7 +32,7 @@ const MIN_IN_GROUP: usize = 20;
 /// A stretch is crowded if sharing a GPU slowed its calls this many times as much as is usual.
 const CROWDED: f64 = 1.25;
 /// A GPU's best is looked for over so many hours.
-const BEST_HOURS: i64 = 28 * 24;
+pub const BEST_HOURS: i64 = 28 * 24;
 /// A pool is expected to have the replicas that it had for so many minutes of the last two hours. The
 /// extra replica of a rolling update is there for less.
 const SUSTAINED_MINUTES: usize = 15;
@@ -142,7 +142,7 @@ impl History {
         let touching = near.iter().filter(|change| change.during.intersect(reach).length() > 0);
         let mut reference = Reference {
             changes: touching.map(|change| change.within(reach.widened(MARGIN_NS))).collect(),
-            since_ns: self.seen().map_or(0, |seen| seen.since),
+            since_ns: self.seen.map_or(0, |seen| seen.since),
             ..Reference::default()
         };
         let profiles = Vec::from_iter(self.profiles(around).chain(groups.iter().copied()));
@@ -175,12 +175,13 @@ impl History {
         changes: &[&Change],
     ) -> Plain<'a> {
         let time_ns = stretch.during.since.midpoint(stretch.during.until);
-        let mut scale = self.batch_growth(&replica.kind, stretch.batch.into());
+        let mut scale = self.batch_growth(&replica.key.kind, stretch.batch.into());
         let mut is_changed = false;
-        for change in changes.iter().filter(|change| change.pool() == Some(&replica.kind.pool)) {
+        for change in changes.iter().filter(|change| change.pool() == Some(&replica.key.kind.pool))
+        {
             is_changed |= !change.is_accepted && change.during.contains(time_ns);
-            if let Some(ratios) =
-                change.work_ratios((&replica.kind, &replica.name, &replica.release), time_ns)
+            if let Some(ratios) = change
+                .work_ratios((&replica.key.kind, &replica.key.name, &replica.key.release), time_ns)
             {
                 scale = [HOST, GPU].map(|part| scale[part] * ratios[part]);
             }
@@ -203,9 +204,9 @@ impl History {
         for replica in profiles.iter().flat_map(|profile| &profile.replicas) {
             let rows =
                 replica.stretches.iter().map(|stretch| self.plain(replica, stretch, changes));
-            by_kind.entry((&replica.kind, &replica.group)).or_default().extend(rows);
+            by_kind.entry((&replica.key.kind, &replica.key.group)).or_default().extend(rows);
         }
-        let mut by_gpu = BTreeMap::<&Name, (Option<Name>, Vec<&SampleStats>)>::new();
+        let mut by_gpu = BTreeMap::<&Name, (Option<Name>, Vec<SampleStats>)>::new();
         for ((kind, group), rows) in by_kind {
             let [wait_ms, sharing] = self.calm(kind, &rows, changes);
             // What a call takes alone is only inferred where it had company, so a crowded stretch is no measure of health.
@@ -230,19 +231,20 @@ impl History {
             for row in rows.iter().filter(|_| group.is_none()) {
                 let is_slow = work_ms(row.parts) > SLOW_RATIO * work_ms(parts);
                 if is_slow {
-                    let key = (kind.pool.clone(), row.replica.name.clone());
+                    let key = (kind.pool.clone(), row.replica.key.name.clone());
                     extend_spells(reference.slow_work.entry(key).or_default(), row.stretch.during);
                 }
                 for gpu in &row.stretch.gpus {
-                    let (_, stats) = by_gpu.entry(&gpu.name).or_insert((kind.card.clone(), vec![]));
-                    stats.extend((!is_slow).then_some(&gpu.stats));
+                    let (_, stats) =
+                        by_gpu.entry(&gpu.key.name).or_insert((kind.card.clone(), vec![]));
+                    stats.extend((!is_slow).then(|| gpu.stats.unpacked()));
                 }
             }
         }
         for (gpu, (card, stats)) in by_gpu {
             let own = GpuReference {
                 card,
-                usual: SampleStats::pooled(&stats),
+                usual: SampleStats::pooled(&Vec::from_iter(&stats)),
                 best: self.best_by(gpu, hour),
             };
             reference.gpus.insert(gpu.clone(), own);
@@ -275,7 +277,7 @@ impl History {
                 .profiles(Window { since: until - DAY, until })
                 .flat_map(|profile| &profile.replicas);
             let earlier = replicas
-                .filter(|replica| replica.kind == *kind)
+                .filter(|replica| replica.key.kind == *kind)
                 .flat_map(|replica| &replica.stretches);
             stretches.extend(earlier.filter(|stretch| stretch.during.until <= until));
         }
@@ -336,11 +338,11 @@ impl History {
         for replica in self
             .profiles(before)
             .flat_map(|profile| &profile.replicas)
-            .filter(|own| own.kind.pool == *pool)
+            .filter(|own| own.key.kind.pool == *pool)
         {
             if let Some(last) = replica.stretches.last() {
-                let gpus = last.gpus.iter().map(|gpu| gpu.name.clone()).collect();
-                earlier.insert(replica.name.clone(), (last.during.until, gpus));
+                let gpus = last.gpus.iter().map(|gpu| gpu.key.name.clone()).collect();
+                earlier.insert(replica.key.name.clone(), (last.during.until, gpus));
             }
         }
         PoolReference {
@@ -364,7 +366,7 @@ fn extend_spells(spells: &mut Vec<Window>, next: Window) {
 fn add_spans(reference: &mut Reference, profiles: &[&Profile], changes: &[&Change]) {
     let mut by_kind = BTreeMap::<_, Vec<_>>::new();
     for own in profiles.iter().flat_map(|profile| &profile.spans) {
-        by_kind.entry((&own.cohort, &own.kind)).or_default().push(own);
+        by_kind.entry((&own.key.cohort, &own.key.kind)).or_default().push(own);
     }
     for ((cohort, kind), own) in by_kind {
         let standing =
@@ -379,7 +381,7 @@ fn add_spans(reference: &mut Reference, profiles: &[&Profile], changes: &[&Chang
             let is_changed = |stretch: Window| {
                 standing.iter().any(|(during, callee, _)| {
                     let is_of_it = callee.is_none()
-                        || callee.as_ref() == profile.callee.as_ref().map(|own| &own.0);
+                        || callee.as_ref() == profile.key.callee.as_ref().map(|own| &own.0);
                     is_of_it && during.contains(stretch.since.midpoint(stretch.until))
                 })
             };

@@ -53,7 +53,7 @@ pub fn changes(history: &History) -> Vec<Change> {
                 during,
                 times,
             });
-            by_kind.entry((&own.cohort.site, &own.kind)).or_default().extend(rows);
+            by_kind.entry((&own.key.cohort.site, &own.key.kind)).or_default().extend(rows);
         }
     }
     let usual_ms = |(site, levels)| Some((site, healthy(levels)?.ms));
@@ -112,6 +112,7 @@ impl Series<'_> {
         let mut by_callee = BTreeMap::<&Name, Vec<&Row>>::new();
         for row in &self.rows {
             row.profile
+                .key
                 .callee
                 .iter()
                 .for_each(|(callee, _)| by_callee.entry(callee).or_default().push(row));
@@ -152,7 +153,7 @@ impl Series<'_> {
         let is_healthy = |row: &&Row| match callee {
             Some(callee) => {
                 row.hour == first.hour
-                    && row.profile.callee.as_ref().is_some_and(|own| own.0 != *callee)
+                    && row.profile.key.callee.as_ref().is_some_and(|own| own.0 != *callee)
             }
             None => row.during.until <= step.during.since,
         };
@@ -162,7 +163,7 @@ impl Series<'_> {
         let healthy = healthy(before.map(|row| row.times.level()))?;
         let target = Target::Span { kind: self.kind.clone(), callee: callee.cloned(), healthy };
         let is_from_the_start =
-            self.history.seen().is_some_and(|seen| first.hour == *seen.hours().start());
+            self.history.seen.is_some_and(|seen| first.hour == *seen.hours().start());
         let ratios = step.levels.iter().map(|&(since, log)| {
             (
                 since,
@@ -173,7 +174,7 @@ impl Series<'_> {
         let model = pools
             .find(|(pool, traffic)| pool.site == *self.site && traffic.stage == self.kind.stage);
         let service =
-            first.profile.callee.as_ref().map_or(&self.kind.service, |(_, service)| service);
+            first.profile.key.callee.as_ref().map_or(&self.kind.service, |(_, service)| service);
         Some(Change {
             site: self.site.clone(),
             stage: self.kind.stage.clone(),
@@ -190,7 +191,7 @@ impl Series<'_> {
 
     fn finding(&self, first: &Row, usual: Level, self_ms: f64, callee: Option<&Name>) -> Finding {
         let SpanKind { service, name, is_leaf, is_outgoing, .. } = self.kind.clone();
-        let hop = first.profile.callee.clone().map(|(process, callee_service)| Hop {
+        let hop = first.profile.key.callee.clone().map(|(process, callee_service)| Hop {
             caller: service.clone(),
             callee_process: if callee.is_some() { process } else { callee_service.clone() },
             callee: callee_service,
@@ -203,7 +204,7 @@ impl Series<'_> {
         let is_called = profile
             .spans
             .iter()
-            .any(|other| other.callee.as_ref().is_some_and(|own| own.1 == service));
+            .any(|other| other.key.callee.as_ref().is_some_and(|own| own.1 == service));
         let span = SlowSpan {
             role: Default::default(),
             may_lack_children: false,

@@ -37,11 +37,11 @@ pub struct Traffic {
 pub struct TrafficHour {
     pub weight: f64,
     pub seen: Window,
-    pub minutes: Vec<Minute>,
+    pub minutes: Arc<[Minute]>,
     pub replicas: u32,
 }
 
-pub fn of(hours: &BTreeMap<i64, Arc<Profile>>) -> BTreeMap<PoolId, Traffic> {
+pub fn of(hours: &BTreeMap<i64, Profile>) -> BTreeMap<PoolId, Traffic> {
     let mut pools = BTreeMap::new();
     for (&number, profile) in hours {
         for load in &profile.loads {

@@ -79,10 +79,10 @@ pub fn changes(history: &History) -> Vec<Change> {
     for (&hour, profile) in &history.hours {
         for replica in &profile.replicas {
             let rows = replica.stretches.iter().map(|stretch| {
-                let growth = history.batch_growth(&replica.kind, stretch.batch.into());
+                let growth = history.batch_growth(&replica.key.kind, stretch.batch.into());
                 Row { replica, stretch, hour, growth, raised: [1.0; 2] }
             });
-            by_kind.entry(&replica.kind).or_default().extend(rows);
+            by_kind.entry(&replica.key.kind).or_default().extend(rows);
         }
     }
     let mut changes = Vec::new();
@@ -133,8 +133,8 @@ impl Search<'_> {
         };
         change.site = self.kind.pool.site.clone();
         change.model = Some(self.kind.pool.model.clone());
-        change.stage = newest.replica.stage.clone();
-        change.service = newest.replica.service.clone();
+        change.stage = newest.replica.key.stage.clone();
+        change.service = newest.replica.key.service.clone();
         // A change ends with its replica or its release, if the pool goes on without them.
         let last_ns = newest.stretch.during.until;
         let later = self.rows.iter().filter(|row| row.stretch.during.since > last_ns);
@@ -163,7 +163,7 @@ impl Search<'_> {
     fn releases(&mut self) {
         let mut first_ns = BTreeMap::<&Release, i64>::new();
         for row in &self.rows {
-            let first = first_ns.entry(&row.replica.release).or_insert(i64::MAX);
+            let first = first_ns.entry(&row.replica.key.release).or_insert(i64::MAX);
             *first = row.stretch.during.since.min(*first);
         }
         let mut order =
@@ -185,7 +185,7 @@ impl Search<'_> {
         let releases =
             BTreeSet::from_iter(onwards.map(|(_, release)| release).chain([new]).cloned());
         let is_older =
-            |row: &&Row| order[..at].iter().any(|(_, release)| *release == row.replica.release);
+            |row: &&Row| order[..at].iter().any(|(_, release)| *release == row.replica.key.release);
         let first_hours = came_ns + HOURS_BEFORE * HOUR;
         let last =
             self.rows.iter().filter(is_older).rfind(|row| row.stretch.during.since <= came_ns)?;
@@ -193,7 +193,7 @@ impl Search<'_> {
             |row: &&Row| row.hour >= last.hour - 1 && row.stretch.during.since < first_hours;
         let old = Vec::from_iter(self.rows.iter().filter(is_near).filter(is_older));
         let own = Vec::from_iter(
-            self.rows.iter().filter(is_near).filter(|row| row.replica.release == *new),
+            self.rows.iter().filter(is_near).filter(|row| row.replica.key.release == *new),
         );
 
         // A fault on either side must not pass for the release's doing, so each is given the benefit of the doubt.
@@ -219,10 +219,10 @@ impl Search<'_> {
             return None;
         }
 
-        let series =
-            hourly(self.rows.iter().filter(|row| releases.contains(&row.replica.release)), |row| {
-                row.whole()
-            });
+        let series = hourly(
+            self.rows.iter().filter(|row| releases.contains(&row.replica.key.release)),
+            |row| row.whole(),
+        );
         let is_undone =
             |whole: &Point| is_slower && whole.log < sum(before).ln() + SLOW_RATIO.ln() / 2.0;
         let levels = plateaus(&Vec::from_iter(series.into_values()), SLOW_RATIO.ln() / 3.0);
@@ -280,7 +280,9 @@ impl Search<'_> {
 
         let pool = hourly(self.rows.iter(), |row| level(self, row));
         let mut by_replica = BTreeMap::<&Name, Vec<&Row>>::new();
-        self.rows.iter().for_each(|row| by_replica.entry(&row.replica.name).or_default().push(row));
+        self.rows
+            .iter()
+            .for_each(|row| by_replica.entry(&row.replica.key.name).or_default().push(row));
         let mut found = Vec::new();
         for (name, rows) in by_replica {
             let against_pool =
@@ -367,5 +369,8 @@ impl Search<'_> {
 
 /// The ratios by which a change raised a row's work, if it is of that row.
 pub fn applies(change: &Change, row: &Row) -> Option<[f64; 2]> {
-    change.work_ratios((&row.replica.kind, &row.replica.name, &row.replica.release), row.time_ns())
+    change.work_ratios(
+        (&row.replica.key.kind, &row.replica.key.name, &row.replica.key.release),
+        row.time_ns(),
+    )
 }

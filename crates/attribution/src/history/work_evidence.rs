@@ -40,7 +40,7 @@ pub fn judge(change: &mut Change, rows: &[Row], history: &History) {
     );
 
     let mut by_replica = BTreeMap::<&Name, Vec<&Row>>::new();
-    slow.iter().for_each(|row| by_replica.entry(&row.replica.name).or_default().push(row));
+    slow.iter().for_each(|row| by_replica.entry(&row.replica.key.name).or_default().push(row));
     let mut by_replica = Vec::from_iter(by_replica.into_values());
     by_replica.sort_by_key(|rows| std::cmp::Reverse(calls(rows)));
     by_replica.truncate(MAX_JUDGED);
@@ -50,7 +50,7 @@ pub fn judge(change: &mut Change, rows: &[Row], history: &History) {
         length_ns: DAY,
         slow_siblings: by_replica.len() - 1,
         healthy_siblings: BTreeSet::from_iter(
-            healthy.iter().filter(|row| !is_earlier(row)).map(|row| &row.replica.name),
+            healthy.iter().filter(|row| !is_earlier(row)).map(|row| &row.replica.key.name),
         )
         .len(),
         load_ratio: load_ratio(change, history),
@@ -100,19 +100,21 @@ fn symptom(change: &Change, ratios: [f64; 2], slow: &Row, healthy: &[&Row]) -> S
         Factor::HostWork => (Symptom::Host, ratios[HOST]),
         _ => (Symptom::Gpu, ratios[GPU]),
     };
-    let older =
-        healthy.iter().rfind(|row| row.replica.release != replica.release).filter(|_| is_a_release);
+    let older = healthy
+        .iter()
+        .rfind(|row| row.replica.key.release != replica.key.release)
+        .filter(|_| is_a_release);
     let is_mixed = change.factor == Factor::MeanWork;
-    let replicas = BTreeSet::from_iter(healthy.iter().map(|row| &row.replica.name)).len();
+    let replicas = BTreeSet::from_iter(healthy.iter().map(|row| &row.replica.key.name)).len();
     SlowWork {
         symptom,
-        has_phases: replica.kind.split,
-        model: replica.kind.pool.model.clone(),
-        service: replica.service.clone(),
+        has_phases: replica.key.kind.split,
+        model: replica.key.kind.pool.model.clone(),
+        service: replica.key.service.clone(),
         ratio,
         usual_ms: change.before,
         releases: older
-            .map(|older| replica.release.names_beside(&older.replica.release))
+            .map(|older| replica.key.release.names_beside(&older.replica.key.release))
             .unwrap_or_default(),
         slow_share: if is_mixed { 0.0 } else { 1.0 },
         inputs: is_mixed.then_some(Inputs { value: None, mixed_replicas: replicas }),
@@ -136,8 +138,8 @@ fn pooled<'a>(
 ) -> SampleStats {
     let mut all = Vec::new();
     for row in rows {
-        let gpus = row.stretch.gpus.iter().filter(|gpu| is_wanted(&gpu.name));
-        all.extend(gpus.map(|gpu| gpu.stats.weighted(row.replica.weight.into())));
+        let gpus = row.stretch.gpus.iter().filter(|gpu| is_wanted(&gpu.key.name));
+        all.extend(gpus.map(|gpu| gpu.stats.unpacked().weighted(row.replica.weight.into())));
     }
     SampleStats::pooled(&Vec::from_iter(&all))
 }
@@ -155,8 +157,8 @@ fn idle_ms<'a>(rows: impl Iterator<Item = &'a Row<'a>>) -> Option<f64> {
 fn of_replica(shared: &SlowWork, slow: &[&Row], healthy: &[&Row]) -> Finding {
     let Row { replica, stretch, .. } = slow[slow.len() - 1];
     let evidence = |gpu: &super::profile::GpuStretch| {
-        let during = pooled(slow.iter().copied(), |name| *name == gpu.name);
-        let own = Some(pooled(healthy.iter().copied(), |name| *name == gpu.name));
+        let during = pooled(slow.iter().copied(), |name| *name == gpu.key.name);
+        let own = Some(pooled(healthy.iter().copied(), |name| *name == gpu.key.name));
         let own = own.filter(|stats| stats.samples >= MIN_BASELINE_SAMPLES);
         let taken_mib =
             own.as_ref().and_then(|usual| Some(during.vram_used_mib? - usual.vram_used_mib?));
@@ -164,8 +166,8 @@ fn of_replica(shared: &SlowWork, slow: &[&Row], healthy: &[&Row]) -> Finding {
         let usual = own.unwrap_or_else(|| pooled(healthy.iter().copied(), |_| true));
         let minutes = slow.iter().map(|row| row.stretch.during.length()).sum::<i64>() / MINUTE;
         GpuEvidence {
-            gpu: gpu.name.clone(),
-            label: gpu.label.clone(),
+            gpu: gpu.key.name.clone(),
+            label: gpu.key.label.clone(),
             best: BestGpu::of(&usual),
             coverage: during.samples as f64 / minutes.max(1) as f64,
             traced_share: during.traced_share.unwrap_or(0.0),
@@ -177,7 +179,7 @@ fn of_replica(shared: &SlowWork, slow: &[&Row], healthy: &[&Row]) -> Finding {
         }
     };
     let work = SlowWork {
-        process: replica.process.clone(),
+        process: replica.key.process.clone(),
         overlaps: replica.overlaps,
         idle_ms: idle_ms(slow.iter().copied()).unwrap_or(0.0),
         usual_idle_ms: idle_ms(healthy.iter().copied()),
@@ -187,7 +189,7 @@ fn of_replica(shared: &SlowWork, slow: &[&Row], healthy: &[&Row]) -> Finding {
     };
     let finding = rules::judge(Evidence::SlowWork(&work));
     Finding {
-        replica: (finding.cause != Cause::SlowerVersion).then(|| replica.name.clone()),
+        replica: (finding.cause != Cause::SlowerVersion).then(|| replica.key.name.clone()),
         ..finding
     }
 }

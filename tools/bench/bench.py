@@ -11,6 +11,7 @@ from measure import Bench
 PARTS = {
     "day": queries.one_day,
     "nightly": queries.nightly,
+    "year": queries.year,
     "busy-hour": queries.busy_hour,
     "ten-days": queries.ten_days,
     "ninety-days": queries.ninety_days,

@@ -3,7 +3,8 @@
 import json
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import date, timedelta
 from pathlib import Path
 from statistics import median
 
@@ -67,17 +68,37 @@ def show_sizes(whose: str, store: Path) -> None:
     show(f"{whose} history", f"{size_mb(store / 'history'):.1f} MB")
 
 
-def nightly(bench: Bench) -> None:
-    """Each turn begins with the files as they were received, and with no cache or history."""
+def nights(bench: Bench, name: str, add_history: Callable[[Path], None] = lambda store: None) -> Path:
+    """Each turn begins with the day's files as they were received, and with no cache. Gives the last one's store."""
     day, copy = bench.make("day", "--store", simulate(1)), bench.folder / "night"
     turns = []
     for _ in range(ROUNDS):
         shutil.rmtree(copy, ignore_errors=True)
         shutil.copytree(day, copy / "store", ignore=shutil.ignore_patterns("reduced", "history"))
+        add_history(copy / "store")
         run = bench.run("nightly", "--date=2026-03-01", "--store", copy / "store", "--out", copy / "reports")
         turns.append((peer_seconds(bench, day, PEER), run))
-    show_beside("nightly, a day from its spans", [run for _, run in turns], median(peer for peer, _ in turns))
-    show_sizes("After nightly, the day's", copy / "store")
+    show_beside(name, [run for _, run in turns], median(peer for peer, _ in turns))
+    return copy / "store"
+
+
+def nightly(bench: Bench) -> None:
+    show_sizes("After nightly, the day's", nights(bench, "nightly, a day from its spans"))
+
+
+def year(bench: Bench) -> None:
+    """So much traffic would take hours to simulate, so copies of the day's profiles stand in for the days before."""
+    day = bench.make("day", "--store", simulate(1))
+    bench.run("analyze", "--store", day)
+
+    def add_history(store: Path) -> None:
+        for back in range(1, 401):
+            earlier = date(2026, 3, 1) - timedelta(days=back)
+            shutil.copytree(day / "history/date=2026-03-01", store / f"history/date={earlier}")
+
+    store = nights(bench, "nightly, after 400 days of history", add_history)
+    window = ["--since=2026-03-01T14:00:00Z", "--until=2026-03-01T14:15:00Z"]
+    beside_peer(bench, day, {"analyze, 15 minutes after 400 days": ["analyze", *window, "--store", store]})
 
 
 def busy_hour(bench: Bench) -> None:
@@ -148,6 +169,7 @@ def ten_days(bench: Bench) -> None:
     breach = next(row for row in json.loads((bench.folder / "breaches").read_text()) if row["start"][11:13] >= "12")
     window = ["--since=2026-03-05T14:00:00Z", "--until=2026-03-05T14:15:00Z"]
     works: dict[str, Sequence[object]] = {
+        "analyze, ten reduced days": ["analyze", "--store", days],
         "analyze, 15 minutes at the peak, of ten reduced days": ["analyze", *window, "--store", days],
         "explain, in ten reduced days": ["explain", breach["trace_id"], "--store", days],
     }

@@ -206,9 +206,7 @@ impl<'a> Cache<'a> {
         let holds = |marks: &[u8]| {
             id.is_some_and(|id| marks.as_chunks().0.binary_search(&mark(id)).is_ok())
         };
-        if let Some(marks) =
-            self.query.cache.then(|| self.store.cached(hour, &key.kind, key.hash)).flatten()
-        {
+        if let Some(marks) = self.cached_bytes(&key) {
             return Ok(holds(&marks));
         }
         let marks = Mutex::new(Vec::new());
@@ -318,10 +316,11 @@ impl<'a> Cache<'a> {
     }
 
     pub fn cached<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
-        postcard::from_bytes(
-            &self.query.cache.then(|| self.store.cached(key.hour, &key.kind, key.hash))??,
-        )
-        .ok()
+        postcard::from_bytes(&self.cached_bytes(key)?).ok()
+    }
+
+    fn cached_bytes(&self, key: &Key) -> Option<Bytes> {
+        self.query.cache.then(|| self.store.cached(key.hour, &key.kind, key.hash))?
     }
 
     pub fn put(&self, key: &Key, value: &impl Serialize) {
@@ -332,6 +331,17 @@ impl<'a> Cache<'a> {
         self.write(key.reach, |store| {
             bytes().map_or(Ok(()), |bytes| store.cache(key.hour, &key.kind, key.hash, &bytes))
         });
+    }
+
+    /// Caches a result that is encoded already, after what it assumed.
+    pub fn put_encoded(&self, key: &Key, assumed: impl Serialize, result: &[u8]) {
+        self.put_bytes(key, || Some([&postcard::to_stdvec(&assumed).ok()?, result].concat()));
+    }
+
+    pub fn cached_encoded<T: DeserializeOwned>(&self, key: &Key) -> Option<(T, Bytes)> {
+        let bytes = self.cached_bytes(key)?;
+        let (assumed, result) = postcard::take_from_bytes(&bytes).ok()?;
+        Some((assumed, bytes.slice_ref(result)))
     }
 
     /// Caches a Parquet file as it is, and beside it its checksum and what it assumed.

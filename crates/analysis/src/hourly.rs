@@ -1,7 +1,6 @@
 //! Gives each hour's rollups and tables, from the cache or from one pass over the hours that it lacks.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use gpublame_attribution::roles::Roots;
@@ -48,19 +47,31 @@ impl Session<'_> {
         Ok((*self.roots(hour)? == assumed).then_some(result))
     }
 
-    pub(crate) fn rollups(&self) -> Result<Vec<Arc<HourRollups>>> {
-        let hours = self.some_hours(Table::Spans);
-        self.for_each_table(&hours, &[], |_, _, _| Ok(()))?;
-        Ok(hours.iter().filter_map(|&hour| self.rollups.known(hour)).collect())
+    /// The rollups of the window's hours.
+    pub(crate) fn rollups(&self) -> Result<Vec<HourRollups>> {
+        self.keep_rollups(&[], |_, _, _| Ok(()))?;
+        let decoded = |hour| HourRollups::decoded(&self.rollups.known(hour).unwrap_or_default());
+        self.cache.map_hours(Table::Spans, &self.some_hours(Table::Spans), decoded)
     }
 
-    /// Hands some tables of some hours to `take` as Parquet files, in any order. The hours' rollups are made on the way.
+    /// Hands some tables of some hours to `take` as Parquet files, in any order.
     pub(crate) fn for_each_table(
         &self,
         hours: &[i64],
         tables: &[Derived],
         take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
     ) -> Result<()> {
+        let results = |&hour: &i64| (hour, Results { rollups: false, tables: tables.to_vec() });
+        self.make(&hours.iter().map(results).collect(), |_, _| Ok(()), take)
+    }
+
+    /// Has the session keep the window's rollups. The pass that makes them hands some tables to `take` too.
+    pub(crate) fn keep_rollups(
+        &self,
+        tables: &[Derived],
+        take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let hours = self.some_hours(Table::Spans);
         let results = |&hour: &i64| {
             (hour, Results { rollups: self.rollups.known(hour).is_none(), tables: tables.to_vec() })
         };
@@ -72,7 +83,7 @@ impl Session<'_> {
     pub(crate) fn make(
         &self,
         wanted: &BTreeMap<i64, Results>,
-        take_rollups: impl Fn(i64, HourRollups) -> Result<()> + Sync,
+        take_rollups: impl Fn(i64, Bytes) -> Result<()> + Sync,
         take: impl Fn(i64, Derived, Bytes) -> Result<()> + Sync,
     ) -> Result<()> {
         let key =
@@ -91,11 +102,12 @@ impl Session<'_> {
                 }
             }
             let own = if wanted[&hour].rollups { key(hour, "rollups")? } else { None };
-            let rollups =
-                match self.if_still_valid(hour, own.and_then(|key| self.cache.cached(&key)))? {
-                    Some(rollups) => take_rollups(hour, rollups).map(|()| false)?,
-                    None => wanted[&hour].rollups,
-                };
+            let rollups = match self
+                .if_still_valid(hour, own.and_then(|key| self.cache.cached_encoded(&key)))?
+            {
+                Some(rollups) => take_rollups(hour, rollups).map(|()| false)?,
+                None => wanted[&hour].rollups,
+            };
             Ok((rollups || !tables.is_empty()).then_some((hour, Results { rollups, tables })))
         };
         let hours = Vec::from_iter(wanted.keys().copied());
@@ -107,9 +119,9 @@ impl Session<'_> {
             let Results { rollups, tables } = &lacking[&hour];
             let made = HourTables::of(context, *rollups || tables.contains(&Derived::Breaches))?;
             if *rollups {
-                let rollups = HourRollups::of(&made)?;
+                let rollups = HourRollups::of(&made)?.encoded()?;
                 key(hour, "rollups")?
-                    .inspect(|key| self.cache.put(key, &(context.roots, &rollups)));
+                    .inspect(|key| self.cache.put_encoded(key, context.roots, &rollups));
                 take_rollups(hour, rollups)?;
             }
             tables.iter().try_for_each(|&table| {

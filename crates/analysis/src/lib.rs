@@ -47,6 +47,8 @@ pub enum Error {
     Store(#[from] gpublame_store::Error),
     #[error("{0}")]
     Polars(String),
+    #[error("cannot encode or decode an hour's result: {0}")]
+    Encoding(#[from] postcard::Error),
     #[error("{0}")]
     Sql(String),
     #[error("{0}")]

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use gpublame_attribution::history::{HOURS_AFTER, HOURS_BEFORE, Profile};
 use gpublame_attribution::roles::{Roots, RootsChosen};
 use gpublame_attribution::traces::{HourSummary, MARGIN_NS};
@@ -14,9 +15,7 @@ use serde::Serialize;
 
 use crate::cache::{Cache, Memo, Once};
 use crate::extract::{MAX_MODELS, OTHER_MODELS};
-
 use crate::history::Remembered;
-use crate::rollups::HourRollups;
 use crate::{Query, Result};
 
 /// What a query came to cover.
@@ -70,7 +69,8 @@ pub struct Session<'a> {
     pub(crate) inventory: GpuInventory,
     /// When it was opened, which is the present for all its answers.
     pub(crate) opened: Time,
-    pub(crate) rollups: Memo<HourRollups>,
+    /// Each hour's rollups are kept encoded, in a third of their room.
+    pub(crate) rollups: Memo<Bytes>,
     pub(crate) remembered: Once<Remembered>,
     /// Each hour's times by the query's groups, and the checksum of its reference.
     pub(crate) groups: Memo<Profile>,

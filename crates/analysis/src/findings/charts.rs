@@ -227,7 +227,7 @@ impl Session<'_> {
         };
         let so_far = Mutex::new((charts, Vec::new(), (0, i64::MIN, Bytes::new())));
         let tables = [Derived::Verifications, Derived::Calls, Derived::Moments];
-        self.for_each_table(&self.some_hours(Table::Spans), &tables, |hour, table, file| {
+        self.keep_rollups(&tables, |hour, table, file| {
             let read = |columns| from_parquet(file.clone(), columns).map(DataFrame::lazy);
             let frame = match table {
                 Derived::Verifications => {

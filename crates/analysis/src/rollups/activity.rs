@@ -109,7 +109,7 @@ impl Session<'_> {
                 Query { window: Window { since, until: window.since }, ..self.query.clone() };
             hours.extend(self.with_query(&earlier)?.rollups()?);
         }
-        let mut all = Vec::from_iter(hours.iter().flat_map(|hour| hour.activity.iter().cloned()));
+        let mut all = Vec::from_iter(hours.into_iter().flat_map(|hour| hour.activity));
         all.sort_by_key(|activity| activity.time_ns);
         Ok(all)
     }

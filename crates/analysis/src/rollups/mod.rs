@@ -12,6 +12,7 @@ use gpublame_trace::Name;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use gpublame_attribution::roles::Role;
 use gpublame_trace::activity::Activity;
 use indexmap::IndexMap;
@@ -86,6 +87,14 @@ impl HourRollups {
             gpu_faults: gpu_faults(tables),
             activity: activity::of(tables),
         })
+    }
+
+    pub fn encoded(&self) -> Result<Bytes> {
+        Ok(postcard::to_stdvec(self)?.into_boxed_slice().into())
+    }
+
+    pub fn decoded(bytes: &[u8]) -> Result<HourRollups> {
+        Ok(postcard::from_bytes(bytes)?)
     }
 }
 

@@ -133,7 +133,7 @@ fn by_name<T: serde::de::DeserializeOwned>(query: LazyFrame) -> Result<BTreeMap<
 }
 
 impl<'a> WindowRollups<'a> {
-    pub fn of(hours: &'a [Arc<HourRollups>], query: &Query) -> Result<Self> {
+    pub fn of(hours: &'a [HourRollups], query: &Query) -> Result<Self> {
         let stack = |frame: fn(&HourRollups) -> &Packed| {
             // A query takes time for each chunk, and a long window has thousands.
             let mut all = stacked(hours.iter().map(|hour| frame(hour).0.clone()))?.collect()?;

@@ -69,7 +69,7 @@ pub struct Session<'a> {
     pub(crate) inventory: GpuInventory,
     /// When it was opened, which is the present for all its answers.
     pub(crate) opened: Time,
-    /// Each hour's rollups are kept encoded, in a third of their room.
+    /// Each hour's rollups are kept encoded, which takes less room.
     pub(crate) rollups: Memo<Bytes>,
     pub(crate) remembered: Once<Remembered>,
     /// Each hour's times by the query's groups, and the checksum of its reference.

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use gpublame_attribution::context::HourContext;
 use gpublame_attribution::roles::Roots;
 use gpublame_store::Table;
 use polars::prelude::DataFrame;
 
 use crate::frame::from_parquet;
+use crate::pipeline::Turn;
 use crate::rollups::HourRollups;
 use crate::tables::{Derived, HourTables};
 use crate::{Result, Session};
@@ -114,7 +116,7 @@ impl Session<'_> {
         let lacking = self.cache.map_hours(Table::Spans, &hours, lacks)?;
         let lacking = BTreeMap::from_iter(lacking.into_iter().flatten());
         let hours = Vec::from_iter(lacking.keys().copied());
-        self.visit(&hours, |context, turn| {
+        let work = |context: &HourContext, turn: &Turn| {
             let (hour, threads) = (context.number, self.cache.threads_for(&hours[turn.step..]));
             let Results { rollups, tables } = &lacking[&hour];
             let made = HourTables::of(context, *rollups || tables.contains(&Derived::Breaches))?;
@@ -124,12 +126,16 @@ impl Session<'_> {
                     .inspect(|key| self.cache.put_encoded(key, context.roots, &rollups));
                 take_rollups(hour, rollups)?;
             }
-            tables.iter().try_for_each(|&table| {
+            let file = |&table: &Derived| {
                 let file = Bytes::from(made.file(table, threads)?);
                 key(hour, table.name())?
                     .inspect(|key| self.cache.put_table(key, context.roots, &file));
-                take(hour, table, file)
-            })
+                Ok((hour, table, file))
+            };
+            tables.iter().map(file).collect::<Result<Vec<_>>>()
+        };
+        self.visit(&hours, work, |files| {
+            files.into_iter().try_for_each(|(hour, table, file)| take(hour, table, file))
         })
     }
 }

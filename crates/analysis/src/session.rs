@@ -14,7 +14,7 @@ use gpublame_trace::GpuInventory;
 use serde::Serialize;
 
 use crate::cache::{Cache, Memo, Once};
-use crate::extract::{MAX_MODELS, OTHER_MODELS};
+use crate::extract::{MAX_MODELS, OTHER_MODELS, is_too_large};
 use crate::history::Remembered;
 use crate::{Query, Result};
 
@@ -196,6 +196,13 @@ impl<'a> Session<'a> {
             all.add(&*self.cache.summary(hour)?);
         }
         Ok(all)
+    }
+
+    /// Whether some hour of the window needs more memory than the query is meant to take.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.hours(Table::Spans)
+            .into_iter()
+            .any(|hour| is_too_large(self.snapshot(), hour, self.query))
     }
 
     /// What the query covers.

@@ -85,17 +85,19 @@ impl Session<'_> {
         visit: impl FnMut(&HourContext) -> Result<()> + Send,
     ) -> Result<()> {
         let visit = Mutex::new(visit);
-        self.visit(hours, |context, turn| match turn.wait() {
+        let in_turn = |context: &HourContext, turn: &Turn| match turn.wait() {
             true => visit.lock().unwrap_or_else(PoisonError::into_inner)(context),
             false => Ok(()),
-        })
+        };
+        self.visit(hours, in_turn, Ok)
     }
 
-    /// Runs `work` on the contexts of some hours side by side.
-    pub(crate) fn visit(
+    /// Runs `work` on the contexts of some hours side by side, and `then` on each result once its context is freed.
+    pub(crate) fn visit<T>(
         &self,
         hours: &[i64],
-        work: impl Fn(&HourContext, &Turn) -> Result<()> + Sync,
+        work: impl Fn(&HourContext, &Turn) -> Result<T> + Sync,
+        then: impl Fn(T) -> Result<()> + Sync,
     ) -> Result<()> {
         if hours.iter().any(|&hour| hour != EMPTY_HOUR) {
             self.remembered()?;
@@ -136,7 +138,7 @@ impl Session<'_> {
             work(&context, turn)
         };
         let weights: Vec<u64> = hours.iter().map(|&hour| cache.bytes(hour)).collect();
-        pipeline::run(&self.inputs(hours), &weights, cache.limits(), load, step)
+        pipeline::run(&self.inputs(hours), &weights, cache.limits(), load, |turn| then(step(turn)?))
     }
 
     /// What each hour's context is the first to need. An hour is held for later ones, not read twice.

@@ -67,7 +67,7 @@ impl<'a> Completeness<'a> {
             let mut by_class = BTreeMap::<(u32, i64), Calls>::new();
             let is_near = |trace: &&Trace| times.within(trace.start_ns, trace.end_ns() + 1) > 0;
             for trace in hour.traces.iter().filter(is_near) {
-                for node in hour.nodes_of(trace) {
+                for node in &*hour.nodes_of(trace) {
                     let class = hour.class(node);
                     let is_missing = class.role == SpanRole::Unanswered && !node.error();
                     if is_missing || class.is_hop {

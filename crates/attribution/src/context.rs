@@ -108,7 +108,7 @@ impl<'a> HourContext<'a> {
     pub fn selected(&self) -> impl Iterator<Item = (&'a Trace, Role)> {
         let (hour, query) = (self.hour, self.query);
         let calls_model = move |trace: &Trace, model: &str| {
-            hour.calls[trace.calls()]
+            hour.calls_of(trace)
                 .iter()
                 .any(|call| hour.site(call.site).model.as_deref() == Some(model))
         };

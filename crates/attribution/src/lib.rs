@@ -1,4 +1,4 @@
-//! Why a verification was slow. There is no I/O here, and no polars.
+//! Why a verification was slow. There is no store here, and no polars.
 //!
 //! The data runs forward, once:
 //!
@@ -29,6 +29,7 @@ mod shifts;
 pub mod site;
 mod slow_work;
 pub mod slowdowns;
+pub mod spool;
 pub mod thresholds;
 pub mod traces;
 

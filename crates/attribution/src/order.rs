@@ -56,7 +56,7 @@ impl Order {
         let mut order = Order { kinds: kinds.collect(), concurrent: vec![] };
         let mut lead = FxHashMap::<_, f64>::default();
         for trace in hour.traces.iter().step_by(hour.traces.len() / MAX_TRACES + 1) {
-            let nodes = hour.nodes_of(trace);
+            let nodes = &*hour.nodes_of(trace);
             for siblings in children(nodes) {
                 let siblings = &siblings[..siblings.len().min(MAX_SIBLINGS)];
                 for (turn, earlier) in siblings.iter().map(|&at| &nodes[at]).enumerate() {

@@ -88,9 +88,7 @@ impl Roots {
     pub fn roles<'a>(&'a self, hour: &'a HourTraces, query: &'a Query) -> impl Fn(&Trace) -> Role {
         let is_chosen = |class: &SpanClass| self.operations.contains(&class.operation);
         let chosen = Vec::from_iter(hour.classes.iter().map(is_chosen));
-        move |trace| {
-            self.role_of(trace, chosen[hour.nodes_of(trace)[0].class as usize], hour, query)
-        }
+        move |trace| self.role_of(trace, chosen[trace.root_class as usize], hour, query)
     }
 
     fn role_of(&self, trace: &Trace, is_chosen: bool, hour: &HourTraces, query: &Query) -> Role {

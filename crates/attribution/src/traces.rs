@@ -2,9 +2,11 @@
 //!
 //! A trace belongs to the hour of its root's start.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use bytemuck::{CheckedBitPattern, NoUninit};
 use gpublame_telemetry::TraceId;
 use gpublame_telemetry::time::{MILLISECOND, MINUTE, Window};
 use gpublame_trace::roots::RootCounts;
@@ -12,6 +14,7 @@ use gpublame_trace::{Labels, Name, Operation, ReplicaId, SpanRole};
 use serde::{Deserialize, Serialize};
 
 use crate::order::Order;
+use crate::spool::Spool;
 
 /// How far beyond an hour its traces' spans are looked for. A longer trace is still counted, by its
 /// root, but its later spans are not seen beneath it.
@@ -23,11 +26,11 @@ pub struct HourTraces {
     pub sites: Vec<ReplicaId>,
     pub labels: Vec<Labels>,
     /// The indexes in `labels` of each trace's sets of attributes, one trace after another.
-    pub label_sets: Vec<u32>,
+    pub label_sets: Spool<u32>,
     /// In the order of their earliest spans.
     pub traces: Vec<Trace>,
-    pub nodes: Vec<Node>,
-    pub calls: Vec<Call>,
+    pub nodes: Spool<Node>,
+    pub calls: Spool<Call>,
     pub summary: HourSummary,
     pub order: Order,
     /// Links or keys join some of its traces.
@@ -126,6 +129,9 @@ pub struct Trace {
     pub calls: Range<u32>,
     /// Its sets of attributes, the root's and the root's resource's first.
     pub labels: Range<u32>,
+    /// The class of its root, and the index in [`HourTraces::labels`] of that span's resource.
+    pub root_class: u32,
+    pub resource: usize,
     pub span_counts: SpanCounts,
     pub pauses: Box<[Pause]>,
 }
@@ -149,7 +155,8 @@ pub struct SpanCounts {
 }
 
 /// A span that its root waited for. Times are corrected, and count from the root's start.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy, NoUninit, CheckedBitPattern)]
+#[repr(C)]
 pub struct Node {
     /// Its parent's index among the trace's nodes, above [`Node::FLAGS`] bits of flags.
     pub parent_and_flags: u32,
@@ -163,7 +170,8 @@ pub struct Node {
 }
 
 /// A model call, waited for or not. Times are by its own host's clock.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy, NoUninit, CheckedBitPattern)]
+#[repr(C, packed)]
 pub struct Call {
     pub site: u32,
     pub class: u32,
@@ -173,7 +181,7 @@ pub struct Call {
     pub wait_ns: i64,
     /// When it came to the GPU and left it, from its own start, and how long it worked there. Where no
     /// span says, all of the call counts as GPU work.
-    pub on_gpu: Window,
+    pub on_gpu_ns: [i64; 2],
     pub gpu_ns: i64,
     /// How long it waited for a database or another service, which is no GPU work, and the class of
     /// the span that waited longest. With no such span, the class is its own.
@@ -211,8 +219,26 @@ pub fn narrow(range: Range<usize>) -> Range<u32> {
 }
 
 impl HourTraces {
-    pub fn nodes_of(&self, trace: &Trace) -> &[Node] {
-        &self.nodes[wide(&trace.nodes)]
+    #[inline]
+    pub fn nodes_of(&self, trace: &Trace) -> Cow<'_, [Node]> {
+        self.nodes.get(wide(&trace.nodes))
+    }
+
+    /// The node with some index among a trace's.
+    #[inline]
+    pub fn node(&self, trace: &Trace, at: usize) -> Node {
+        self.nodes.at(trace.nodes.start as usize + at)
+    }
+
+    #[inline]
+    pub fn calls_of(&self, trace: &Trace) -> Cow<'_, [Call]> {
+        self.calls.get(trace.calls())
+    }
+
+    /// The indexes in `labels` of a trace's sets of attributes.
+    #[inline]
+    pub fn sets_of(&self, trace: &Trace) -> Cow<'_, [u32]> {
+        self.label_sets.get(wide(&trace.labels))
     }
 
     pub fn class(&self, node: &Node) -> &SpanClass {
@@ -227,17 +253,13 @@ impl HourTraces {
         &self.sites[site as usize]
     }
 
-    /// The index in `labels` of the resource of a trace's root.
-    pub fn resource_of(&self, trace: &Trace) -> usize {
-        self.label_sets[trace.labels.start as usize + 1] as usize
-    }
-
     pub fn root_of(&self, trace: &Trace) -> &Operation {
-        &self.class(&self.nodes_of(trace)[0]).operation
+        &self.classes[trace.root_class as usize].operation
     }
 
     pub fn labels_of<'a>(&'a self, trace: &'a Trace) -> impl Iterator<Item = &'a Labels> + Clone {
-        self.label_sets[trace.labels()].iter().map(|&set| &self.labels[set as usize])
+        let sets = self.sets_of(trace);
+        (0..sets.len()).map(move |at| &self.labels[sets[at] as usize])
     }
 }
 
@@ -255,12 +277,6 @@ impl Trace {
     #[inline]
     pub fn calls(&self) -> Range<usize> {
         wide(&self.calls)
-    }
-
-    /// The indexes of its sets of attributes in [`HourTraces::label_sets`].
-    #[inline]
-    pub fn labels(&self) -> Range<usize> {
-        wide(&self.labels)
     }
 
     #[inline]

@@ -1,8 +1,8 @@
 //! A trace as its calls and the fixed delays between them.
 
 use gpublame_attribution::order::{MAX_SIBLINGS, children};
+use gpublame_attribution::replicas::ReplicaCalls;
 use gpublame_attribution::traces::{HourTraces, Node, Trace};
-use gpublame_pool::ServedCall;
 use gpublame_pool::cluster::Edge;
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::Name;
@@ -30,6 +30,8 @@ pub struct Graph<'a> {
     pub outside: Vec<(&'a Name, Window)>,
     /// The root's time before its first child.
     pub lead_ms: f32,
+    /// The site of the root.
+    pub site: u32,
 }
 
 /// An instant: the latest of some calls' ends, each with a delay.
@@ -65,8 +67,7 @@ impl Instant {
 
 /// When a call came to its queue. A clock that is off by less than the hop has not been corrected,
 /// so the call is taken to lie in the middle of its hop.
-fn sent(hour: &HourTraces, trace: &Trace, call: usize, unseen_ns: i64) -> Sent {
-    let nodes = hour.nodes_of(trace);
+fn sent(hour: &HourTraces, trace: &Trace, nodes: &[Node], call: usize, unseen_ns: i64) -> Sent {
     let entry = std::iter::successors(Some(call), |&at| (at > 0).then(|| nodes[at].parent()))
         .map(|at| &nodes[at])
         .find(|node| node.remote());
@@ -93,13 +94,8 @@ fn holds_a_call(nodes: &[Node]) -> Vec<bool> {
     holds
 }
 
-/// `served` has an entry for each of the hour's calls.
-pub fn compile<'a>(
-    hour: &'a HourTraces,
-    served: &[Option<&ServedCall>],
-    trace: &Trace,
-) -> Graph<'a> {
-    let (nodes, served) = (hour.nodes_of(trace), |call: usize| served[call]);
+pub fn compile<'a>(hour: &'a HourTraces, work: &ReplicaCalls, trace: &Trace) -> Graph<'a> {
+    let (nodes, served) = (&*hour.nodes_of(trace), |call| Some(&work.served[work.id(call)?]));
     let mut all_sent: Vec<Option<Sent>> = vec![None; trace.calls().len()];
     let (children, holds_a_call) = (children(nodes), holds_a_call(nodes));
     let (mut edges, mut outside) = (Vec::with_capacity(nodes.len() / 2), Vec::new());
@@ -115,7 +111,7 @@ pub fn compile<'a>(
             .and_then(|call| Some((call - trace.calls().start, served(call)?)))
             .filter(|(call, _)| all_sent[*call].is_none())
         {
-            all_sent[call] = Some(sent(hour, trace, at, (own.unseen_ms * 1e6) as i64));
+            all_sent[call] = Some(sent(hour, trace, nodes, at, (own.unseen_ms * 1e6) as i64));
             // A queue in front of its span lies within the delays before and after it.
             let begins = starts[at].clone().plus(-own.unseen_ms);
             let early = begins.0.iter().map(|term| -term.1).fold(0.0, f64::max);
@@ -166,7 +162,7 @@ pub fn compile<'a>(
         })
     });
     let lead_ms = children[0].first().map_or(0.0, |&first| nodes[first].start_ms() as f32);
-    Graph { sent: sent.collect(), edges, outside, lead_ms }
+    Graph { sent: sent.collect(), edges, outside, lead_ms, site: nodes[0].site }
 }
 
 /// What becomes of a call to a dependency.
@@ -201,7 +197,7 @@ pub fn contract(edges: &[Edge], model_calls: usize, outside: &[Outside]) -> Vec<
         }
     }
     kept.sort_by_key(|edge| edge.from);
-    kept
+    kept.as_slice().into()
 }
 
 #[cfg(test)]

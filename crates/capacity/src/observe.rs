@@ -1,8 +1,8 @@
 //! What a plan rests on: the traces, calls and replicas of the window, or of its busiest hours.
 
-use gpublame_pool::Call;
 use gpublame_pool::cluster::Edge;
 use gpublame_pool::learn::stands_out;
+use gpublame_pool::{Call, SharedCall};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -60,7 +60,7 @@ pub struct Trace {
     pub duration_ms: Option<f64>,
     pub calls: Range<usize>,
     pub outside: Range<usize>,
-    pub edges: Vec<Edge>,
+    pub edges: Range<usize>,
     /// The index among the observed gateways of its root's process, and its time to its first step.
     pub gateway: usize,
     pub lead_ms: f32,
@@ -112,6 +112,7 @@ pub struct Observed {
     pub(crate) traces: Vec<Trace>,
     pub(crate) calls: Vec<Call>,
     pub(crate) outside: Vec<OutsideCall>,
+    pub(crate) edges: Vec<Edge>,
     pub(crate) replicas: Vec<Replica>,
     /// The stages that call services without a model.
     pub(crate) dependencies: Vec<Name>,
@@ -136,6 +137,12 @@ fn index_of<T: PartialEq + Clone>(list: &mut Vec<T>, value: &T, most: usize) -> 
     let at = list.iter().position(|other| other == value).unwrap_or(list.len());
     list.extend((at == list.len() && at < most).then(|| value.clone()));
     at
+}
+
+/// Adds some items to a list, and gives their places in it.
+fn append<T: Clone>(list: &mut Vec<T>, items: &[T]) -> Range<usize> {
+    list.extend_from_slice(items);
+    list.len() - items.len()..list.len()
 }
 
 /// A host's several GPUs are only those that a replica may be on. A pod's several GPUs are all its own.
@@ -284,11 +291,12 @@ impl Observed {
             ..Observed::after(&self.incidents)
         };
         for trace in self.traces.iter().filter(|trace| window.contains(trace.start_ns)) {
-            let (call, outside) = (part.calls.len(), part.outside.len());
-            part.calls.extend_from_slice(&self.calls[trace.calls.clone()]);
-            part.outside.extend_from_slice(&self.outside[trace.outside.clone()]);
-            let (calls, outside) = (call..part.calls.len(), outside..part.outside.len());
-            part.traces.push(Trace { calls, outside, ..trace.clone() });
+            part.traces.push(Trace {
+                calls: append(&mut part.calls, &self.calls[trace.calls.clone()]),
+                outside: append(&mut part.outside, &self.outside[trace.outside.clone()]),
+                edges: append(&mut part.edges, &self.edges[trace.edges.clone()]),
+                ..*trace
+            });
         }
         part.finish(vec![])
     }
@@ -307,18 +315,22 @@ impl Observed {
             calls.iter().for_each(|call| slowed[call.index()][part(fault)] = fault.ratio);
         }
         let traces = load(context, verifications, until);
-        let served =
-            Vec::from_iter((0..hour.calls.len()).map(|at| Some(&work.served[work.id(at)?])));
-        let compile = |&(trace, _): &(_, bool)| graph::compile(hour, &served, trace);
+        let compile = |&(trace, _): &(_, bool)| graph::compile(hour, work, trace);
         let graphs = traces
             .chunks(GRAPHS_AT_ONCE)
             .flat_map(|some| some.par_iter().map(compile).collect::<Vec<_>>());
         self.traces.reserve(traces.len());
-        self.calls.reserve(traces.iter().map(|(trace, _)| trace.calls().len()).sum());
+        let count = traces.iter().map(|(trace, _)| trace.calls().len()).sum();
+        self.calls.reserve(count);
+        // A few calls are copied, so that they do not keep all the others in memory.
+        let are_few = 4 * count < work.served.len();
         for (&(trace, is_verification), graph) in traces.iter().zip(graphs) {
             let (first, first_outside) = (self.calls.len(), self.outside.len());
             for (id, sent) in trace.calls().filter_map(|call| work.id(call)).zip(graph.sent) {
-                let served = work.served[id].clone();
+                let served = match are_few {
+                    true => work.served[id].clone().into(),
+                    false => SharedCall(work.served.clone(), id),
+                };
                 let replica = *indexes[served.replica.index()]
                     .get_or_insert_with(|| self.index(work.replica_of(id)));
                 let (sent_ns, gave_up_ms) = (sent.time_ns, sent.gave_up_ms);
@@ -334,7 +346,7 @@ impl Observed {
                 let dependency = index_of(&mut self.dependencies, stage, MAX_DEPENDENCIES);
                 self.outside.push(OutsideCall { dependency, during });
             }
-            let root = hour.nodes_of(trace)[0].site;
+            let root = graph.site;
             let gateway = *gateways[root as usize]
                 .get_or_insert_with(|| index_of(&mut self.gateways, hour.site(root), usize::MAX));
             self.traces.push(Trace {
@@ -343,7 +355,7 @@ impl Observed {
                 duration_ms: is_verification.then(|| ms(trace.duration_ns)),
                 calls: first..self.calls.len(),
                 outside: first_outside..self.outside.len(),
-                edges: graph.edges,
+                edges: append(&mut self.edges, &graph.edges),
                 gateway,
                 lead_ms: graph.lead_ms,
             });

@@ -1,7 +1,10 @@
 //! A call as its replica served it.
 
+use std::ops::Deref;
+use std::sync::Arc;
+
 use gpublame_telemetry::time::{MILLISECOND, Window, ms};
-use index_vec::define_index_type;
+use index_vec::{IndexVec, define_index_type, index_vec};
 
 /// A call has queued if it waited for this share of its work. Less is the cost of handing it over.
 pub const QUEUED: f64 = 0.1;
@@ -11,6 +14,13 @@ define_index_type! {
     pub struct ReplicaIndex = u32;
     DEFAULT = ReplicaIndex::new(0);
 }
+
+define_index_type! {
+    /// An index among the calls of some hours.
+    pub struct CallIndex = u32;
+}
+
+pub type Served = IndexVec<CallIndex, ServedCall>;
 
 /// A call. Instants are by its host's clock.
 #[derive(Debug, Default, Clone)]
@@ -55,10 +65,29 @@ pub struct ServedCall {
     pub has_caller: bool,
 }
 
+/// One of some calls, which stay where they are for as long as it does.
+#[derive(Clone)]
+pub struct SharedCall(pub Arc<Served>, pub CallIndex);
+
+impl Deref for SharedCall {
+    type Target = ServedCall;
+
+    #[inline]
+    fn deref(&self) -> &ServedCall {
+        &self.0[self.1]
+    }
+}
+
+impl From<ServedCall> for SharedCall {
+    fn from(call: ServedCall) -> SharedCall {
+        SharedCall(Arc::new(index_vec![call]), CallIndex::new(0))
+    }
+}
+
 /// A call that a pool is learnt from.
 #[derive(Clone)]
 pub struct Call {
-    pub served: ServedCall,
+    pub served: SharedCall,
     /// Its index among the observed replicas.
     pub replica: usize,
     /// By the caller's clock, so that calls to different hosts can be put in order.

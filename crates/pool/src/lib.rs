@@ -11,6 +11,6 @@ pub mod engine;
 pub mod learn;
 mod routing;
 
-pub use call::{Call, QUEUED, ReplicaIndex, ServedCall, together};
+pub use call::{Call, CallIndex, QUEUED, ReplicaIndex, Served, ServedCall, SharedCall, together};
 pub use cluster::Serving;
 pub use routing::Routing;

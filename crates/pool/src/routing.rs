@@ -256,7 +256,7 @@ mod tests {
                 let end_ns = start_ns + random.random_range(50..250) * MILLISECOND;
                 let served = ServedCall { arrival_ns: now, start_ns, end_ns, ..Default::default() };
                 calls.push(Call {
-                    served,
+                    served: served.into(),
                     replica,
                     sent_ns: now,
                     slowed: [1.0; 2],

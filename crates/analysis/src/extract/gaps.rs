@@ -121,7 +121,7 @@ impl Gaps {
         }
         self.find_missing_parts(hour, kinds);
         let is_served =
-            |trace: &&Trace| hour.calls[trace.calls()].iter().any(|call| call.ignores_sampling);
+            |trace: &&Trace| hour.calls_of(trace).iter().any(|call| call.ignores_sampling);
         let served = hour.traces.iter().filter(is_served);
         let callers_missing = served.map(|trace| trace.ignores_sampling && !trace.has_root);
         // With no caller at all, it is the callers' spans that do not arrive.

@@ -8,13 +8,14 @@ mod shape;
 use std::collections::BTreeMap;
 
 use gpublame_attribution::order::Order;
+use gpublame_attribution::spool::Spool;
 use gpublame_attribution::traces::{
     Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, narrow,
 };
-use gpublame_store::Snapshot;
+use gpublame_store::{Snapshot, Table};
 use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::stats::quantile;
-use gpublame_telemetry::time::{Window, ms};
+use gpublame_telemetry::time::{Window, hour_of, ms};
 use gpublame_trace::roots::RootRole;
 use gpublame_trace::tree::Shapes;
 use gpublame_trace::{Interner, Name, ReplicaKey, SpanRow, Symbol, Tree};
@@ -55,6 +56,11 @@ struct Builder {
     loose_ends: LooseEnds,
 }
 
+/// Whether an hour would not fit in the query's memory. Its spans and calls then lie in temporary files.
+pub fn is_too_large(snapshot: &Snapshot, hour: i64, query: &Query) -> bool {
+    snapshot.bytes(Table::Spans, Window::hour(hour)) > query.stored_bytes_at_once()
+}
+
 pub fn hour(
     snapshot: &Snapshot,
     number: i64,
@@ -82,6 +88,10 @@ fn read(
 ) -> Result<(Builder, Interner)> {
     let spans = Spans::verifications(snapshot, interner, hour, hour.widened(margin_ns))?;
     let mut builder = Builder { gaps: Gaps::new(snapshot.key()), ..Builder::default() };
+    if is_too_large(snapshot, hour_of(hour.since), query) {
+        let HourTraces { nodes, calls, label_sets, .. } = &mut builder.hour;
+        (*nodes, *calls, *label_sets) = (Spool::on_disk(), Spool::on_disk(), Spool::on_disk());
+    }
     builder.hour.is_joined = spans.are_joined();
     let mut shapes = Shapes::default();
     let expected = spans.trace_count();
@@ -101,15 +111,11 @@ fn read(
 
 /// Makes room for so many traces like those so far. A list that grows step by step touches twice the memory.
 fn reserve(hour: &mut HourTraces, traces: usize) {
-    fn scale<T>(list: &mut Vec<T>, times: f64) {
-        // The room is only a guess, so it may be refused.
-        let _ = list.try_reserve_exact((list.len() as f64 * (times - 1.0)) as usize);
-    }
     let times = SPARE_ROOM * traces as f64 / hour.traces.len() as f64;
-    scale(&mut hour.traces, times);
-    scale(&mut hour.nodes, times);
-    scale(&mut hour.calls, times);
-    scale(&mut hour.label_sets, times);
+    hour.traces.reserve_exact(traces.saturating_sub(hour.traces.len()));
+    hour.nodes.reserve(times);
+    hour.calls.reserve(times);
+    hour.label_sets.reserve(times);
 }
 
 /// Gives one name to all models but those with most calls.
@@ -189,6 +195,8 @@ impl Builder {
             nodes: narrow(first_node..self.hour.nodes.len()),
             calls: narrow(first_call..self.hour.calls.len()),
             labels: narrow(first_label..self.hour.label_sets.len()),
+            root_class: 0,
+            resource: root.row.resource as usize,
             span_counts: span_counts(tree, shape),
             pauses: tree
                 .pauses()
@@ -206,14 +214,14 @@ impl Builder {
         let (number, root) = (self.hour.traces.len(), tree.root().row);
         let (label_sets, sets) = (&mut self.hour.label_sets, &mut self.sets[..]);
         for set in [root.attributes, root.resource] {
-            label_sets.push(set);
+            label_sets.extend([set]);
             sets[set as usize].1 = number;
         }
         let mut add = |set: u32, spans: u32| {
             let (count, last_trace) = &mut sets[set as usize];
             *count += spans as usize;
             if std::mem::replace(last_trace, number) != number {
-                label_sets.push(set);
+                label_sets.extend([set]);
             }
         };
         for (branch, &spans) in tree.branches.iter().zip(&shape.process_spans) {
@@ -235,13 +243,13 @@ impl Builder {
             let callee_ns = callees.map_or(0, |(callee_ns, _)| callee_ns);
             let (since, until, gpu_ns) =
                 phases.gpu.unwrap_or((0, row.duration_ns, row.duration_ns - callee_ns));
-            self.hour.calls.push(Call {
+            self.hour.calls.extend([Call {
                 site: index_of(&mut self.sites, site),
                 class: call.class,
                 start_ns: row.start_ns,
                 duration_ns: row.duration_ns,
                 wait_ns: phases.wait_ns.unwrap_or(0),
-                on_gpu: Window { since, until },
+                on_gpu_ns: [since, until],
                 gpu_ns,
                 callee_ns,
                 callee_class: callees.and_then(|(_, at)| shape.class_of(at)).unwrap_or(call.class),
@@ -253,12 +261,13 @@ impl Builder {
                 ignores_sampling: call.ignores_sampling,
                 caller_failed: tree.caller_failed(&call.spans),
                 error: tree.call_failed(&call.spans, interner),
-            });
+            }]);
         }
     }
 
     fn add_nodes(&mut self, tree: &Tree, shape: &Shape, first_call: usize, interner: &Interner) {
-        let (origin, calls) = (tree.root().start_ns, &self.hour.calls[first_call..]);
+        let (origin, calls) =
+            (tree.root().start_ns, self.hour.calls.get(first_call..self.hour.calls.len()));
         self.hour.nodes.extend(shape.nodes.iter().map(|node| {
             let branch = &tree.branches[node.at as usize];
             let site = match node.site_call {
@@ -310,18 +319,28 @@ impl Builder {
         let hour = &mut self.hour;
         let roots = self.gaps.finish(hour, &self.kinds);
         self.peers.resolve(&mut hour.nodes, &mut self.kinds.classes);
+        for trace in &mut hour.traces {
+            trace.root_class = hour.nodes.at(trace.nodes.start as usize).class;
+        }
         let mut certain = vec![0usize; self.sites.len()];
         if !self.doubtful.is_empty() {
             hour.calls.iter().for_each(|call| certain[call.site as usize] += 1);
         }
-        let site = |trace: &Trace| hour.calls[trace.calls().start].site as usize;
+        let site = |trace: &Trace| hour.calls.at(trace.calls().start).site as usize;
         self.doubtful.iter().for_each(|&trace| certain[site(&hour.traces[trace])] -= 1);
+        let mut no_calls = Vec::new();
         for trace in self.doubtful {
             let trace = &mut hour.traces[trace];
             if certain[site(trace)] == 0 {
-                hour.nodes[trace.nodes.start as usize].call = 0;
+                no_calls.push(trace.nodes.start as usize);
                 trace.calls.end = trace.calls.start;
             }
+        }
+        if !no_calls.is_empty() {
+            let mut no_calls = no_calls.into_iter().peekable();
+            hour.nodes.update(|at, node| {
+                no_calls.next_if_eq(&at).into_iter().for_each(|_| node.call = 0)
+            });
         }
 
         let (summary, operation) =

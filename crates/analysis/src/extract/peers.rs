@@ -4,6 +4,7 @@
 //! callee that calls in its place usually reach. Its place is its address, and among calls with one
 //! address, or with none as in gRPC, its turn.
 
+use gpublame_attribution::spool::Spool;
 use gpublame_attribution::traces::Node;
 use gpublame_trace::{Interner, SpanRole, Symbol, Tree};
 use rustc_hash::FxHashMap;
@@ -117,7 +118,7 @@ impl Peers {
     }
 
     /// Gives each call that reached nobody the stage and the operation of those in its place.
-    pub fn resolve(self, nodes: &mut [Node], classes: &mut Indexed<SpanClassKey>) {
+    pub fn resolve(self, nodes: &mut Spool<Node>, classes: &mut Indexed<SpanClassKey>) {
         let commonest = |(place, known): (_, Vec<(Vec<_>, usize)>)| {
             let (commonest, most) = known.iter().max_by_key(|(_, count)| *count)?;
             // Spans get lost, and none comes from nowhere. So a fuller sequence wins even if it is rarer.
@@ -130,7 +131,7 @@ impl Peers {
         };
         let usual: FxHashMap<Place, Vec<Option<u32>>> =
             self.sequences.into_iter().filter_map(commonest).collect();
-        let (mut tries, mut first) = (self.tries, 0);
+        let (mut tries, mut first, mut found) = (self.tries, 0, Vec::new());
         for end in self.ends {
             let siblings = &mut tries[std::mem::replace(&mut first, end)..end];
             for at in 0..siblings.len() {
@@ -143,18 +144,26 @@ impl Peers {
                         role: SpanRole::Unanswered,
                         ..classes[class as usize]
                     };
-                    (nodes[siblings[at].node as usize].class, siblings[at].reached) =
-                        (index_of(classes, leaf), Some(class));
+                    found.push((siblings[at].node as usize, index_of(classes, leaf)));
+                    siblings[at].reached = Some(class);
                 }
             }
         }
-        mark_unanswered(nodes, classes);
+        found.sort_unstable();
+        let (mut found, marked) = (found.into_iter().peekable(), mark_unanswered(classes));
+        nodes.update(|at, node| {
+            node.class = found.next_if(|own| own.0 == at).map_or(node.class, |own| own.1);
+            if node.call().is_none() {
+                node.class = marked[node.class as usize];
+            }
+        });
     }
 }
 
 /// A client span with a name of its own lacks its server's span if others of its stage and name have one.
-fn mark_unanswered(nodes: &mut [Node], classes: &mut Indexed<SpanClassKey>) {
-    let renamed = Vec::from_iter((0..classes.len()).map(|at| {
+/// Gives the class that takes the place of each.
+fn mark_unanswered(classes: &mut Indexed<SpanClassKey>) -> Vec<u32> {
+    Vec::from_iter((0..classes.len()).map(|at| {
         let class = classes[at];
         let answered = SpanClassKey { is_leaf: false, is_hop: true, ..class };
         let lacks_its_server = class.is_leaf
@@ -165,10 +174,7 @@ fn mark_unanswered(nodes: &mut [Node], classes: &mut Indexed<SpanClassKey>) {
             true => index_of(classes, SpanClassKey { role: SpanRole::Unanswered, ..class }),
             false => at as u32,
         }
-    }));
-    for node in nodes.iter_mut().filter(|node| node.call().is_none()) {
-        node.class = renamed[node.class as usize];
-    }
+    }))
 }
 
 /// The first of the usual callees that no sibling has had, or is having.
@@ -176,10 +182,10 @@ fn usual_class(
     siblings: &[Try],
     at: usize,
     usual: &FxHashMap<Place, Vec<Option<u32>>>,
-    nodes: &[Node],
+    nodes: &Spool<Node>,
     classes: &Indexed<SpanClassKey>,
 ) -> Option<u32> {
-    let (this, node) = (siblings[at], &nodes[siblings[at].node as usize]);
+    let (this, node) = (siblings[at], nodes.at(siblings[at].node as usize));
     // An address that has never answered may be a replica that died before the hour began, or one that
     // exports nothing, if others answer the same route.
     let may_be_silent =
@@ -196,7 +202,7 @@ fn usual_class(
     for (turn, other) in
         siblings.iter().enumerate().filter(|(turn, other)| *turn != at && other.is_in(place))
     {
-        let other_node = &nodes[other.node as usize];
+        let other_node = nodes.at(other.node as usize);
         // A try that had failed by then leaves its callee for the next try.
         let had_failed = other_node.error() && other_node.end_ns() <= node.start_ns();
         let has_its_callee = !had_failed

@@ -23,7 +23,7 @@ pub fn of(tables: &HourTables) -> Vec<Activity> {
 
     let origins = Vec::from_iter(hour.labels.iter().map(|_| OnceCell::new()));
     let origin = |trace: &Trace| {
-        let resource = hour.resource_of(trace);
+        let resource = trace.resource;
         origins[resource].get_or_init(|| Origin::of(&hour.labels[resource], query))
     };
     let at =

@@ -53,7 +53,7 @@ impl Indexes {
         trace: &Trace,
         mut visit: impl FnMut(u32),
     ) {
-        for &set in &hour.label_sets[trace.labels()] {
+        for &set in &*hour.sets_of(trace) {
             let indexes = self.of_sets.entry((slot, set)).or_insert_with(|| {
                 let labels = &hour.labels[set as usize];
                 let attribute = |(key, value): (&String, &String)| Attribute {

@@ -178,9 +178,9 @@ fn environments(tables: &HourTables) -> BTreeSet<(String, String)> {
     let (hour, verifications) =
         (tables.context.hour, tables.traces.iter().filter(|row| row.role == Role::Verification));
     let of_roots = rustc_hash::FxHashSet::from_iter(
-        verifications.flat_map(|row| &hour.label_sets[row.trace.labels()][..2]),
+        verifications.flat_map(|row| [hour.sets_of(row.trace)[0], row.trace.resource as u32]),
     );
-    let environment = |&set: &u32| {
+    let environment = |set: u32| {
         ENVIRONMENT_KEYS
             .into_iter()
             .find_map(|key| Some((key.into(), hour.labels[set as usize].get(key)?.clone())))
@@ -190,9 +190,8 @@ fn environments(tables: &HourTables) -> BTreeSet<(String, String)> {
 
 fn sites(tables: &HourTables) -> BTreeSet<Name> {
     let context = tables.context;
-    let roots = rustc_hash::FxHashSet::from_iter(
-        tables.traces.iter().map(|row| context.hour.resource_of(row.trace)),
-    );
+    let roots =
+        rustc_hash::FxHashSet::from_iter(tables.traces.iter().map(|row| row.trace.resource));
     let kinds = tables
         .calls
         .chunk_by(|a, b| a.kind == b.kind)

@@ -191,7 +191,8 @@ impl<'a, 'c> HourTables<'a, 'c> {
             (row.breach || row.failure) && (with_blame || query.model.is_some())
         };
         let missed = Vec::from_iter(traces.iter_mut().filter(needs_blame));
-        let causes = join::causes(context, &Vec::from_iter(missed.iter().map(|row| row.trace)))?;
+        let mut causes =
+            join::causes(context, &Vec::from_iter(missed.iter().map(|row| row.trace)))?;
         let blamed = missed.into_par_iter().filter_map(|row| {
             let breach = Arc::new(Breach::of(context, row.trace, causes.blame(row.trace)));
             let counts = query.model.is_none() || breach.model.as_deref() == query.model.as_deref();
@@ -199,6 +200,7 @@ impl<'a, 'c> HourTables<'a, 'c> {
             counts.then_some(if row.breach { Either::Left(breach) } else { Either::Right(breach) })
         });
         let (breaches, failures) = blamed.partition_map(|breach| breach);
+        causes.trim();
         let phases = calls::Phases::of_each(context);
         let calls = calls::rows(context, &traces, &phases);
         Ok(HourTables {

@@ -33,7 +33,7 @@ impl HourTables<'_, '_> {
             .zip(&self.traces[traces])
             .filter(|(_, row)| row.role == Role::Verification)
         {
-            let nodes = hour.nodes_of(row.trace);
+            let nodes = &*hour.nodes_of(row.trace);
             for alike in
                 nodes.chunk_by(|a, b| stage_of[a.class as usize] == stage_of[b.class as usize])
             {

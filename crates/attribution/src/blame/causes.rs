@@ -132,6 +132,12 @@ impl<'a> Causes<'a> {
         Blamer::new(self, 0).blame(trace)
     }
 
+    /// Frees what was made for the breaches. Another would have it made again.
+    pub fn trim(&mut self) {
+        self.replays.fill_with(OnceLock::new);
+        (self.hops, self.requests) = Default::default();
+    }
+
     pub fn finding(&self, slowdown: SlowdownIndex) -> &Finding {
         &self.findings[slowdown]
     }

@@ -103,7 +103,7 @@ fn shadows(leaf: &Node, other: &Node) -> bool {
 impl<'a, 's> Excesses<'a, 's> {
     pub fn of(context: &'a Blamer<'s>, trace: &Trace, cohort: &'a Cohort) -> Self {
         let nodes = context.hour.nodes_of(trace);
-        let mut children = order::children(nodes);
+        let mut children = order::children(&nodes);
         let mut on_path: Vec<bool> = nodes.iter().map(|node| node.path_ns() > 0).collect();
         // The call that each node leads to, if it is the only thing beneath it.
         let mut leads_to: Vec<Option<CallIndex>> =

@@ -23,13 +23,13 @@ fn origin(nodes: &[Node]) -> usize {
 impl Blamer<'_> {
     /// Whether the error began in a caller, and not in what it called.
     pub(super) fn has_given_up(&self, trace: &Trace) -> bool {
-        let nodes = self.hour.nodes_of(trace);
+        let nodes = &*self.hour.nodes_of(trace);
         let class = self.hour.class(&nodes[origin(nodes)]);
         class.is_outgoing || class.is_hop
     }
 
     pub(super) fn blame_failure(&self, trace: &Trace) -> Blame {
-        let nodes = self.hour.nodes_of(trace);
+        let nodes = &*self.hour.nodes_of(trace);
         let node = &nodes[origin(nodes)];
         let (class, site) = (self.hour.class(node), self.hour.site(node.site));
         let model = self.model_of(trace, &class.stage);

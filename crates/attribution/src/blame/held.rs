@@ -41,7 +41,7 @@ impl Blamer<'_> {
 
     /// A span loses time to a hold of its own process, of its callee's, or of the broker that has its message.
     fn losses_of_span(&self, trace: &Trace, excess: &Excess) -> Vec<(&Hold, f64)> {
-        let nodes = self.hour.nodes_of(trace);
+        let nodes = &*self.hour.nodes_of(trace);
         let node = &nodes[excess.node];
         let class = self.hour.class(node);
         let callee = excess.first_child.filter(|_| class.is_hop).map(|child| &nodes[child]);

@@ -45,7 +45,7 @@ struct Sent {
     taken_ns: i64,
     end_ns: i64,
     /// Its hour's index, and its server's site in that hour.
-    server: (usize, u32),
+    server: (u8, u32),
     excess_ms: f32,
 }
 
@@ -73,8 +73,7 @@ fn near<T>(hops: &[T], time: i64, time_of: fn(&T) -> i64) -> &[T] {
 }
 
 /// The two ends of each hop in a trace.
-fn hops_in<'a>(hour: &'a HourTraces, trace: &Trace) -> impl Iterator<Item = (&'a Node, &'a Node)> {
-    let nodes = hour.nodes_of(trace);
+fn hops_in<'a>(hour: &HourTraces, nodes: &'a [Node]) -> impl Iterator<Item = (&'a Node, &'a Node)> {
     let pairs =
         nodes.iter().filter(|node| node.remote()).map(|callee| (&nodes[callee.parent()], callee));
     pairs.filter(|(caller, _)| hour.class(caller).is_hop)
@@ -101,9 +100,9 @@ impl Hops {
                 .iter()
                 .filter(|trace| times.within(trace.start_ns, trace.end_ns() + 1) > 0)
             {
-                for (caller, callee) in hops_in(hour, trace) {
+                for (caller, callee) in hops_in(hour, &hour.nodes_of(trace)) {
                     let time_ns = trace.start_ns + caller.start_ns();
-                    let resource = hour.resource_of(trace);
+                    let resource = trace.resource;
                     let usual_ms = usual.entry((resource, caller.class)).or_insert_with(|| {
                         let everyone =
                             Cohort { site: site_of(&hour.labels[resource]), group: None };
@@ -117,7 +116,7 @@ impl Hops {
                     let own = Sent {
                         taken_ns: trace.during(callee).since,
                         end_ns: trace.during(caller).until,
-                        server: (slot, callee.site),
+                        server: (slot as u8, callee.site),
                         excess_ms,
                     };
                     let [caller, callee] =

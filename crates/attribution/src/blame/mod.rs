@@ -229,7 +229,7 @@ impl<'a> Blamer<'a> {
     }
 
     fn site(&self, trace: &Trace) -> Name {
-        site_of(&self.hour.labels[self.hour.resource_of(trace)])
+        site_of(&self.hour.labels[trace.resource])
     }
 
     fn cohort(&self, trace: &Trace) -> Cohort {
@@ -238,8 +238,8 @@ impl<'a> Blamer<'a> {
 
     /// The model of a trace's longest call in a stage, or else the stage's commonest.
     fn model_of(&self, trace: &Trace, stage: &Name) -> Option<Name> {
-        let calls =
-            self.hour.calls[trace.calls()].iter().filter(|call| self.hour.stage_of(call) == stage);
+        let all = self.hour.calls_of(trace);
+        let calls = all.iter().filter(|call| self.hour.stage_of(call) == stage);
         let own = calls
             .max_by_key(|call| call.duration_ns)
             .and_then(|call| self.hour.site(call.site).model.clone());
@@ -363,7 +363,7 @@ impl<'a> Blamer<'a> {
 
     /// Nothing was slower than usual, so the longest stage is all that can be named.
     fn blame_length(&self, trace: &Trace, healthy_ms: f64) -> Blame {
-        let nodes = self.hour.nodes_of(trace);
+        let nodes = &*self.hour.nodes_of(trace);
         let mut on_path: BTreeMap<&Name, i64> = BTreeMap::new();
         nodes.iter().for_each(|node| {
             *on_path.entry(&self.hour.class(node).stage).or_default() += node.path_ns()

@@ -28,9 +28,9 @@ const MAX_REQUESTS: usize = 4000;
 struct Request {
     during: Window,
     /// Its hour's index among the context's, its trace's in that hour, and its span's in that trace.
-    slot: usize,
-    trace: usize,
-    node: usize,
+    slot: u8,
+    trace: u32,
+    node: u32,
 }
 
 /// The requests of each site's services, by their ends.
@@ -51,12 +51,12 @@ impl Requests {
         for (slot, hour) in context.hours.iter().enumerate() {
             let mut by_class = rustc_hash::FxHashMap::<_, Vec<Request>>::default();
             let mut taken = Vec::new();
-            let traces = hour.traces.iter().enumerate();
+            let traces = (0..).zip(&hour.traces);
             for (index, trace) in
                 traces.filter(|(_, trace)| times.within(trace.start_ns, trace.end_ns() + 1) > 0)
             {
                 // A thread pool takes a request only after its span has begun, and then the first child begins.
-                let nodes = hour.nodes_of(trace);
+                let nodes = &*hour.nodes_of(trace);
                 taken.clear();
                 taken.resize(nodes.len(), i64::MAX);
                 for (at, child) in nodes.iter().enumerate().skip(1).rev() {
@@ -73,10 +73,12 @@ impl Requests {
                         since: if taken[at] < i64::MAX { taken[at] } else { whole.since },
                         ..whole
                     };
-                    by_class
-                        .entry((hour.resource_of(trace), node.class))
-                        .or_default()
-                        .push(Request { during, slot, trace: index, node: at });
+                    by_class.entry((trace.resource, node.class)).or_default().push(Request {
+                        during,
+                        slot: slot as u8,
+                        trace: index,
+                        node: at as u32,
+                    });
                 }
             }
             for ((resource, class), requests) in by_class {
@@ -94,7 +96,7 @@ impl Requests {
 impl Blamer<'_> {
     /// Explains the time before a span's first child as a wait for a worker, if it was one.
     pub(super) fn explain_pool_wait(&self, trace: &Trace, excess: &Excess) -> Option<Contribution> {
-        let nodes = self.hour.nodes_of(trace);
+        let nodes = &*self.hour.nodes_of(trace);
         let node = &nodes[excess.node];
         let mut since = trace.during(node).since;
         let mut child = &nodes[excess.first_child?];
@@ -146,7 +148,8 @@ impl Blamer<'_> {
 
         let is_witness = |request: &&Request| {
             request.during.since < wait.until
-                && self.hours[request.slot].traces[request.trace].nodes.len() <= MAX_WITNESS_SPANS
+                && self.hours[usize::from(request.slot)].traces[request.trace as usize].nodes.len()
+                    <= MAX_WITNESS_SPANS
         };
         let mut earlier = Vec::from_iter(near.iter().filter(is_witness));
         earlier.sort_by_key(|request| std::cmp::Reverse(request.during.length()));
@@ -165,11 +168,11 @@ impl Blamer<'_> {
     fn what_kept(&self, requests: &[&Request]) -> Option<Contribution> {
         let mut by_stage: BTreeMap<&Name, (f64, (Blamer, &Trace), Excess)> = BTreeMap::new();
         for request in requests {
-            let blamer = Blamer::new(self.causes, request.slot);
-            let trace = &blamer.hour.traces[request.trace];
+            let blamer = Blamer::new(self.causes, request.slot.into());
+            let trace = &blamer.hour.traces[request.trace as usize];
             let cohort = blamer.cohort(trace);
-            for &excess in Excesses::of(&blamer, trace, &cohort).beneath(request.node) {
-                let stage = &blamer.hour.class(&blamer.hour.nodes_of(trace)[excess.node]).stage;
+            for &excess in Excesses::of(&blamer, trace, &cohort).beneath(request.node as usize) {
+                let stage = &blamer.hour.class(&blamer.hour.node(trace, excess.node)).stage;
                 let (sum, largest_in, largest) =
                     by_stage.entry(stage).or_insert((0.0, (blamer, trace), excess));
                 *sum += excess.ms;
@@ -188,7 +191,7 @@ impl Blamer<'_> {
             .into_iter()
             .max_by(|a, b| a.ms.total_cmp(&b.ms))?;
         let operation = contribution.operation.clone().unwrap_or_else(|| {
-            blamer.hour.class(&blamer.hour.nodes_of(trace)[excess.node]).operation.clone()
+            blamer.hour.class(&blamer.hour.node(trace, excess.node)).operation.clone()
         });
         (!contribution.finding.everyday).then(|| Contribution {
             stage: Some(stage.clone()),

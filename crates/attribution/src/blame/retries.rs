@@ -25,10 +25,10 @@ pub enum Try {
 /// `children` are each node's, by start.
 pub fn find<'a>(
     hour: &HourTraces,
-    nodes: &'a [Node],
+    nodes: Cow<'a, [Node]>,
     children: &[Children],
 ) -> (Cow<'a, [Node]>, Vec<Try>) {
-    let (mut stretched, mut tries) = (Cow::Borrowed(nodes), vec![Try::Only; nodes.len()]);
+    let (mut stretched, mut tries) = (nodes.clone(), vec![Try::Only; nodes.len()]);
     // A message's sender never learns that its consumer failed.
     let has_failed = |at: usize| {
         nodes[at].error()
@@ -74,7 +74,7 @@ pub fn find<'a>(
         let covered = IntervalSet::from_iter(
             siblings.iter().map(|&at| (stretched[at].start_ns(), stretched[at].end_ns())),
         );
-        let node = stretched[parent].clone();
+        let node = stretched[parent];
         let own_ns = node.duration_ns() - covered.within(node.start_ns(), node.end_ns());
         stretched.to_mut()[parent].retime(node.end_ns(), own_ns);
     }

@@ -22,7 +22,7 @@ impl Blamer<'_> {
         let held = (!is_noise).then(|| self.held(trace, excess)).flatten();
         let rest = 1.0 - held.as_ref().map_or(0.0, |held| held.ms / excess.ms);
         let mut parts = self.explain_by_itself(trace, excess, is_noise);
-        let node = &self.hour.nodes_of(trace)[excess.node];
+        let node = &self.hour.node(trace, excess.node);
         let stage = &self.hour.class(node).stage;
         let is_weighted = self.query.weight(Some(trace.weight)) > 1.0;
         let lack = excess
@@ -57,7 +57,7 @@ impl Blamer<'_> {
         excess: &Excess,
         is_noise: bool,
     ) -> Vec<Contribution> {
-        let node = &self.hour.nodes_of(trace)[excess.node];
+        let node = &self.hour.node(trace, excess.node);
         let class = self.hour.class(node);
         let (kind, took_ns) = match excess.why {
             Why::Call(call) => return self.explain_call(call, excess),
@@ -116,7 +116,7 @@ impl Blamer<'_> {
         usual: Level,
         is_noise: bool,
     ) -> Contribution {
-        let nodes = self.hour.nodes_of(trace);
+        let nodes = &*self.hour.nodes_of(trace);
         let (node, class) = (&nodes[excess.node], self.hour.class(&nodes[excess.node]));
         let callee = excess.first_child.filter(|_| class.is_hop).map(|child| &nodes[child]);
         let site = self.site(trace);
@@ -211,7 +211,7 @@ impl Blamer<'_> {
 
     /// Whether a span with children may have had more, whose spans were lost.
     fn may_lack_children(&self, trace: &Trace, at: usize) -> bool {
-        let nodes = self.hour.nodes_of(trace);
+        let nodes = &*self.hour.nodes_of(trace);
         let class = self.hour.class(&nodes[at]);
         let children = nodes.iter().skip(1).filter(|node| node.parent() == at).count();
         let has_fewer = !trace.failed && self.causes.completeness.lacks_children(class, children);

@@ -53,7 +53,7 @@ impl Blamer<'_> {
         excess: &Excess,
         model: &Name,
     ) -> Option<Vec<Contribution>> {
-        let node = &self.hour.nodes_of(trace)[excess.node];
+        let node = &self.hour.node(trace, excess.node);
         let unserved =
             self.unserved(trace, model, trace.during(node).since).filter(|_| node.error());
         let is_failed =
@@ -65,7 +65,7 @@ impl Blamer<'_> {
     }
 
     fn as_a_wait(&self, trace: &Trace, excess: &Excess, model: &Name) -> Option<Vec<Contribution>> {
-        let node = &self.hour.nodes_of(trace)[excess.node];
+        let node = &self.hour.node(trace, excess.node);
         let during = trace.during(node);
         let witness = self.witness(trace, model, during)?;
         // A refused connection fails at once, whatever the queue.

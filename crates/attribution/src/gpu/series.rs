@@ -18,6 +18,8 @@ enum Column {
     /// Every row has this value, as with most fields.
     Steady(f64),
     Varying(Vec<f64>),
+    /// No value loses a digit in half the room, as whole numbers do not.
+    Narrow(Vec<f32>),
 }
 
 impl Default for Column {
@@ -32,6 +34,7 @@ impl Column {
         match self {
             Column::Steady(value) => *value,
             Column::Varying(values) => values[row],
+            Column::Narrow(values) => values[row].into(),
         }
     }
 
@@ -42,13 +45,22 @@ impl Column {
     /// Adds `rows` to those that it has. `values` are theirs, or empty if all are missing.
     fn extend(&mut self, rows: Range<usize>, values: &[f64]) {
         let first = values.first().copied().unwrap_or(f64::NAN);
+        let fits = |&value: &f64| f64::from(value as f32) == value || value.is_nan();
         if let Column::Steady(steady) = *self {
             let steady = if rows.start == 0 { first } else { steady };
             let is_same = |value: &f64| value.to_bits() == steady.to_bits();
             *self = match is_same(&first) && values.iter().all(is_same) {
                 true => Column::Steady(steady),
+                false if fits(&steady) => Column::Narrow(vec![steady as f32; rows.start]),
                 false => Column::Varying(vec![steady; rows.start]),
             };
+        }
+        if let Column::Narrow(own) = self {
+            if values.iter().all(fits) {
+                own.extend(values.iter().map(|&value| value as f32));
+                return own.resize(rows.end, f32::NAN);
+            }
+            *self = Column::Varying(own.iter().map(|&value| value.into()).collect());
         }
         if let Column::Varying(own) = self {
             own.extend_from_slice(values);
@@ -99,7 +111,7 @@ impl Series {
     pub(super) fn telling_rows(&self, field: Field) -> usize {
         match self.columns[field as usize] {
             Column::Steady(_) => 1,
-            Column::Varying(_) => self.times.len(),
+            Column::Varying(_) | Column::Narrow(_) => self.times.len(),
         }
     }
 

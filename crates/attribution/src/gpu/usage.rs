@@ -50,7 +50,8 @@ impl<'a> GpuUsage<'a> {
                 series().flat_map(|series| series.times.chunk_by(|a, b| b - a <= 2 * MINUTE));
             let readings = Readings::of(series());
             let gpu = Gpu {
-                traced: union(calls.map(|call| call.on_gpu)),
+                // With its length known, the set takes no more room than it needs.
+                traced: union(Vec::from_iter(calls.map(|call| call.on_gpu)).into_iter()),
                 sampled: runs
                     .map(|times| (times[0] - MINUTE, times[times.len() - 1] + MINUTE + 1))
                     .collect(),

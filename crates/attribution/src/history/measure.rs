@@ -333,12 +333,10 @@ fn spans(hour: &HourTraces, sites: &[Name], query: &Query) -> Vec<SpanProfile> {
     let mut cohorts = FxHashMap::<Cohort, FxHashMap<(u32, Option<u32>), SpanTimes>>::default();
     let mut leads_to = Vec::new();
     for trace in hour.traces.iter().filter(|trace| !trace.has_invalid_times) {
-        let cohort = Cohort {
-            site: sites[hour.resource_of(trace)].clone(),
-            group: group(hour, trace, query),
-        };
+        let cohort =
+            Cohort { site: sites[trace.resource].clone(), group: group(hour, trace, query) };
         let classes = cohorts.entry(cohort).or_default();
-        let nodes = hour.nodes_of(trace);
+        let nodes = &*hour.nodes_of(trace);
         leads_to.clear();
         leads_to.resize(nodes.len(), None);
         for node in
@@ -385,10 +383,7 @@ fn verifications(hour: &HourTraces, sites: &[Name]) -> Vec<(Name, Times)> {
         .filter(|trace| trace.has_root && !trace.failed && !trace.has_invalid_times)
     {
         if !trace.calls().is_empty() || (hour.calls.is_empty() && trace.span_counts.spans > 1) {
-            by_site
-                .entry(&sites[hour.resource_of(trace)])
-                .or_default()
-                .push(ms(trace.duration_ns) as f32);
+            by_site.entry(&sites[trace.resource]).or_default().push(ms(trace.duration_ns) as f32);
         }
     }
     by_site.into_iter().map(|(site, mut times)| (site.clone(), Times::of(&mut times))).collect()
@@ -397,7 +392,7 @@ fn verifications(hour: &HourTraces, sites: &[Name]) -> Vec<(Name, Times)> {
 fn versions(hour: &HourTraces, sites: &[Name]) -> Vec<Version> {
     let mut first_ns = vec![i64::MAX; hour.labels.len()];
     for trace in &hour.traces {
-        for &set in &hour.label_sets[trace.labels()] {
+        for &set in &*hour.sets_of(trace) {
             first_ns[set as usize] = trace.start_ns.min(first_ns[set as usize]);
         }
     }

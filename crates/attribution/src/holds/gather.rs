@@ -28,20 +28,23 @@ struct Seen<'a> {
     slot: usize,
     hour: &'a HourTraces,
     trace: &'a Trace,
-    node: &'a Node,
+    /// Its index among the trace's nodes.
+    at: usize,
+    node: Node,
 }
 
 impl<'a> Seen<'a> {
     fn class(&self) -> &'a SpanClass {
-        self.hour.class(self.node)
+        self.hour.class(&self.node)
     }
 
     fn during(&self) -> Window {
-        self.trace.during(self.node)
+        self.trace.during(&self.node)
     }
 
     fn parent(&self) -> Seen<'a> {
-        Seen { node: &self.hour.nodes_of(self.trace)[self.node.parent()], ..*self }
+        let at = self.node.parent();
+        Seen { at, node: self.hour.node(self.trace, at), ..*self }
     }
 
     fn site(&self) -> &'a ReplicaId {
@@ -50,21 +53,25 @@ impl<'a> Seen<'a> {
 
     /// The span with which its process took the request.
     fn entry(&self) -> Seen<'a> {
-        let is_entry =
-            |seen: &Seen| seen.node.remote() || std::ptr::eq(seen.node, seen.parent().node);
+        let is_entry = |seen: &Seen| seen.node.remote() || seen.at == seen.node.parent();
         let mut line = std::iter::successors(Some(*self), |seen| Some(seen.parent()));
         line.find(is_entry).unwrap_or(*self)
     }
 }
 
 /// The times at which something happened, and the waits that such an event ended.
-#[derive(Default)]
-struct Timeline<'a> {
+struct Timeline<T> {
     events: Vec<i64>,
-    waits: Vec<(Window, Seen<'a>)>,
+    waits: Vec<(Window, T)>,
 }
 
-impl Timeline<'_> {
+impl<T> Default for Timeline<T> {
+    fn default() -> Self {
+        Timeline { events: Vec::new(), waits: Vec::new() }
+    }
+}
+
+impl<T> Timeline<T> {
     /// Puts it in order, and gives its bursts with the windows of its waits.
     fn bursts(&mut self) -> (Vec<Burst>, Vec<Window>) {
         self.events.sort_unstable();
@@ -87,7 +94,8 @@ impl Holds {
         let spans = hours.flat_map(|(slot, &hour)| {
             let is_near = |trace: &&Trace| times.within(trace.start_ns, trace.end_ns() + 1) > 0;
             hour.traces.iter().filter(is_near).flat_map(move |trace| {
-                hour.nodes_of(trace).iter().map(move |node| Seen { slot, hour, trace, node })
+                let nodes = hour.nodes_of(trace);
+                (0..nodes.len()).map(move |at| Seen { slot, hour, trace, at, node: nodes[at] })
             })
         });
         let mut all = of_processes(spans.clone());
@@ -99,7 +107,7 @@ impl Holds {
 
 /// Only processes that run no model are looked at. A model's replica has its pauses.
 fn of_processes<'a>(spans: impl Iterator<Item = Seen<'a>> + Clone) -> Vec<Hold> {
-    let mut timelines = BTreeMap::<Process, Timeline>::new();
+    let mut timelines = BTreeMap::<Process, Timeline<Seen>>::new();
     for server in spans.clone().filter(|seen| seen.node.remote()) {
         let client = server.parent();
         if !client.class().is_hop || client.class().role == SpanRole::Message || client.node.error()
@@ -196,20 +204,26 @@ pub fn broker_of(hour: &HourTraces, trace: &Trace) -> Name {
 
 fn of_dependencies<'a>(spans: impl Iterator<Item = Seen<'a>>, context: &HourContext) -> Vec<Hold> {
     let mut holds = Vec::new();
-    let mut timelines = BTreeMap::<(usize, u32), Timeline>::new();
+    // Nearly every trace waits for some dependency, so of each kind's spans only the first to end is kept.
+    let mut timelines = BTreeMap::<(usize, u32), (Seen, Timeline<()>)>::new();
     for seen in spans.filter(|seen| seen.class().is_outgoing) {
         let class = seen.class();
         if seen.node.call().is_some() {
             holds.extend(of_a_callee(seen, context));
         } else if class.is_leaf && !matches!(class.role, SpanRole::Message | SpanRole::Unanswered) {
-            let timeline = timelines.entry((seen.slot, seen.node.class)).or_default();
-            timeline.events.push(seen.during().until);
-            timeline.waits.push((seen.during(), seen));
+            let (first, timeline) = timelines
+                .entry((seen.slot, seen.node.class))
+                .or_insert_with(|| (seen, Timeline::default()));
+            let during = seen.during();
+            if during.until < first.during().until {
+                *first = seen;
+            }
+            timeline.events.push(during.until);
+            timeline.waits.push((during, ()));
         }
     }
-    for mut timeline in timelines.into_values() {
+    for (seen, mut timeline) in timelines.into_values() {
         let (bursts, waits) = timeline.bursts();
-        let seen = timeline.waits[0].1;
         let usual_ns = usual_ns(seen, context);
         for burst in bursts.iter().filter(|it| !it.leaves_some && it.began_apart(&waits)) {
             let during = while_waiting(burst, &waits);
@@ -247,7 +261,7 @@ fn of_a_callee(seen: Seen, context: &HourContext) -> Option<Hold> {
 
 /// With no history a span is taken to be as it always is.
 fn usual_ns(seen: Seen, context: &HourContext) -> i64 {
-    let site = site_of(&seen.hour.labels[seen.hour.resource_of(seen.trace)]);
+    let site = site_of(&seen.hour.labels[seen.trace.resource]);
     let usual = context.reference.duration(seen.class(), &Cohort { site, group: None });
     usual.map_or(seen.node.duration_ns(), |usual| usual.ms as i64 * MILLISECOND)
 }

@@ -7,7 +7,7 @@ use gpublame_pool::cluster::{Cluster, Job, Pool, Server};
 use gpublame_pool::engine::calls::{self, Sent};
 use gpublame_pool::learn::Model;
 use gpublame_pool::learn::crowding::Occupancy;
-use gpublame_pool::{Call, Routing};
+use gpublame_pool::{Call, CallIndex, Routing, SharedCall};
 use gpublame_telemetry::time::{SECOND, Window, ms};
 
 use super::Findings;
@@ -45,8 +45,8 @@ impl<'a> PoolModel<'a> {
         let work = &context.work;
         let mut place_of = vec![0; work.replicas.len()];
         pool.replicas.iter().enumerate().for_each(|(place, own)| place_of[own.index()] = place);
-        let call = |&id| {
-            let served: &gpublame_pool::ServedCall = &work.served[id];
+        let call = |&id: &CallIndex| {
+            let served = &work.served[id];
             let slowed = [Symptom::Host, Symptom::Gpu].map(|symptom| {
                 let slowdown = context
                     .slowdown_of(id, symptom)
@@ -54,7 +54,7 @@ impl<'a> PoolModel<'a> {
                 slowdown.map_or(1.0, |own| context.slowdowns[own].ratio)
             });
             Call {
-                served: served.clone(),
+                served: SharedCall(work.served.clone(), id),
                 replica: place_of[served.replica.index()],
                 sent_ns: served.sent_ns,
                 slowed,
@@ -81,7 +81,7 @@ impl<'a> PoolModel<'a> {
         );
         let mut batches = vec![Vec::new(); count];
         model.occupy(&mut batches);
-        let devices = Vec::from_iter(batches.iter().map(|batches| Occupancy::of(batches)));
+        let devices = Vec::from_iter(batches.into_iter().map(|batches| Occupancy::of(&batches)));
         model.fit_crowding(&devices, &BTreeMap::new());
         let (learnt, mut jobs) = model.pool(0, &devices, &BTreeMap::new());
         for (job, Call { served, slowed, .. }) in jobs.iter_mut().zip(&calls) {

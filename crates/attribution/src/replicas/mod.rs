@@ -8,16 +8,17 @@ mod queues;
 mod resolver;
 mod retries;
 
-use gpublame_pool::{ReplicaIndex, ServedCall};
+pub use gpublame_pool::CallIndex;
+use gpublame_pool::{ReplicaIndex, Served, ServedCall};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use gpublame_telemetry::conventions::Attribute;
 use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{Window, ms};
 use gpublame_trace::{GpuInventory, Join, Labels, Name, Query, ReplicaId, values};
-use index_vec::{IndexVec, define_index_type, index_vec};
+use index_vec::{IndexVec, index_vec};
 
 use crate::gpu::Placement;
 use crate::release::Release;
@@ -29,13 +30,6 @@ use crate::site::PoolId;
 use gpublame_trace::JoinedBy;
 pub use pools::{Member, PoolCalls, Request};
 use resolver::ReplicaResolver;
-
-define_index_type! {
-    /// An index in [`ReplicaCalls::served`].
-    pub struct CallIndex = u32;
-}
-
-type Served = IndexVec<CallIndex, ServedCall>;
 
 /// One process serving one model on one GPU.
 #[derive(Debug)]
@@ -83,7 +77,8 @@ pub struct CallKind {
 
 #[derive(Debug, Default)]
 pub struct ReplicaCalls {
-    pub served: Served,
+    /// A plan keeps them when all else of the hour has gone.
+    pub served: Arc<Served>,
     pub replicas: IndexVec<ReplicaIndex, Replica>,
     pub kinds: Vec<CallKind>,
     /// For each process that stood still, when it did, in order.
@@ -106,8 +101,8 @@ pub fn group_value<'a>(
     let key = query.by.as_ref()?;
     let of_model = query.model.as_deref().and_then(|model| {
         let names_it = |set: &&Labels| query.mapping.find(Attribute::Model, set) == Some(model);
-        let calls = hour.calls[trace.calls()].iter();
-        let own = calls.filter(|call| hour.site(call.site).model.as_deref() == Some(model));
+        let calls = hour.calls_of(trace);
+        let own = calls.iter().filter(|call| hour.site(call.site).model.as_deref() == Some(model));
         let resources = own.map(|call| &hour.labels[call.resource as usize]);
         hour.labels_of(trace).filter(names_it).chain(resources).find_map(|set| set.get(key))
     });
@@ -155,15 +150,15 @@ impl ReplicaCalls {
             resolver.begin(hour);
             for (_, trace) in traces(slot) {
                 let group = group(hour, trace, query);
-                for call in &hour.calls[trace.calls()] {
+                for call in &*hour.calls_of(trace) {
                     let kind = resolver.kind(hour, call, &group);
                     resolver.kinds[kind as usize].calls += 1;
                     kinds.push(kind);
                 }
             }
         }
+        let mut served: Served = index_vec![ServedCall::default(); kinds.len()];
         let mut work = ReplicaCalls {
-            served: index_vec![ServedCall::default(); kinds.len()],
             replicas: resolver.replicas,
             kinds: resolver.kinds,
             ids: hours.iter().map(|hour| vec![None; hour.calls.len()]).collect(),
@@ -175,14 +170,14 @@ impl ReplicaCalls {
         for (slot, hour) in in_order(hours) {
             for (index, trace) in traces(slot) {
                 let trace_weight = query.weight(Some(trace.weight));
-                let calls = &hour.calls[trace.calls()];
+                let calls = &*hour.calls_of(trace);
                 let retries = retries::retries(hour, calls);
                 for ((at, call), kind) in calls.iter().enumerate().zip(&mut kinds) {
                     let replica = work.kinds[kind as usize].replica;
                     let id = next[replica];
                     next[replica] += 1;
                     let is_unsampled = call.ignores_sampling && hour.has_unsampled_callers;
-                    work.served[id] = ServedCall {
+                    served[id] = ServedCall {
                         replica,
                         kind,
                         weight: if is_unsampled { 1.0 } else { trace_weight },
@@ -199,9 +194,10 @@ impl ReplicaCalls {
                 }
             }
         }
-        work.replicas.iter_mut().for_each(|replica| queues::reconstruct(replica, &mut work.served));
-        queues::share_gpus(&work.replicas, &mut work.served);
-        queues::share_sets_of_gpus(&work.replicas, &mut work.served);
+        work.replicas.iter_mut().for_each(|replica| queues::reconstruct(replica, &mut served));
+        queues::share_gpus(&work.replicas, &mut served);
+        queues::share_sets_of_gpus(&work.replicas, &mut served);
+        work.served = Arc::new(served);
         work.pauses = pauses::find(&work);
         queues::find_unseen_waits(&mut work);
         work.pools = pools::of(&work);
@@ -314,12 +310,12 @@ impl Replica {
 /// A call with its times, as its spans give them.
 fn timed(call: &Call) -> ServedCall {
     let (arrival_ns, end_ns) = (call.start_ns, call.start_ns + call.duration_ns);
-    let Call { on_gpu, gpu_ns, .. } = *call;
+    let Call { on_gpu_ns: [since, until], gpu_ns, .. } = *call;
     let mut served = ServedCall {
         arrival_ns,
         start_ns: arrival_ns,
         end_ns,
-        on_gpu: Window { since: arrival_ns + on_gpu.since, until: arrival_ns + on_gpu.until },
+        on_gpu: Window { since: arrival_ns + since, until: arrival_ns + until },
         wait_ms: 0.0,
         unseen_ms: 0.0,
         host_ms: ms(call.duration_ns - gpu_ns),

@@ -3,6 +3,7 @@
 use gpublame_pool::learn::crowding::{self, Law, Occupancy, RUNNING_BATCH, Stay};
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::{MILLISECOND, Window, ms};
@@ -118,7 +119,7 @@ pub fn find_unseen_waits(work: &mut ReplicaCalls) {
         found.extend(waited.map(|turn| replica.calls[turn]));
     }
     for id in found {
-        let call = &mut work.served[id];
+        let call = &mut Arc::make_mut(&mut work.served)[id];
         (call.arrival_ns, call.unseen_ms) = (call.sent_ns, ms(call.arrival_ns - call.sent_ns));
         call.wait_ms += call.unseen_ms;
     }

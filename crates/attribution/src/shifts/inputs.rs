@@ -134,7 +134,7 @@ impl Finder<'_> {
                 let call = &self.sources.work.served[id];
                 let hour = self.sources.hours[usize::from(call.hour)];
                 let mut sets = SmallVec::<[u32; 16]>::from_slice(
-                    &hour.label_sets[hour.traces[call.trace as usize].labels()],
+                    &hour.sets_of(&hour.traces[call.trace as usize]),
                 );
                 sets.sort_unstable();
                 sets.dedup();

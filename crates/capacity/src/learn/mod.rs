@@ -172,7 +172,7 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool, lean: Lean) -
     let mut batches = vec![Vec::new(); numbers.devices()];
     models.iter().for_each(|model| model.occupy(&mut batches));
     let devices: Vec<Occupancy> =
-        batches.par_iter().map(|batches| Occupancy::of(batches)).collect();
+        batches.into_par_iter().map(|batches| Occupancy::of(&batches)).collect();
     let mut curves = fit_load(observed, &mut models, &devices, is_sampled);
     // What was no fault is the best evidence of how load slows a replica.
     if models.par_iter_mut().map(|model| model.review_faults(&devices, &curves)).max() == Some(true)
@@ -184,11 +184,13 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool, lean: Lean) -
         Vec::from_iter((0..models.len()).filter(|&at| !is_sampled && models[at].lean(lean)));
 
     let (mut pools, mut blurred) = (Vec::new(), Vec::new());
-    let mut jobs = vec![Job::default(); observed.calls.len()];
     let learnt = models.par_iter_mut().enumerate().map(|(at, model)| {
         (model.pool(at, &devices, &curves), model.routing(observed.replicas.len()))
     });
-    for (((mut pool, own), routing), model) in learnt.collect::<Vec<_>>().into_iter().zip(&models) {
+    let learnt: Vec<_> = learnt.collect();
+    drop(devices);
+    let mut jobs = vec![Job::default(); observed.calls.len()];
+    for (((mut pool, own), routing), model) in learnt.into_iter().zip(&models) {
         by_model[&model.name].iter().zip(own).for_each(|(&at, job)| jobs[at] = job);
         let facts = facts.of(&model.name);
         (pool.routing, pool.is_routing_known) =
@@ -212,6 +214,7 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool, lean: Lean) -
         pools.push(pool);
     }
     assume_routing(&mut pools);
+    drop((models, by_model));
 
     let (gateway, lead_ms) = callers::gateway(observed, is_sampled);
 
@@ -279,7 +282,9 @@ fn template(
     outside: &[Option<Job>],
     lead_ms: Option<f32>,
 ) -> Template {
-    let mut jobs = calls[trace.calls.clone()].to_vec();
+    let count = trace.calls.len() + outside[trace.outside.clone()].iter().flatten().count();
+    let mut jobs = Vec::with_capacity(count);
+    jobs.extend(&calls[trace.calls.clone()]);
     let fates = Vec::from_iter(trace.outside.clone().map(|at| {
         jobs.extend(outside[at]);
         match outside[at] {
@@ -287,7 +292,8 @@ fn template(
             None => Outside::Delay(ms(observed.outside[at].during.length())),
         }
     }));
-    let mut edges = graph::contract(&trace.edges, trace.calls.len(), &fates);
+    let mut edges =
+        graph::contract(&observed.edges[trace.edges.clone()], trace.calls.len(), &fates);
     let waited_ms = lead_ms.map_or(0.0, |usual_ms| (trace.lead_ms - usual_ms).max(0.0));
     edges.iter_mut().filter(|edge| edge.from == 0).for_each(|edge| edge.ms -= waited_ms);
     Template { jobs, edges, is_verification: trace.duration_ms.is_some() }

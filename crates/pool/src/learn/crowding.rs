@@ -96,10 +96,11 @@ impl Occupancy {
 
     fn after(mut changes: Vec<(i64, isize)>) -> Occupancy {
         changes.sort();
-        let starts = changes.iter().filter(|change| change.1 > 0).map(|change| change.0).collect();
-        let edges = Vec::from_iter(changes.iter().scan(0, |present, &(time, change)| {
-            *present += change;
-            Some((time, (*present).max(0) as usize))
+        let (mut starts, mut present) = (Vec::with_capacity(changes.len() / 2), 0);
+        starts.extend(changes.iter().filter(|change| change.1 > 0).map(|change| change.0));
+        let edges = Vec::from_iter(changes.iter().map(|&(time, change)| {
+            present += change;
+            (time, present.max(0) as usize)
         }));
         Occupancy { most: edges.iter().map(|edge| edge.1).max().unwrap_or(0), edges, starts }
     }

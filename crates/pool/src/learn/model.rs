@@ -71,13 +71,13 @@ impl<'a> Model<'a> {
         replicas.iter().enumerate().for_each(|(place, &replica)| place_of[replica] = place);
         let places: Vec<usize> = calls.iter().map(|call| place_of[call.replica]).collect();
         let mut by_server = vec![Vec::new(); servers.len()];
-        calls.iter().zip(&places).for_each(|(call, &place)| by_server[place].push(&call.served));
+        calls.iter().zip(&places).for_each(|(call, &place)| by_server[place].push(&*call.served));
         let concurrency = concurrency::measure(by_server.into_iter());
         let sizes =
             match concurrency.batches > MANY_BATCHES.0 && concurrency.usual >= MANY_BATCHES.1 {
                 true => vec![1; calls.len()],
                 false => {
-                    let served = Vec::from_iter(calls.iter().map(|call| &call.served));
+                    let served = Vec::from_iter(calls.iter().map(|call| &*call.served));
                     batches::sizes(&served, concurrency.most, is_sampled)
                 }
             };
@@ -139,7 +139,7 @@ impl<'a> Model<'a> {
         for ((call, place), size) in self.each().zip(&self.sizes) {
             match size {
                 1 => devices[self.servers[place].device].push(call.served.on_gpu),
-                _ => batched.push((place, &call.served)),
+                _ => batched.push((place, &*call.served)),
             }
         }
         batched.sort_by_key(|(place, call)| (*place, call.on_gpu.until));
@@ -327,7 +327,7 @@ impl<'a> Model<'a> {
             let gpu_ms = gpu_ms / self.servers[place].slowness;
             [call.served.host_ms / call.slowed[0] + (1.0 - gpu_share) * gpu_ms, gpu_share * gpu_ms]
         }));
-        let served = self.calls.iter().map(|call| &call.served);
+        let served = self.calls.iter().map(|call| &*call.served);
         let sizes = || self.sizes.iter().copied();
         let largest = sizes().max().unwrap_or(1);
         let growth = [0, 1]

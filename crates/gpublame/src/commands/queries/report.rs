@@ -1,6 +1,7 @@
 //! `report`.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use gpublame_analysis::findings::{Findings, Report};
@@ -24,15 +25,19 @@ pub fn document(
     let session = Session::open(store, query)?;
     let report = Report { query_flags: config.command_flags().into(), ..session.brief_report()? };
     // The replay of the alerts keeps only one core busy, so it runs beside the incidents' details and the plan.
-    let (planned, alerts) = std::thread::scope(|scope| {
-        let alerts = scope.spawn(|| alerts::firings(&session, query, config));
-        let planned = session.complete(report).map(|report| {
+    let alerts = OnceLock::new();
+    let replayed = || alerts.get_or_init(|| alerts::firings(&session, query, config));
+    let (plan, report) = std::thread::scope(|scope| {
+        scope.spawn(replayed);
+        session.complete(report).map(|report| {
+            if session.is_short_of_memory() {
+                // The plan needs the memory that the replay's samples take.
+                replayed();
+            }
             let facts = config.fleet.facts();
             (session.plan(&report.findings, &Question::default(), &facts, None), report)
-        });
-        (planned, alerts.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    });
-    let (plan, report) = planned?;
+        })
+    })?;
     let (capacity, no_capacity) = match plan {
         Err(Error::NoPlan(why)) => (None, Some(why)),
         plan => (Some(plan?), None),
@@ -46,7 +51,7 @@ pub fn document(
     // A report on some of the traffic shows only the GPUs that served it.
     let is_own =
         |gpu: &String| query.conditions.is_empty() || report.gpus.iter().any(|own| own.gpu == *gpu);
-    let mut alerts = alerts?;
+    let mut alerts = alerts.into_inner().transpose()?.unwrap_or_default();
     alerts.retain(|firing| firing.finding.subject.gpu.as_ref().is_none_or(is_own));
     Ok(Document { report, capacity, no_capacity, alerts, change })
 }

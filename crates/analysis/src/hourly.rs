@@ -36,7 +36,7 @@ impl Session<'_> {
         self.visit_in_order(&[EMPTY_HOUR], |context| {
             let hour = HourTables::of(context, false)?;
             for &table in tables {
-                frames.push(from_parquet(hour.file(table, 1)?, None)?);
+                frames.push(from_parquet(hour.file(table, 1)?.into_vec(), None)?);
             }
             Ok(())
         })?;
@@ -126,16 +126,16 @@ impl Session<'_> {
                     .inspect(|key| self.cache.put_encoded(key, context.roots, &rollups));
                 take_rollups(hour, rollups)?;
             }
-            let file = |&table: &Derived| {
-                let file = Bytes::from(made.file(table, threads)?);
-                key(hour, table.name())?
-                    .inspect(|key| self.cache.put_table(key, context.roots, &file));
-                Ok((hour, table, file))
-            };
-            tables.iter().map(file).collect::<Result<Vec<_>>>()
+            let file = |&table: &Derived| Ok((table, made.file(table, threads)?));
+            Ok((hour, tables.iter().map(file).collect::<Result<Vec<_>>>()?))
         };
-        self.visit(&hours, work, |files| {
-            files.into_iter().try_for_each(|(hour, table, file)| take(hour, table, file))
+        self.visit(&hours, work, |(hour, files)| {
+            let roots = self.roots(hour)?;
+            files.into_iter().try_for_each(|(table, file)| {
+                let file = Bytes::from(file.into_vec());
+                key(hour, table.name())?.inspect(|key| self.cache.put_table(key, &*roots, &file));
+                take(hour, table, file)
+            })
         })
     }
 }

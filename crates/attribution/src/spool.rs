@@ -13,9 +13,9 @@ use bytemuck::{CheckedBitPattern, NoUninit, cast_slice};
 
 /// The file is read a page at a time, and so many pages are kept.
 const PAGE_BYTES: usize = 16 << 10;
-const KEPT_PAGES: usize = 128;
+const KEPT_PAGES: usize = 64;
 /// It is written so many pages at a time.
-const WRITTEN_PAGES: usize = 64;
+const WRITTEN_PAGES: usize = 16;
 
 /// A list that only grows. The default is all in memory.
 #[derive(Debug)]
@@ -24,29 +24,30 @@ pub struct Spool<T> {
     /// So many items lie in the file, in whole pages, and the rest follow here.
     written: usize,
     rest: Vec<T>,
-    /// The file has taken all that it was given.
-    has_room: bool,
+    /// It is meant for a file, and none has refused it.
+    may_write: bool,
     /// Each page that was read, with its number, has its place here.
     kept: Vec<Mutex<(Option<usize>, Vec<u8>)>>,
 }
 
 impl<T> Default for Spool<T> {
     fn default() -> Self {
-        Spool { file: None, written: 0, rest: Vec::new(), has_room: false, kept: Vec::new() }
+        Spool { file: None, written: 0, rest: Vec::new(), may_write: false, kept: Vec::new() }
     }
 }
 
 impl<T: NoUninit + CheckedBitPattern> Spool<T> {
     const PAGE: usize = PAGE_BYTES / size_of::<T>();
 
-    /// A list in a temporary file. What no such file takes stays in memory, which gives the same answers.
-    pub fn on_disk() -> Self {
-        tempfile::tempfile().map_or_else(|_| Spool::default(), Spool::in_file)
+    /// What no temporary file takes stays in memory, which gives the same answers.
+    pub fn new(is_on_disk: bool) -> Self {
+        Spool { may_write: is_on_disk, ..Spool::default() }
     }
 
-    fn in_file(file: File) -> Self {
-        let kept = (0..KEPT_PAGES).map(|_| Mutex::default()).collect();
-        Spool { file: Some(file), has_room: true, kept, ..Spool::default() }
+    pub fn of(items: Vec<T>, is_on_disk: bool) -> Self {
+        let mut spool = Spool { rest: items, ..Spool::new(is_on_disk) };
+        spool.extend([]);
+        spool
     }
 
     #[inline]
@@ -60,7 +61,7 @@ impl<T: NoUninit + CheckedBitPattern> Spool<T> {
 
     /// Makes room in memory for so many times its items, unless they go to a file.
     pub fn reserve(&mut self, times: f64) {
-        if self.file.is_none() {
+        if !self.may_write {
             // The room is only a guess, so it may be refused.
             let _ = self.rest.try_reserve_exact((self.rest.len() as f64 * (times - 1.0)) as usize);
         }
@@ -69,18 +70,21 @@ impl<T: NoUninit + CheckedBitPattern> Spool<T> {
     #[inline]
     pub fn extend(&mut self, items: impl IntoIterator<Item = T>) {
         self.rest.extend(items);
-        if self.has_room && self.rest.len() >= WRITTEN_PAGES * Self::PAGE {
+        if self.may_write && self.rest.len() >= WRITTEN_PAGES * Self::PAGE {
             self.write_whole_pages();
         }
     }
 
     fn write_whole_pages(&mut self) {
+        self.file = self.file.take().or_else(|| tempfile::tempfile().ok());
         let count = self.rest.len() / Self::PAGE * Self::PAGE;
         let (bytes, offset) = (cast_slice(&self.rest[..count]), Self::offset(self.written));
-        self.has_room =
+        self.may_write =
             self.file.as_ref().is_some_and(|file| file.write_all_at(bytes, offset).is_ok());
-        if self.has_room {
+        if self.may_write {
             self.rest.drain(..count);
+            self.rest.shrink_to(2 * WRITTEN_PAGES * Self::PAGE);
+            self.kept.resize_with(KEPT_PAGES, Mutex::default);
             self.written += count;
         }
     }
@@ -100,6 +104,14 @@ impl<T: NoUninit + CheckedBitPattern> Spool<T> {
     #[inline]
     pub fn at(&self, index: usize) -> T {
         self.get(index..index + 1)[0]
+    }
+
+    pub fn all(&self) -> Cow<'_, [T]> {
+        self.get(0..self.len())
+    }
+
+    pub fn into_vec(self) -> Vec<T> {
+        if self.written == 0 { self.rest } else { self.read(0..self.len()) }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = T> {
@@ -151,6 +163,17 @@ impl<T: NoUninit + CheckedBitPattern> Spool<T> {
     }
 }
 
+impl std::io::Write for Spool<u8> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.extend(bytes.iter().copied());
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use xxhash_rust::xxh3::xxh3_64;
@@ -183,19 +206,24 @@ mod tests {
             assert_eq!(spool.get(range.clone()), &plain[range]);
             assert_eq!(spool.at(first), plain[first]);
         }
-        spool.rest.len()
+        let in_memory = spool.rest.len();
+        assert_eq!(spool.into_vec(), plain);
+        in_memory
     }
 
     #[test]
     fn a_list_on_disk_reads_as_one_in_memory_does_and_holds_little() {
         let most = WRITTEN_PAGES * Spool::<Item>::PAGE;
         assert!(check(Spool::default()) > 2 * most);
-        assert!(check(Spool::on_disk()) < most);
+        assert!(check(Spool::new(true)) < most);
     }
 
     #[test]
     fn nothing_is_lost_where_the_file_takes_nothing() {
         let read_only = File::open(std::env::current_exe().unwrap()).unwrap();
-        assert_eq!(check(Spool::in_file(read_only)), check(Spool::default()));
+        assert_eq!(
+            check(Spool { file: Some(read_only), ..Spool::new(true) }),
+            check(Spool::default())
+        );
     }
 }

@@ -33,6 +33,8 @@ pub struct HourTraces {
     pub calls: Spool<Call>,
     pub summary: HourSummary,
     pub order: Order,
+    /// It is too large for the query's memory, so its longest lists, and those made from it, lie in files.
+    pub is_on_disk: bool,
     /// Links or keys join some of its traces.
     pub is_joined: bool,
     /// Many of its joined verifications lack a part, as when each trace is sampled by itself.
@@ -219,6 +221,16 @@ pub fn narrow(range: Range<usize>) -> Range<u32> {
 }
 
 impl HourTraces {
+    pub fn new(is_on_disk: bool) -> HourTraces {
+        HourTraces {
+            is_on_disk,
+            label_sets: Spool::new(is_on_disk),
+            nodes: Spool::new(is_on_disk),
+            calls: Spool::new(is_on_disk),
+            ..HourTraces::default()
+        }
+    }
+
     #[inline]
     pub fn nodes_of(&self, trace: &Trace) -> Cow<'_, [Node]> {
         self.nodes.get(wide(&trace.nodes))

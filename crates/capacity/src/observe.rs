@@ -1,5 +1,6 @@
 //! What a plan rests on: the traces, calls and replicas of the window, or of its busiest hours.
 
+use bytemuck::{CheckedBitPattern, NoUninit};
 use gpublame_pool::cluster::Edge;
 use gpublame_pool::learn::stands_out;
 use gpublame_pool::{Call, SharedCall};
@@ -11,6 +12,7 @@ use gpublame_attribution::replicas::{self, weight};
 use gpublame_attribution::roles::Role;
 use gpublame_attribution::site::PoolId;
 use gpublame_attribution::slowdowns::{Slowdown, Symptom};
+use gpublame_attribution::spool::Spool;
 use gpublame_attribution::traces;
 
 use gpublame_telemetry::stats::median;
@@ -45,11 +47,18 @@ pub struct Days {
 }
 
 /// A call to a service without a model.
-#[derive(Clone)]
+#[derive(Clone, Copy, NoUninit, CheckedBitPattern)]
+#[repr(C)]
 pub struct OutsideCall {
     /// Its index among the observed dependencies, if it is within them.
     pub dependency: usize,
-    pub during: Window,
+    during_ns: [i64; 2],
+}
+
+impl OutsideCall {
+    pub fn during(&self) -> Window {
+        Window { since: self.during_ns[0], until: self.during_ns[1] }
+    }
 }
 
 #[derive(Clone)]
@@ -111,8 +120,8 @@ pub struct Observed {
     /// By start.
     pub(crate) traces: Vec<Trace>,
     pub(crate) calls: Vec<Call>,
-    pub(crate) outside: Vec<OutsideCall>,
-    pub(crate) edges: Vec<Edge>,
+    pub(crate) outside: Spool<OutsideCall>,
+    pub(crate) edges: Spool<Edge>,
     pub(crate) replicas: Vec<Replica>,
     /// The stages that call services without a model.
     pub(crate) dependencies: Vec<Name>,
@@ -140,8 +149,8 @@ fn index_of<T: PartialEq + Clone>(list: &mut Vec<T>, value: &T, most: usize) -> 
 }
 
 /// Adds some items to a list, and gives their places in it.
-fn append<T: Clone>(list: &mut Vec<T>, items: &[T]) -> Range<usize> {
-    list.extend_from_slice(items);
+fn append<T: NoUninit + CheckedBitPattern>(list: &mut Spool<T>, items: &[T]) -> Range<usize> {
+    list.extend(items.iter().copied());
     list.len() - items.len()..list.len()
 }
 
@@ -291,10 +300,12 @@ impl Observed {
             ..Observed::after(&self.incidents)
         };
         for trace in self.traces.iter().filter(|trace| window.contains(trace.start_ns)) {
+            let first = part.calls.len();
+            part.calls.extend_from_slice(&self.calls[trace.calls.clone()]);
             part.traces.push(Trace {
-                calls: append(&mut part.calls, &self.calls[trace.calls.clone()]),
-                outside: append(&mut part.outside, &self.outside[trace.outside.clone()]),
-                edges: append(&mut part.edges, &self.edges[trace.edges.clone()]),
+                calls: first..part.calls.len(),
+                outside: append(&mut part.outside, &self.outside.get(trace.outside.clone())),
+                edges: append(&mut part.edges, &self.edges.get(trace.edges.clone())),
                 ..*trace
             });
         }
@@ -307,18 +318,25 @@ impl Observed {
             context.slowdowns.iter().filter(|slowdown| is_a_fault(context, slowdown)),
         );
         let part = |slowdown: &Slowdown| usize::from(slowdown.symptom == Symptom::Gpu);
-        let (mut indexes, mut slowed) =
-            (vec![None; work.replicas.len()], vec![[1.0; 2]; work.served.len()]);
-        let mut gateways = vec![None; hour.sites.len()];
-        for fault in &faults {
-            let calls = &work.replicas[fault.replica].calls[fault.calls.clone()];
-            calls.iter().for_each(|call| slowed[call.index()][part(fault)] = fault.ratio);
-        }
+        let (mut indexes, mut gateways) =
+            (vec![None; work.replicas.len()], vec![None; hour.sites.len()]);
+        let mut faults_of = vec![Vec::new(); work.replicas.len()];
+        faults.iter().for_each(|&fault| faults_of[fault.replica.index()].push(fault));
+        let slowed = |id: replicas::CallIndex| {
+            let mut ratios = [1.0; 2];
+            let own = faults_of[work.served[id].replica.index()].iter();
+            own.filter(|fault| fault.calls.contains(&work.turn(id)))
+                .for_each(|fault| ratios[part(fault)] = fault.ratio);
+            ratios
+        };
         let traces = load(context, verifications, until);
         let compile = |&(trace, _): &(_, bool)| graph::compile(hour, work, trace);
         let graphs = traces
             .chunks(GRAPHS_AT_ONCE)
             .flat_map(|some| some.par_iter().map(compile).collect::<Vec<_>>());
+        if hour.is_on_disk && self.traces.is_empty() {
+            (self.outside, self.edges) = (Spool::new(true), Spool::new(true));
+        }
         self.traces.reserve(traces.len());
         let count = traces.iter().map(|(trace, _)| trace.calls().len()).sum();
         self.calls.reserve(count);
@@ -334,17 +352,12 @@ impl Observed {
                 let replica = *indexes[served.replica.index()]
                     .get_or_insert_with(|| self.index(work.replica_of(id)));
                 let (sent_ns, gave_up_ms) = (sent.time_ns, sent.gave_up_ms);
-                self.calls.push(Call {
-                    served,
-                    replica,
-                    sent_ns,
-                    gave_up_ms,
-                    slowed: slowed[id.index()],
-                });
+                self.calls.push(Call { served, replica, sent_ns, gave_up_ms, slowed: slowed(id) });
             }
             for (stage, during) in graph.outside {
                 let dependency = index_of(&mut self.dependencies, stage, MAX_DEPENDENCIES);
-                self.outside.push(OutsideCall { dependency, during });
+                self.outside
+                    .extend([OutsideCall { dependency, during_ns: [during.since, during.until] }]);
             }
             let root = graph.site;
             let gateway = *gateways[root as usize]

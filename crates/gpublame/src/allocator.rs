@@ -15,8 +15,8 @@ fn purge_delay_ms(command: &cli::Command) -> &'static str {
     match command {
         // 10 ms make `serve` a third faster, but under overload any wait takes it past 256 MiB.
         cli::Command::Serve(_) | cli::Command::Agent(_) => "0",
-        // It takes the most memory of all commands, and comes to 1 GiB with 200 ms.
-        cli::Command::Nightly(_) => "50",
+        // These take the most memory of all commands, and come to 1 GiB with 200 ms.
+        cli::Command::Nightly(_) | cli::Command::Report { .. } => "50",
         // With 50 ms, `sql` is a quarter slower.
         _ => "200",
     }

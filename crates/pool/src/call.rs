@@ -56,9 +56,8 @@ pub struct ServedCall {
     /// Its trace's index in its hour, and that hour's among those given.
     pub trace: u32,
     pub hour: u8,
-    /// When that trace began, by its root's clock, and how many traces it stands for.
+    /// When that trace began, by its root's clock.
     pub trace_start_ns: i64,
-    pub trace_weight: f64,
     /// It repeats a call of its trace that failed or was given up.
     pub is_retry: bool,
     /// It is no stray whose caller a sampler left out.

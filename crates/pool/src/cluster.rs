@@ -6,6 +6,7 @@ use gpublame_telemetry::stats::IntervalSet;
 use gpublame_telemetry::time::Window;
 use gpublame_trace::Name;
 
+use bytemuck::{CheckedBitPattern, NoUninit};
 use serde::Serialize;
 
 use crate::Routing;
@@ -30,7 +31,8 @@ pub struct Job {
 
 /// `to` begins no sooner than `ms` after `from` has ended. Calls count from 1, and 0 is the
 /// trace's start as `from` and its end as `to`.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, NoUninit, CheckedBitPattern)]
+#[repr(C)]
 pub struct Edge {
     pub from: u32,
     pub to: u32,

@@ -8,7 +8,6 @@ mod shape;
 use std::collections::BTreeMap;
 
 use gpublame_attribution::order::Order;
-use gpublame_attribution::spool::Spool;
 use gpublame_attribution::traces::{
     Call, HourTraces, MARGIN_NS, Node, Pause, SpanClass, SpanCounts, Trace, narrow,
 };
@@ -56,7 +55,7 @@ struct Builder {
     loose_ends: LooseEnds,
 }
 
-/// Whether an hour would not fit in the query's memory. Its spans and calls then lie in temporary files.
+/// Whether an hour would not fit in the query's memory.
 pub fn is_too_large(snapshot: &Snapshot, hour: i64, query: &Query) -> bool {
     snapshot.bytes(Table::Spans, Window::hour(hour)) > query.stored_bytes_at_once()
 }
@@ -87,11 +86,11 @@ fn read(
     query: &Query,
 ) -> Result<(Builder, Interner)> {
     let spans = Spans::verifications(snapshot, interner, hour, hour.widened(margin_ns))?;
-    let mut builder = Builder { gaps: Gaps::new(snapshot.key()), ..Builder::default() };
-    if is_too_large(snapshot, hour_of(hour.since), query) {
-        let HourTraces { nodes, calls, label_sets, .. } = &mut builder.hour;
-        (*nodes, *calls, *label_sets) = (Spool::on_disk(), Spool::on_disk(), Spool::on_disk());
-    }
+    let mut builder = Builder {
+        hour: HourTraces::new(is_too_large(snapshot, hour_of(hour.since), query)),
+        gaps: Gaps::new(snapshot.key()),
+        ..Builder::default()
+    };
     builder.hour.is_joined = spans.are_joined();
     let mut shapes = Shapes::default();
     let expected = spans.trace_count();

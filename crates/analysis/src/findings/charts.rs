@@ -226,7 +226,10 @@ impl Session<'_> {
             ..Default::default()
         };
         let so_far = Mutex::new((charts, Vec::new(), (0, i64::MIN, Bytes::new())));
-        let tables = [Derived::Verifications, Derived::Calls, Derived::Moments];
+        let mut tables = vec![Derived::Verifications, Derived::Calls, Derived::Moments];
+        // An incident's page may need this one, and then has no room to work the hour out again.
+        tables
+            .extend((self.query.cache && self.is_short_of_memory()).then_some(Derived::StageTimes));
         self.keep_rollups(&tables, |hour, table, file| {
             let read = |columns| from_parquet(file.clone(), columns).map(DataFrame::lazy);
             let frame = match table {
@@ -241,7 +244,8 @@ impl Session<'_> {
                     "work_ms",
                     "weight",
                 ]))?),
-                _ => read(None)?,
+                Derived::Moments => read(None)?,
+                _ => return Ok(()),
             };
             let frame = frame.collect()?;
             let (charts, moments, busiest) =

@@ -38,42 +38,14 @@ pub struct CallRow {
     in_verification: bool,
 }
 
-/// The shares of a call that are waiting, host work, GPU work, and work that no span divides.
-pub struct Phases {
-    id: CallIndex,
-    kind: u32,
-    pub shares: [f32; 4],
-    /// Its wait before its span began, which lies in the time of the spans above it.
-    pub unseen_ms: f32,
-}
-
-impl Phases {
-    pub fn of_each(context: &HourContext) -> Vec<Option<Phases>> {
-        let (work, count) = (&context.work, context.hour.calls.len());
-        let of = |at: usize| {
-            let id = work.id(at)?;
-            let call = &work.served[id];
-            let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
-            let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
-            let scale = 1.0 / phases.iter().sum::<f64>().max(1e-9);
-            Some(Phases {
-                id,
-                kind: call.kind,
-                unseen_ms: call.unseen_ms as f32,
-                shares: phases.map(|phase| (phase * scale) as f32),
-            })
-        };
-        (0..count).map(of).collect()
-    }
-}
-
-pub fn rows(context: &HourContext, traces: &[TraceRow], phases: &[Option<Phases>]) -> Vec<CallRow> {
+pub fn rows(context: &HourContext, traces: &[TraceRow]) -> Vec<CallRow> {
     let mut by_kind =
         Vec::from_iter(context.work.kinds.iter().map(|kind| Vec::with_capacity(kind.calls)));
     // A named objective's tables count only its own traffic.
     let counts = |row: &TraceRow| context.query.slo.is_none() || row.role != Role::Other;
     for (trace, row) in (0..).zip(traces).filter(|(_, row)| counts(row)) {
-        for &Phases { id, kind, .. } in phases[row.trace.calls()].iter().flatten() {
+        for id in row.trace.calls().filter_map(|call| context.work.id(call)) {
+            let kind = context.work.served[id].kind;
             by_kind[kind as usize].push(CallRow {
                 id,
                 kind,

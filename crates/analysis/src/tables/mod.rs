@@ -14,13 +14,13 @@ use gpublame_attribution::blame::{Blame, Causes};
 use gpublame_attribution::context::HourContext;
 use gpublame_attribution::replicas::{group_value, weight};
 use gpublame_attribution::roles::Role;
+use gpublame_attribution::spool::Spool;
 use gpublame_attribution::traces::Trace;
 use gpublame_telemetry::stats::rounded;
 use gpublame_telemetry::time::{Time, ms};
 use gpublame_trace::values;
 use polars::polars_utils::compression::ZstdLevel;
 use polars::prelude::{DataFrame, ParquetCompression};
-use rayon::iter::Either;
 use rayon::prelude::*;
 
 pub use samples::{SampleRow, larger, sample_rows, sample_rows_of, samples, throttle_columns};
@@ -33,6 +33,8 @@ use crate::{Result, join, pipeline};
 
 /// A table is made of so many traces or calls at a time, so that it takes little memory however busy the hour.
 const SLICE_ROWS: usize = 32_768;
+/// For the same reason, the breaches among so many traces are blamed at a time.
+const BLAMED_AT_ONCE: usize = 4 * SLICE_ROWS;
 
 /// A table that is made a slice at a time.
 struct Slices<'a> {
@@ -121,8 +123,6 @@ pub struct HourTables<'a, 'c> {
     pub failures: Vec<Arc<Breach>>,
     /// The calls of those traces, by kind.
     pub calls: Vec<calls::CallRow>,
-    /// For each call of the hour.
-    phases: Vec<Option<calls::Phases>>,
     /// For each slice of the table `calls` that has been made, its rows of `moments`.
     moments: Mutex<BTreeMap<usize, DataFrame>>,
 }
@@ -187,22 +187,29 @@ impl<'a, 'c> HourTables<'a, 'c> {
             }
         };
         let mut traces = Vec::from_iter(context.selected().map(row));
-        let needs_blame = |row: &&mut TraceRow| {
-            (row.breach || row.failure) && (with_blame || query.model.is_some())
+        let needs_blame =
+            |row: &TraceRow| (row.breach || row.failure) && (with_blame || query.model.is_some());
+        let missed = |rows: &[TraceRow<'a>]| {
+            Vec::from_iter(rows.iter().filter(|row| needs_blame(row)).map(|row| row.trace))
         };
-        let missed = Vec::from_iter(traces.iter_mut().filter(needs_blame));
-        let mut causes =
-            join::causes(context, &Vec::from_iter(missed.iter().map(|row| row.trace)))?;
-        let blamed = missed.into_par_iter().filter_map(|row| {
-            let breach = Arc::new(Breach::of(context, row.trace, causes.blame(row.trace)));
-            let counts = query.model.is_none() || breach.model.as_deref() == query.model.as_deref();
-            (row.breach, row.failure) = (row.breach && counts, row.failure && counts);
-            counts.then_some(if row.breach { Either::Left(breach) } else { Either::Right(breach) })
-        });
-        let (breaches, failures) = blamed.partition_map(|breach| breach);
-        causes.trim();
-        let phases = calls::Phases::of_each(context);
-        let calls = calls::rows(context, &traces, &phases);
+        let mut causes = join::causes(context, &missed(&traces))?;
+        let (mut breaches, mut failures) = (Vec::new(), Vec::new());
+        for some in traces.chunks_mut(BLAMED_AT_ONCE) {
+            causes.turn_to(&missed(some));
+            let own = Vec::from_iter(some.iter_mut().filter(|row| needs_blame(row)));
+            let blamed = own.into_par_iter().filter_map(|row| {
+                let breach = Arc::new(Breach::of(context, row.trace, causes.blame(row.trace)));
+                let counts =
+                    query.model.is_none() || breach.model.as_deref() == query.model.as_deref();
+                (row.breach, row.failure) = (row.breach && counts, row.failure && counts);
+                counts.then_some((row.breach, breach))
+            });
+            for (is_breach, breach) in blamed.collect::<Vec<_>>() {
+                if is_breach { breaches.push(breach) } else { failures.push(breach) }
+            }
+        }
+        causes.finish();
+        let calls = calls::rows(context, &traces);
         Ok(HourTables {
             context,
             causes,
@@ -210,15 +217,16 @@ impl<'a, 'c> HourTables<'a, 'c> {
             breaches,
             failures,
             calls,
-            phases,
             moments: Mutex::default(),
         })
     }
 
     /// A table as a Parquet file.
-    pub fn file(&self, table: Derived, threads: usize) -> Result<Vec<u8>> {
-        let (mut bytes, compression) =
-            (Vec::new(), ParquetCompression::Zstd(ZstdLevel::try_new(1).ok()));
+    pub fn file(&self, table: Derived, threads: usize) -> Result<Spool<u8>> {
+        let (mut bytes, compression) = (
+            Spool::new(self.context.hour.is_on_disk),
+            ParquetCompression::Zstd(ZstdLevel::try_new(1).ok()),
+        );
         let (mut unbegun, mut writer) = (Some(parquet_writer(&mut bytes, compression)), None);
         self.slices(table, threads).for_each(threads, |mut frame| {
             if let Some(unbegun) = unbegun.take() {

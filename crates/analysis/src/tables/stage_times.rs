@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use gpublame_attribution::replicas::ServedCall;
 use gpublame_attribution::roles::Role;
 use indexmap::IndexSet;
 use polars::prelude::DataFrame;
@@ -21,10 +22,18 @@ pub struct StageRow {
     phases_ms: [f32; PHASES.len()],
 }
 
+/// The shares of a call that are waiting, host work, GPU work, and work that no span divides.
+fn shares(call: &ServedCall) -> [f32; 4] {
+    let (gpu, undivided) = if call.split { (call.gpu_ms, 0.0) } else { (0.0, call.gpu_ms) };
+    let phases = [call.wait_ms - call.unseen_ms, call.host_ms, gpu, undivided];
+    let scale = 1.0 / phases.iter().sum::<f64>().max(1e-9);
+    phases.map(|phase| (phase * scale) as f32)
+}
+
 impl HourTables<'_, '_> {
     /// Some traces' rows, of each stage on each side of the budget.
     pub fn stage_rows(&self, traces: Range<usize>) -> Vec<Vec<StageRow>> {
-        let (hour, mut stages) = (self.context.hour, IndexSet::new());
+        let (hour, work, mut stages) = (self.context.hour, &self.context.work, IndexSet::new());
         let stage_of = Vec::from_iter(
             hour.classes.iter().map(|class| stages.insert_full(&class.stage).0 as u32),
         );
@@ -41,16 +50,18 @@ impl HourTables<'_, '_> {
                 let mut unseen_ms = 0.0;
                 for node in alike {
                     let path_ms = node.path_ms() as f32;
-                    match node.call().and_then(|call| self.phases[call].as_ref()) {
-                        Some(call) => {
+                    match node.call().and_then(|call| work.id(call)) {
+                        Some(id) => {
+                            let call = &work.served[id];
                             phases_ms
                                 .iter_mut()
-                                .zip(call.shares)
+                                .zip(shares(call))
                                 .for_each(|(sum, share)| *sum += share * path_ms);
                             unseen_ms += if nodes[node.parent()].call == node.call {
                                 0.0
                             } else {
-                                call.unseen_ms
+                                // This wait came before its span began, and so lies in the time of the spans above it.
+                                call.unseen_ms as f32
                             };
                         }
                         None => phases_ms[PHASES.len() - 1] += path_ms,

@@ -25,9 +25,10 @@ pub struct Causes<'a> {
     pub(super) joined: Joined,
     pub(super) findings: Findings,
 
-    /// The times around its traces. The three fields after it are made when a breach first needs them.
+    /// The times around its traces, and around those at hand. The three fields after them are made when a breach first needs them.
     /// None of them may be made with rayon, whose thread could take up a breach that waits for the same one.
     times: IntervalSet,
+    near: IntervalSet,
     replays: Vec<OnceLock<Replay>>,
     hops: OnceLock<Hops>,
     requests: OnceLock<Requests>,
@@ -54,6 +55,11 @@ impl Moments {
             ending: Window { since: call.end_ns - SECOND, until: call.end_ns },
         }
     }
+}
+
+/// A wait is also explained by the calls that waited beside it.
+fn around(traces: &[&Trace]) -> IntervalSet {
+    traces.iter().map(|trace| (trace.start_ns - NEAR_NS, trace.end_ns() + NEAR_NS)).collect()
 }
 
 impl<'a> Causes<'a> {
@@ -93,10 +99,7 @@ impl<'a> Causes<'a> {
             .iter()
             .map(|slowdown| slow_work::finding(context, slowdown, &joined))
             .collect();
-        // A wait is also explained by the calls that waited beside it.
-        let times = IntervalSet::from_iter(
-            traces.iter().map(|trace| (trace.start_ns - NEAR_NS, trace.end_ns() + NEAR_NS)),
-        );
+        let times = around(traces);
         let (holds, completeness) =
             rayon::join(|| Holds::of(context, &times), || Completeness::of(context, &times));
         Causes {
@@ -108,6 +111,7 @@ impl<'a> Causes<'a> {
             context,
             joined,
             findings,
+            near: around(traces),
             times,
         }
     }
@@ -120,22 +124,27 @@ impl<'a> Causes<'a> {
     }
 
     pub(super) fn hops(&self) -> &Hops {
-        self.hops.get_or_init(|| Hops::of(self.context, &self.times))
+        self.hops.get_or_init(|| Hops::of(self.context, &self.near))
     }
 
     pub(super) fn requests(&self) -> &Requests {
-        self.requests.get_or_init(|| Requests::of(self.context, &self.times))
+        self.requests.get_or_init(|| Requests::of(self.context, &self.near))
     }
 
-    /// Blames one of the traces that it was made for.
+    /// Has it blame only some of its traces from now on, so that it holds only the hops and requests near those.
+    pub fn turn_to(&mut self, traces: &[&Trace]) {
+        (self.near, self.hops, self.requests) = (around(traces), OnceLock::new(), OnceLock::new());
+    }
+
+    /// Frees all that only blame needs.
+    pub fn finish(&mut self) {
+        self.turn_to(&[]);
+        self.replays.fill_with(OnceLock::new);
+    }
+
+    /// Blames one of the traces that it was made for, or last turned to.
     pub fn blame(&self, trace: &Trace) -> Blame {
         Blamer::new(self, 0).blame(trace)
-    }
-
-    /// Frees what was made for the breaches. Another would have it made again.
-    pub fn trim(&mut self) {
-        self.replays.fill_with(OnceLock::new);
-        (self.hops, self.requests) = Default::default();
     }
 
     pub fn finding(&self, slowdown: SlowdownIndex) -> &Finding {

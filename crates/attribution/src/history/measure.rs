@@ -254,7 +254,8 @@ fn stretches(replica: &Replica, calls: &[&ServedCall], growth: [f64; 2]) -> Box<
 }
 
 fn load(work: &ReplicaCalls, pool: &PoolCalls, number: i64) -> Option<LoadProfile> {
-    let (first, last) = pool.requests.first().zip(pool.requests.last())?;
+    let all = pool.requests.all();
+    let (first, last) = all.first().zip(all.last())?;
     let minute = |at: i64| {
         let since = Window::hour(number).since + at * MINUTE;
         let requests = pool.requests_in(Window { since, until: since + MINUTE });
@@ -282,7 +283,7 @@ fn load(work: &ReplicaCalls, pool: &PoolCalls, number: i64) -> Option<LoadProfil
         pool: pool.id.clone(),
         stage: commonest.stage.clone(),
         service: work.replicas[commonest.replica].site.service.clone(),
-        weight: mean(pool.requests.iter().map(|request| request.weight))? as f32,
+        weight: mean(all.iter().map(|request| request.weight))? as f32,
         seen: Window { since: first.start_ns, until: last.start_ns + 1 },
         minutes: (0..60).map(minute).collect(),
         replicas: median(moments.map(|time| pool.serving_at(time) as f64))? as u32,

@@ -8,8 +8,8 @@ mod queues;
 mod resolver;
 mod retries;
 
-pub use gpublame_pool::CallIndex;
-use gpublame_pool::{ReplicaIndex, Served, ServedCall};
+pub use gpublame_pool::{CallIndex, ServedCall};
+use gpublame_pool::{ReplicaIndex, Served};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -184,7 +184,6 @@ impl ReplicaCalls {
                         trace: index,
                         hour: slot as u8,
                         trace_start_ns: trace.start_ns,
-                        trace_weight,
                         is_retry: retries.binary_search(&at).is_ok(),
                         has_caller: trace.has_root || !is_unsampled,
                         ..timed(call)
@@ -200,7 +199,7 @@ impl ReplicaCalls {
         work.served = Arc::new(served);
         work.pauses = pauses::find(&work);
         queues::find_unseen_waits(&mut work);
-        work.pools = pools::of(&work);
+        work.pools = pools::of(&work, hours, query);
         work.number_calls();
         work
     }

@@ -1,19 +1,23 @@
 //! Each pool's calls in the order in which they were sent, the requests behind them, and when each
 //! replica was taking its share.
 
+use std::borrow::Cow;
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use gpublame_pool::{ReplicaIndex, ServedCall};
+use bytemuck::{CheckedBitPattern, NoUninit};
+use gpublame_pool::{ReplicaIndex, Served, ServedCall};
 use gpublame_telemetry::stats::{mean, median};
 use gpublame_telemetry::time::Window;
-use gpublame_trace::Name;
+use gpublame_trace::{Name, Query};
 use rayon::prelude::*;
 
 use super::{CallIndex, ReplicaCalls};
 use crate::site::PoolId;
+use crate::spool::Spool;
+use crate::traces::HourTraces;
 
 /// A replica that should have had this many calls, and had none, is absent. Random routing skips it
 /// that often once in 20,000 times.
@@ -28,7 +32,8 @@ const STARVED: f64 = 3.0;
 const BACKLOG_DEVIATIONS: f64 = 4.0;
 
 /// What one trace asked of a pool.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, NoUninit, CheckedBitPattern)]
+#[repr(C)]
 pub struct Request {
     /// When the trace began. A burst that some queue upstream lets go does not show in these times.
     pub start_ns: i64,
@@ -56,36 +61,43 @@ pub struct PoolCalls {
     pub calls: Vec<CallIndex>,
     /// When each of `calls` was sent.
     pub sent_ns: Vec<i64>,
-    /// The calls' ends in no order, and sorted, which only a backlog needs.
-    ends_ns: Vec<i64>,
+    served: Arc<Served>,
+    /// Only a backlog needs the calls' ends in order.
     sorted_ends_ns: OnceLock<Vec<i64>>,
     /// They are by start.
-    pub requests: Vec<Request>,
+    pub requests: Spool<Request>,
+    starts_ns: Vec<i64>,
     /// The weights of the requests before each, and of their calls.
-    totals: Vec<[f64; 2]>,
+    totals: Spool<[f64; 2]>,
 }
 
-pub fn of(work: &ReplicaCalls) -> Vec<PoolCalls> {
+pub fn of(work: &ReplicaCalls, hours: &[&HourTraces], query: &Query) -> Vec<PoolCalls> {
     let mut pools = BTreeMap::<&PoolId, Vec<ReplicaIndex>>::new();
     for (id, replica) in work.replicas.iter_enumerated() {
         pools.entry(&replica.pool).or_default().push(id);
     }
-    pools.into_par_iter().map(|(id, replicas)| PoolCalls::of(work, id, replicas)).collect()
+    pools
+        .into_par_iter()
+        .map(|(id, replicas)| PoolCalls::of(work, id, replicas, hours, query))
+        .collect()
 }
 
 impl PoolCalls {
-    fn of(work: &ReplicaCalls, id: &PoolId, replicas: Vec<ReplicaIndex>) -> PoolCalls {
+    fn of(
+        work: &ReplicaCalls,
+        id: &PoolId,
+        replicas: Vec<ReplicaIndex>,
+        hours: &[&HourTraces],
+        query: &Query,
+    ) -> PoolCalls {
         let all = replicas.iter().flat_map(|&replica| &work.replicas[replica].calls);
         let count = replicas.iter().map(|&replica| work.replicas[replica].calls.len()).sum();
-        let (mut by_time, mut ends_ns) = (Vec::with_capacity(count), Vec::with_capacity(count));
-        for &call in all {
-            by_time.push((work.served[call].sent_ns, call));
-            ends_ns.push(work.served[call].end_ns);
-        }
+        let mut by_time = Vec::with_capacity(count);
+        by_time.extend(all.map(|&call| (work.served[call].sent_ns, call)));
         by_time.sort();
         let (sent_ns, calls): (Vec<i64>, Vec<CallIndex>) = by_time.into_iter().unzip();
         let served = calls.iter().map(|&call| &work.served[call]);
-        let requests = requests(served);
+        let (requests, is_on_disk) = (requests(served, hours, query), hours[0].is_on_disk);
         let mut totals = Vec::with_capacity(requests.len() + 1);
         totals.push([0.0; 2]);
         totals.extend(requests.iter().scan([0.0; 2], |sum, request| {
@@ -95,12 +107,13 @@ impl PoolCalls {
         PoolCalls {
             id: id.clone(),
             members: members(work, &replicas, &calls, &sent_ns),
-            requests,
-            totals,
+            starts_ns: requests.iter().map(|request| request.start_ns).collect(),
+            requests: Spool::of(requests, is_on_disk),
+            totals: Spool::of(totals, is_on_disk),
             replicas,
             calls,
             sent_ns,
-            ends_ns,
+            served: work.served.clone(),
             sorted_ends_ns: OnceLock::new(),
         }
     }
@@ -117,18 +130,19 @@ impl PoolCalls {
     }
 
     fn places_of_requests(&self, window: Window) -> Range<usize> {
-        let before = |time: i64| self.requests.partition_point(|request| request.start_ns < time);
+        let before = |time: i64| self.starts_ns.partition_point(|&start| start < time);
         before(window.since)..before(window.until.max(window.since))
     }
 
-    pub fn requests_in(&self, window: Window) -> &[Request] {
-        &self.requests[self.places_of_requests(window)]
+    pub fn requests_in(&self, window: Window) -> Cow<'_, [Request]> {
+        self.requests.get(self.places_of_requests(window))
     }
 
     /// The requests that began in a window, and their calls, both weighted by sampling.
     pub fn asked_in(&self, window: Window) -> [f64; 2] {
         let Range { start, end } = self.places_of_requests(window);
-        [0, 1].map(|what| self.totals[end][what] - self.totals[start][what])
+        let [before, after] = [start, end].map(|place| self.totals.at(place));
+        [0, 1].map(|what| after[what] - before[what])
     }
 
     pub fn serving_at(&self, time_ns: i64) -> usize {
@@ -138,7 +152,8 @@ impl PoolCalls {
     /// How many calls had ended before an instant.
     fn ended_by(&self, time_ns: i64) -> usize {
         let ends_ns = self.sorted_ends_ns.get_or_init(|| {
-            let mut ends_ns = self.ends_ns.clone();
+            let mut ends_ns =
+                Vec::from_iter(self.calls.iter().map(|&call| self.served[call].end_ns));
             ends_ns.sort_unstable();
             ends_ns
         });
@@ -183,15 +198,20 @@ impl Member {
     }
 }
 
-fn requests<'a>(all: impl ExactSizeIterator<Item = &'a ServedCall>) -> Vec<Request> {
+fn requests<'a>(
+    all: impl ExactSizeIterator<Item = &'a ServedCall>,
+    hours: &[&HourTraces],
+    query: &Query,
+) -> Vec<Request> {
     let key = |call: &ServedCall| (call.trace_start_ns, call.hour, call.trace);
     let mut calls = Vec::with_capacity(all.len());
     let asked = all.filter(|call| call.has_caller);
-    calls.extend(asked.map(|call| (key(call), call.trace_weight, call.is_retry)));
+    calls.extend(asked.map(|call| (key(call), call.is_retry)));
     calls.sort_by_key(|(key, ..)| *key);
     let mut requests = Vec::with_capacity(calls.len());
     requests.extend(calls.chunk_by(|a, b| a.0 == b.0).map(|of_trace| {
-        let ((start_ns, ..), weight, _) = of_trace[0];
+        let ((start_ns, hour, trace), _) = of_trace[0];
+        let weight = query.weight(Some(hours[usize::from(hour)].traces[trace as usize].weight));
         let first_attempts = of_trace.iter().filter(|(.., is_retry)| !is_retry).count() as u32;
         Request { start_ns, weight, first_attempts, calls: of_trace.len() as u32 }
     }));

@@ -26,7 +26,7 @@ impl Finder<'_> {
             })
         };
         let mut all = Vec::with_capacity(self.pool.requests.len());
-        all.extend(self.pool.requests.windows(2).filter_map(arrival));
+        all.extend(self.pool.requests.all().windows(2).filter_map(arrival));
         let shift = |run: &[Observation]| {
             self.shift(Factor::Requests, run, rate(run[run.len() / 2].time_ns))
         };
@@ -51,7 +51,7 @@ impl Finder<'_> {
         figure: impl Fn(&Request) -> f64,
         usual: impl Fn(i64) -> f64,
     ) -> Vec<Shift> {
-        if self.pool.requests.iter().all(|request| figure(request) <= usual(request.start_ns)) {
+        if self.pool.requests.iter().all(|request| figure(&request) <= usual(request.start_ns)) {
             return vec![];
         }
         let observation = |request: &Request| Observation {
@@ -59,7 +59,7 @@ impl Finder<'_> {
             seen: WORTH * figure(request) / usual(request.start_ns),
             expected: WORTH,
         };
-        let all = Vec::from_iter(self.pool.requests.iter().map(observation));
+        let all = Vec::from_iter(self.pool.requests.all().iter().map(observation));
         let shift = |run: &[Observation]| self.shift(factor, run, usual(run[0].time_ns));
         rises(&all).into_iter().map(|run| shift(&all[run])).collect()
     }

@@ -14,7 +14,7 @@ use gpublame_trace::Name;
 use rayon::prelude::*;
 
 use crate::graph::{self, Outside};
-use crate::observe::{Observed, Trace};
+use crate::observe::{Observed, OutsideCall, Trace};
 use crate::{Facts, Known, ModelFacts, Routing};
 use fleet::Numbers;
 pub use fleet::known;
@@ -231,13 +231,15 @@ pub fn learn(observed: &Observed, facts: &Facts, is_sampled: bool, lean: Lean) -
     }
 }
 
-/// Gives a job for each observed call to a dependency that slows under load.
+/// The pool and the work of an observed call to a dependency that slows under load.
+type OutsideJob = Option<(u32, f32)>;
+
 fn add_dependencies(
     cluster: &mut Cluster,
     observed: &Observed,
     numbers: &mut Numbers,
     is_sampled: bool,
-) -> Vec<Option<Job>> {
+) -> Vec<OutsideJob> {
     let mut jobs = vec![None; observed.outside.len()];
     let mut by_dependency = vec![Vec::new(); observed.dependencies.len()];
     // Sampled traces do not show how many calls a dependency had at once.
@@ -245,7 +247,7 @@ fn add_dependencies(
         by_dependency
             .get_mut(call.dependency)
             .into_iter()
-            .for_each(|own| own.push((call.during, at)));
+            .for_each(|own| own.push((call.during(), at)));
     }
     let servers = Vec::from_iter(observed.dependencies.iter().map(|name| numbers.dependency(name)));
     let learnt = (&mut by_dependency, &observed.dependencies, servers).into_par_iter().map(
@@ -262,12 +264,7 @@ fn add_dependencies(
     for (learnt, calls) in learnt.collect::<Vec<_>>().into_iter().zip(by_dependency) {
         let Some((pool, work)) = learnt else { continue };
         for ((_, at), ms) in calls.into_iter().zip(work) {
-            jobs[at] = Some(Job {
-                pool: cluster.pools.len(),
-                ms: [0.0, ms as f32],
-                slowed: [1.0; 2],
-                ..Job::default()
-            });
+            jobs[at] = Some((cluster.pools.len() as u32, ms as f32));
         }
         cluster.pools.push(pool);
     }
@@ -279,21 +276,28 @@ fn template(
     observed: &Observed,
     trace: &Trace,
     calls: &[Job],
-    outside: &[Option<Job>],
+    outside: &[OutsideJob],
     lead_ms: Option<f32>,
 ) -> Template {
     let count = trace.calls.len() + outside[trace.outside.clone()].iter().flatten().count();
     let mut jobs = Vec::with_capacity(count);
     jobs.extend(&calls[trace.calls.clone()]);
-    let fates = Vec::from_iter(trace.outside.clone().map(|at| {
-        jobs.extend(outside[at]);
-        match outside[at] {
-            Some(_) => Outside::Call(jobs.len() as u32),
-            None => Outside::Delay(ms(observed.outside[at].during.length())),
+    let calls = observed.outside.get(trace.outside.clone());
+    let fate = |(job, call): (&OutsideJob, &OutsideCall)| match *job {
+        Some((pool, ms)) => {
+            jobs.push(Job {
+                pool: pool as usize,
+                ms: [0.0, ms],
+                slowed: [1.0; 2],
+                ..Job::default()
+            });
+            Outside::Call(jobs.len() as u32)
         }
-    }));
+        None => Outside::Delay(ms(call.during().length())),
+    };
+    let fates = Vec::from_iter(outside[trace.outside.clone()].iter().zip(&*calls).map(fate));
     let mut edges =
-        graph::contract(&observed.edges[trace.edges.clone()], trace.calls.len(), &fates);
+        graph::contract(&observed.edges.get(trace.edges.clone()), trace.calls.len(), &fates);
     let waited_ms = lead_ms.map_or(0.0, |usual_ms| (trace.lead_ms - usual_ms).max(0.0));
     edges.iter_mut().filter(|edge| edge.from == 0).for_each(|edge| edge.ms -= waited_ms);
     Template { jobs, edges, is_verification: trace.duration_ms.is_some() }

@@ -29,11 +29,11 @@ pub fn document(
     let replayed = || alerts.get_or_init(|| alerts::firings(&session, query, config));
     let (plan, report) = std::thread::scope(|scope| {
         scope.spawn(replayed);
+        if session.is_short_of_memory() {
+            // They need the memory that its samples take, and so wait for it.
+            replayed();
+        }
         session.complete(report).map(|report| {
-            if session.is_short_of_memory() {
-                // The plan needs the memory that the replay's samples take.
-                replayed();
-            }
             let facts = config.fleet.facts();
             (session.plan(&report.findings, &Question::default(), &facts, None), report)
         })

@@ -161,6 +161,32 @@ fn the_cache_and_the_memory_of_a_query_change_no_answer() {
 }
 
 #[test]
+fn an_hour_that_does_not_fit_in_memory_gives_the_same_answers_with_or_without_temporary_files() {
+    let sandbox = Sandbox::new();
+    let simulate = "simulate --verifications 12000 --duration 50m --gpu-interval 15";
+    sandbox
+        .run(&format!("{simulate} --faults heat,surge,network --start 2026-03-10T09:30:00Z"))
+        .ok();
+    let answers = |temporary: &str| {
+        let run = |line: &str, more: &[&str]| {
+            let mut command = sandbox.command(&format!("{line} --no-cache --format json"));
+            Run::of(command.args(more).env("TMPDIR", sandbox.path(temporary))).ok()
+        };
+        let table = |name| run("sql", &[&format!("select * from {name} limit 5000")]);
+        [run("breaches", &[]), run("plan --load 1.2", &[]), table("calls"), table("stage_times")]
+    };
+    let folder = sandbox.path("temporary");
+    fs::create_dir(&folder).unwrap();
+    let in_memory = answers("temporary");
+    assert!(in_memory[0].contains("thermal_throttle"));
+
+    sandbox.configure("query_memory_mib = 1");
+    assert!(answers("temporary") == in_memory);
+    assert_eq!(folder.read_dir().unwrap().count(), 0);
+    assert!(answers("missing") == in_memory);
+}
+
+#[test]
 fn a_table_that_is_made_in_several_slices_has_each_call_once_with_its_last_sample() {
     let sandbox = Sandbox::new();
     let simulate = "simulate --verifications 12000 --duration 55m --gpu-interval 15 --healthy";

@@ -1,11 +1,13 @@
 //! Makes a frame of a list, a column at a time, and builds only the columns that are wanted.
 
+use std::borrow::Borrow;
+
 use polars::prelude::*;
 use polars::series::IsSorted;
 use rustc_hash::FxHashMap;
 
 use crate::Result;
-use crate::frame::Frame;
+use crate::frame::{Frame, vstacked};
 
 /// Groups are aggregated together while they have no more rows than this.
 const ROWS_AT_ONCE: usize = 1 << 17;
@@ -135,8 +137,8 @@ impl<'a, T> Columns<'a, T> {
 
 /// Aggregates each group of a table's rows, within which `labels` are the same. Grouping by a number is far
 /// quicker than by texts, which are then built for one row of each group. `table` builds some columns of some rows.
-pub fn aggregate<'a, T: Clone + 'a>(
-    groups: impl Iterator<Item = &'a [T]>,
+pub fn aggregate<T: Clone, G: Borrow<[T]>>(
+    groups: impl Iterator<Item = G>,
     table: impl Fn(&[T], &[&str]) -> Result<DataFrame>,
     labels: &[&str],
     figures: Vec<Expr>,
@@ -144,12 +146,13 @@ pub fn aggregate<'a, T: Clone + 'a>(
     let inputs =
         Vec::from_iter(figures.iter().flat_map(|figure| figure.clone().meta().root_names()));
     let inputs = Vec::from_iter(inputs.iter().map(|name| name.as_str()));
-    let groups = Vec::from_iter(groups.filter(|rows| !rows.is_empty()));
-    let aggregated = |groups: &[&[T]]| {
+    let aggregated = |groups: &[G]| {
         let mut keys = Vec::new();
-        (0..).zip(groups).for_each(|(key, group)| keys.resize(keys.len() + group.len(), key));
+        for (key, group) in (0..).zip(groups) {
+            keys.resize(keys.len() + group.borrow().len(), key);
+        }
         let mut frame = match groups {
-            [rows] => table(rows, &inputs)?,
+            [rows] => table(rows.borrow(), &inputs)?,
             _ => table(&groups.concat(), &inputs)?,
         };
         let keys =
@@ -157,20 +160,19 @@ pub fn aggregate<'a, T: Clone + 'a>(
         frame.with_column(keys.into_column())?;
         Result::Ok(frame.lazy().group_by_stable(["key"]).agg(&figures).collect()?.drop("key")?)
     };
-    let mut rest = &groups[..];
-    let mut next = || {
-        let ends = rest.iter().scan(0, |sum, group| {
-            *sum += group.len();
-            Some(*sum)
-        });
-        let fitting = ends.take_while(|&rows| rows <= ROWS_AT_ONCE).count();
-        rest.split_off(..fitting.max(1)).map(aggregated)
-    };
-    let mut sums = next().unwrap_or_else(|| aggregated(&[]))?;
-    while let Some(more) = next() {
-        sums.vstack_mut_owned(more?)?;
+    let (mut sums, mut firsts, mut some, mut rows) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for group in groups {
+        let Some(first) = group.borrow().first() else { continue };
+        if rows > 0 && rows + group.borrow().len() > ROWS_AT_ONCE {
+            sums.push(aggregated(&std::mem::take(&mut some))?);
+            rows = 0;
+        }
+        firsts.push(first.clone());
+        rows += group.borrow().len();
+        some.push(group);
     }
-    let firsts = Vec::from_iter(groups.iter().map(|group| group[0].clone()));
+    sums.push(aggregated(&some)?);
+    let sums = vstacked(sums)?;
     Ok(sums.hstack(table(&firsts, labels)?.columns())?)
 }
 

@@ -94,11 +94,16 @@ pub(crate) fn records<T: DeserializeOwned>(query: LazyFrame) -> Result<Vec<T>> {
 }
 
 /// Puts frames with the same columns one after another. There must be one at least.
-pub(crate) fn stacked(frames: impl IntoIterator<Item = DataFrame>) -> Result<LazyFrame> {
+pub(crate) fn vstacked(frames: impl IntoIterator<Item = DataFrame>) -> Result<DataFrame> {
     let mut frames = frames.into_iter();
     let mut all = frames.next().unwrap_or_default();
     frames.try_for_each(|frame| all.vstack_mut_owned(frame).map(drop))?;
-    Ok(all.lazy())
+    Ok(all)
+}
+
+/// The same, to begin a query with.
+pub(crate) fn stacked(frames: impl IntoIterator<Item = DataFrame>) -> Result<LazyFrame> {
+    vstacked(frames).map(DataFrame::lazy)
 }
 
 /// Writes Parquet that carries the store's format version.

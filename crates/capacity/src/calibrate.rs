@@ -28,7 +28,7 @@ fn of_calls(durations: &Durations) -> Option<(f64, f64)> {
 fn reshape(basis: &mut Basis, pool: usize, factor: f64, variance: f64) {
     let Some((middle, _)) = of_work(basis, pool) else { return };
     let jobs = basis.templates.iter_mut().flat_map(|template| &mut template.jobs);
-    for job in jobs.filter(|job| job.pool == pool && job.ms[1] > 0.0) {
+    for job in jobs.filter(|job| job.pool as usize == pool && job.ms[1] > 0.0) {
         let off = f64::from(job.ms[1]).ln() - middle;
         job.ms[1] = (factor * (middle + off * variance.sqrt()).exp()) as f32;
         if basis.cluster.pools[pool].gpu_share < 1.0 {
@@ -40,7 +40,7 @@ fn reshape(basis: &mut Basis, pool: usize, factor: f64, variance: f64) {
 
 fn of_work(basis: &Basis, pool: usize) -> Option<(f64, f64)> {
     let jobs = basis.templates.iter().flat_map(|template| &template.jobs);
-    moments(jobs.filter(|job| job.pool == pool).map(|job| job.ms[1]))
+    moments(jobs.filter(|job| job.pool as usize == pool).map(|job| job.ms[1]))
 }
 
 /// Where spans show the waits, each model gets the rule that gives them.

@@ -175,7 +175,7 @@ pub enum Outside {
 }
 
 /// Turns the calls that are fixed delays into parts of the edges, and sorts those by `from`.
-pub fn contract(edges: &[Edge], model_calls: usize, outside: &[Outside]) -> Vec<Edge> {
+pub fn contract(edges: &[Edge], model_calls: usize, outside: &[Outside]) -> Box<[Edge]> {
     let place = |call: u32| (call as usize).checked_sub(model_calls + 1);
     let (mut ends, mut kept) =
         (vec![Instant::default(); outside.len()], Vec::with_capacity(edges.len()));
@@ -210,7 +210,7 @@ mod tests {
         let edge = |(from, to, ms)| Edge { from, to, ms };
         let edges = [(0, 2, 1.0), (2, 1, 2.0), (1, 3, 4.0), (3, 0, 8.0)].map(edge);
         assert_eq!(
-            contract(&edges, 1, &[Outside::Delay(100.0), Outside::Call(2)]),
+            *contract(&edges, 1, &[Outside::Delay(100.0), Outside::Call(2)]),
             [(0, 1, 103.0), (1, 2, 4.0), (2, 0, 8.0)].map(edge)
         );
     }

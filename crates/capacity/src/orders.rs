@@ -80,10 +80,12 @@ impl<'a> Sizer<'a> {
     /// Each multiple of the usual peak, in order, with its pods.
     pub fn for_each_load(&self) -> Vec<(f64, Sized<'a>)> {
         let mut loads = Vec::from_iter(LOADS.into_iter().chain(self.basis.question.load));
-        loads.sort_by(f64::total_cmp);
+        // The highest load takes longest, and so begins first.
+        loads.sort_by(|a, b| b.total_cmp(a));
         loads.dedup();
         let size = |load: f64| (load, self.for_peak([load * self.basis.usual_load(); 3]));
         let mut all: Vec<_> = loads.into_par_iter().map(size).collect();
+        all.reverse();
         // Each search has its own luck. What holds a higher load holds a lower one too.
         for higher in (1..all.len()).rev() {
             let Ok(enough) = all[higher].1.fewest.clone() else { continue };

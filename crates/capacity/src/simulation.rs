@@ -144,7 +144,8 @@ impl<'a> Simulation<'a> {
     pub fn demand_ms(&self, cluster: &Cluster, at: usize) -> impl Fn(usize) -> f64 {
         let demand_ms = cluster.pools[at].demand_ms();
         move |template| {
-            let jobs = || self.templates[template].jobs.iter().filter(|job| job.pool == at);
+            let jobs =
+                || self.templates[template].jobs.iter().filter(|job| job.pool as usize == at);
             demand_ms([0, 1].map(|part| jobs().map(|job| f64::from(job.ms[part])).sum()))
         }
     }

@@ -5,6 +5,7 @@
 //! each piece's rate, as evenly or unevenly as they came.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use gpublame_telemetry::stats::mean;
 use gpublame_telemetry::time::{MINUTE, Window, ms};
@@ -43,7 +44,7 @@ struct Block {
 struct Stream {
     blocks: Vec<Block>,
     /// The kind of each arrival, in order.
-    kinds: Vec<usize>,
+    kinds: Arc<[usize]>,
     /// Of the gamma distribution of the gaps: 1 for chance, more if they are paced, less if they come in clumps.
     shape: f64,
 }
@@ -55,7 +56,7 @@ pub struct Traffic {
     /// The verifications first.
     streams: Vec<Stream>,
     /// The templates of each kind of trace.
-    templates: Vec<Vec<usize>>,
+    templates: Vec<Arc<[usize]>>,
     kinds: Kinds,
     /// Times with no data at all lie between them.
     pub windows: Vec<Window>,
@@ -160,7 +161,7 @@ fn is_mostly_struck(kinds: &Kinds, members: &[[Vec<usize>; 3]], stream: Option<u
 
 /// The traces that each kind is drawn from. `members` are each kind's healthy ones, those that met an incident, and
 /// those from before a lasting change. A kind that came only in incidents stands for its stream's commonest.
-fn templates(kinds: &Kinds, members: &[[Vec<usize>; 3]]) -> Vec<Vec<usize>> {
+fn templates(kinds: &Kinds, members: &[[Vec<usize>; 3]]) -> Vec<Arc<[usize]>> {
     let mut all = vec![Vec::new(); members.len()];
     for ((stream, _), &kind) in kinds {
         let alike = || {
@@ -179,7 +180,7 @@ fn templates(kinds: &Kinds, members: &[[Vec<usize>; 3]]) -> Vec<Vec<usize>> {
             _ => own.clone(),
         };
     }
-    all
+    all.into_iter().map(Arc::from).collect()
 }
 
 impl Traffic {
@@ -188,7 +189,8 @@ impl Traffic {
         let (mut kinds, mut members) = (BTreeMap::new(), Vec::<[Vec<usize>; 3]>::new());
         let mut arrivals: BTreeMap<Option<usize>, Vec<_>> = BTreeMap::new();
         for (at, (trace, template)) in observed.traces.iter().zip(&learnt.templates).enumerate() {
-            let mut models: Vec<usize> = template.jobs.iter().map(|job| job.pool).collect();
+            let mut models: Vec<usize> =
+                template.jobs.iter().map(|job| job.pool as usize).collect();
             models.retain(|&pool| pool < learnt.cluster.model_count);
             models.sort_unstable();
             models.dedup();
@@ -375,7 +377,7 @@ impl Traffic {
                 .map_or(1.0, |gamma| gamma.sample(random));
         }
         for (drawn, all) in other.templates.iter_mut().zip(&self.templates) {
-            drawn.fill_with(|| all[random.random_range(0..all.len())]);
+            *drawn = all.iter().map(|_| all[random.random_range(0..all.len())]).collect();
         }
         other
     }

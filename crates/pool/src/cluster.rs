@@ -18,9 +18,9 @@ pub const NO_LIMIT: usize = 4096;
 /// A call, as it would run in health, alone, in a batch of one, on its model's usual card.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Job {
-    pub pool: usize,
+    pub pool: u32,
     /// The place in its pool of the replica that served it.
-    pub server: usize,
+    pub server: u32,
     /// Host work and GPU work.
     pub ms: [f32; 2],
     /// What an incident made of each.
@@ -58,9 +58,9 @@ pub enum Serving {
 /// A trace as its calls, and the delays between them.
 #[derive(Debug, Clone)]
 pub struct Template {
-    pub jobs: Vec<Job>,
+    pub jobs: Box<[Job]>,
     /// They are sorted by `from`.
-    pub edges: Vec<Edge>,
+    pub edges: Box<[Edge]>,
     pub is_verification: bool,
 }
 

@@ -29,7 +29,8 @@ spec:
               envFrom: [{configMapRef: {name: gpublame-environment}}, {secretRef: {name: gpublame}}]
               resources: {requests: {cpu: "1", memory: 1Gi}, limits: {memory: 3Gi}}
               securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
-              volumeMounts: [{name: data, mountPath: /data}, {name: config, mountPath: /etc/gpublame}]
+              volumeMounts: [{name: data, mountPath: /data}, {name: config, mountPath: /etc/gpublame}, {name: tmp, mountPath: /tmp}]
           volumes:
             - {name: data, persistentVolumeClaim: {claimName: data-gpublame-0}}
             - {name: config, configMap: {name: gpublame-config}}
+            - {name: tmp, emptyDir: {}} # For an hour that does not fit in memory.

@@ -57,7 +57,9 @@ struct Builder {
 
 /// Whether an hour would not fit in the query's memory.
 pub fn is_too_large(snapshot: &Snapshot, hour: i64, query: &Query) -> bool {
-    snapshot.bytes(Table::Spans, Window::hour(hour)) > query.stored_bytes_at_once()
+    /// With the hours beside it and a plan that rests on it, it takes up to this many times its files' size.
+    const GROWTH: u64 = 20;
+    snapshot.bytes(Table::Spans, Window::hour(hour)) > query.memory_bytes / GROWTH
 }
 
 pub fn hour(

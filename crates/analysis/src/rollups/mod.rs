@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gpublame_attribution::roles::Role;
+use gpublame_attribution::spool::Spool;
 use gpublame_trace::activity::Activity;
 use indexmap::IndexMap;
 use polars::prelude::*;
@@ -162,12 +163,9 @@ fn calls(tables: &HourTables) -> Result<Timed> {
 }
 
 fn stages(tables: &HourTables) -> Result<DataFrame> {
-    let (rows, figures) = (
-        tables.stage_rows(0..tables.traces.len()),
-        [len().alias("verifications"), sum("offset_ms")],
-    );
+    let figures = [len().alias("verifications"), sum("offset_ms")];
     aggregate(
-        rows.iter().map(Vec::as_slice),
+        tables.all_stage_rows().into_iter().map(Spool::into_vec),
         |rows, wanted| tables.stage_times_table(rows, Some(wanted)),
         &["stage", "over_budget"],
         [&figures[..], &PHASES.map(sum)].concat(),

@@ -131,13 +131,18 @@ impl HourTables<'_, '_> {
         let is_wanted = |row: &CallRow| {
             query.model.as_ref().is_none_or(|model| **model == *work.replica_of(row.id).model)
         };
-        let rows = self.calls.iter().copied().filter(is_wanted);
-        let mut rows = Vec::from_iter(rows.map(|row| (work.served[row.id].end_ns, row)));
-        let trace_id = |row: &CallRow| self.traces[row.trace as usize].trace.id;
-        rows.par_sort_by(|a, b| a.0.cmp(&b.0).then_with(|| trace_id(&a.1).cmp(&trace_id(&b.1))));
-        Slices::of(rows.len(), move |some| {
+        let row = |at: u32| self.calls[at as usize];
+        let mut ends = Vec::with_capacity(self.calls.len());
+        let wanted = (0..).zip(&self.calls).filter(|(_, row)| is_wanted(row));
+        ends.extend(wanted.map(|(at, row)| (work.served[row.id].end_ns, at)));
+        let among_ties = |at: u32| (self.traces[row(at).trace as usize].trace.id, at);
+        ends.par_sort_unstable_by(|a, b| {
+            a.0.cmp(&b.0).then_with(|| among_ties(a.1).cmp(&among_ties(b.1)))
+        });
+        let order = Vec::from_iter(ends.iter().map(|&(_, at)| at));
+        Slices::of(order.len(), move |some| {
             let calls =
-                self.with_samples(&Vec::from_iter(rows[some.clone()].iter().map(|(_, row)| *row)))?;
+                self.with_samples(&Vec::from_iter(order[some.clone()].iter().map(|&at| row(at))))?;
             let moments = correlations::moments(calls.clone())?;
             self.moments.lock().unwrap_or_else(PoisonError::into_inner).insert(some.start, moments);
             Ok(calls)

@@ -33,8 +33,8 @@ use crate::{Result, join, pipeline};
 
 /// A table is made of so many traces or calls at a time, so that it takes little memory however busy the hour.
 const SLICE_ROWS: usize = 32_768;
-/// For the same reason, the breaches among so many traces are blamed at a time.
-const BLAMED_AT_ONCE: usize = 4 * SLICE_ROWS;
+/// For the same reason, so many traces are blamed at a time, or divided into stages.
+const AT_ONCE: usize = 4 * SLICE_ROWS;
 
 /// A table that is made a slice at a time.
 struct Slices<'a> {
@@ -194,7 +194,7 @@ impl<'a, 'c> HourTables<'a, 'c> {
         };
         let mut causes = join::causes(context, &missed(&traces))?;
         let (mut breaches, mut failures) = (Vec::new(), Vec::new());
-        for some in traces.chunks_mut(BLAMED_AT_ONCE) {
+        for some in traces.chunks_mut(AT_ONCE) {
             causes.turn_to(&missed(some));
             let own = Vec::from_iter(some.iter_mut().filter(|row| needs_blame(row)));
             let blamed = own.into_par_iter().filter_map(|row| {

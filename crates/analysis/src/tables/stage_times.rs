@@ -2,18 +2,21 @@
 
 use std::ops::Range;
 
+use bytemuck::{CheckedBitPattern, NoUninit};
 use gpublame_attribution::replicas::ServedCall;
 use gpublame_attribution::roles::Role;
+use gpublame_attribution::spool::Spool;
 use indexmap::IndexSet;
 use polars::prelude::DataFrame;
 
-use super::{HourTables, Wanted};
+use super::{AT_ONCE, HourTables, Wanted};
 use crate::Result;
 use crate::columns::Columns;
 
 use crate::rollups::PHASES;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, NoUninit, CheckedBitPattern)]
+#[repr(C)]
 pub struct StageRow {
     /// These are the indexes of its trace's row, and of a span class in the stage.
     trace: u32,
@@ -31,6 +34,18 @@ fn shares(call: &ServedCall) -> [f32; 4] {
 }
 
 impl HourTables<'_, '_> {
+    /// The rows of each stage on each side of the budget.
+    pub fn all_stage_rows(&self) -> Vec<Spool<StageRow>> {
+        let count = self.traces.len();
+        let rows = |first: usize| self.stage_rows(first..count.min(first + AT_ONCE));
+        let spool = |rows| Spool::of(rows, self.context.hour.is_on_disk);
+        let mut all = Vec::from_iter(rows(0).into_iter().map(spool));
+        for later in (AT_ONCE..count).step_by(AT_ONCE).map(rows) {
+            all.iter_mut().zip(later).for_each(|(all, own)| all.extend(own));
+        }
+        all
+    }
+
     /// Some traces' rows, of each stage on each side of the budget.
     pub fn stage_rows(&self, traces: Range<usize>) -> Vec<Vec<StageRow>> {
         let (hour, work, mut stages) = (self.context.hour, &self.context.work, IndexSet::new());

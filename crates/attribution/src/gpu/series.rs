@@ -168,12 +168,17 @@ impl Series {
         }
     }
 
+    /// A copy has no spare room, which mimalloc leaves in a list that is only asked to shrink.
+    fn trimmed(self) -> Series {
+        Series { times: self.times.clone(), columns: self.columns.clone(), ..self }
+    }
+
     /// Merges the rows of each moment. Of two readings the larger stays, as it does when samples arrive.
     pub(super) fn merged(identity: Identity, mut sources: Vec<Series>) -> Series {
         if let [only] = &sources[..]
             && only.times.is_sorted_by(|a, b| a < b)
         {
-            return Series { identity, ..sources.remove(0) };
+            return Series { identity, ..sources.remove(0) }.trimmed();
         }
         let mut times: Vec<i64> =
             sources.iter().flat_map(|source| &source.times).copied().collect();

@@ -87,7 +87,7 @@ impl<'a> PoolModel<'a> {
         for (job, Call { served, slowed, .. }) in jobs.iter_mut().zip(&calls) {
             let healthy_ms = served.host_ms / slowed[0] + served.alone_ms / slowed[1];
             let ratio = (served.host_ms + served.alone_ms) / healthy_ms.max(1e-6);
-            let slowness = learnt.servers[job.server].slowness;
+            let slowness = learnt.servers[job.server as usize].slowness;
             let ms = [job.ms[0] * ratio as f32, job.ms[1] * (ratio * slowness) as f32];
             *job = Job { ms, slowed: [1.0; 2], server: 0, ..*job };
         }

@@ -285,12 +285,7 @@ fn template(
     let calls = observed.outside.get(trace.outside.clone());
     let fate = |(job, call): (&OutsideJob, &OutsideCall)| match *job {
         Some((pool, ms)) => {
-            jobs.push(Job {
-                pool: pool as usize,
-                ms: [0.0, ms],
-                slowed: [1.0; 2],
-                ..Job::default()
-            });
+            jobs.push(Job { pool, ms: [0.0, ms], slowed: [1.0; 2], ..Job::default() });
             Outside::Call(jobs.len() as u32)
         }
         None => Outside::Delay(ms(call.during().length())),
@@ -300,7 +295,7 @@ fn template(
         graph::contract(&observed.edges.get(trace.edges.clone()), trace.calls.len(), &fates);
     let waited_ms = lead_ms.map_or(0.0, |usual_ms| (trace.lead_ms - usual_ms).max(0.0));
     edges.iter_mut().filter(|edge| edge.from == 0).for_each(|edge| edge.ms -= waited_ms);
-    Template { jobs, edges, is_verification: trace.duration_ms.is_some() }
+    Template { jobs: jobs.into(), edges, is_verification: trace.duration_ms.is_some() }
 }
 
 impl Facts {

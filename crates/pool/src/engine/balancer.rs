@@ -9,8 +9,9 @@ use crate::cluster::Job;
 impl Engine<'_> {
     /// Gives the server's index among all.
     pub(super) fn choose(&mut self, job: &Job, flight: u32) -> usize {
-        let (pool, real_ns) = (&self.rules.cluster.pools[job.pool], self.real_ns(flight));
-        let state = &self.pools[job.pool];
+        let at = job.pool as usize;
+        let (pool, real_ns) = (&self.rules.cluster.pools[at], self.real_ns(flight));
+        let state = &self.pools[at];
         let (first, count) = (state.first, state.ready);
         let serving_from = |start: usize| {
             let start = if start < count { start } else { start % count };
@@ -30,7 +31,9 @@ impl Engine<'_> {
         let place = match pool.routing {
             Routing::InTurn => serving_from(state.turn + 1).next(),
             // A sick replica is at its limit, where the luck of the draw would drown all else.
-            Routing::Random if state.incidents.contains(real_ns) => Some(job.server % count),
+            Routing::Random if state.incidents.contains(real_ns) => {
+                Some(job.server as usize % count)
+            }
             Routing::Random => any(None),
             Routing::TwoChoices => any(None)
                 .map(|one| any(Some(one)).filter(|&other| load(other) < load(one)).unwrap_or(one)),
@@ -41,7 +44,7 @@ impl Engine<'_> {
             }
         };
         let turn = place.unwrap_or_else(|| state.turn % count);
-        self.pools[job.pool].turn = turn;
+        self.pools[at].turn = turn;
         first + turn
     }
 }

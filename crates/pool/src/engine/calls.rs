@@ -30,8 +30,8 @@ pub fn late_share(cluster: &Cluster, calls: &[Sent], slack_ms: f64) -> f64 {
 
 fn play(cluster: &Cluster, calls: &[Sent], seed: u64) -> Vec<f64> {
     let template = |sent: &Sent| Template {
-        jobs: vec![sent.job],
-        edges: vec![Edge { from: 0, to: 1, ms: 0.0 }],
+        jobs: [sent.job].into(),
+        edges: [Edge { from: 0, to: 1, ms: 0.0 }].into(),
         is_verification: false,
     };
     let arrival = |(template, sent): (usize, &Sent)| Arrival {

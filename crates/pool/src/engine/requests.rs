@@ -101,8 +101,9 @@ impl<'a> Engine<'a> {
 
     pub(super) fn send(&mut self, flight: u32, job: u32) {
         let own = &self.arrival(flight).1.jobs[job as usize];
-        let timeout =
-            self.rules.cluster.pools[own.pool].timeout.filter(|_| self.rules.with_timeouts);
+        let timeout = self.rules.cluster.pools[own.pool as usize]
+            .timeout
+            .filter(|_| self.rules.with_timeouts);
         let request = self.request(flight);
         request.holds += 1 + usize::from(timeout.is_some());
         let attempt = request.steps[job as usize + 1].attempt;
@@ -115,7 +116,8 @@ impl<'a> Engine<'a> {
 
     /// A call that was given up stays in its queue, and is still served.
     pub(super) fn time_out(&mut self, flight: u32, job: u32) {
-        let pool = &self.rules.cluster.pools[self.arrival(flight).1.jobs[job as usize].pool];
+        let pool =
+            &self.rules.cluster.pools[self.arrival(flight).1.jobs[job as usize].pool as usize];
         let request = self.request(flight);
         let step = &mut request.steps[job as usize + 1];
         if !step.is_over && pool.timeout.is_some_and(|timeout| step.attempt < timeout.retries) {

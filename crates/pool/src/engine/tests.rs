@@ -16,10 +16,10 @@ fn play(rate: f64, cluster: &Cluster) -> Outcome {
 fn play_at(rate: impl Fn(usize) -> f64, cluster: &Cluster) -> Outcome {
     let mut random = Random::seed_from_u64(1);
     let mut draw = || -> f64 { Exp1.sample(&mut random) };
-    let edges = vec![Edge { from: 0, to: 1, ms: 0.0 }, Edge { from: 1, to: 0, ms: 0.0 }];
+    let edges = [Edge { from: 0, to: 1, ms: 0.0 }, Edge { from: 1, to: 0, ms: 0.0 }];
     let template = |_| Template {
-        jobs: vec![Job { ms: [0.0, draw() as f32], ..Job::default() }],
-        edges: edges.clone(),
+        jobs: [Job { ms: [0.0, draw() as f32], ..Job::default() }].into(),
+        edges: edges.into(),
         is_verification: true,
     };
     let templates = Vec::from_iter((0..100_000).map(template));

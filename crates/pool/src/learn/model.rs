@@ -350,8 +350,8 @@ impl<'a> Model<'a> {
             let turnaround = turnaround_ms.max(-0.5 * (host + gpu));
             let ms = [(host + turnaround).max(0.0), gpu + (host + turnaround).min(0.0)];
             Job {
-                pool: at,
-                server,
+                pool: at as u32,
+                server: server as u32,
                 ms: ms.map(|ms| ms as f32),
                 slowed: self.slowed(call, server).map(|ratio| ratio as f32),
                 beside_ms: (handover_ms - turnaround) as f32,

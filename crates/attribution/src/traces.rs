@@ -171,7 +171,7 @@ pub struct Node {
     pub call: u32,
 }
 
-/// A model call, waited for or not. Times are by its own host's clock.
+/// A model call, waited for or not. Times are by its own host's clock. It is packed, since a spool takes no padding.
 #[derive(Debug, Clone, Copy, NoUninit, CheckedBitPattern)]
 #[repr(C, packed)]
 pub struct Call {

@@ -25,7 +25,12 @@ fn purge_delay_ms(command: &cli::Command) -> &'static str {
 /// Re-executes the program in the same process, since mimalloc reads its settings before `main`.
 /// A setting that the user has made stays. Call it before anything is read or opened.
 pub fn restart_frugal(command: &cli::Command) {
-    let settings = [("MIMALLOC_ALLOW_THP", "0"), ("MIMALLOC_PURGE_DELAY", purge_delay_ms(command))];
+    let mut settings =
+        vec![("MIMALLOC_ALLOW_THP", "0"), ("MIMALLOC_PURGE_DELAY", purge_delay_ms(command))];
+    if matches!(command, cli::Command::Nightly(_) | cli::Command::Report { .. }) {
+        // An idle thread would hold on to full pages that other threads have since emptied.
+        settings.push(("MIMALLOC_PAGE_FULL_RETAIN", "0"));
+    }
     let unset: Vec<_> =
         settings.into_iter().filter(|(key, _)| env::var_os(key).is_none()).collect();
     if let (false, Ok(program)) = (unset.is_empty(), env::current_exe()) {

@@ -196,6 +196,7 @@ impl Builder {
             nodes: narrow(first_node..self.hour.nodes.len()),
             calls: narrow(first_call..self.hour.calls.len()),
             labels: narrow(first_label..self.hour.label_sets.len()),
+            // It is known once the peers are resolved.
             root_class: 0,
             resource: root.row.resource as usize,
             span_counts: span_counts(tree, shape),
@@ -340,7 +341,9 @@ impl Builder {
         if !no_calls.is_empty() {
             let mut no_calls = no_calls.into_iter().peekable();
             hour.nodes.update(|at, node| {
-                no_calls.next_if_eq(&at).into_iter().for_each(|_| node.call = 0)
+                if no_calls.next_if_eq(&at).is_some() {
+                    node.call = 0;
+                }
             });
         }
 

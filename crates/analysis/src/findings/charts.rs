@@ -227,9 +227,10 @@ impl Session<'_> {
         };
         let so_far = Mutex::new((charts, Vec::new(), (0, i64::MIN, Bytes::new())));
         let mut tables = vec![Derived::Verifications, Derived::Calls, Derived::Moments];
-        // An incident's page may need this one, and then has no room to work the hour out again.
-        tables
-            .extend((self.query.cache && self.is_short_of_memory()).then_some(Derived::StageTimes));
+        if self.query.cache && self.is_short_of_memory() {
+            // An incident's page may need this one, and then has no room to work the hour out again.
+            tables.push(Derived::StageTimes);
+        }
         self.keep_rollups(&tables, |hour, table, file| {
             let read = |columns| from_parquet(file.clone(), columns).map(DataFrame::lazy);
             let frame = match table {

@@ -25,10 +25,11 @@ pub struct Causes<'a> {
     pub(super) joined: Joined,
     pub(super) findings: Findings,
 
-    /// The times around its traces, and around those at hand. The three fields after them are made when a breach first needs them.
-    /// None of them may be made with rayon, whose thread could take up a breach that waits for the same one.
+    /// The times around its traces, and around those at hand.
     times: IntervalSet,
     near: IntervalSet,
+    /// These three are made when a breach first needs them. None of them may be made with rayon, whose
+    /// thread could take up a breach that waits for the same one.
     replays: Vec<OnceLock<Replay>>,
     hops: OnceLock<Hops>,
     requests: OnceLock<Requests>,

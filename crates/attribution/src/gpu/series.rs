@@ -224,3 +224,22 @@ impl Series {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_column_keeps_every_digit_as_it_goes_from_steady_to_narrow_to_wide() {
+        let parts: [&[f64]; 5] = [&[40.0; 2], &[41.0, 39.5], &[], &[16_777_217.0, 0.1], &[3.0; 2]];
+        for first in 0..parts.len() {
+            let (mut column, mut expected) = (Column::default(), Vec::new());
+            for part in &parts[first..] {
+                column.extend(expected.len()..expected.len() + 2, part);
+                expected.extend([0, 1].map(|row| part.get(row).copied()));
+                let stated = |row| Some(column.get(row)).filter(|value| !value.is_nan());
+                assert_eq!(Vec::from_iter((0..expected.len()).map(stated)), expected);
+            }
+        }
+    }
+}

@@ -30,7 +30,7 @@ pub fn document(
     let (plan, report) = std::thread::scope(|scope| {
         scope.spawn(replayed);
         if session.is_short_of_memory() {
-            // They need the memory that its samples take, and so wait for it.
+            // The details and the plan need the memory that the replay takes, and so wait for it.
             replayed();
         }
         session.complete(report).map(|report| {
